@@ -1,0 +1,1 @@
+"""Backends: PTX emission, the CUDA driver, the simulator and the numpy reference."""

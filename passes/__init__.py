@@ -1,0 +1,1 @@
+"""Compiler passes; `pipeline` lists them."""

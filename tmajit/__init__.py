@@ -1,0 +1,1 @@
+"""tmajit: a JIT compiler for NVIDIA tile kernels."""
