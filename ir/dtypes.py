@@ -1,0 +1,69 @@
+"""Element types."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. numpy accepts one wherever it takes a dtype."""
+
+    name: str
+    short: str  # the spelling in IR text and on the command line
+    kind: str  # "bool", "int", "uint" or "float"
+    dtype: np.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value of an integer or bool type."""
+        if self.kind == "bool":
+            return 0, 1
+        if self.kind == "uint":
+            return 0, 2**self.bits - 1
+        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return dtype_named, (self.name,)  # types are compared by identity
+
+
+def _define(name: str, short: str, kind: str) -> DType:
+    return DType(name, short, kind, np.dtype(getattr(ml_dtypes, name, name)))
+
+
+bool_ = _define("bool", "bool", "bool")
+int8, int16, int32, int64 = (_define(f"int{bits}", f"i{bits}", "int") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (_define(f"uint{bits}", f"u{bits}", "uint") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (_define(f"float{bits}", f"f{bits}", "float") for bits in (16, 32, 64))
+bfloat16 = _define("bfloat16", "bf16", "float")
+float8_e4m3fn = _define("float8_e4m3fn", "e4m3", "float")
+float8_e5m2 = _define("float8_e5m2", "e5m2", "float")
+
+INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+FLOATS = (float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64)
+ALL = (bool_, *INTEGERS, *FLOATS)
+BY_NAME = {spelling: dtype for dtype in ALL for spelling in (dtype.name, dtype.short)}
+
+
+def dtype_named(name: str) -> DType:
+    return BY_NAME[name]
