@@ -1,0 +1,71 @@
+"""The base of most passes: copy a kernel op by op, replacing what the pass cares about."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tmajit.ir.builder import Builder
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.types import Type
+
+Replacement = Value | Sequence[Value] | None
+
+
+class Rewriter:
+    """`visit_<name>(op)` emits an old op's replacement through `self.b` and returns the new results.
+
+    Ops without a visitor are copied. `self[old]` is the new value for an old one.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.output = Kernel(kernel.name, Block(), dict(kernel.attrs))
+        self.b = Builder(self.output.body)
+        self.values: dict[Value, Value] = {}
+
+    def run(self) -> Kernel:
+        self.emit_all(self.kernel.body.ops)
+        return self.output
+
+    def __getitem__(self, old: Value) -> Value:
+        return self.values[old]
+
+    def operands(self, op: Op) -> list[Value]:
+        return [self[operand] for operand in op.operands]
+
+    def bind(self, old: Sequence[Value], new: Sequence[Value]) -> None:
+        self.values.update(zip(old, new, strict=True))
+
+    def emit_all(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            self.emit(op)
+
+    def emit(self, op: Op) -> None:
+        outer, self.b.loc = self.b.loc, op.loc or self.b.loc
+        results = self.visit(op)
+        if results is not None:
+            self.bind(op.results, [results] if isinstance(results, Value) else results)
+        self.b.loc = outer
+
+    def visit(self, op: Op) -> Replacement:
+        return getattr(self, "visit_" + op.name, self.copy)(op)
+
+    def type_of(self, old: Value) -> Type:
+        return old.type
+
+    def copy(self, op: Op, operands: Sequence[Value] | None = None, /, **attrs: Any) -> list[Value]:
+        operands = self.operands(op) if operands is None else operands
+        blocks = [self.copy_block(block) for block in op.blocks]
+        types = [self.type_of(result) for result in op.results]
+        return self.b.op(op.name, operands, types, blocks, **(op.attrs | attrs)).results
+
+    def copy_block(self, block: Block) -> Block:
+        with self.b.inside(Block([Value(self.type_of(arg)) for arg in block.args])) as new:
+            self.bind(block.args, new.args)
+            self.emit_all(block.ops)
+        return new
+
+    def inline(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
+        """Emits a block's ops in place, and returns what it yields."""
+        self.bind(block.args, args)
+        self.emit_all(block.ops[:-1])
+        return self.operands(block.ops[-1])
