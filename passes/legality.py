@@ -1,0 +1,37 @@
+"""Refuses what the target lacks, before LLVM or ptxas could fail on it."""
+
+from collections.abc import Callable
+
+from tmajit.ir.core import Kernel, Op
+from tmajit.ir.errors import CompileError
+from tmajit.ir.targets import TARGETS, Target
+
+Capability = Callable[[Target], bool]
+
+
+def check_target(kernel: Kernel, target: Target) -> None:
+    for op in kernel.walk():
+        for feature, has, alternative in _features(op):
+            if not has(target):
+                able = ", ".join(name for name, other in TARGETS.items() if has(other))
+                raise CompileError(
+                    f"{target.name} has no {feature}", fix=f"compile for {able}, or {alternative}", loc=op.loc
+                )
+
+
+def _features(op: Op) -> list[tuple[str, Capability, str]]:
+    """Each optional feature that the op uses, how to tell whether a target has it, and what to do without it."""
+    features: list[tuple[str, Capability, str]] = []
+    if op.name == "wgmma":
+        features.append(("wgmma", lambda target: target.mma == "wgmma", "use tj.dot"))
+    if op.name not in ("tma_load", "tma_store", "tma_prefetch"):
+        return features
+    if op.get("mode") == "gather4":
+        features.append(("TMA gather4", lambda target: target.has_gather4, "use tj.gather or a tma_load per row"))
+    if op.get("mode") == "scatter4":
+        features.append(("TMA scatter4", lambda target: target.has_scatter4, "use tj.scatter or a tma_store per row"))
+    if op.get("multicast"):
+        features.append(("TMA multicast", lambda target: target.has_multicast, "let each block load its own copy"))
+    if op.get("cta_group") == 2:
+        features.append(("cta_group=2", lambda target: target.mma == "tcgen05", "signal each block's own barrier"))
+    return features
