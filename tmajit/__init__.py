@@ -1,1 +1,83 @@
-"""tmajit: a JIT compiler for NVIDIA tile kernels."""
+"""A JIT compiler for NVIDIA tile kernels, with a race-checking simulator."""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from tmajit import language as _language
+from tmajit.backends.cuda.driver import DriverError
+from tmajit.ir.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tmajit.ir.errors import ArgumentError, CompileError, DeadlockError, Error, KernelFault, RaceError
+from tmajit.ir.schedule import Schedule
+from tmajit.language import *  # noqa: F403
+from tmajit.runtime.arrays import TensorSpec
+from tmajit.runtime.built import Built
+from tmajit.runtime.device_array import DeviceArray, from_pointer, to_device
+from tmajit.runtime.kernel import Kernel, kernel
+from tmajit.runtime.simulation import simulate
+
+__version__ = "0.1.0"
+
+_SUBMODULES = ("hw", "ops", "sim")
+
+__all__ = [
+    "ArgumentError",
+    "Built",
+    "CompileError",
+    "DType",
+    "DeadlockError",
+    "DeviceArray",
+    "DriverError",
+    "Error",
+    "Kernel",
+    "KernelFault",
+    "RaceError",
+    "Schedule",
+    "TensorSpec",
+    "bfloat16",
+    "bool_",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "from_pointer",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "kernel",
+    "simulate",
+    "to_device",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
+__all__ += _language.__all__
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"tmajit.{name}")
+    raise AttributeError(f"module 'tmajit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_SUBMODULES])

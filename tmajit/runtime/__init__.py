@@ -1,0 +1,1 @@
+"""Arguments, launches, the cache, tuning and bundles."""

@@ -1,0 +1,77 @@
+"""From a traced kernel to a program: out of the disk cache, or else through the compiler."""
+
+import hashlib
+import importlib.util
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from tmajit.ir.core import Kernel
+from tmajit.ir.program import Program
+from tmajit.ir.schedule import Schedule
+from tmajit.ir.targets import Target
+from tmajit.runtime import disk_cache, programs
+
+_PACKAGE = Path(__file__).parent.parent
+_COMPILER_SOURCES = ("ir", "passes", "backends/ptx", "compiler")  # each a folder or a module
+
+
+def _read_compiler_digest() -> str:
+    digest = hashlib.sha256()
+    for name in _COMPILER_SOURCES:
+        for path in sorted([*(_PACKAGE / name).rglob("*.py"), *_PACKAGE.glob(f"{name}.py")]):
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    # llvmlite's release fixes LLVM's. It is read from its file, so that a warm cache never imports llvmlite.
+    llvmlite = importlib.util.find_spec("llvmlite")
+    if llvmlite and llvmlite.origin:
+        with suppress(OSError):
+            digest.update(Path(llvmlite.origin).with_name("_version.py").read_bytes())
+    return digest.hexdigest()
+
+
+compiler_digest = cache(_read_compiler_digest)
+
+
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass
+class Job:
+    """Everything that decides a program."""
+
+    kernel: Kernel
+    target: Target
+    schedule: Schedule
+
+    @cached_property
+    def key(self) -> str:
+        from tmajit.ir.printer import print_kernel
+
+        return digest_of(compiler_digest(), print_kernel(self.kernel), repr(self.target), repr(self.schedule))
+
+    def compile(self) -> Any:
+        from tmajit.compiler import compile_kernel
+
+        return compile_kernel(self.kernel, self.target, self.schedule)
+
+    def cached(self) -> Program | None:
+        stored = disk_cache.load("program", self.key)
+        with suppress(*programs.MALFORMED):
+            return None if stored is None else programs.from_json(stored)
+        return None
+
+    def remember(self, program: Program) -> None:
+        # The compiler is imported late, so one that was upgraded under this process may not be the one in the key.
+        if _read_compiler_digest() == compiler_digest():
+            disk_cache.store("program", self.key, f"{self.kernel.name} {self.target.name}", programs.to_json(program))
+
+    def program(self) -> Program:
+        program = self.cached()
+        if program is None:
+            program = self.compile().program
+            self.remember(program)
+        return program

@@ -1,0 +1,225 @@
+"""A minimal GPU array, for programs that use no framework."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tmajit.backends.cuda import driver, memory
+from tmajit.ir.dtypes import DType
+from tmajit.ir.errors import ArgumentError
+from tmajit.runtime import dlpack
+from tmajit.runtime.arrays import Array, as_dtype, as_shape, as_strides, dense_strides
+
+
+class DeviceArray:
+    """An array on a GPU, from `to_device` or `from_pointer`. Slices and transposes are views, as in numpy."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        stream = array.stream() if array.stream else None
+        self._layout = (array.shape, array.strides, array.dtype, array.device, array.read_only, stream)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as in numpy."""
+        return tuple(stride * self.dtype.itemsize for stride in self._array.strides)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._array.dtype.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    @property
+    def address(self) -> int:
+        return self._array.address
+
+    @property
+    def device(self) -> int:
+        assert self._array.device is not None
+        return self._array.device
+
+    @property
+    def T(self) -> "DeviceArray":
+        return self.transpose()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array of rank 0 has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self._array} on GPU {self.device}>"
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("a DeviceArray cannot be pickled or copied", fix="use its to_host()")
+
+    def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "DeviceArray":
+        address = self.address + offset * self.dtype.itemsize
+        return DeviceArray(self._array._replace(address=address, shape=tuple(shape), strides=tuple(strides)))
+
+    def transpose(self, *axes: Any) -> "DeviceArray":
+        if len(axes) == 1 and isinstance(axes[0], Sequence):
+            axes = tuple(axes[0])
+        order = [axis + self.ndim if axis < 0 else axis for axis in axes] or list(reversed(range(self.ndim)))
+        if sorted(order) != list(range(self.ndim)):
+            raise ArgumentError(f"{axes} is not an order of {self.ndim} axes", fix="name each axis once")
+        return self._view([self.shape[axis] for axis in order], [self._array.strides[axis] for axis in order])
+
+    def reshape(self, *shape: Any) -> "DeviceArray":
+        """A view with another shape; one size may be -1. It never copies."""
+        # numpy works out the strides, on a stand-in whose memory is never touched.
+        stand_in = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self._array.strides).view()
+        try:
+            reshaped = stand_in.reshape(*shape, copy=False)
+        except ValueError as error:
+            raise ArgumentError(f"{self!r} cannot be reshaped: {error}", fix="reshape a dense array") from None
+        return self._view(reshaped.shape, reshaped.strides)
+
+    def __getitem__(self, key: Any) -> "DeviceArray":
+        entries = list(key) if isinstance(key, tuple) else [key]
+        ellipses = [position for position, entry in enumerate(entries) if entry is Ellipsis]
+        indexed = sum(entry is not None for entry in entries) - len(ellipses)
+        if indexed > self.ndim or len(ellipses) > 1:
+            raise IndexError(f"too many indices for an array of rank {self.ndim}")
+        gap = ellipses[0] if ellipses else len(entries)
+        entries[gap : gap + 1] = [slice(None)] * (self.ndim - indexed)
+        axes = zip(self.shape, self._array.strides, strict=True)
+        shape, strides, offset = [], [], 0
+        for entry in entries:
+            size, stride = (1, 0) if entry is None else next(axes)
+            if entry is None or isinstance(entry, slice):
+                taken = range(size)[entry or slice(None)]
+                shape.append(len(taken))
+                strides.append(stride * taken.step)
+                offset += stride * taken.start if taken else 0
+            elif isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+                if not -size <= entry < size:
+                    raise IndexError(f"index {entry} is outside an axis of size {size}")
+                offset += stride * (int(entry) % size)
+            else:
+                raise ArgumentError(
+                    f"a DeviceArray takes ints, slices, None and ... as indices, got {entry!r}",
+                    fix="gather with a kernel, or index its to_host()",
+                )
+        return self._view(shape, strides, offset)
+
+    def to_host(self) -> np.ndarray:
+        """A dense numpy copy, made once the GPU has finished its queued work."""
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        device = driver.device(self.device)
+        device.synchronize()
+        low, high = self._array.extent
+        span = memory.download(device, self.address + low, high - low)
+        view = np.ndarray(self.shape, self.dtype, span.data, -low, self.strides)
+        return view if view.flags.c_contiguous else view.copy()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.dtype.type.__module__ != "numpy":
+            raise AttributeError(f"__cuda_array_interface__ cannot describe {self.dtype}: use DLPack")
+        driver.device(self.device).synchronize()
+        return {
+            "version": 3,
+            "data": (self.address if self.size else 0, self._array.read_only is not None),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": self.dtype.str,
+            "stream": None,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.device
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is exported only in place")
+        if self._array.read_only is not None:
+            raise BufferError("a read-only DeviceArray cannot be exported")
+        driver.device(self.device).synchronize()
+        return dlpack.export(self._array)
+
+
+def empty_on_device(shape: Sequence[int], dtype: DType, device: int) -> DeviceArray:
+    allocation = memory.Allocation(driver.device(device), math.prod(shape) * dtype.itemsize)
+    return DeviceArray(Array(allocation.address, tuple(shape), dense_strides(shape), dtype, device, allocation))
+
+
+def to_device(array: Any, device: int | None = None) -> DeviceArray:
+    """Copies a numpy array to a GPU, by default the current one. The copy is dense and row-major."""
+    if not isinstance(array, np.ndarray | np.generic) or isinstance(array, np.ma.MaskedArray):
+        raise ArgumentError(f"to_device takes a numpy array, got {type(array).__name__}", fix="pass np.asarray(x)")
+    dtype = as_dtype(array.dtype)
+    ordinal = driver.current_ordinal() if device is None else _as_int(device, "device")
+    result = empty_on_device(array.shape, dtype, ordinal)
+    memory.upload(driver.device(ordinal), result.address, np.ascontiguousarray(array))
+    return result
+
+
+def from_pointer(
+    address: int,
+    shape: Any,
+    dtype: Any,
+    *,
+    strides: Sequence[int] | None = None,
+    stream: int | None = None,
+    read_only: bool = False,
+    owner: Any = None,
+) -> DeviceArray:
+    """Wraps GPU memory that something else allocated, with no copy.
+
+    `strides` count elements, and default to row-major. Kernels on it run on `stream`, a CUstream handle. `owner` is
+    kept alive as long as the array is.
+    """
+    sizes = as_shape(shape)
+    address = _as_int(address, "address")
+    handle = None if stream is None else _as_int(stream, "stream")
+    array = Array(
+        address,
+        sizes,
+        as_strides(strides, sizes),
+        as_dtype(dtype),
+        None,
+        owner,
+        read_only="wrap it without read_only=True" if read_only else None,
+        stream=None if handle is None else lambda: handle,
+    )
+    return DeviceArray(array._replace(device=locate(array)))
+
+
+def locate(array: Array) -> int:
+    """The GPU that holds an array, according to the driver."""
+    if not array.size:
+        return driver.current_ordinal()
+    low, high = array.extent
+    ends = array.address + low, array.address + high - 1
+    first, last = (driver.ordinal_of(end) if 0 < end < 2**64 else None for end in ends)
+    if first is None or last is None:
+        raise ArgumentError(
+            f"the bytes from {ends[0]:#x} to {ends[1]:#x} of {array} are not GPU memory",
+            fix="check the address, shape and strides",
+        )
+    return first
+
+
+def _as_int(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{name} is an int, got {value!r}", fix=f"pass the {name} as an integer") from None

@@ -1,0 +1,170 @@
+"""The cache folder. It is never fatal: what cannot be read is a miss, and what cannot be written is one warning.
+
+An entry is one file: a line of JSON with a checksum and a title, then the JSON content. It appears by atomic rename.
+"""
+
+import hashlib
+import json
+import os
+import re
+import sys
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tmajit.ir.errors import ArgumentError
+
+DEFAULT_LIMIT = 2**30  # bytes
+_ABANDONED_AFTER = 3600  # seconds; a temporary file this old belongs to a writer that was killed
+_ENTRY_NAME = re.compile(r"(program|tuning)-[0-9a-f]{64}\.json")
+_TEMPORARY_NAME = re.compile(_ENTRY_NAME.pattern + r"\.[0-9a-f]{16}\.tmp")
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+_MEASURE_EVERY = 16  # a process measures the folder each time that it has written this fraction of the limit
+
+_warned: set[tuple[Path, str]] = set()
+_room: dict[Path, int] = {}  # bytes that this process may write before it measures a folder again
+
+
+class Entry(NamedTuple):
+    path: Path
+    size: int
+    used: float  # when it was last read or written
+
+    @property
+    def kind(self) -> str:
+        return self.path.name.partition("-")[0]
+
+    def title(self) -> str:
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError), self.path.open("rb") as file:
+            return "".join(filter(str.isprintable, json.loads(file.readline())["title"]))
+        return "(damaged)"
+
+
+def folder() -> Path:
+    chosen = os.environ.get("TMAJIT_CACHE_DIR")
+    if chosen:
+        return Path(os.path.expanduser(chosen))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "tmajit")
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([KMG]?)(?:I?B)?", text.strip().upper())
+    if found is None:
+        raise ArgumentError(f"{text!r} is not a size", fix="write it like 500M or 2G")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def limit() -> int:
+    try:
+        return parse_size(os.environ.get("TMAJIT_CACHE_SIZE") or str(DEFAULT_LIMIT))
+    except ArgumentError as error:
+        _warn_once(folder(), "size", f"TMAJIT_CACHE_SIZE is ignored: {error.rule}; {error.fix}")
+        return DEFAULT_LIMIT
+
+
+def _warn_once(root: Path, topic: str, message: str) -> None:
+    if (root, topic) not in _warned:
+        _warned.add((root, topic))
+        warnings.warn(f"tmajit: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _is_own(status: os.stat_result) -> bool:
+    return not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Entries hold code for the GPU, so only those that nobody else could have written are read."""
+    return not hasattr(os, "geteuid") or (_is_own(status) and not status.st_mode & 0o022)
+
+
+def _checksum(name: str, content: bytes) -> str:
+    return hashlib.sha256(name.encode() + content).hexdigest()
+
+
+def load(kind: str, key: str) -> Any:
+    """The stored content, or None."""
+    path = folder() / f"{kind}-{key}.json"
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            header, content = json.loads(file.readline()), file.read()
+        if header["sha256"] != _checksum(path.name, content):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return json.loads(content)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
+def store(kind: str, key: str, title: str, value: Any) -> None:
+    root = folder()
+    name = f"{kind}-{key}.json"
+    content = json.dumps(value).encode()
+    data = json.dumps({"sha256": _checksum(name, content), "title": title}).encode() + b"\n" + content
+    temporary = root / f"{name}.{os.urandom(8).hex()}.tmp"
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(data)
+        os.replace(temporary, root / name)
+    except OSError as error:
+        _remove(temporary)
+        _warn_once(
+            root,
+            "write",
+            f"the cache folder {root} cannot be written ({error.strerror}), so new processes will compile again; "
+            "set TMAJIT_CACHE_DIR to a writable folder",
+        )
+        return
+    _room[root] = _room.get(root, 0) - len(data)
+    if _room[root] < 0:
+        bound = limit()
+        prune(bound)
+        _room[root] = min(bound // _MEASURE_EVERY, bound - sum(entry.size for entry in entries()))
+
+
+def _files(pattern: re.Pattern[str]) -> list[Entry]:
+    """Only files that the cache named: the folder may hold others."""
+    found = []
+    with suppress(OSError), os.scandir(folder()) as listing:
+        for file in listing:
+            if pattern.fullmatch(file.name):
+                with suppress(OSError):
+                    status = file.stat(follow_symlinks=False)
+                    if _is_own(status):
+                        found.append(Entry(Path(file.path), status.st_size, status.st_mtime))
+    return found
+
+
+def entries() -> list[Entry]:
+    """The most recently used first."""
+    return sorted(_files(_ENTRY_NAME), key=lambda entry: (-entry.used, entry.path))
+
+
+def _remove(path: Path) -> bool:
+    with suppress(OSError):
+        path.unlink()
+        return True
+    return False
+
+
+def prune(max_bytes: int, max_age: float | None = None) -> list[Entry]:
+    """Removes the least recently used entries beyond a size, and those unused for `max_age` seconds."""
+    now = time.time()
+    for leftover in _files(_TEMPORARY_NAME):
+        if max_bytes == 0 or now - leftover.used > _ABANDONED_AFTER:
+            _remove(leftover.path)
+    removed, total = [], 0
+    for entry in entries():
+        total += entry.size
+        is_unwanted = total > max_bytes or max_bytes == 0 or (max_age is not None and now - entry.used > max_age)
+        if is_unwanted and _remove(entry.path):
+            removed.append(entry)
+    return removed

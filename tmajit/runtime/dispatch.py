@@ -1,0 +1,98 @@
+"""The call path that kernels, tuned kernels and bundles share."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tmajit.backends.cuda.driver import Device
+from tmajit.ir.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.runtime import gpu, simulation
+from tmajit.runtime.calls import Call, Parameters, constant_key, float_bits
+from tmajit.runtime.executable import Executable
+from tmajit.runtime.frameworks import Probe, probe_for
+
+MAX_PREPARED_LAUNCHES = 1024  # per kernel
+
+# By exact type. Array types join when a call with one first succeeds on a GPU.
+_probes: dict[type, Probe] = {
+    type(None): lambda value: (0, None),
+    int: lambda value: (0, value),
+    bool: lambda value: (0, (bool, value)),
+    float: lambda value: (0, float_bits(value)),
+}
+
+
+def _probe_numpy_scalar(value: np.generic) -> tuple[int, Hashable]:
+    return 0, constant_key(value)
+
+
+class Dispatcher:
+    """Runs a call where its arrays are. A subclass says which program serves it."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._arity = len(parameters.names)
+        self._options = parameters.options
+        self._prepared: dict[Hashable, gpu.PreparedLaunch] = {}
+
+    def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
+        raise NotImplementedError
+
+    def _default_target(self) -> str:
+        """What the simulator runs outside `simulate`."""
+        return DEFAULT_TARGET
+
+    def __call__(self, /, *args: Any, **options: Any) -> None:
+        if len(args) != self._arity or (options and not options.keys() <= self._options):
+            args, options = self._parameters.bind(args, options)
+        try:
+            addresses, key = _fingerprint(args, options)
+            prepared = self._prepared.get(key)
+        except (KeyError, TypeError, RuntimeError):  # an unknown type, or a bad argument that the full path explains
+            prepared = None
+        if prepared is None or not (prepared.guards() and prepared.repeat(addresses)):
+            self._run_unprepared(args, options)
+
+    def _run_unprepared(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        call = Call.of(self._parameters, args, options)
+        ordinal = call.device()
+        device = None if ordinal is None else gpu.device_for(call, ordinal)
+        executable = self._select(call, self._target(call, device), device)
+        call.check_written(executable.written)
+        if device is None:
+            simulation.run(executable, call)
+            return
+        prepared = gpu.PreparedLaunch(executable, call, device)
+        prepared.run()
+        if all(map(_learn_probe, args)):
+            if len(self._prepared) >= MAX_PREPARED_LAUNCHES:
+                self._prepared.clear()
+            self._prepared[_fingerprint(args, options)[1]] = prepared
+
+    def _target(self, call: Call, device: Device | None) -> Target:
+        if device is not None:
+            return device.target
+        settings = simulation.active()
+        return call.target or target_named(settings.target if settings else self._default_target())
+
+
+def _fingerprint(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[list[int], Hashable]:
+    """A call's addresses, and a key for everything else in it."""
+    addresses, key = [], []
+    for value in args:
+        address, layout = _probes[type(value)](value)
+        addresses.append(address)
+        key.append(layout)
+    for name, value in options.items():
+        key.append((name, value if type(value) is int else constant_key(value)))
+    return addresses, tuple(key)
+
+
+def _learn_probe(value: Any) -> bool:
+    if type(value) not in _probes:
+        probe = _probe_numpy_scalar if isinstance(value, np.generic) else probe_for(value)
+        if probe is None:
+            return False
+        _probes[type(value)] = probe
+    return True

@@ -1,0 +1,118 @@
+"""Reads and writes DLPack capsules (dlpack.h, version 1)."""
+
+import ctypes
+from typing import Any
+
+from tmajit.ir import dtypes as dt
+from tmajit.ir.errors import ArgumentError
+from tmajit.runtime.arrays import Array, dense_strides
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+LEGACY_STREAM = 1  # DLPack's name for stream 0
+_READ_ONLY, _IS_COPY = 1, 2
+_NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
+
+_KIND_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
+_CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in dt.ALL} | {
+    dt.bfloat16: 4,
+    dt.float8_e4m3fn: 10,
+    dt.float8_e5m2: 12,
+}
+_DTYPES = {(code, dtype.bits, 1): dtype for dtype, code in _CODES.items()}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+# Private prototypes: setting argtypes on ctypes.pythonapi would change them for every other library.
+_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
+_get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def read(producer: Any) -> Array:
+    """Borrows a producer's memory. The capsule stays unconsumed, so dropping it gives the memory back."""
+    device_type, device_id = producer.__dlpack_device__()
+    if device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
+        raise ArgumentError(
+            f"it lives on a device of DLPack type {int(device_type)}", fix="move it to the host or an NVIDIA GPU"
+        )
+    on_gpu = device_type in (CUDA, CUDA_MANAGED)
+    capsule = _ask_for_capsule(producer, LEGACY_STREAM if on_gpu else None)
+    flags = 0
+    if _is_valid(capsule, _VERSIONED_NAME):
+        managed = _Versioned.from_address(_get_pointer(capsule, _VERSIONED_NAME))
+        if managed.major != 1:
+            raise ArgumentError(f"it uses DLPack {managed.major}, and tmajit reads 1", fix="upgrade tmajit")
+        tensor, flags = managed.tensor, managed.flags
+    elif _is_valid(capsule, _NAME):
+        tensor = _Tensor.from_address(_get_pointer(capsule, _NAME))
+    else:
+        raise ArgumentError("its __dlpack__ did not return a DLPack capsule", fix="pass another kind of array")
+    dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
+    if dtype is None:
+        raise ArgumentError(
+            f"its DLPack dtype (code {tensor.code}, {tensor.bits} bits, {tensor.lanes} lanes) is not supported",
+            fix="convert it to an integer or float type",
+        )
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    return Array(
+        tensor.data + tensor.byte_offset,
+        shape,
+        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape),
+        dtype,
+        int(device_id) if on_gpu else None,
+        (producer, capsule),
+        read_only="pass an array that its library lets others write" if flags & (_READ_ONLY | _IS_COPY) else None,
+        stream=(lambda: 0) if on_gpu else None,
+        needs_wait=on_gpu,
+    )
+
+
+def _ask_for_capsule(producer: Any, stream: int | None) -> Any:
+    try:
+        try:
+            return producer.__dlpack__(stream=stream, max_version=(1, 1))
+        except TypeError:  # a producer from before DLPack 1
+            return producer.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise ArgumentError(f"it cannot be shared through DLPack: {error}", fix="copy it to a new array") from None
+
+
+def export(array: Array) -> Any:
+    """A capsule for a GPU array.
+
+    numpy builds it, from a stand-in that has the GPU address and is never read, and the device and dtype are then
+    corrected. That way the deleter is numpy's C function, which is safe in any thread and during shutdown.
+    """
+    unsigned = dt.BY_NAME[f"uint{array.dtype.bits}"]
+    capsule = array._replace(dtype=unsigned, owner=[array.owner]).as_numpy().__dlpack__()
+    tensor = _Tensor.from_address(_get_pointer(capsule, _NAME))
+    tensor.device_type, tensor.device_id, tensor.code = CUDA, array.device, _CODES[array.dtype]
+    if not array.size:
+        tensor.data = 0
+    return capsule

@@ -1,0 +1,16 @@
+"""A program together with what a launch needs from its trace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tmajit.language.signature import Log
+from tmajit.runtime.steps import Host
+
+
+@dataclass(eq=False)
+class Executable:
+    host: Host
+    written: tuple[int, ...]  # the user's arguments that it may write
+    guards: Callable[[], bool]  # whether it still stands for the kernel's source
+    log: Log | None
+    cubin: bytes | None = field(default=None, repr=False)

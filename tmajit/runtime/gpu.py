@@ -1,0 +1,161 @@
+"""Runs calls on a GPU, and repeats them cheaply on other arrays of the same layout."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from tmajit.backends.cuda import driver, memory, streams
+from tmajit.backends.cuda.driver import Device
+from tmajit.backends.cuda.launch import Function, Packet
+from tmajit.backends.cuda.tensor_maps import TensorMap
+from tmajit.ir import dtypes as dt
+from tmajit.ir.errors import ArgumentError
+from tmajit.language.signature import ALIGNMENT, Log
+from tmajit.runtime.arrays import Array
+from tmajit.runtime.calls import Call
+from tmajit.runtime.classes import overlap_windows
+from tmajit.runtime.executable import Executable
+from tmajit.runtime.steps import pack
+
+_WORD_BYTES = dt.int64.itemsize
+_functions: dict[tuple[Device, str, int, int, int, bool], Function] = {}
+
+
+def _loaded(executable: Executable, device: Device) -> Function:
+    program = executable.host.program
+    key = device, program.ptx, program.threads, program.cluster, program.shared_bytes, program.dependent_launch
+    if key not in _functions:
+        _functions[key] = Function(device, program, executable.cubin)
+    return _functions[key]
+
+
+def _default_stream() -> int:
+    return 0
+
+
+def stream_sources(call: Call) -> list[Callable[[], int]]:
+    """What gives the current stream of each library in a call. The kernel runs on the first."""
+    return list(dict.fromkeys(array.stream for _, array in call.arrays if array.stream)) or [_default_stream]
+
+
+class PreparedLaunch:
+    """A checked call with its parameters packed. It holds no reference to the call's arrays."""
+
+    def __init__(self, executable: Executable, call: Call, device: Device) -> None:
+        self.guards = executable.guards
+        self._kernel = call.kernel
+        self._device = device
+        self._log = executable.log
+        self._stream, *self._other_streams = stream_sources(call)
+        self._needs_wait = any(array.needs_wait for _, array in call.arrays)
+        self._is_plain = not (self._log or self._other_streams or self._needs_wait)
+        self._lock = threading.Lock()
+
+        hidden = []
+        if self._log:
+            self._refuse_capture()
+            self._log_memory = memory.Allocation(device, self._log.words * _WORD_BYTES)
+            hidden.append(Array(self._log_memory.address, (self._log.words,), (1,), dt.int64, device.ordinal, None))
+        host = executable.host
+        function = _loaded(executable, device)
+        launch = host.evaluate(call, hidden, device.sms, function.resident_blocks)
+        kinds = [param.kind for param in host.program.params]
+        params = [
+            value if isinstance(value, TensorMap) else pack(value, kind)
+            for value, kind in zip(launch.params, kinds, strict=not launch.is_empty)
+        ]
+        self._packet = None if launch.is_empty else Packet(function, launch.grid, params)
+
+        # What `repeat` needs in order to tell that new addresses keep the arguments in their classes.
+        first = [each.address if isinstance(each, Array) else 0 for each in call.arguments]
+        self._addresses: list[int] | None = first
+        self._is_movable = host.bases is not None
+        self._residues = [(index, address % ALIGNMENT) for index, address in enumerate(first) if address]
+        self._windows = [
+            (i, j, low, high, low < first[j] - first[i] < high) for i, j, low, high in overlap_windows(call.arguments)
+        ]
+        self._offsets = [
+            (slot, base, (value.address if isinstance(value, TensorMap) else int(value)) - first[base])
+            for slot, (value, base) in enumerate(zip(launch.params, host.bases or (), strict=False))
+            if base is not None and base < len(first) and first[base]
+        ]
+
+    def run(self) -> None:
+        """Launches on the arrays of the last launch."""
+        assert self._addresses is not None
+        self.repeat(self._addresses)
+
+    def repeat(self, addresses: list[int]) -> bool:
+        """Launches on arrays that differ from the first call's only in their addresses.
+
+        Returns False, and launches nothing, if their alignment or overlap differs too.
+        """
+        with self._lock:
+            moves = []
+            if addresses != self._addresses:
+                if not self._is_movable:
+                    return False
+                for index, residue in self._residues:
+                    if addresses[index] % ALIGNMENT != residue or not addresses[index]:
+                        return False
+                for i, j, low, high, overlapped in self._windows:
+                    if (low < addresses[j] - addresses[i] < high) is not overlapped:
+                        return False
+                moves = [(slot, addresses[base] + offset) for slot, base, offset in self._offsets]
+                self._addresses = None  # until every move is made: the launch may be interrupted
+            if self._packet is not None:
+                if self._is_plain:
+                    self._packet.send(self._stream(), moves)
+                else:
+                    self._send_with_care(self._packet, moves)
+            self._addresses = addresses
+        return True
+
+    def _send_with_care(self, packet: Packet, moves: list[tuple[int, int]]) -> None:
+        device, stream = self._device, self._stream()
+        others = {source() for source in self._other_streams} - {stream}
+        if self._log or self._needs_wait:
+            self._refuse_capture()
+        for other in others:
+            streams.order(device, first=other, then=stream)
+        if self._log:
+            memory.zero(device, self._log_memory.address, self._log.header_words * _WORD_BYTES, stream)
+        packet.send(stream, moves)
+        for other in others:
+            streams.order(device, first=stream, then=other)
+        if self._needs_wait:
+            streams.synchronize(device, stream)
+        if self._log:
+            self._report(self._log, stream)
+
+    def _refuse_capture(self) -> None:
+        if not streams.is_capturing(self._device, self._stream()):
+            return
+        if self._log:
+            reason, fix = "it has a print or a run-time assert", "remove them from the kernel"
+        else:
+            reason, fix = "an array's library does not name its stream", "wrap that array with tj.from_pointer"
+        raise ArgumentError(
+            f"{self._kernel} cannot be captured in a CUDA graph: {reason}, so the call waits for the kernel", fix=fix
+        )
+
+    def _report(self, log: Log, stream: int) -> None:
+        def first_words(count: int) -> np.ndarray:
+            return memory.download(self._device, self._log_memory.address, count * _WORD_BYTES, stream).view(np.int64)
+
+        header = first_words(log.header_words)
+        used = log.used_words(header)
+        log.report(first_words(used) if used > len(header) else header)
+
+
+def device_for(call: Call, ordinal: int) -> Device:
+    driver.started()
+    device = driver.device(ordinal)
+    if call.target is not None and call.target != device.target:
+        raise ArgumentError(
+            f"{call.kernel}: target={call.target.name!r}, but the arrays are on GPU {ordinal} ({device.name}), "
+            f"which runs {device.target.name}",
+            fix="leave target out, or pass host arrays to simulate that target",
+        )
+    return device

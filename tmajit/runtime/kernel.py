@@ -1,0 +1,116 @@
+"""`@tj.kernel`: traces and compiles a function for each class of arguments that it meets."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tmajit import language
+from tmajit.backends.cuda.driver import Device
+from tmajit.ir.errors import ArgumentError
+from tmajit.ir.program import Program
+from tmajit.ir.schedule import Schedule
+from tmajit.ir.targets import Target
+from tmajit.language.signature import Traced
+from tmajit.runtime import gpu
+from tmajit.runtime.arrays import Array
+from tmajit.runtime.built import Built
+from tmajit.runtime.calls import Call, Parameters, constant_key
+from tmajit.runtime.compilation import Job
+from tmajit.runtime.dispatch import Dispatcher
+from tmajit.runtime.executable import Executable
+from tmajit.runtime.steps import Host
+
+MAX_TRACED_CLASSES = 1024  # per kernel; a constant that is new on every call must not fill the memory
+
+
+@dataclass
+class Variant:
+    """One trace of a kernel, and what has been compiled from it."""
+
+    traced: Traced
+    executables: dict[tuple[str, Schedule], Executable] = field(default_factory=dict)
+
+    def adopt(self, job: Job, program: Program) -> Executable:
+        executable = Executable(Host(program), self.traced.written, self.traced.guards, self.traced.log)
+        self.executables[job.target.name, job.schedule] = executable
+        return executable
+
+
+class Kernel(Dispatcher):
+    """A tile program. Calling it runs it on its arrays' GPU, or in the simulator if they are on the host."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(Parameters.of(fn))
+        functools.update_wrapper(self, fn)
+        self.fn = fn
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<tmajit kernel {self.__name__}{self._parameters.signature}>"
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # pickled by name, like a function
+
+    def reference(self, /, *args: Any, **options: Any) -> None:
+        """Runs the Python function itself, eagerly, on host arrays."""
+        call = Call.of(self._parameters, *self._parameters.bind(args, options))
+        if call.device() is not None:
+            raise ArgumentError(f"{call.kernel}.reference runs on host arrays", fix="copy the arrays to the host")
+        self._check_constants(call)
+        values = [each.as_numpy() if isinstance(each, Array) else each for each in call.arguments]
+        language.reference(self.fn, values, call.constants)
+
+    def compile(self, /, *args: Any, **options: Any) -> Built:
+        """Compiles for these arguments and runs nothing. It needs no GPU, and a TensorSpec can stand for an array."""
+        call, target = self._compile_request(args, options)
+        executable = self._select(call, target, None)
+        variant = self._variant(call)
+        return Built(call, variant.traced, Job(variant.traced.kernel, target, call.schedule), executable.host.program)
+
+    def _compile_request(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Target]:
+        call = Call.of(self._parameters, *self._parameters.bind(args, options), specs=True)
+        ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
+        device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
+        return call, self._target(call, device)
+
+    def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
+        with self._lock:
+            variant = self._variant(call)
+            executable = variant.executables.get((target.name, call.schedule))
+            if executable is None:
+                job = Job(variant.traced.kernel, target, call.schedule)
+                executable = variant.adopt(job, job.program())
+            return executable
+
+    def _variant(self, call: Call) -> Variant:
+        key = call.classes, frozenset((name, constant_key(value)) for name, value in call.constants.items())
+        with self._lock:
+            for variant in self._variants.get(key, ()):
+                if all(call.field(read) == value for read, value in variant.traced.statics):
+                    if variant.traced.guards():
+                        return variant
+                    self._variants[key].remove(variant)
+                    break
+            self._check_constants(call)
+            variant = Variant(language.trace(self.fn, call.classes, call.constants, call.field))
+            if len(self._variants) >= MAX_TRACED_CLASSES:
+                del self._variants[next(iter(self._variants))]
+            self._variants.setdefault(key, []).append(variant)
+            return variant
+
+    def _check_constants(self, call: Call) -> None:
+        for name, default in self._parameters.constants.items():
+            if default is inspect.Parameter.empty and name not in call.constants:
+                raise self._parameters.mismatch(f"missing the constant {name!r}")
+
+
+def kernel(fn: Callable[..., Any]) -> Kernel:
+    """Makes a tile program of a function. Positional parameters are run-time values; keyword-only ones constants."""
+    return Kernel(fn)
