@@ -1,0 +1,31 @@
+"""One module for each family of instructions. Importing them registers their decoders."""
+
+from . import (
+    atomics,
+    barriers,
+    bulk_copies,
+    collectives,
+    control,
+    conversions,
+    floating,
+    integer,
+    loads,
+    mbarriers,
+    thread_copies,
+    wgmma,
+)
+
+__all__ = [
+    "atomics",
+    "barriers",
+    "bulk_copies",
+    "collectives",
+    "control",
+    "conversions",
+    "floating",
+    "integer",
+    "loads",
+    "mbarriers",
+    "thread_copies",
+    "wgmma",
+]

@@ -1,0 +1,69 @@
+"""The operands of tensor-core instructions: how descriptors lay them out in shared memory, and their values."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from tmajit.ir.errors import KernelFault
+
+from .formats import FLOATS, STORAGE
+from .shadow import CELL
+from .tensor_map import swizzled
+
+K_BYTES = 32  # the depth of every dense MMA
+_ALL_BYTES = np.arange(256, dtype=np.uint8)
+_FLOAT8_VALUES = {name: _ALL_BYTES.view(FLOATS[name].dtype).astype(np.float32) for name in ("e4m3", "e5m2")}
+
+
+def _field(descriptor: int, low: int) -> int:
+    return (descriptor >> low & 0x3FFF) * CELL
+
+
+@lru_cache(maxsize=2048)
+def operand_cells(descriptor: int, span: int, rows: int, element_size: int, is_mn_major: bool) -> np.ndarray:
+    """The shared address of each 16 bytes of an operand (PTX ISA, "Shared Memory Matrix Layout").
+
+    K-major operands come row by row, and the others one step of K after another. `span` is the swizzle in bytes.
+    """
+    start, leading, stride = _field(descriptor, 0), _field(descriptor, 16), _field(descriptor, 32)
+    if is_mn_major:
+        if rows * element_size % CELL:
+            raise KernelFault(f"an MN-major operand must be a multiple of {CELL} bytes wide, got {rows * element_size}")
+        k, byte = np.arange(K_BYTES // element_size)[:, None], np.arange(0, rows * element_size, CELL)
+        if span:
+            offsets = byte % span + byte // span * leading + k % 8 * span + k // 8 * stride
+        else:
+            offsets = byte // CELL * stride + k % 8 * CELL + k // 8 * leading
+    else:
+        row, half = np.arange(rows)[:, None], np.arange(2)
+        offsets = row % 8 * (span or CELL) + row // 8 * stride + half * (CELL if span else leading)
+    return swizzled(start + offsets.ravel(), span, base_offset=descriptor >> 49 & 7)
+
+
+def values_of(data: np.ndarray, type_name: str) -> np.ndarray:
+    """Raw operand data as float64, which holds every input type and every int8 dot product exactly."""
+    if type_name in _FLOAT8_VALUES:
+        return _FLOAT8_VALUES[type_name].take(data.view(np.uint8)).astype(np.float64)
+    if type_name == "tf32":
+        return (data.view(np.uint32) & 0xFFFF_E000).view(np.float32).astype(np.float64)  # the low bits are ignored
+    if type_name in FLOATS:
+        return FLOATS[type_name].decode(data)
+    return data.view(STORAGE[type_name]).astype(np.float64)
+
+
+def operand_matrix(data: np.ndarray, type_name: str, rows: int, is_mn_major: bool) -> np.ndarray:
+    """The cells of `operand_cells` as a matrix of `rows` by K."""
+    values = values_of(data, type_name)
+    return values.reshape(-1, rows).T if is_mn_major else values.reshape(rows, -1)
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b.T`, in slabs too small for the BLAS to wake its threads for."""
+    return (a.reshape(-1, 16, a.shape[1]) @ np.ascontiguousarray(b.T)).reshape(len(a), len(b))
+
+
+def rounded(total: np.ndarray, type_name: str, saturates: bool = False) -> np.ndarray:
+    """A sum in the accumulator's type."""
+    if type_name != "s32":
+        return total.astype(FLOATS[type_name].dtype)
+    return (np.clip(total, -(1 << 31), (1 << 31) - 1) if saturates else total).astype(np.int64).astype(np.int32)
