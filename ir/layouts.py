@@ -112,7 +112,7 @@ class Layout:
 
     def sliced(self, start: Index, step: Index, shape: Shape) -> "Layout | None":
         """The layout in which a slice of this shape moves no data, if there is one."""
-        if any(digit.axis is not None and digit.stride % step[digit.axis] for digit in self.digits):
+        if any(step[axis] < 0 or digit.stride % step[axis] for axis in range(len(shape)) for digit in self.on(axis)):
             return None
         result = self.map(lambda digit: digit._replace(stride=digit.stride // step[digit.axis or 0]))
         for axis, extent in enumerate(shape):
@@ -158,8 +158,6 @@ def blocked(shape: Shape, threads: int, minor: int | None = None, vector: int = 
     if not shape:
         return replicated(threads)
     minor = len(shape) - 1 if minor is None else minor
-    while vector > 1 and (shape[minor] % vector or math.prod(shape) < vector * threads):
-        vector //= 2
     covered = [vector if axis == minor else 1 for axis in range(len(shape))]
     others = [axis for axis in reversed(range(len(shape))) if axis != minor]
     digits = []
@@ -183,6 +181,12 @@ def fragment(threads: int, run: int = 2) -> Layout:
     """The wgmma accumulator; with `run` = 4 / itemsize, operand A (PTX ISA, "Register Fragments" of wgmma)."""
     lanes = [Digit(2, 1, run), Digit(2, 1, 2 * run), Digit(2, 0, 1), Digit(2, 0, 2), Digit(2, 0, 4)]
     return Layout((*lanes, *_down_rows(digit_sizes(threads // WARP), stride=16)))
+
+
+def tensor_memory_fragment(threads: int) -> Layout:
+    """What tcgen05.ld.16x256b gives. A warp reaches its own 32 rows of 128; a second warpgroup takes half of them."""
+    halves = [Digit(2, 0, 16)] if threads > WARPGROUP else []
+    return Layout((*fragment(WARPGROUP).lanes, *_down_rows([2, 2], stride=32), *halves))
 
 
 def _down_rows(sizes: Sequence[int], stride: int) -> list[Digit]:

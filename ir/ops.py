@@ -116,7 +116,7 @@ STRUCTURE = {
     "elected": OpInfo("() block(), run by one fixed thread of the role, or with {per_warp} of each warp"),
     "block_index": OpInfo("() {axis} -> int64"),
     "block_count": OpInfo("() {axis} -> int64"),
-    "cluster_rank": OpInfo("() -> int64"),
+    "cluster_rank": OpInfo("() {size?, stride?} -> int64; with size, the digit rank // stride % size"),
     "warp_index": OpInfo("() -> int64, counted within the role"),
     "thread_index": OpInfo("() -> int64, counted within the role"),
     "resident_blocks": OpInfo("() -> int64: how many blocks of this kernel the GPU holds at once, in whole clusters"),
@@ -170,7 +170,18 @@ COPIES = {
     "tma_store": OpInfo(
         "(map, shared, *coordinates) {mode, reduce?, evict?}", reads="shared", writes="global", proxy="async"
     ),
+    "tma_gather": OpInfo(
+        "(map, shared, rows, column, barrier) {evict?}: gather4 of a whole tile, by the threads that hold the rows",
+        reads="global",
+        writes="shared",
+        proxy="async",
+    ),
+    "tma_scatter": OpInfo(
+        "(map, shared, rows, column) {evict?}: likewise scatter4", reads="shared", writes="global", proxy="async"
+    ),
     "tma_prefetch": _pinned("(map, *coordinates) {mode}"),
+    "map_prefetch": _pinned("(map?): with no operand, every map of the kernel"),
+    "copies_arrive": _pinned("(barrier) {counted}: arrives when this thread's cp.async copies have landed"),
     "bulk_commit": _pinned("()"),
     "bulk_wait": _pinned("() {pending, read}"),
     "thread_copy": OpInfo(
@@ -194,12 +205,37 @@ TENSOR_CORES = {
     "fma_dot": OpInfo("(a, b, acc) -> acc + a @ b, from shared memory, without tensor cores", reads="shared"),
 }
 
+# An address in tensor memory is an int32: lane << 16 | column. A tile of M x N there is M / 128 slabs side by side,
+# each with row m in lane m and N columns; 16-bit elements are packed in pairs. The kernel's `cta_group` attribute
+# holds for every tcgen05 instruction.
+TENSOR_MEMORY = {
+    "tmem": _pinned("(channel?) {name, columns} -> int32: a declaration; with a channel, that many columns per stage"),
+    "tmem_load": OpInfo("(address) {width, start?} -> tile: part of a tile `width` wide; waits for it", reads="tmem"),
+    "tmem_store": OpInfo("(address, tile): waits for it", writes="tmem"),
+    "tcgen05_mma": OpInfo(
+        "(address, a, b, accumulate) {rows}: per executing thread; a is shared, or an address in tensor memory",
+        reads="shared",
+        writes="tmem",
+        proxy="async",
+    ),
+    "tcgen05_commit": _pinned("(barrier) {mask?}: per executing thread"),
+    "tcgen05_fence": _pinned("() {when}: before or after a thread sync"),
+    "tmem_allocate": _pinned("() {columns}: by one warp"),
+    "tmem_base": _pinned("() -> int32: the allocation's address"),
+    "tmem_free": _pinned("(address) {columns}: by one warp"),
+    "assemble": OpInfo("(*scalars) -> a tile whose type has a layout: each thread's registers, in the layout's order"),
+    "disassemble": OpInfo("(tile) {digits} -> each thread's registers in that layout, as scalars"),
+}
+
 LOWERED = {
+    "remote": OpInfo("(barrier, rank) -> barrier: the same one in another block"),
     "partial_reduce": OpInfo("(x) {op, axis} -> x reduced within each warp: one element per warp along that axis"),
+    "barrier_init": _pinned("(barrier) {count}"),
     "param": OpInfo("() {index} -> a value that the launcher passes"),
 }
 
-OPS = ARITHMETIC | MATH | TILES | MEMORY | CONTROL | STRUCTURE | STORAGE | CHANNELS | COPIES | TENSOR_CORES | LOWERED
+OPS = ARITHMETIC | MATH | TILES | MEMORY | CONTROL | STRUCTURE | STORAGE | CHANNELS | COPIES | TENSOR_CORES
+OPS |= TENSOR_MEMORY | LOWERED
 
 COMPARISONS = ("eq", "ne", "lt", "le")
 REDUCE_OPS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")

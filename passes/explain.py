@@ -1,0 +1,23 @@
+"""What the compiler chose, and why, in words."""
+
+from tmajit.ir.core import Kernel
+from tmajit.ir.layouts import WARP
+from tmajit.ir.targets import Target
+from tmajit.passes.plan import plan_of
+
+
+def explain(kernel: Kernel, target: Target) -> str:
+    plan, attrs = plan_of(kernel), kernel.attrs
+    kind = "explicit" if plan.explicit else "tuned" if plan.is_tuned else "plain"
+    launch = f"{attrs['warps'] * WARP} threads, {attrs['shared_bytes']} bytes of shared memory"
+    if plan.is_tuned:
+        launch = f"persistent, {launch}"
+    if plan.cluster_size > 1:
+        launch += f", clusters of {'x'.join(map(str, plan.cluster))}"
+    if attrs.get("tmem_columns"):
+        launch += f", {attrs['tmem_columns']} columns of tensor memory"
+    lines = [f"{kernel.name} for {target.name}: {kind} plan", launch]
+    for role in kernel.find("role"):
+        registers = f", {role['registers']} registers" if role.get("registers") else ""
+        lines.append(f"role {role['name']}: {role['warps']} warp{'s' * (role['warps'] > 1)}{registers}")
+    return "\n  ".join([*lines, *attrs.get("notes", ())])

@@ -1,0 +1,111 @@
+"""Keeps the tensor cores busy across a loop's back edge.
+
+Where a loop only accumulates, each step waits for the wgmma before its own, and releases that one's slots. The last
+step's are released after the loop.
+"""
+
+from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.dtypes import int32
+from tmajit.ir.types import VARIABLE, scalar
+from tmajit.passes.plan import plan_of
+from tmajit.passes.rewrite import Replacement, Rewriter
+from tmajit.passes.structure import Structure, carried
+
+_NOTHING_HELD = -1
+
+
+def overlap(kernel: Kernel) -> Kernel:
+    plan = plan_of(kernel)
+    return _Overlapper(kernel).run() if plan.producer and plan.stages != 1 else kernel
+
+
+class _Overlapper(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.structure = Structure(kernel)
+        self.held: dict[Value, Value] | None = None  # by channel, the variable with its unreleased slot
+        self.deferred: set[Op] = set()
+        self.double_buffered: set[Value] = set()
+
+    def run(self) -> Kernel:
+        super().run()
+        for channel in self.double_buffered:
+            channel.source.attrs["least_stages"] = 2
+        return self.output
+
+    def accumulators(self, loop: Op) -> set[Value] | None:
+        """The values that wgmma results flow through, if nothing else in the loop looks at them."""
+        inside = list(loop.walk())
+        products = [op for op in inside if op.name == "wgmma"]
+        if not products or any(op.operands[0].is_tile for op in products):
+            return None
+        if any(op.name == "shared_store" or op.name == "while" for op in inside):
+            return None
+        flows = [sources + receivers for op in inside for sources, receivers in carried(op)]
+        flows += [[op.operands[-1], op.result] for op in inside if op.name in ("wgmma", "wgmma_wait")]
+        web = {op.result for op in products}
+        while grown := [flow for flow in flows if web.intersection(flow) and not web.issuperset(flow)]:
+            web.update(*grown)
+        members = set(inside)
+        for value in web:
+            maker = value.op or self.structure.owner[value]
+            if maker not in members:
+                if any(user in members and user is not loop for user in self.structure.users[value]):
+                    return None
+                continue
+            users = [user for user in self.structure.users[value] if user in members]
+            if maker.name not in ("wgmma", "wgmma_wait", "for", "if") or not self.passes_on(value, users):
+                return None
+        return web
+
+    def passes_on(self, value: Value, users: list[Op]) -> bool:
+        """A tile in flight cannot be copied, so it has one user, or one in each arm of an `if`."""
+        allowed = all(user.name in ("wgmma", "wgmma_wait", "for", "yield") for user in users)
+        blocks = {self.structure.block[user] for user in users}
+        parents = {self.structure.parent[user] for user in users}
+        arms = len(users) == len(blocks) == 2 and len(parents) == 1
+        return allowed and (len(users) <= 1 or arms)
+
+    def visit_for(self, op: Op) -> Replacement:
+        web = None if self.held is not None or op.get("parallel") else self.accumulators(op)
+        if web is None:
+            return self.copy(op)
+        b = self.b
+        self.deferred = {release for release in op.walk() if self.follows_wgmma(release)}
+        channels = [release.operands[0] for release in op.walk() if release in self.deferred]
+        self.held = {channel: b.value("variable", [b.const(_NOTHING_HELD, int32)], VARIABLE) for channel in channels}
+        self.double_buffered.update(self[channel] for channel in channels)
+        results = self.copy(op)
+        flying = [new for old, new in zip(op.results, results, strict=True) if old in web]
+        landed = dict(zip(flying, b.op("wgmma_wait", flying, [v.type for v in flying], pending=0).results, strict=True))
+        self.release_held()
+        self.held = None
+        return [landed.get(result, result) for result in results]
+
+    def follows_wgmma(self, op: Op) -> bool:
+        if op.name != "release" or op["by"] != "warpgroup":
+            return False
+        ops = self.structure.block[op].ops
+        return next(other for other in reversed(ops[: ops.index(op)]) if other.name != "release").name == "wgmma_wait"
+
+    def visit_wgmma_wait(self, op: Op) -> Replacement:
+        if self.held is None:
+            return self.copy(op)
+        self.b.op("wgmma_wait", pending=1)
+        self.release_held()
+        return self.operands(op)
+
+    def visit_release(self, op: Op) -> Replacement:
+        if self.held is not None and op in self.deferred:
+            return self.b.op("set", [self.held[op.operands[0]], self[op.operands[1]]]).results
+        if self.held is not None:  # a wgmma that is still in flight may be reading this slot
+            self.b.op("wgmma_wait", pending=0)
+        return self.copy(op)
+
+    def release_held(self) -> None:
+        b = self.b
+        for channel, variable in (self.held or {}).items():
+            slot = b.value("get", [variable], scalar(int32))
+            with b.when(b.apply("ne", slot, _NOTHING_HELD)):
+                b.op("release", [self[channel], slot], by="warpgroup")
+            b.op("set", [variable, b.const(_NOTHING_HELD, int32)])

@@ -1,0 +1,75 @@
+"""Slices the program into roles. Each keeps its own effects, and the control flow and arithmetic that they need."""
+
+from dataclasses import replace
+
+from tmajit.ir.builder import Builder
+from tmajit.ir.core import Block, Kernel, Op
+from tmajit.ir.layouts import WARP, WARPGROUP
+from tmajit.ir.targets import REGISTERS_PER_SM
+from tmajit.passes.plan import consumer_registers, plan_of, with_plan
+from tmajit.passes.producer import LOAD
+from tmajit.passes.prune import Pruner, is_root
+from tmajit.passes.structure import DECLARATIONS, Structure
+
+COMPUTE = "compute"
+MMA = "mma"
+_WHOLE_KERNEL = (*DECLARATIONS, "grid", "require")
+
+
+def specialize(kernel: Kernel) -> Kernel:
+    plan = plan_of(kernel)
+    roots = [op for op in kernel.walk() if is_root(op)]
+    sides = [side for side in (LOAD, MMA) if any(op.get("side") == side for op in roots)]
+    if not sides:
+        return with_plan(kernel, replace(plan, producer=False))
+    structure = Structure(kernel)
+    common = [op for op in roots if op.name in _WHOLE_KERNEL]
+    whole = Pruner(kernel, structure.slice(common))
+    output = whole.run()
+    b = Builder(output.body)
+
+    bodies = {}
+    for side in (*sides, COMPUTE):
+        own = [op for op in roots if op not in common and (op.get("side", COMPUTE) == side or _marks_tile(op))]
+        live = structure.slice(own)
+        live.ops -= set(common)
+        role = Pruner(kernel, live)
+        role.values = {result: whole[result] for op in common for result in op.results}
+        bodies[side] = role.run().body
+
+    # A role that only issues copies or MMAs is one thread; the others share what is left of the first warpgroup.
+    solo = {side for side in sides if not any(_needs_threads(op) for op in bodies[side].walk())}
+    warps = {MMA: 1, LOAD: 1 if LOAD in solo else 2 if MMA in sides else 4, COMPUTE: plan.threads // WARP}
+    support, compute = _register_budgets(plan.threads // WARPGROUP, copying=LOAD not in solo)
+    for side in sides:
+        _add_role(b, side, bodies[side], warps[side], support, side in solo)
+    if idle := WARPGROUP // WARP - sum(warps[side] for side in sides):
+        _add_role(b, "idle", Block(), idle, support, False)
+    _add_role(b, COMPUTE, bodies[COMPUTE], warps[COMPUTE], compute, False)
+    output.find("grid")[0].attrs["warps"] = (plan.threads + WARPGROUP) // WARP
+    return output
+
+
+def _marks_tile(op: Op) -> bool:
+    return op.name == "marker"
+
+
+def _needs_threads(op: Op) -> bool:
+    return op.name == "thread_copy" or any(value.is_tile for value in (*op.operands, *op.results))
+
+
+def _register_budgets(consumers: int, copying: bool) -> tuple[int | None, int | None]:
+    if consumers == 1:
+        return None, None  # two warpgroups have all the registers that a thread can use
+    at_launch = REGISTERS_PER_SM // (WARPGROUP * (consumers + 1)) // 8 * 8
+    compute = consumer_registers(consumers) - (8 if copying else 0)
+    return at_launch * (consumers + 1) - compute * consumers, compute
+
+
+def _add_role(b: Builder, name: str, body: Block, warps: int, registers: int | None, solo: bool) -> None:
+    with b.region("role", name=name, warps=warps, registers=registers):
+        if solo:
+            with b.region("elected"):
+                b.block.ops += body.ops
+        else:
+            b.block.ops += body.ops
