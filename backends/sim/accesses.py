@@ -89,17 +89,24 @@ def reach(warp: Warp, cta: Cta, clock: Clock, stamp: int) -> None:
     cta.must_outlive[stamp & AGENT_MASK] = stamp
 
 
-def track(warp: Warp, memory: Memory, access: Access, addresses: np.ndarray, size: int) -> None:
-    """Checks an access for races, and leaves its stamps in the shadow."""
-    if not len(addresses):
-        return
-    timeline = warp.launch.timeline
+def check_races(warp: Warp, memory: Memory, access: Access, addresses: np.ndarray, size: int) -> np.ndarray | None:
+    """Checks an access and leaves its stamps in the shadow. Returns the addresses that nothing had written, if any."""
     try:
-        unwritten = memory.shadow.apply(access, addresses, size)
+        return memory.shadow.apply(access, addresses, size) if len(addresses) else None
     except Conflict as conflict:
-        raise reports.race(timeline, memory, conflict) from None
-    if unwritten is not None and access.kind is not Kind.UPDATE and warp.cluster.suspicion is None:
-        warp.cluster.suspicion = reports.unwritten_read(timeline, memory, access.time << AGENT_BITS, unwritten)
+        raise reports.race(warp.launch.timeline, memory, conflict) from None
+
+
+def suspect(warp: Warp, memory: Memory, access: Access, unwritten: np.ndarray) -> None:
+    if warp.cluster.suspicion is None:
+        stamp = access.time << AGENT_BITS
+        warp.cluster.suspicion = reports.unwritten_read(warp.launch.timeline, memory, stamp, unwritten)
+
+
+def track(warp: Warp, memory: Memory, access: Access, addresses: np.ndarray, size: int) -> None:
+    """Checks an access for races and for reading unwritten memory."""
+    if (unwritten := check_races(warp, memory, access, addresses, size)) is not None:
+        suspect(warp, memory, access, unwritten)
 
 
 def thread_access(warp: Warp, kind: Kind, lane_ids: np.ndarray, owner: Cta | None = None) -> Access:

@@ -146,10 +146,11 @@ class Cta(Stateful):
 class Warp(Stateful):
     def __init__(self, cta: Cta, index: int, threads: int) -> None:
         super().__init__()
-        self.cta = cta
+        launch = cta.cluster.launch
+        self.cta: Cta = cta
         self.cluster = cta.cluster
-        self.launch = launch = cta.cluster.launch
-        self.index = index
+        self.launch: Launch = launch
+        self.index: int = index
         self.live = (1 << min(threads, WARP_SIZE)) - 1
         self.paths = [Path(0, lanes_of(self.live))]
         self.knowledge = Knowledge(launch.timeline, self.cluster.agents.one_per_lane(), self.live, cta.started)

@@ -40,6 +40,14 @@ def operand_cells(descriptor: int, span: int, rows: int, element_size: int, is_m
     return swizzled(start + offsets.ravel(), span, base_offset=descriptor >> 49 & 7)
 
 
+def wide_atom_cells(descriptor: int, rows: int) -> np.ndarray:
+    """The same for MN-major tf32, whose 128-byte swizzle moves atoms of 32 bytes within groups of four rows."""
+    k, byte = np.arange(K_BYTES // 4)[:, None], np.arange(0, rows * 4, CELL)
+    offsets = byte % 128 + byte // 128 * _field(descriptor, 16) + k % 4 * 128 + k // 4 * _field(descriptor, 32)
+    addresses = _field(descriptor, 0) + offsets.ravel()
+    return addresses ^ (addresses >> 2 & 0x60)
+
+
 def values_of(data: np.ndarray, type_name: str) -> np.ndarray:
     """Raw operand data as float64, which holds every input type and every int8 dot product exactly."""
     if type_name in _FLOAT8_VALUES:

@@ -36,6 +36,7 @@ class Program:
         self.presets: list[tuple[int, str | Variable, int, np.dtype]] = []  # slots filled when a warp starts
         self.buffers: list[Buffer] = []  # named by markers, and placed from the start of dynamic shared memory
         self.has_relaxed_mbarriers = False
+        self.cta_group: str | None = None
         self._slots: dict[object, int] = {}
         self._declared: dict[tuple[str, Scope], tuple[Scope, str] | None] = {}
         self._lay_out()

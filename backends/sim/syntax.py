@@ -442,10 +442,8 @@ class _Parser:
             base, offset = None, self.integer() + self.offset()
         else:
             base, offset = Name(self.name()), self.offset()
-        coordinates = None
-        if self.accept(","):
-            coordinates = self.operand(depth + 1)
-            if not isinstance(coordinates, Group):
-                raise self.error("coordinates go in braces")
+        coordinates = self.operand(depth + 1) if self.accept(",") else None
+        if coordinates is not None and not isinstance(coordinates, Group):
+            raise self.error("coordinates go in braces")
         self.expect("]")
         return Address(base, offset, coordinates)

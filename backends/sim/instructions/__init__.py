@@ -11,7 +11,10 @@ from . import (
     integer,
     loads,
     mbarriers,
+    tcgen05,
+    tensor_memory,
     thread_copies,
+    warp_mma,
     wgmma,
 )
 
@@ -26,6 +29,9 @@ __all__ = [
     "integer",
     "loads",
     "mbarriers",
+    "tcgen05",
+    "tensor_memory",
     "thread_copies",
+    "warp_mma",
     "wgmma",
 ]

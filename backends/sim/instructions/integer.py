@@ -296,16 +296,20 @@ def _permute(form: Form) -> Run:
     return form.elementwise(permute, *[form.need("b32")] * 4)
 
 
+def _choose(a: np.ndarray, b: np.ndarray, takes_a: np.ndarray) -> np.ndarray:
+    return np.where(takes_a, a, b)
+
+
 @decodes("selp")
 def _select(form: Form) -> Run:
     type_name = form.need(*BITS, *INTEGERS, "f32", "f64")
-    return form.elementwise(lambda a, b, choice: np.where(choice, a, b), type_name, type_name, type_name, "pred")
+    return form.elementwise(_choose, type_name, type_name, type_name, "pred")
 
 
 @decodes("slct")
 def _select_by_sign(form: Form) -> Run:
     type_name, tested = form.need(*BITS, *INTEGERS, "f32", "f64"), form.need("s32", "f32")
-    return form.elementwise(lambda a, b, c: np.where(c >= 0, a, b), type_name, type_name, type_name, tested)
+    return form.elementwise(lambda a, b, c: _choose(a, b, c >= 0), type_name, type_name, type_name, tested)
 
 
 @decodes("mov")

@@ -62,6 +62,8 @@ class Mbarrier:
 
     def check_phase(self, clock: Clock, stamp: int) -> None:
         """An arrival that is not ordered after those of the phase before could have been counted in that phase."""
+        if self.cta.cluster.launch.program.has_relaxed_mbarriers:
+            return  # relaxed arrivals and waits keep phases apart without leaving a trace in the clocks
         for earlier in self.previous_arrivals:
             if not knows(clock, earlier) and (stamp ^ earlier) & AGENT_MASK:
                 raise reports.unordered_pair(
@@ -94,9 +96,10 @@ class Mbarrier:
         if self.pending or self.bytes_landed != self.bytes_expected:
             return
         if self.copies:
+            copy = reports.describe_event(self.timeline, self.copies[0])
             raise KernelFault(
                 f"wrong byte count or phase: phase {self.phase} of {self.name} completed after {self.bytes_landed} "
-                f"bytes, while this copy to it is still under way:{reports.describe_event(self.timeline, self.copies[0])}",
+                f"bytes, while this copy to it is still under way:{copy}",
                 fix="expect the bytes of every copy that signals the phase, and wait for a slot before refilling it",
                 loc=self.timeline.event(self.copies[0])[1].location,
             )
@@ -242,8 +245,7 @@ def _arrive(form: Form) -> Run:
                 if phase == checked_phase:
                     barrier.arrive(count, NOTHING)
                 else:
-                    if not form.program.has_relaxed_mbarriers:
-                        barrier.check_phase(clock, stamp)
+                    barrier.check_phase(clock, stamp)
                     barrier.arrive(count, published, stamp)
                     checked_phase = phase
                 if must_not_complete and barrier.phase != phase:

@@ -1,0 +1,292 @@
+"""Blackwell's asynchronous MMA and copy into tensor memory, and the commit that signals their end."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from tmajit.ir.errors import KernelFault
+
+from ..accesses import async_access, reach, shared_owner, track
+from ..clocks import AGENT_BITS, EVERY_ROW, NOTHING, Clock, advanced
+from ..decode import Form, Run, decodes
+from ..formats import STORAGE
+from ..lanes import Lanes, lanes_of
+from ..machine import Cta, Warp
+from ..matrices import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of, wide_atom_cells
+from ..shadow import CELL, Kind
+from ..syntax import Address, Group
+from .mbarriers import Mbarrier, mbarrier_in
+from .tensor_memory import (
+    BAND,
+    LANES,
+    UNDEFINED_HALF,
+    TensorMemory,
+    TensorStreams,
+    needs_blackwell,
+    pair_of,
+    take_cta_group,
+    tensor_access,
+)
+
+# For each kind, the input types and the accumulator types by their codes in the instruction descriptor.
+_KINDS: dict[str, tuple[dict[int, str], dict[int, str]]] = {
+    "kind::f16": ({0: "f16", 1: "bf16"}, {0: "f16", 1: "f32"}),
+    "kind::tf32": ({2: "tf32"}, {1: "f32"}),
+    "kind::f8f6f4": ({0: "e4m3", 1: "e5m2"}, {0: "f16", 1: "f32"}),
+    "kind::i8": ({0: "u8", 1: "s8"}, {2: "s32"}),
+}
+_SWIZZLE_SPANS = {0: 0, 2: 128, 4: 64, 6: 32}
+_WIDE_ATOM = 1
+_UNMODELLED_BITS = 0xE080_0047  # sparsity, the .ws shift and the reserved bits
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A decoded instruction descriptor (PTX ISA, "Instruction descriptor"). M and N are those of the whole pair."""
+
+    m: int
+    n: int
+    a_type: str
+    b_type: str
+    d_type: str
+    a_transposed: bool
+    b_transposed: bool
+    negates: bool
+    saturates: bool
+
+
+@lru_cache(maxsize=256)
+def decode_shape(descriptor: int, kind: str, is_paired: bool) -> Shape:
+    def field(low: int, width: int = 1) -> int:
+        return descriptor >> low & (1 << width) - 1
+
+    def fault(problem: str) -> KernelFault:
+        return KernelFault(f"the instruction descriptor {descriptor:#010x} of a .{kind} MMA {problem}")
+
+    inputs, outputs = _KINDS[kind]
+    if descriptor & _UNMODELLED_BITS:
+        raise fault("sets bits that are reserved, or that ask for sparsity, which is not modelled")
+    if field(7, 3) not in inputs or field(10, 3) not in inputs or field(4, 2) not in outputs:
+        raise fault(f"must multiply {' or '.join(inputs.values())} into {' or '.join(outputs.values())}")
+    shape = Shape(
+        m=field(24, 5) << 4,
+        n=field(17, 6) << 3,
+        a_type=inputs[field(7, 3)],
+        b_type=inputs[field(10, 3)],
+        d_type=outputs[field(4, 2)],
+        a_transposed=bool(field(15)),
+        b_transposed=bool(field(16)),
+        negates=field(13) != field(14),
+        saturates=bool(field(3)),
+    )
+    if "bf16" in (shape.a_type, shape.b_type) and (shape.a_type != shape.b_type or shape.d_type != "f32"):
+        raise fault("can multiply bf16 only with bf16, into f32")
+    if field(13, 2) if kind == "kind::i8" else shape.saturates:
+        raise fault("can negate only floats, and saturate only integers")
+    ctas = 1 + is_paired
+    is_coarse = kind == "kind::i8" and (is_paired or shape.n > 24)
+    step = (16 if is_coarse or (shape.b_transposed and STORAGE[shape.b_type].itemsize == 1) else 8) * ctas
+    if shape.m not in (64 * ctas, 128 * ctas) or shape.n not in range(step, 257, step):
+        raise fault(
+            f"needs M of {64 * ctas} or {128 * ctas} and N up to 256 in steps of {step}, got {shape.m} by {shape.n}"
+        )
+    return shape
+
+
+def _cells(descriptor: int, rows: int, element_size: int, transposed: bool) -> np.ndarray:
+    if descriptor >> 46 & 7 != 1 or descriptor >> 52 & 0x1FF:
+        raise KernelFault(f"the matrix descriptor {descriptor:#018x} must hold 1 in bits 46-48 and 0 in bits 52-60")
+    code = descriptor >> 61
+    if transposed and element_size == 4 and code == _WIDE_ATOM:
+        return wide_atom_cells(descriptor, rows)
+    if code not in _SWIZZLE_SPANS or (transposed and element_size == 4):
+        raise KernelFault(
+            f"the matrix descriptor {descriptor:#018x} has the swizzle code {code}: MN-major tf32 needs {_WIDE_ATOM}, "
+            f"and every other operand one of {tuple(_SWIZZLE_SPANS)}"
+        )
+    return operand_cells(descriptor, _SWIZZLE_SPANS[code], rows, element_size, transposed)
+
+
+@dataclass
+class Issue:
+    """One thread's issue of an MMA or a copy."""
+
+    warp: Warp
+    time: int
+    agent: int
+    known: Clock
+    queued: Clock
+
+    def read_shared(self, cta: Cta, cells: np.ndarray) -> np.ndarray:
+        reach(self.warp, cta, self.known, self.time << AGENT_BITS | self.agent)
+        cta.shared.check(cells, CELL, False)
+        access = async_access(self.warp, Kind.READ, self.time, self.agent, self.known, "shared")
+        track(self.warp, cta.shared, access, cells, CELL)
+        return cta.shared.read(cells, CELL)
+
+    def touch(self, cta: Cta, lanes: np.ndarray, column: int, width: int, *kinds: Kind) -> TensorMemory:
+        memory = cta.state(TensorMemory)
+        entries = memory.entries(lanes[::BAND] // BAND, np.arange(column, column + width))
+        for kind in kinds:
+            access = tensor_access(self.warp, kind, self.time, self.agent, self.known, self.queued)
+            track(self.warp, memory, access, entries, CELL)
+        return memory
+
+
+def _issue(warp: Warp, lane: int, is_mma: bool) -> Issue:
+    """An MMA runs after the thread's earlier MMAs and copies, and a copy only after its earlier copies."""
+    streams = warp.state(TensorStreams)
+    time = streams.last_issue = warp.tick()
+    agents = np.array([streams.first_mma, streams.first_copy][not is_mma :]) + lane
+    return Issue(
+        warp, time, int(agents[0]), warp.knowledge.of_any(lanes_of(1 << lane)), advanced(NOTHING, agents, time)
+    )
+
+
+def _blocks(shape: Shape, is_paired: bool, first_lane: int) -> list[tuple[np.ndarray, slice]]:
+    """The lanes that hold one CTA's rows, for each range of N (PTX ISA, "Data Path Layout Organization")."""
+    rows = np.arange(shape.m >> is_paired)
+    is_sparse = len(rows) == 64 and not is_paired
+    if first_lane not in ((0, BAND) if is_sparse else (0,)):
+        raise KernelFault(f"an MMA of {shape.m} rows cannot have an operand that starts at lane {first_lane}")
+    if is_sparse:
+        return [(first_lane + rows // BAND * 32 + rows % BAND, slice(0, shape.n))]
+    if len(rows) == LANES:
+        return [(rows, slice(0, shape.n))]
+    return [(rows, slice(0, shape.n // 2)), (rows + 64, slice(shape.n // 2, shape.n))]
+
+
+def _multiply(
+    issue: Issue, shape: Shape, is_paired: bool, d: int, a: int, a_in_tensor_memory: bool, b: int, keep: float
+) -> None:
+    ctas = pair_of(issue.warp.cta) if is_paired else [issue.warp.cta]
+    size = STORAGE[shape.a_type].itemsize
+
+    def operand(cta: Cta, descriptor: int, type_name: str, rows: int, transposed: bool) -> np.ndarray:
+        data = issue.read_shared(cta, _cells(descriptor, rows, size, transposed))
+        return operand_matrix(data, type_name, rows, transposed)
+
+    if a_in_tensor_memory and (shape.a_transposed or a >> 16 != d >> 16):
+        raise KernelFault("an A operand in tensor memory must be K-major, and in the same lanes as the accumulator")
+    right = np.concatenate([operand(cta, b, shape.b_type, shape.n // len(ctas), shape.b_transposed) for cta in ctas])
+    for cta in ctas:
+        for lanes, columns in _blocks(shape, is_paired, d >> 16):
+            if a_in_tensor_memory:
+                cells = issue.touch(cta, lanes, a & 0xFFFF, K_BYTES // 4, Kind.READ).cells
+                left = values_of(cells[lanes, a & 0xFFFF : (a & 0xFFFF) + K_BYTES // 4].copy(), shape.a_type)
+            else:
+                left = operand(cta, a, shape.a_type, len(lanes), shape.a_transposed)
+            total = product(-left if shape.negates else left, right[columns])
+            kinds = (Kind.READ, Kind.WRITE) if keep else (Kind.WRITE,)
+            cells = issue.touch(cta, lanes, d & 0xFFFF, total.shape[1], *kinds).cells
+            place = (lanes, slice(d & 0xFFFF, (d & 0xFFFF) + total.shape[1]))
+            is_half = shape.d_type == "f16"
+            if keep:
+                total += keep * values_of(cells[place].astype(np.uint16) if is_half else cells[place], shape.d_type)
+            result = rounded(total, shape.d_type, shape.saturates)
+            cells[place] = result.view(np.uint16) | np.uint32(UNDEFINED_HALF) if is_half else result.view(np.uint32)
+
+
+@decodes("tcgen05.mma")
+def _mma(form: Form) -> Run:
+    needs_blackwell(form)
+    is_paired, kind = take_cta_group(form), form.need(*_KINDS)
+    d, a, b, shape, *rest = form.operands(5, 6, 7)
+    masks = form.items(rest.pop(0), 4 << is_paired) if isinstance(rest[0], Group) else ()
+    if len(rest) not in ((1, 2) if kind in ("kind::f16", "kind::tf32") else (1,)):
+        raise form.error("tcgen05.mma ends with a predicate and, for f16 and tf32, an optional scale")
+    scale = 2.0 ** -min(form.count(rest[1]), 15) if rest[1:] else 1.0
+    a_in_tensor_memory = isinstance(a, Address)
+    readers = [
+        form.address(d, "tensor"),
+        form.address(a, "tensor") if a_in_tensor_memory else form.reader(a, "b64"),
+        form.reader(b, "b64"),
+        form.reader(shape, "b32"),
+        form.reader(rest[0], "pred"),
+        *(form.reader(mask, "b32") for mask in masks),
+    ]
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for lane in lanes.members:
+            d, a, b, descriptor, accumulates, *disabled = (read(warp.registers).item(lane) for read in readers)
+            if any(disabled):
+                raise KernelFault("the simulator does not model tcgen05.mma with disabled output lanes")
+            shape, keep = decode_shape(descriptor, kind, is_paired), scale * accumulates
+            _multiply(_issue(warp, lane, is_mma=True), shape, is_paired, d, a, a_in_tensor_memory, b, keep)
+
+    return run
+
+
+# For each shape of tcgen05.cp: the source row of each lane, by the modifier that says how rows are repeated.
+_LANE_NUMBERS = np.arange(LANES)
+_COPY_ROWS: dict[str, dict[str, np.ndarray]] = {
+    "128x256b": {},
+    "128x128b": {},
+    "64x128b": {"warpx2::02_13": _LANE_NUMBERS % 64, "warpx2::01_23": _LANE_NUMBERS // 64 * 32 + _LANE_NUMBERS % 32},
+    "32x128b": {"warpx4": _LANE_NUMBERS % 32},
+}
+
+
+@decodes("tcgen05.cp")
+def _copy(form: Form) -> Run:
+    needs_blackwell(form)
+    is_paired, shape = take_cta_group(form), form.need(*_COPY_ROWS)
+    rows = _COPY_ROWS[shape][form.need(*_COPY_ROWS[shape])] if _COPY_ROWS[shape] else _LANE_NUMBERS
+    height, width = int(rows.max()) + 1, 8 if shape.endswith("256b") else 4
+    destination, source = form.operands(2)
+    address, read_descriptor = form.address(destination, "tensor"), form.reader(source, "b64")
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for lane in lanes.members:
+            column, issue = address(warp.registers).item(lane), _issue(warp, lane, is_mma=False)
+            cells = _cells(read_descriptor(warp.registers).item(lane), height, 1, False).reshape(height, 2)
+            for cta in pair_of(warp.cta) if is_paired else [warp.cta]:
+                data = issue.read_shared(cta, cells[:, : width // 4].ravel()).view(np.uint32).reshape(height, width)
+                issue.touch(cta, _LANE_NUMBERS, column, width, Kind.WRITE).cells[:, column : column + width] = data[
+                    rows
+                ]
+
+    return run
+
+
+def _signal(warp: Warp, lane: int, barriers: list[Mbarrier]) -> None:
+    streams, time = warp.state(TensorStreams), warp.tick()
+    agents = np.array([streams.first_mma, streams.first_copy]) + lane
+    known = warp.knowledge.of_any(lanes_of(1 << lane))
+    finished, stamp = advanced(known, agents, time, EVERY_ROW), time << AGENT_BITS | int(agents[0])
+    for barrier in barriers:
+        barrier.check_initialised(known, stamp)
+        if barrier.cta is not warp.cta:  # the signal follows hard on the last MMA, so that is what the peer must await
+            reach(warp, barrier.cta, known, (streams.last_issue or time) << AGENT_BITS | int(agents[0]))
+
+    def arrive() -> None:
+        for barrier in barriers:
+            barrier.check_phase(finished, stamp)
+            barrier.arrive(1, finished, stamp)
+
+    streams.last_commit_due = warp.cluster.later(time, arrive, not_before=streams.last_commit_due)
+
+
+@decodes("tcgen05.commit")
+def _commit(form: Form) -> Run:
+    needs_blackwell(form)
+    take_cta_group(form)
+    form.need("mbarrier::arrive::one")
+    form.need("b64")
+    space, multicasts = form.take("shared::cluster"), form.flag("multicast::cluster")
+    location, *mask = form.operands(1 + multicasts)
+    # Triton passes a shared address where the ISA asks for a generic one; only its low 32 bits matter.
+    address = form.address(location, space or "shared::cluster")
+    read_mask = form.reader(mask[0], "b16") if mask else None
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        ctas = warp.cluster.ctas
+        for lane in lanes.members:
+            owner, offset = shared_owner(warp, address(warp.registers).item(lane), "shared::cluster")
+            chosen = read_mask(warp.registers).item(lane) if read_mask else 1 << owner.rank
+            if not chosen or chosen >> len(ctas):
+                raise KernelFault(f"the multicast mask {chosen:#b} must pick among the cluster's {len(ctas)} CTAs")
+            _signal(warp, lane, [mbarrier_in(cta, offset) for cta in ctas if chosen >> cta.rank & 1])
+
+    return run
