@@ -1,6 +1,7 @@
 """A JIT compiler for NVIDIA tile kernels, with a race-checking simulator."""
 
 import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from tmajit import language as _language
@@ -32,13 +33,30 @@ from tmajit.runtime.device_array import DeviceArray, from_pointer, to_device
 from tmajit.runtime.kernel import Kernel, kernel
 from tmajit.runtime.simulation import simulate
 
+if _TYPE_CHECKING:
+    from tmajit.runtime.batch import compile_many
+    from tmajit.runtime.bundles import load_bundle, save_bundle
+    from tmajit.runtime.bundles.manifest import BundleError
+    from tmajit.runtime.torch_ops import torch_op
+    from tmajit.runtime.tuning import autotune
+
 __version__ = "0.1.0"
 
+# These load on first use, to keep `import tmajit` quick.
 _SUBMODULES = ("hw", "ops", "sim")
+_DEFERRED = {
+    "BundleError": "bundles.manifest",
+    "autotune": "tuning",
+    "compile_many": "batch",
+    "load_bundle": "bundles",
+    "save_bundle": "bundles",
+    "torch_op": "torch_ops",
+}
 
 __all__ = [
     "ArgumentError",
     "Built",
+    "BundleError",
     "CompileError",
     "DType",
     "DeadlockError",
@@ -50,8 +68,10 @@ __all__ = [
     "RaceError",
     "Schedule",
     "TensorSpec",
+    "autotune",
     "bfloat16",
     "bool_",
+    "compile_many",
     "float8_e4m3fn",
     "float8_e5m2",
     "float16",
@@ -63,8 +83,11 @@ __all__ = [
     "int32",
     "int64",
     "kernel",
+    "load_bundle",
+    "save_bundle",
     "simulate",
     "to_device",
+    "torch_op",
     "uint8",
     "uint16",
     "uint32",
@@ -76,6 +99,8 @@ __all__ += _language.__all__
 def __getattr__(name: str) -> _Any:
     if name in _SUBMODULES:
         return _importlib.import_module(f"tmajit.{name}")
+    if name in _DEFERRED:
+        return getattr(_importlib.import_module(f"tmajit.runtime.{_DEFERRED[name]}"), name)
     raise AttributeError(f"module 'tmajit' has no attribute {name!r}")
 
 

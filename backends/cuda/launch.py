@@ -119,8 +119,7 @@ class Packet:
         with function.device.current() as cu:
             for slot, param in enumerate(params):
                 if isinstance(param, TensorMap):
-                    encoded = param.encode(cu)
-                    ctypes.memmove(addresses[slot], encoded.getPtr(), MAP_BYTES)
+                    param.encode(addresses[slot])
                     self._maps[slot] = cu.CUtensorMap(_ptr=addresses[slot]), param.is_small
                     if param.is_small:
                         self._slots[MAP_BYTES * slot + LARGE_FLAG_BYTE] &= ~LARGE_FLAG_MASK

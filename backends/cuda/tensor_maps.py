@@ -1,9 +1,11 @@
 """Tensor maps in the driver's terms: the encoder's rules, and the encoding."""
 
+from ctypes import CFUNCTYPE, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from tmajit.backends.cuda.driver import checked
+from tmajit.backends.cuda.driver import DriverError, checked, failure, started
 from tmajit.ir import targets
 
 MAP_BYTES = 128
@@ -17,6 +19,15 @@ L2_PROMOTION_CODES = {0: 0, 64: 1, 128: 2, 256: 3}
 SMALL_SPAN = 128 * 1024
 LARGE_FLAG_BYTE = 10
 LARGE_FLAG_MASK = 0x20
+
+_INTERLEAVE_NONE = 0
+_FIRST_VERSION = 12000  # of CUDA with tensor maps
+_TENSOR_PARAMETERS = (c_void_p, c_int, c_uint32, c_void_p, c_void_p, c_void_p)
+_TRAVERSAL_PARAMETERS = (c_void_p, c_int, c_int, c_int, c_int)
+_ENCODER_PARAMETERS = {
+    "cuTensorMapEncodeTiled": (*_TENSOR_PARAMETERS, c_void_p, *_TRAVERSAL_PARAMETERS),
+    "cuTensorMapEncodeIm2col": (*_TENSOR_PARAMETERS, c_void_p, c_void_p, c_uint32, c_uint32, *_TRAVERSAL_PARAMETERS),
+}
 
 
 @dataclass(frozen=True)
@@ -92,28 +103,41 @@ class TensorMap:
                     )
         return None
 
-    def encode(self, cu: Any) -> Any:
-        """A CUtensorMap. A context must be current."""
+    def encode(self, destination: int) -> None:
+        """Writes the map at a host address that is a multiple of MAP_BYTES. A context must be current."""
         form = self.format
         tensor = (
-            cu.CUtensorMapDataType(form.dtype_code),
+            destination,
+            form.dtype_code,
             len(self.dims),
             self.address,
-            [cu.cuuint64_t(dim) for dim in self.dims],
-            # The driver refuses a null array even at rank 1, where it reads no entry.
-            [cu.cuuint64_t(stride) for stride in self.strides or (0,)],
+            _array(c_uint64, self.dims),
+            _array(c_uint64, self.strides),
         )
         traversal = (
-            [cu.cuuint32_t(stride) for stride in form.element_strides],
-            cu.CUtensorMapInterleave(0),
-            cu.CUtensorMapSwizzle(SWIZZLE_CODES[form.swizzle]),
-            cu.CUtensorMapL2promotion(L2_PROMOTION_CODES[form.l2_promotion]),
-            cu.CUtensorMapFloatOOBfill(int(form.fill_nan)),
+            _array(c_uint32, form.element_strides),
+            _INTERLEAVE_NONE,
+            SWIZZLE_CODES[form.swizzle],
+            L2_PROMOTION_CODES[form.l2_promotion],
+            int(form.fill_nan),
         )
         if form.lower is not None and form.upper is not None:
-            result = cu.cuTensorMapEncodeIm2col(*tensor, list(form.lower), list(form.upper), *form.box, *traversal)
+            corners = _array(c_int, form.lower), _array(c_int, form.upper)
+            status = _encoder("cuTensorMapEncodeIm2col")(*tensor, *corners, *form.box, *traversal)
         else:
-            result = cu.cuTensorMapEncodeTiled(*tensor, [cu.cuuint32_t(size) for size in form.box], *traversal)
-        if result[0]:
-            checked(result, f"encoding {self}")
-        return result[1]
+            status = _encoder("cuTensorMapEncodeTiled")(*tensor, _array(c_uint32, form.box), *traversal)
+        if status:
+            raise failure(started().CUresult(status), f"encoding {self}")
+
+
+def _array(kind: Any, values: tuple[int, ...]) -> Any:
+    return (kind * targets.TMA_MAX_RANK)(*values)
+
+
+@cache
+def _encoder(name: str) -> Any:
+    """The driver's own function. It needs its output on 64 bytes, and cuda-bindings allocates that on only 16."""
+    address = checked(started().cuGetProcAddress(name.encode(), _FIRST_VERSION, 0), f"looking up {name}")
+    if not address:
+        raise DriverError(f"the NVIDIA driver is too old: it lacks {name}", fix="install a newer one")
+    return CFUNCTYPE(c_int, *_ENCODER_PARAMETERS[name])(int(address))

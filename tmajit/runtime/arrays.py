@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -43,6 +44,11 @@ class Array(NamedTuple):
                 high += (size - 1) * stride
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
+    @property
+    def layout(self) -> Hashable:
+        """All but the address that a launch depends on."""
+        return self.shape, self.strides, self.dtype, self.device, self.read_only, self.stream, self.needs_wait
+
     def as_numpy(self) -> np.ndarray:
         """A view of a host array."""
         if isinstance(self.owner, np.ndarray):
@@ -60,6 +66,12 @@ class Array(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype.short}[{','.join(map(str, self.shape))}]"
+
+
+@lru_cache(maxsize=256)
+def fixed_stream(handle: int) -> Callable[[], int]:
+    """For `Array.stream`. Equal handles give the same function, so launches can be matched by it."""
+    return lambda: handle
 
 
 def as_dtype(dtype: Any) -> dt.DType:

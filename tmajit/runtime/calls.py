@@ -191,7 +191,7 @@ def _read_argument(value: Any) -> Argument:
         return ctypes.c_float(float(value)).value
     if _is_spec(value):
         raise ArgumentError("a TensorSpec holds no data", fix="pass an array, or call the kernel's compile()")
-    array = value if isinstance(value, Array) else read_array(value)
+    array = read_array(value)
     if array is None:
         raise ArgumentError(
             f"expected an array, int, float, bool or None, got {type(value).__name__}",

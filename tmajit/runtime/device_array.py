@@ -11,7 +11,7 @@ from tmajit.backends.cuda import driver, memory
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
 from tmajit.runtime import dlpack
-from tmajit.runtime.arrays import Array, as_dtype, as_shape, as_strides, dense_strides
+from tmajit.runtime.arrays import Array, as_dtype, as_shape, as_strides, dense_strides, fixed_stream
 
 
 class DeviceArray:
@@ -19,8 +19,7 @@ class DeviceArray:
 
     def __init__(self, array: Array) -> None:
         self._array = array
-        stream = array.stream() if array.stream else None
-        self._layout = (array.shape, array.strides, array.dtype, array.device, array.read_only, stream)
+        self._layout = array.layout
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,14 +79,15 @@ class DeviceArray:
         return self._view([self.shape[axis] for axis in order], [self._array.strides[axis] for axis in order])
 
     def reshape(self, *shape: Any) -> "DeviceArray":
-        """A view with another shape; one size may be -1. It never copies."""
-        # numpy works out the strides, on a stand-in whose memory is never touched.
-        stand_in = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self._array.strides).view()
+        """A view of a dense array with another shape. One size may be -1."""
+        axes = zip(self.shape, self._array.strides, dense_strides(self.shape), strict=True)
+        if self.size and any(size > 1 and stride != dense for size, stride, dense in axes):
+            raise ArgumentError(f"{self!r} is not dense and row-major", fix="reshape it before slicing it")
         try:
-            reshaped = stand_in.reshape(*shape, copy=False)
-        except ValueError as error:
-            raise ArgumentError(f"{self!r} cannot be reshaped: {error}", fix="reshape a dense array") from None
-        return self._view(reshaped.shape, reshaped.strides)
+            sizes = np.broadcast_to(np.uint8(0), self.size).reshape(*shape).shape
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"{self!r}: {error}", fix="keep the number of elements") from None
+        return self._view(sizes, dense_strides(sizes))
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         entries = list(key) if isinstance(key, tuple) else [key]
@@ -189,7 +189,6 @@ def from_pointer(
     """
     sizes = as_shape(shape)
     address = _as_int(address, "address")
-    handle = None if stream is None else _as_int(stream, "stream")
     array = Array(
         address,
         sizes,
@@ -198,7 +197,7 @@ def from_pointer(
         None,
         owner,
         read_only="wrap it without read_only=True" if read_only else None,
-        stream=None if handle is None else lambda: handle,
+        stream=None if stream is None else fixed_stream(_as_int(stream, "stream")),
     )
     return DeviceArray(array._replace(device=locate(array)))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime.arrays import Array, dense_strides
+from tmajit.runtime.arrays import Array, dense_strides, fixed_stream
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # DLPack's name for stream 0
@@ -88,7 +88,7 @@ def read(producer: Any) -> Array:
         int(device_id) if on_gpu else None,
         (producer, capsule),
         read_only="pass an array that its library lets others write" if flags & (_READ_ONLY | _IS_COPY) else None,
-        stream=(lambda: 0) if on_gpu else None,
+        stream=fixed_stream(0) if on_gpu else None,
         needs_wait=on_gpu,
     )
 

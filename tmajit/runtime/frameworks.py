@@ -10,7 +10,7 @@ import numpy as np
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
 from tmajit.runtime import dlpack
-from tmajit.runtime.arrays import Array, as_dtype, dense_strides, element_strides
+from tmajit.runtime.arrays import Array, as_dtype, dense_strides, element_strides, fixed_stream
 from tmajit.runtime.device_array import DeviceArray, empty_on_device, locate
 
 # Gives an argument's address and everything else about it that a launch depends on, as cheaply as possible.
@@ -24,6 +24,8 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
 
 def read_array(value: Any) -> Array | None:
     """None if the value is not an array."""
+    if isinstance(value, Array):
+        return value
     if isinstance(value, DeviceArray):
         return value._array
     if isinstance(value, np.ndarray):
@@ -116,7 +118,7 @@ def _read_interface(owner: Any, interface: dict[str, Any]) -> Array:
         None,
         owner,
         read_only="pass an array that its library lets others write" if read_only else None,
-        stream=None if stream is None else lambda: 0 if stream == dlpack.LEGACY_STREAM else stream,
+        stream=None if stream is None else fixed_stream(0 if stream == dlpack.LEGACY_STREAM else stream),
         needs_wait=stream is None,
     )
     return array._replace(device=locate(array))
@@ -126,6 +128,8 @@ def probe_for(value: Any) -> Probe | None:
     """How to recognise later arguments of this array's type, if there is a cheap way."""
     if isinstance(value, DeviceArray):
         return _probe_device_array
+    if isinstance(value, Array):
+        return lambda array: (array.address, array.layout)
     if _is_instance(value, "torch", "Tensor"):
         return _probe_torch
     if _is_instance(value, "cupy", "ndarray"):

@@ -12,7 +12,7 @@ from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.language.signature import ALIGNMENT, Log
-from tmajit.runtime.arrays import Array
+from tmajit.runtime.arrays import Array, fixed_stream
 from tmajit.runtime.calls import Call
 from tmajit.runtime.classes import overlap_windows
 from tmajit.runtime.executable import Executable
@@ -30,13 +30,9 @@ def _loaded(executable: Executable, device: Device) -> Function:
     return _functions[key]
 
 
-def _default_stream() -> int:
-    return 0
-
-
 def stream_sources(call: Call) -> list[Callable[[], int]]:
     """What gives the current stream of each library in a call. The kernel runs on the first."""
-    return list(dict.fromkeys(array.stream for _, array in call.arrays if array.stream)) or [_default_stream]
+    return list(dict.fromkeys(array.stream for _, array in call.arrays if array.stream)) or [fixed_stream(0)]
 
 
 class PreparedLaunch:

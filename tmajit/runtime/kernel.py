@@ -70,17 +70,24 @@ class Kernel(Dispatcher):
     def compile(self, /, *args: Any, **options: Any) -> Built:
         """Compiles for these arguments and runs nothing. It needs no GPU, and a TensorSpec can stand for an array."""
         call, target = self._compile_request(args, options)
-        executable = self._select(call, target, None)
-        variant = self._variant(call)
+        executable, variant = self._executable(call, target), self._variant(call)
         return Built(call, variant.traced, Job(variant.traced.kernel, target, call.schedule), executable.host.program)
 
     def _compile_request(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Target]:
         call = Call.of(self._parameters, *self._parameters.bind(args, options), specs=True)
         ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
         device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
-        return call, self._target(call, device)
+        target = self._target(call, device)
+        return self._settled(call, target), target
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
+        return self._executable(self._settled(call, target, device), target)
+
+    def _settled(self, call: Call, target: Target, device: Device | None = None) -> Call:
+        """The call with the constants and schedule to compile it for. Autotuning fills them in here."""
+        return call
+
+    def _executable(self, call: Call, target: Target) -> Executable:
         with self._lock:
             variant = self._variant(call)
             executable = variant.executables.get((target.name, call.schedule))

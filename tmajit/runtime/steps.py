@@ -46,13 +46,31 @@ class Launch(NamedTuple):
         return 0 in self.grid
 
 
+class Evaluator:
+    """Runs a list of steps."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._compute = _compile(steps)
+        self._requirements = {position: step.attrs for position, step in enumerate(steps) if step.op == "require"}
+
+    def values(
+        self, call: Call, hidden: Sequence[Argument] = (), num_sms: int = 0, resident_blocks: int = 0
+    ) -> Sequence[Any]:
+        """Each step's value. Raises ArgumentError at the first `require` that fails."""
+        values = self._compute((*call.arguments, *hidden), num_sms, resident_blocks)
+        for position, attrs in self._requirements.items():
+            if not values[position]:
+                fix = attrs.get("fix") or "pass arguments that meet this condition"
+                raise ArgumentError(f"{attrs['message']}\n    in the call {call}", fix=fix)
+        return values
+
+
 class Host:
     """The host part of one program."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._values = _compile(program.steps)
-        self._requirements = [position for position, step in enumerate(program.steps) if step.op == "require"]
+        self._steps = Evaluator(program.steps)
         self._formats = {
             position: MapFormat.of(step.attrs, map_rank(step))
             for position, step in enumerate(program.steps)
@@ -63,12 +81,7 @@ class Host:
     def evaluate(self, call: Call, hidden: Sequence[Argument], num_sms: int, resident_blocks: int) -> Launch:
         """Raises ArgumentError for a call that the kernel or the hardware would refuse."""
         program = self.program
-        values = self._values((*call.arguments, *hidden), num_sms, resident_blocks)
-        for position in self._requirements:
-            if not values[position]:
-                attrs = program.steps[position].attrs
-                fix = attrs.get("fix") or "pass arguments that meet this condition"
-                raise ArgumentError(f"{attrs['message']}\n    in the call {call}", fix=fix)
+        values = self._steps.values(call, hidden, num_sms, resident_blocks)
         x, y, z = (values[position] for position in program.grid)
         if min(x, y, z) <= 0:
             return Launch((0, 0, 0), [])

@@ -1,0 +1,79 @@
+import ctypes
+import shutil
+
+import pytest
+from runtime.stub_driver import State, StubDriver
+
+from tmajit.backends import cuda
+from tmajit.backends.cuda import driver
+from tmajit.runtime import gpu
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(shared_cache, monkeypatch, request):
+    monkeypatch.setenv("TMAJIT_CACHE_DIR", str(shared_cache))
+    if request.node.get_closest_marker("gpu") and not cuda.available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("TMAJIT_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The kernels that reach the compiler in this process."""
+    from tmajit import compiler
+
+    seen, compile_kernel = [], compiler.compile_kernel
+
+    def counted(kernel, target, schedule):
+        seen.append(kernel.name)
+        return compile_kernel(kernel, target, schedule)
+
+    monkeypatch.setattr(compiler, "compile_kernel", counted)
+    return seen
+
+
+@pytest.fixture(scope="session")
+def stub_library(tmp_path_factory):
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        if shutil.which("cc") is None:
+            pytest.skip("the stub driver needs a C compiler")
+        return StubDriver(tmp_path_factory.mktemp("stub"))
+    pytest.skip("a process can hold only one libcuda, and a real one is installed")
+
+
+def _forget_devices():
+    driver._load.cache_clear()
+    driver.device.cache_clear()
+    driver._started_in = None
+    gpu._functions.clear()
+
+
+@pytest.fixture
+def stub(stub_library):
+    """Two simulated GPUs behind the real cuda-bindings. Use kernels made in the test, which know no earlier GPU."""
+    _forget_devices()
+    state = stub_library.state = State()
+    yield stub_library
+    stub_library.state = None
+    stub_library.contexts.clear()
+    _forget_devices()
+    assert not state.crashes, state.crashes[0]
+
+
+@pytest.fixture(params=["stub", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    if request.param == "stub":
+        request.getfixturevalue("stub")

@@ -1,0 +1,395 @@
+"""A stand-in for libcuda.so.1, with two GPUs whose kernels run in the simulator.
+
+It is a real shared library, so the installed cuda-bindings and a bundle's C launcher call it through the driver's ABI.
+Each exported function jumps to the method of the same name, which refuses what the driver's documentation forbids.
+"""
+
+import ctypes
+import inspect
+import itertools
+import re
+import subprocess
+import threading
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tmajit.backends import sim
+
+INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE = 1, 2, 100, 201, 400
+INVALID_IMAGE, INVALID_PTX, UNSUPPORTED_PTX_VERSION, NOT_FOUND, ILLEGAL_ADDRESS, UNKNOWN = 200, 218, 222, 500, 700, 999
+CLUSTER_DIMENSION, DEPENDENT_LAUNCH = 4, 6
+LARGE_FLAG = 1 << 21
+_WORDS = 15  # the most arguments of any function here
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
+_FIRST_CONTEXT = 0x1000
+_UNCHECKED_CONTEXT = (
+    "cuInit cuDriverGetVersion cuGetErrorName cuDevice cuCtxPush cuCtxPop cuCtxGetCurrent cuCtxSetCurrent cuPointer"
+)
+
+
+class Refused(Exception):
+    def __init__(self, code):
+        self.code = code
+
+
+def need(condition, code=INVALID_VALUE):
+    if not condition:
+        raise Refused(code)
+
+
+def read(kind, address, count):
+    return tuple((kind * count).from_address(address)) if count else ()
+
+
+def write(kind, address, value):
+    kind.from_address(address).value = value
+
+
+def int32(word):
+    """The upper half of a 32-bit argument's register is undefined."""
+    return ctypes.c_int32(word).value
+
+
+class Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_uint64),
+        ("attributes", ctypes.c_uint64),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+    def attribute_values(self):
+        entries = (read(ctypes.c_uint, self.attributes + 72 * number, 5) for number in range(self.attribute_count))
+        return {entry[0]: entry[2:] for entry in entries}
+
+
+@dataclass
+class Function:
+    device: int
+    ptx: str
+    shared_limit: int = 48 * 1024
+
+    @property
+    def cluster(self):
+        found = re.search(r"\.reqnctapercluster (\d+)", self.ptx)
+        return int(found[1]) if found else 1
+
+
+@dataclass
+class Launch:
+    device: int
+    stream: int
+    grid: tuple
+    attributes: dict
+    params: list  # the bytes of each
+    ptx: str
+
+
+@dataclass
+class State:
+    """What a test may set and inspect."""
+
+    capabilities: list = field(default_factory=lambda: [(9, 0), (9, 0)])
+    version: int = 13000
+    sms: int = 4
+    blocks_per_sm: int = 1
+    memory_limit: int = 2**28
+    executes: bool = True
+    capturing: set = field(default_factory=set)  # streams
+    failures: dict = field(default_factory=dict)  # the code that a function returns, by name
+    duration: object = lambda launch: 1.0  # in milliseconds
+    launches: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
+    waits: list = field(default_factory=list)  # (the stream that waits, the stream that it waits for)
+    crashes: list = field(default_factory=list)
+
+
+class StubDriver:
+    def __init__(self, folder: Path):
+        self.state = None  # with none, it is a driver that sees no GPU
+        self.allocations = {}
+        self._objects = {}
+        self._handles = itertools.count(0x10000, 0x10)
+        self._maps = []
+        self._clock = 0.0
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+        self._names = [name for name in dir(self) if name.startswith("cu") and name[2].isupper()]
+        self._arities = [len(inspect.signature(getattr(self, name)).parameters) for name in self._names]
+        self.path = self._build(folder)
+        self.library = ctypes.CDLL(str(self.path), ctypes.RTLD_GLOBAL)
+        self._callback = _CALLBACK(self._dispatch)
+        self.library.stub_connect(self._callback)
+
+    def _build(self, folder):
+        parameters = ", ".join(f"uint64_t a{number}" for number in range(_WORDS))
+        lines = [
+            "#include <stdint.h>\n#include <string.h>",
+            "static int (*python)(int, uint64_t *);",
+            "void stub_connect(int (*callback)(int, uint64_t *)) { python = callback; }",
+        ]
+        for number, (name, arity) in enumerate(zip(self._names, self._arities, strict=True)):
+            words = ", ".join(f"a{each}" for each in range(arity)) or "0"
+            lines.append(f"int {name}({parameters}) {{ return python({number}, (uint64_t[]){{{words}}}); }}")
+        # cuda.h makes cuCtxGetDevice take a context from CUDA 13 on; only the older form is offered.
+        lines.append("int cuGetProcAddress_v2(const char *name, void **found, int version, uint64_t flags, int *s) {")
+        lines.append('*found = 0; if (!strcmp(name, "cuCtxGetDevice") && version >= 13000) return 0;')
+        lines += [f'if (!strcmp(name, "{name}")) *found = {name};' for name in self._names]
+        lines.append('if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;')
+        lines.append("return 0; }")
+        (folder / "stub.c").write_text("\n".join(lines))
+        path = folder / "libcuda.so.1"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", path, folder / "stub.c"], check=True
+        )
+        return path
+
+    def _dispatch(self, number, words):
+        name, state = self._names[number], self.state
+        if state is None:
+            return NO_DEVICE
+        with self._lock:
+            try:
+                state.calls.append(name)
+                need(name not in state.failures, state.failures.get(name))
+                need(self.contexts or name.startswith(tuple(_UNCHECKED_CONTEXT.split())), INVALID_CONTEXT)
+                getattr(self, name)(*words[: self._arities[number]])
+            except Refused as refusal:
+                return refusal.code
+            except Exception:
+                state.crashes.append(traceback.format_exc())
+                return UNKNOWN
+        return 0
+
+    @property
+    def contexts(self):
+        """The calling thread's stack of contexts, each as its GPU's ordinal."""
+        return self._thread.__dict__.setdefault("stack", [])
+
+    def _new(self, address, value):
+        handle = next(self._handles)
+        self._objects[handle] = value
+        write(ctypes.c_uint64, address, handle)
+
+    def _owner(self, address):
+        for start, (device, data) in list(self.allocations.items()):
+            if start <= address < start + data.size:
+                return device, data
+        raise Refused(INVALID_VALUE)
+
+    def memory(self, address, size=None):
+        """The bytes at a device address, by default up to the end of their allocation."""
+        data = self._owner(address)[1]
+        rest = data[address - data.ctypes.data :]
+        need(size is None or size <= rest.size)
+        return rest[:size]
+
+    # Devices and contexts
+
+    def cuInit(self, flags):
+        need(self.state.capabilities, NO_DEVICE)
+
+    def cuDriverGetVersion(self, out):
+        write(ctypes.c_int, out, self.state.version)
+
+    def cuGetErrorName(self, code, out):
+        self._error_name = ctypes.create_string_buffer(b"CUDA_ERROR_%d" % int32(code))
+        write(ctypes.c_uint64, out, ctypes.addressof(self._error_name))
+
+    def cuDeviceGetCount(self, out):
+        write(ctypes.c_int, out, len(self.state.capabilities))
+
+    def cuDeviceGet(self, out, ordinal):
+        write(ctypes.c_int, out, int32(ordinal))
+
+    def cuDeviceGetName(self, out, length, device):
+        ctypes.memmove(out, b"Stub GPU\0junk", 13)
+
+    def cuDeviceGetAttribute(self, out, attribute, device):
+        major, minor = self.state.capabilities[int32(device)]
+        write(ctypes.c_int, out, {16: self.state.sms, 38: 4096, 75: major, 76: minor}[int32(attribute)])
+
+    def cuDevicePrimaryCtxRetain(self, out, device):
+        write(ctypes.c_uint64, out, _FIRST_CONTEXT + int32(device))
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context - _FIRST_CONTEXT)
+
+    def cuCtxPopCurrent(self, out):
+        write(ctypes.c_uint64, out, _FIRST_CONTEXT + self.contexts.pop())
+
+    def cuCtxGetCurrent(self, out):
+        write(ctypes.c_uint64, out, _FIRST_CONTEXT + self.contexts[-1] if self.contexts else 0)
+
+    def cuCtxGetDevice(self, out):
+        write(ctypes.c_int, out, self.contexts[-1])
+
+    def cuCtxSynchronize(self):
+        need(not self.state.capturing)
+
+    # Memory
+
+    def cuMemAlloc(self, out, size):
+        need(size > 0)
+        need(size <= self.state.memory_limit, OUT_OF_MEMORY)
+        storage = np.full(size + 256, 0xCD, np.uint8)
+        data = storage[-storage.ctypes.data % 256 :][:size]
+        self.allocations[data.ctypes.data] = self.contexts[-1], data
+        write(ctypes.c_uint64, out, data.ctypes.data)
+
+    def cuMemFree(self, address):
+        need(self.allocations.pop(address, None))
+
+    def cuPointerGetAttribute(self, out, attribute, address):
+        need(int32(attribute) == 9)
+        write(ctypes.c_int, out, self._owner(address)[0])
+
+    def cuMemcpyHtoD(self, destination, source, size):
+        ctypes.memmove(self.memory(destination, size).ctypes.data, source, size)
+
+    def cuMemcpyDtoHAsync(self, destination, source, size, stream):
+        ctypes.memmove(destination, self.memory(source, size).ctypes.data, size)
+
+    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
+        self.memory(destination, size)[:] = self.memory(source, size)
+
+    def cuMemsetD8Async(self, address, value, size, stream):
+        self.memory(address, size)[:] = value & 0xFF
+
+    # Streams and events. Work is done at once, so they only keep records.
+
+    def cuStreamSynchronize(self, stream):
+        need(stream not in self.state.capturing)
+
+    def cuStreamIsCapturing(self, stream, out):
+        write(ctypes.c_int, out, stream in self.state.capturing)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.state.waits.append((stream, self._objects[event][0]))
+
+    def cuEventCreate(self, out, flags):
+        self._new(out, None)
+
+    def cuEventRecord(self, event, stream):
+        self._objects[event] = stream, self._clock
+
+    def cuEventSynchronize(self, event):
+        need(self._objects[event])
+
+    def cuEventElapsedTime(self, out, start, end):
+        write(ctypes.c_float, out, self._objects[end][1] - self._objects[start][1])
+
+    def cuEventDestroy(self, event):
+        del self._objects[event]
+
+    # Kernels
+
+    def cuModuleLoadData(self, out, image):
+        need(ctypes.string_at(image, 4) != b"\x7fELF", INVALID_IMAGE)  # the simulator runs only PTX
+        ptx = ctypes.string_at(image).decode()
+        major, minor = map(int, re.search(r"\.version (\d+)\.(\d)", ptx).groups())
+        need((major + 4) * 1000 + minor * 10 <= self.state.version, UNSUPPORTED_PTX_VERSION)
+        need(".target sm_{}{}a".format(*self.state.capabilities[self.contexts[-1]]) in ptx, INVALID_PTX)
+        self._new(out, Function(self.contexts[-1], ptx))
+
+    def cuModuleLoadDataEx(self, out, image, count, options, values):
+        given = dict(zip(read(ctypes.c_int, options, int32(count)), read(ctypes.c_uint64, values, 2), strict=True))
+        message = b"line 7: the stub's complaint\0"
+        need(int32(given[6]) >= len(message))
+        ctypes.memmove(given[5], message, len(message))
+        raise Refused(INVALID_PTX)
+
+    def cuModuleUnload(self, module):
+        del self._objects[module]
+
+    def cuModuleGetFunction(self, out, module, name):
+        entry = re.escape(ctypes.string_at(name).decode())
+        need(re.search(rf"\.entry {entry}\s*\(", self._objects[module].ptx), NOT_FOUND)
+        write(ctypes.c_uint64, out, module)
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        need(int32(attribute) == 8 and int32(value) <= 232448)
+        self._objects[function].shared_limit = int32(value)
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, shared_bytes):
+        write(ctypes.c_int, out, self.state.blocks_per_sm * (shared_bytes <= self._objects[function].shared_limit))
+
+    def cuOccupancyMaxActiveClusters(self, out, function, config):
+        cluster = self._objects[function].cluster
+        need(Config.from_address(config).attribute_values().get(CLUSTER_DIMENSION) in (None, (cluster, 1, 1)))
+        write(ctypes.c_int, out, self.state.blocks_per_sm * self.state.sms // cluster)
+
+    def _encode(self, out, dtype, rank, address, dims, strides, element_strides, swizzle, fill, **geometry):
+        need(out % 64 == 0 and address % 16 == 0 and 1 <= rank <= 5 and strides)
+        description = dict(
+            dtype_code=int32(dtype),
+            dims=read(ctypes.c_uint64, dims, rank),
+            strides=read(ctypes.c_uint64, strides, rank - 1),
+            element_strides=read(ctypes.c_uint32, element_strides, rank),
+            swizzle=(0, 32, 64, 128)[int32(swizzle)],
+            fill_nan=bool(int32(fill)),
+            **geometry,
+        )
+        need(all(description["dims"]) and not any(stride % 16 for stride in description["strides"]))
+        self._maps.append(description)
+        # Like the faulty drivers, it sets the flag whatever the tensor's size.
+        (ctypes.c_uint64 * 16).from_address(out)[:] = [address, 2**64 - 1, len(self._maps) - 1, *[0] * 13]
+
+    def cuTensorMapEncodeTiled(self, out, dtype, rank, address, dims, strides, box, steps, _, swizzle, l2, fill):
+        box = read(ctypes.c_uint32, box, int32(rank))
+        self._encode(out, dtype, int32(rank), address, dims, strides, steps, swizzle, fill, box=box)
+
+    def cuTensorMapEncodeIm2col(
+        self, out, dtype, rank, address, dims, strides, lower, upper, channels, pixels, steps, _, swizzle, l2, fill
+    ):
+        lower, upper = (read(ctypes.c_int, corner, int32(rank) - 2) for corner in (lower, upper))
+        box = int32(channels), int32(pixels)
+        self._encode(
+            out, dtype, int32(rank), address, dims, strides, steps, swizzle, fill, box=box, lower=lower, upper=upper
+        )
+
+    def cuTensorMapReplaceAddress(self, tensor_map, address):
+        need(tensor_map % 64 == 0 and address % 16 == 0)
+        (ctypes.c_uint64 * 2).from_address(tensor_map)[:] = [address, 2**64 - 1]
+
+    def map_description(self, param):
+        address, _, number = np.frombuffer(param, np.uint64)[:3].tolist()
+        return dict(self._maps[number], address=address)
+
+    def cuLaunchKernelEx(self, config, function, params, extra):
+        config, function = Config.from_address(config), self._objects[function]
+        need(function.device == self.contexts[-1], INVALID_HANDLE)
+        need(not extra and all(config.grid) and config.shared_bytes <= function.shared_limit)
+        need(config.grid[0] % function.cluster == 0)
+        declared = re.findall(
+            r"\.param[^,)]*?\.[bsuf](\d+)\b[^,)\[]*(\[128\])?", function.ptx.split(".entry")[1].split(")")[0]
+        )
+        sizes = [128 if is_map else int(bits) // 8 for bits, is_map in declared]
+        values = list(map(ctypes.string_at, read(ctypes.c_uint64, params, len(sizes)), sizes))
+        launch = Launch(
+            function.device, config.stream, tuple(config.grid), config.attribute_values(), values, function.ptx
+        )
+        self.state.launches.append(launch)
+        self._clock += self.state.duration(launch)
+        if self.state.executes and config.stream not in self.state.capturing:
+            args = [self._simulated(value, function.device) for value in values]
+            sim.run_ptx(function.ptx, args, launch.grid, tuple(config.block), config.shared_bytes, strict=True)
+
+    def _simulated(self, param, device):
+        if len(param) == 128:
+            description = self.map_description(param)
+            owner, data = self._owner(description["address"])
+            need(owner == device, ILLEGAL_ADDRESS)
+            return sim.TensorMap(data, **description)
+        number = np.frombuffer(param, f"u{len(param)}")[0]
+        try:
+            owner = self._owner(int(number))[0]
+        except Refused:
+            return number
+        need(owner == device, ILLEGAL_ADDRESS)
+        return self.memory(int(number))
