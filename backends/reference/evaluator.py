@@ -1,0 +1,149 @@
+"""A builder that runs each op at once, instead of recording it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, cast, is_float
+from tmajit.backends.reference.memory import Patches, Pointer, Strided, View, tile_coordinates
+from tmajit.ir.builder import Builder, Operand
+from tmajit.ir.core import Block, Op, Value
+from tmajit.ir.errors import ArgumentError, CompileError
+from tmajit.ir.types import Global, Tile, Type
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Concrete(Value):
+    """A value with its contents: an array for a tile or scalar."""
+
+    data: Any = None
+
+
+class Evaluator(Builder):
+    """`arguments` are numpy arrays and Python numbers. Control flow is left to the caller."""
+
+    def __init__(self, arguments: Sequence[Any], sms: int) -> None:
+        super().__init__(Block())
+        self.arguments = arguments
+        self.sms = sms
+
+    def op(
+        self,
+        name: str,
+        operands: Sequence[Operand] = (),
+        types: Sequence[Type] = (),
+        blocks: Sequence[Block] = (),
+        /,
+        **attrs: Any,
+    ) -> Op:
+        inputs = [_contents(item) for item in operands]
+        type_ = types[0] if types else None
+        with np.errstate(all="ignore"):
+            if name in ("arg", "pointer", "num_sms"):
+                data = self._from_call(name, attrs, type_)
+            else:
+                data = evaluate(name, inputs, attrs, type_)
+        return Op(name, [], attrs, [Concrete(type_, None, data)] if type_ else [])
+
+    def _from_call(self, name: str, attrs: dict[str, Any], type_: Type | None) -> Any:
+        if name == "num_sms":
+            return np.asarray(self.sms, np.int64)
+        argument = self.arguments[attrs["index"]]
+        if name == "pointer":
+            return Pointer.to(argument, attrs["name"])
+        if attrs["field"] == "size":
+            argument = argument.shape[attrs["axis"]]
+        elif attrs["field"] == "stride":
+            argument = argument.strides[attrs["axis"]] // argument.itemsize
+        assert isinstance(type_, Tile)
+        return np.asarray(argument, type_.dtype.dtype)
+
+
+def _contents(operand: Operand) -> Any:
+    if not isinstance(operand, Value):
+        return np.asarray(operand, np.int64)
+    if not isinstance(operand, Concrete):
+        raise CompileError("this value was made while another kernel was traced", fix="compute it in this kernel")
+    return operand.data
+
+
+def evaluate(name: str, inputs: Sequence[Any], attrs: dict[str, Any], type_: Type | None) -> Any:
+    """The result of one op without blocks."""
+    if isinstance(type_, Tile):
+        return np.asarray(_tile(name, inputs, attrs, type_)).astype(type_.dtype.dtype, copy=False)
+    if isinstance(type_, Global):
+        return _tensor(name, inputs[0], [int(number) for number in inputs[1:]], attrs)
+    if name == "require":
+        if not inputs[0]:
+            raise ArgumentError(attrs["message"])
+    elif name in ("store", "scatter", "put"):
+        view, tile, *at = inputs
+        view.write(tile_coordinates(at, attrs.get("axes", ()), tile.shape), tile, attrs.get("reduce"))
+    else:
+        raise _unsupported(name)
+    return None
+
+
+def _tile(name: str, inputs: Sequence[Any], attrs: dict[str, Any], type_: Tile) -> Array:
+    if name in ELEMENTWISE:
+        return ELEMENTWISE[name](*inputs)
+    shape, dtype = type_.shape, type_.dtype.dtype
+    match name, inputs:
+        case "const", []:
+            return np.full(shape, attrs["value"], dtype)
+        case "arange", []:
+            return np.arange(shape[0])
+        case "assume", [x]:
+            return x
+        case "cast", [x]:
+            return cast(x, type_.dtype)
+        case "bitcast", [x]:
+            return x.view(dtype)
+        case "broadcast", [x]:
+            return np.broadcast_to(x, shape)
+        case "reshape", [x]:
+            return x.reshape(shape)
+        case "transpose", [x]:
+            return x.transpose(attrs["axes"])
+        case "slice", [x]:
+            ranges = zip(attrs["start"], attrs["step"], shape, strict=True)
+            return x[np.ix_(*(start + step * np.arange(count) for start, step, count in ranges))]
+        case "concat", parts:
+            return np.concatenate(parts, attrs["axis"])
+        case "reduce", [x]:
+            reducer: np.ufunc = {"add": np.add, "min": np.minimum, "max": np.maximum}[attrs["op"]]
+            return reducer.reduce(_widest(x), attrs["axis"], keepdims=True)
+        case "scan", [x]:
+            return np.cumsum(_widest(x), attrs["axis"])
+        case "dot", [a, b, acc]:
+            return acc + _widest(a) @ _widest(b)
+        case (("load" | "gather" | "take"), [view, *at]):
+            return view.read(tile_coordinates(at, attrs.get("axes", ()), shape), np.full(shape, attrs["fill"], dtype))
+        case "atomic", [view, value, *at]:
+            return view.write(at, value, attrs["op"])
+    raise _unsupported(name)
+
+
+def _widest(x: Array) -> Array:
+    """Sums have no fixed order, so the most useful oracle is the one that rounds least."""
+    return x if x.dtype == np.uint64 else x.astype(np.float64 if is_float(x) else np.int64)
+
+
+def _tensor(name: str, source: Any, numbers: list[int], attrs: dict[str, Any]) -> Strided | Patches | View:
+    rank = len(numbers) // 2
+    if name == "tensor":
+        return Strided(source, numbers[0], numbers[1 : 1 + rank], numbers[1 + rank :])
+    if name == "im2col":
+        return Patches(source, numbers, attrs)
+    if name == "view":
+        return View(source, numbers[:rank], numbers[rank:])
+    raise _unsupported(name)
+
+
+def _unsupported(name: str) -> CompileError:
+    return CompileError(
+        f"`reference` runs tile programs, and `{name}` belongs to the explicit level",
+        fix="call the kernel on host arrays, which runs it in the simulator",
+    )

@@ -1,0 +1,53 @@
+"""Turns whatever goes wrong in the user's function into one error at the user's line."""
+
+import re
+from types import TracebackType
+
+from tmajit.ir.errors import CompileError, Error, Location
+from tmajit.language.context import Tracer, active, is_user_frame
+
+RESULT = "_tj_result"  # the variable in which a rewritten function keeps what it returns
+
+
+def display_name(name: str) -> str:
+    return "the returned value" if name == RESULT else f"`{name}`"
+
+
+def _user_entries(traceback: TracebackType | None) -> list[TracebackType]:
+    entries = []
+    while traceback:
+        if is_user_frame(traceback.tb_frame):
+            entries.append(traceback)
+        traceback = traceback.tb_next
+    return entries
+
+
+def _translated(exception: Exception) -> Error:
+    current = active()
+    unbound = re.search(r"variable '(\w+)'", str(exception)) if isinstance(exception, NameError) else None
+    if unbound and isinstance(current, Tracer) and unbound[1] in current.unbound:
+        reason, fix = current.unbound[unbound[1]]
+        return CompileError(f"{display_name(unbound[1])} {reason}", fix=fix)
+    if unbound:
+        return CompileError(f"`{unbound[1]}` is used before it has a value", fix="assign it first")
+    if isinstance(exception, RecursionError):
+        return CompileError("the kernel recurses too deeply", fix="end the recursion on a constant, or use a loop")
+    return CompileError(f"{type(exception).__name__} while tracing: {exception}".removesuffix(": "))
+
+
+def blamed(exception: Exception) -> Error:
+    """The error to show for an exception, located at the innermost line of the user's that it passed through."""
+    error = exception if isinstance(exception, Error) else _translated(exception)
+    entries = _user_entries(exception.__traceback__)
+    if entries and error.loc is None:
+        error.loc = Location(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno)
+    return error.with_traceback(exception.__traceback__)
+
+
+def without_our_frames(error: Error) -> Error:
+    """Keeps one frame per call of the user's; rewritten control flow adds a frame for each block."""
+    traceback: TracebackType | None = None
+    for entry in reversed(_user_entries(error.__traceback__)):
+        if traceback is None or traceback.tb_frame.f_code.co_qualname != entry.tb_frame.f_code.co_qualname:
+            traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(traceback)

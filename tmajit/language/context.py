@@ -1,0 +1,194 @@
+"""The builder that the language's functions emit into: a `Tracer`, or the reference's `Evaluator`."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from tmajit.ir.builder import Builder, Operand
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.errors import CompileError, Error, Location
+from tmajit.ir.types import Type
+from tmajit.language.signature import ArgumentClass, Field
+
+if TYPE_CHECKING:
+    from tmajit.language.printing import LogWriter
+    from tmajit.language.state import State
+
+MAX_OPS = 100_000
+MAX_NESTING = 64
+MAX_UNROLLED = 65_536
+MAX_TILE_ELEMENTS = 2**20
+MAX_TILE_RANK = 5
+
+_OUR_PACKAGES = ("language", "hw", "ir", "backends", "runtime")
+_OUR_MODULES = (*(f"tmajit.{name}." for name in _OUR_PACKAGES), "contextlib.")
+
+_active: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+def is_our_module(name: str) -> bool:
+    return f"{name}.".startswith(_OUR_MODULES)
+
+
+def is_user_frame(frame: FrameType) -> bool:
+    return not is_our_module(frame.f_globals.get("__name__", ""))
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that runs the user's code."""
+    frame = sys._getframe(1)
+    while frame.f_back and not is_user_frame(frame):
+        frame = frame.f_back
+    return frame
+
+
+def user_location() -> Location:
+    frame = user_frame()
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+class Tracer(Builder):
+    """A builder that stamps each op with the user's line, and refuses a value outside the region that made it."""
+
+    def __init__(self, name: str, classes: Sequence[ArgumentClass], read_static: Callable[[Field], int]) -> None:
+        self.kernel = Kernel(name)
+        super().__init__(self.kernel.body)
+        self.classes = classes
+        self.read_static = read_static
+        self.statics: dict[Field, int] = {}
+        self.log: LogWriter | None = None
+        self.states: list[State] = []  # the Python state of each open run-time region
+        self.unbound: dict[str, tuple[str, str]] = {}  # why a name has lost its value, and the fix
+        self.aliased: list[tuple[list[Any], tuple[Any, ...]]] = []  # lists that must keep these contents
+        self.missing_source: str | None = None  # why a function is running without its control flow rewritten
+        self.failure: Error | None = None  # raised in a run-time region, so the user's `except` cannot undo it
+        self.tiles_block: Block | None = None
+        self._open = [self.block]
+        self._homes: dict[Value, Block] = {}
+        self._op_count = 0
+        self._unrolled = 0
+
+    def op(
+        self,
+        name: str,
+        operands: Sequence[Operand] = (),
+        types: Sequence[Type] = (),
+        blocks: Sequence[Block] = (),
+        /,
+        **attrs: Any,
+    ) -> Op:
+        self._op_count += 1
+        if self._op_count > MAX_OPS:
+            raise CompileError(
+                f"the kernel traces to more than {MAX_OPS} operations",
+                fix="loop with `range` where it now unrolls, or split the kernel",
+            )
+        for operand in operands:
+            if isinstance(operand, Value):
+                self.check_visible(operand)
+        self.loc = user_location()
+        op = super().op(name, operands, types, blocks, **attrs)
+        for result in op.results:
+            self._homes[result] = self.block
+        return op
+
+    def is_visible(self, value: Value) -> bool:
+        return self._homes.get(value) in self._open
+
+    def check_visible(self, value: Value) -> None:
+        if self.is_visible(value):
+            return
+        origin = f" (at {value.op.loc})" if value.op else ""
+        if value not in self._homes:
+            raise CompileError(f"this value was made by another trace{origin}", fix="compute it in this kernel")
+        raise CompileError(
+            f"this value was made{origin} inside a loop, branch or `with` block that has ended",
+            fix="compute it before that block, or pass it out of a loop or branch by assigning it to a name",
+        )
+
+    def open(self, block: Block) -> Block:
+        if len(self._open) > MAX_NESTING:
+            raise CompileError(
+                f"run-time control flow nests more than {MAX_NESTING} deep",
+                fix="flatten it; recursion must end on a constant",
+            )
+        self._homes.update(dict.fromkeys(block.args, block))
+        self._open.append(block)
+        self.block = block
+        return block
+
+    def close(self) -> None:
+        self._open.pop()
+        self.block = self._open[-1]
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        self.open(block)
+        try:
+            yield block
+        finally:
+            self.close()
+
+    @property
+    def at_top_level(self) -> bool:
+        return self.block is self.kernel.body
+
+    @property
+    def in_tiles(self) -> bool:
+        return self.tiles_block in self._open
+
+    def adopt(self, ops: Sequence[Op]) -> None:
+        """Moves ops from a block that will not be used to the end of the current one."""
+        self.block.ops.extend(ops)
+        self._homes.update({result: self.block for op in ops for result in op.results})
+
+    def count_unrolled(self) -> None:
+        self._unrolled += 1
+        if self._unrolled > MAX_UNROLLED:
+            raise too_much_unrolling()
+
+
+def too_much_unrolling() -> CompileError:
+    return CompileError(
+        f"the kernel unrolls more than {MAX_UNROLLED} loop iterations",
+        fix="use `for ... in range(...)`, which stays a loop; a `while` on constants unrolls",
+    )
+
+
+@contextmanager
+def activated(new: Builder) -> Iterator[None]:
+    token = _active.set(new)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def active() -> Builder | None:
+    return _active.get()
+
+
+def builder() -> Builder:
+    current = _active.get()
+    if current is None:
+        raise CompileError(
+            "the tile language works only inside a kernel", fix="call this from a function decorated with @tj.kernel"
+        )
+    return current
+
+
+def is_tracing() -> bool:
+    return isinstance(builder(), Tracer)
+
+
+def tracer() -> Tracer:
+    current = builder()
+    if not isinstance(current, Tracer):
+        raise CompileError(
+            "`reference` runs tile programs, not the explicit level",
+            fix="call the kernel on host arrays, which runs it in the simulator",
+        )
+    return current

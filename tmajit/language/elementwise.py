@@ -1,0 +1,288 @@
+"""Operators and elementwise functions."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+from tmajit.ir.dtypes import bool_, float64, int64, uint64
+from tmajit.ir.errors import CompileError
+from tmajit.ir.ops import COMPARISONS
+from tmajit.language.context import builder, is_tracing
+from tmajit.language.operands import as_indices, as_operand, as_tile, common_kind, common_shape, convert, kind_of
+from tmajit.language.promotion import BOOL, WEAK_INT, Kind, as_float_kind, as_numeric_kind, computed_in
+from tmajit.language.tile import Operand, Tile, describe
+
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
+
+
+def _apply(name: str, kind: Kind, *operands: Operand) -> Tile:
+    shape = common_shape(operands)
+    b = builder()
+    result = b.apply(name, *(convert(operand, computed_in(kind.dtype), shape) for operand in operands))
+    return Tile(result) if name in COMPARISONS else Tile(b.cast(result, kind.dtype), kind.weak)
+
+
+def operate(name: str, first: object, second: object) -> Tile:
+    """A binary operator, by the name of its IR op."""
+    x, y = as_operand(first), as_operand(second)
+    kind = common_kind([x, y])
+    if name in COMPARISONS:
+        return _apply(name, _compared_in(name, kind, x, y), x, y)
+    if name in _BITWISE and kind.dtype.is_float:
+        raise CompileError(
+            f"`{_BITWISE[name]}` takes integers or bools, got {describe(x)} and {describe(y)}",
+            fix="put comparisons in parentheses, or reach a float's bits with .view",
+        )
+    if kind == BOOL and name in ("and", "or", "xor", "min", "max"):
+        return _apply({"min": "and", "max": "or"}.get(name, name), kind, x, y)
+    kind = as_float_kind(kind) if name == "div" else as_numeric_kind(kind)
+    if name == "pow":
+        return _power(kind, x, y)
+    if name in ("floordiv", "mod") and kind.dtype.is_float:
+        quotient, remainder = _float_divmod(kind, x, y)
+        return _as_kind(quotient if name == "floordiv" else remainder, kind)
+    if kind == WEAK_INT and name in _NEUTRAL:
+        # Adding an offset of 0 must give the same value, since the passes recognise a whole tensor by identity.
+        if isinstance(x, Tile) and x.weak and type(y) is int and y == _NEUTRAL[name]:
+            return x
+        if isinstance(y, Tile) and y.weak and type(x) is int and x == _NEUTRAL[name] and name in ("add", "mul"):
+            return y
+    return _apply(name, kind, x, y)
+
+
+def _compared_in(name: str, kind: Kind, x: Operand, y: Operand) -> Kind:
+    if kind == BOOL:
+        return kind if name in ("eq", "ne") else WEAK_INT
+    # Wrapping a size or an `arange` into a narrow type would make `labels == arange(512)` true twice.
+    unbounded = any(kind_of(item).weak and (isinstance(item, Tile) or not is_tracing()) for item in (x, y))
+    return WEAK_INT if unbounded and kind.dtype.is_integer and kind.dtype is not uint64 else kind
+
+
+def _as_kind(x: Tile, kind: Kind) -> Tile:
+    return Tile(convert(x, kind.dtype), kind.weak)
+
+
+def _in_float64(x: Operand, kind: Kind) -> Tile:
+    return Tile(convert(x, computed_in(kind.dtype))).astype(float64)
+
+
+def _float_divmod(kind: Kind, dividend: Operand, divisor: Operand) -> tuple[Tile, Tile]:
+    x, y = _in_float64(dividend, kind), _in_float64(divisor, kind)
+    estimate = floor(x / y)
+    left = where(estimate == 0, x, fma(-estimate, y, x))
+    rounded_up = (left != 0) & ((left < 0) != (y < 0))  # the division reached the next integer by rounding
+    quotient = where(isnan(left) & (y != 0), math.nan, where(rounded_up, estimate - 1, estimate))
+    remainder = where(rounded_up, fma(1 - estimate, y, x), left)
+    return quotient, where(remainder == 0, where(y < 0, -0.0, 0.0), remainder)
+
+
+def _power(kind: Kind, base: Operand, exponent: Operand) -> Tile:
+    x = Tile(convert(base, computed_in(kind.dtype)))
+    if isinstance(exponent, Tile):
+        general = _float_power if kind.dtype.is_float else _integer_power
+        return _as_kind(general(kind, x, exponent), kind)
+    if not kind.dtype.is_float:
+        if exponent < 0:
+            raise CompileError(f"an integer cannot be raised to {exponent}", fix="cast the base to a float")
+        return _as_kind(_repeated_product(x, int(exponent)), kind)
+    if exponent in range(-4, 9):
+        product = _repeated_product(x, builtins.abs(int(exponent)))
+        return _as_kind(1 / product if exponent < 0 else product, kind)
+    return _as_kind(sqrt(x) if exponent == 0.5 else _float_power(kind, x, exponent), kind)
+
+
+def _repeated_product(x: Tile, count: int) -> Tile:
+    if count < 2:
+        return x if count else Tile(convert(1, x.dtype, x.shape))
+    half = _repeated_product(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+def _integer_power(kind: Kind, x: Tile, exponent: Tile) -> Tile:
+    count = _as_kind(exponent, Kind(kind.dtype))
+    result = where((count & 1) != 0, x, 1)
+    square = x
+    for bit in range(1, kind.dtype.bits):
+        square = square * square
+        result = where(((count >> bit) & 1) != 0, result * square, result)
+    return where((count < 0) & (abs(x) != 1), 0, result)
+
+
+def _float_power(kind: Kind, base: Tile, exponent: Operand) -> Tile:
+    """In float32 the logarithm's error would grow with the size of the result."""
+    x, y = _in_float64(base, kind), _in_float64(exponent, kind)
+    magnitude = where((y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf)), 1, exp2(y * log2(abs(x))))
+    whole = floor(y) == y
+    odd = whole & (floor(y / 2) != y / 2)
+    signed_result = where(odd & (x.view(int64) < 0), -magnitude, magnitude)
+    return where((x < 0) & (x > -math.inf) & ~whole, math.nan, signed_result)
+
+
+def signed(name: str, x: Tile) -> Tile:
+    """`neg` or `abs`."""
+    if name == "abs" and x.dtype.kind in ("bool", "uint"):
+        return x
+    return _apply(name, as_numeric_kind(x.kind), x)
+
+
+def invert(x: Tile) -> Tile:
+    if x.dtype.is_float:
+        raise CompileError(f"`~` takes integers or bools, got {describe(x)}", fix="reach a float's bits with .view")
+    return _apply("not", x.kind, x)
+
+
+def where(condition: Any, x: Any, y: Any) -> Tile:
+    """`x` where the condition is true or non-zero, and `y` elsewhere."""
+    mask, arms = as_tile(condition), [as_operand(x), as_operand(y)]
+    kind, shape = common_kind(arms), common_shape([mask, *arms])
+    chosen = builder().select(convert(mask, bool_, shape), *(convert(arm, kind.dtype, shape) for arm in arms))
+    return Tile(chosen, kind.weak)
+
+
+def _extreme(name: str, first: object, second: object) -> Any:
+    x, y = as_operand(first), as_operand(second)
+    if isinstance(x, Tile) or isinstance(y, Tile):
+        return operate(name, x, y)
+    result = math.nan if x != x or y != y else {"min": min, "max": max}[name](x, y)
+    return float(result) if isinstance(x, float) or isinstance(y, float) else result
+
+
+def maximum(x: Any, y: Any) -> Any:
+    """The greater of each pair, or NaN if either is. Constants give a constant."""
+    return _extreme("max", x, y)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    """The lesser of each pair, or NaN if either is. Constants give a constant."""
+    return _extreme("min", x, y)
+
+
+def clip(x: Any, lo: Any = None, hi: Any = None) -> Any:
+    """`minimum(maximum(x, lo), hi)`; a bound may be None."""
+    raised = as_operand(x) if lo is None else maximum(x, lo)
+    return raised if hi is None else minimum(raised, hi)
+
+
+def abs(x: Any) -> Any:
+    """The absolute value."""
+    return as_operand(x).__abs__()
+
+
+def isnan(x: Any) -> Tile:
+    """True where `x` is NaN."""
+    return operate("ne", x, x)
+
+
+def fma(x: Any, y: Any, z: Any) -> Tile:
+    """`x * y + z`, rounded once."""
+    operands = [as_operand(x), as_operand(y), as_operand(z)]
+    return _apply("fma", as_float_kind(common_kind(operands)), *operands)
+
+
+def _rounding(name: str, x: object) -> Tile:
+    tile = as_tile(x)
+    return _apply(name, tile.kind, tile) if tile.dtype.is_float else tile
+
+
+def floor(x: Any) -> Tile:
+    """Rounds down, keeping the dtype."""
+    return _rounding("floor", x)
+
+
+def ceil(x: Any) -> Tile:
+    """Rounds up, keeping the dtype."""
+    return _rounding("ceil", x)
+
+
+def rint(x: Any) -> Tile:
+    """Rounds to the nearest integer, ties to even, keeping the dtype."""
+    return _rounding("rint", x)
+
+
+def _math(name: str, x: object) -> Tile:
+    operand = as_operand(x)
+    return _apply(name, as_float_kind(kind_of(operand)), operand)
+
+
+def exp(x: Any) -> Tile:
+    """e to the power of `x`."""
+    return _math("exp", x)
+
+
+def exp2(x: Any) -> Tile:
+    """2 to the power of `x`."""
+    return _math("exp2", x)
+
+
+def log(x: Any) -> Tile:
+    """The natural logarithm."""
+    return _math("log", x)
+
+
+def log2(x: Any) -> Tile:
+    """The logarithm to base 2."""
+    return _math("log2", x)
+
+
+def log1p(x: Any) -> Tile:
+    """`log(1 + x)`, accurate near 0."""
+    return _math("log1p", x)
+
+
+def sqrt(x: Any) -> Tile:
+    """The square root, correctly rounded."""
+    return _math("sqrt", x)
+
+
+def rsqrt(x: Any) -> Tile:
+    """`1 / sqrt(x)`."""
+    return _math("rsqrt", x)
+
+
+def sin(x: Any) -> Tile:
+    """The sine of an angle in radians."""
+    return _math("sin", x)
+
+
+def cos(x: Any) -> Tile:
+    """The cosine of an angle in radians."""
+    return _math("cos", x)
+
+
+def tanh(x: Any) -> Tile:
+    """The hyperbolic tangent."""
+    return _math("tanh", x)
+
+
+def erf(x: Any) -> Tile:
+    """The error function."""
+    return _math("erf", x)
+
+
+def sigmoid(x: Any) -> Tile:
+    """`1 / (1 + exp(-x))`."""
+    return _math("sigmoid", x)
+
+
+def cdiv(x: Any, y: Any) -> Any:
+    """`x / y` rounded up, for integers. On constants it gives a constant, outside a kernel too."""
+    dividend, divisor = as_operand(x), as_operand(y)
+    kind = common_kind([dividend, divisor])
+    if not kind.dtype.is_integer:
+        raise CompileError(f"cdiv takes integers, got {describe(x)} and {describe(y)}", fix="use tj.ceil(x / y)")
+    if kind.weak and not isinstance(divisor, Tile) and divisor > 0:
+        return (dividend + (divisor - 1)) // divisor
+    return dividend // divisor + (dividend % divisor != 0)  # this form cannot overflow a narrow type
+
+
+def next_power_of_2(x: Any) -> Any:
+    """The least power of two that is at least `x`. On a constant it gives a constant, outside a kernel too."""
+    if not isinstance(x, Tile):
+        return 1 << max(int(as_indices(x, "next_power_of_2's argument")) - 1, 0).bit_length()
+    below = maximum(as_indices(x, "next_power_of_2's argument"), 1) - 1
+    for distance in (1, 2, 4, 8, 16, 32):
+        below = below | (below >> distance)
+    return _as_kind(below + 1, x.kind)

@@ -1,0 +1,168 @@
+"""What a kernel's `for` can loop over: `tiles`, `range` and `unroll`."""
+
+import dis
+import inspect
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from tmajit.ir.core import Block, Value
+from tmajit.ir.dtypes import int64
+from tmajit.ir.errors import CompileError
+from tmajit.ir.types import scalar
+from tmajit.language.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, user_location
+from tmajit.language.elementwise import maximum
+from tmajit.language.groups import Ragged, RaggedAxis
+from tmajit.language.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
+from tmajit.language.patterns import same
+from tmajit.language.state import State
+from tmajit.language.tile import Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """Python's `range`, with bounds that may be run-time scalars."""
+
+    start: Index
+    stop: Index
+    step: Index
+
+    @staticmethod
+    def of(*arguments: Any) -> "Range":
+        if not 1 <= len(arguments) <= 3:
+            raise TypeError(f"range expected 1 to 3 arguments, got {len(arguments)}")
+        bounds = [as_index(argument, "an argument of range") for argument in arguments]
+        start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
+        if isinstance(step, int) and step == 0 and is_tracing():
+            raise CompileError("range's step cannot be 0", fix="use a positive or negative step")
+        return Range(start, stop, step)
+
+    @property
+    def count(self) -> Index:
+        """The number of iterations; a run-time step of 0 gives none."""
+        return maximum(0 - (self.start - self.stop) // self.step, 0)
+
+    def __reversed__(self) -> "Range":
+        last = self.start + (self.count - 1) * self.step
+        return Range(last, last - self.count * self.step, 0 - self.step)
+
+    def __iter__(self) -> Iterator[Tile]:
+        if is_tracing():
+            raise CompileError(
+                "a range with run-time bounds can only stand directly in a `for` statement",
+                fix="write `for i in range(...)`, or make the bounds constant with tj.static",
+            )
+        step = int(self.step)
+        return map(as_tile, range(int(self.start), int(self.stop), step) if step else ())
+
+
+def unroll(*bounds: Any) -> tuple[int, ...]:
+    """Like `range`, but a `for` over it is unrolled, so its index is a compile-time constant."""
+    numbers = range(*(constant_int(bound, "an argument of tj.unroll") for bound in bounds))
+    if len(numbers) > MAX_UNROLLED:
+        raise too_much_unrolling()
+    return tuple(numbers)
+
+
+class Tiles:
+    """The iterable that `tiles` returns."""
+
+    def __init__(self, extents: Sequence[Index | Ragged], steps: Sequence[int], *, bare: bool) -> None:
+        self._extents = extents
+        self._axes: list[RaggedAxis | None] = []
+        self._bare = bare
+        self.steps = tuple(steps)
+
+    def begin(self) -> list[Value]:
+        """Emits what precedes the loop, and returns the op's operands."""
+        b = tracer()
+        if b.tiles_block is not None or b.kernel.find("grid"):
+            raise CompileError(
+                "a kernel has one tj.tiles loop or one hw.grid, and this is its second",
+                fix="give one loop more axes, use `range` for the inner one, or split the kernel in two",
+            )
+        if not b.at_top_level:
+            raise CompileError(
+                "tj.tiles cannot stand under run-time control flow, or after a run-time `return`",
+                fix="move the condition or the loop inside the body of tj.tiles",
+            )
+        pairs = list(zip(self._extents, self.steps, strict=True))
+        self._axes = [RaggedAxis(extent, step) if isinstance(extent, Ragged) else None for extent, step in pairs]
+        return [
+            index_value(axis.extent if axis else extent)  # type: ignore[arg-type]
+            for axis, extent in zip(self._axes, self._extents, strict=True)
+        ]
+
+    def item(self, origins: Sequence[Value]) -> Any:
+        """What the loop's target receives. To be called first in the body."""
+        tracer().tiles_block = tracer().block
+        scalars = [Tile(origin, weak=True) for origin in origins]
+        items = [axis.locate(origin) if axis else origin for axis, origin in zip(self._axes, scalars, strict=True)]
+        return items[0] if self._bare else tuple(items)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not is_tracing():
+            return self._in_order()
+        frame = sys._getframe(1)
+        if (
+            dis.opname[frame.f_code.co_code[frame.f_lasti]] != "GET_ITER"
+            or frame.f_code.co_flags & inspect.CO_GENERATOR
+        ):
+            raise CompileError(
+                "tj.tiles can only stand directly in a `for` statement, outside generators",
+                fix="write `for origin in tj.tiles(...)`; a tile's number is origin // step",
+            )
+        return self._without_rewriting(frame)
+
+    def _in_order(self) -> Iterator[Any]:
+        axes = [
+            extent.origins(step) if isinstance(extent, Ragged) else list(Range(0, extent, step))
+            for extent, step in zip(self._extents, self.steps, strict=True)
+        ]
+        for items in itertools.product(*axes):
+            yield items[0] if self._bare else items
+
+    def _without_rewriting(self, frame: FrameType) -> Iterator[Any]:
+        """Runs the body once. A `break` never resumes this generator, and the tracer then finds no `tiles` op."""
+        b = tracer()
+        extents, loc = self.begin(), user_location()
+        before = dict(frame.f_locals)
+        state = State(before.items(), is_tiles=True)
+        block = b.open(Block([Value(scalar(int64)) for _ in extents]))
+        yield self.item(block.args)
+        after = frame.f_locals
+        changed = [name for name, value in before.items() if not same(value, after.get(name))]
+        changed += [slot.name for slot in state.rewind().changes if slot.name not in after]
+        if changed:
+            raise CompileError(
+                f"`{changed[0]}` changes in the loop over tj.tiles, but nothing is carried between its iterations",
+                fix="use a new name inside the loop, or accumulate with tj.store(..., reduce='add')",
+                loc=loc,
+            )
+        b.op("yield")
+        b.close()
+        b.op("tiles", extents, [], [block], steps=self.steps).loc = loc
+
+
+def left_tiles_early() -> CompileError:
+    return CompileError(
+        "`break` and `return` cannot leave tj.tiles, whose iterations are independent",
+        fix="use `continue` to end one iteration",
+    )
+
+
+def tiles(extents: Any, steps: Any) -> Tiles:
+    """Loops in parallel over the origins of the tiles that cover `extents`. An extent may be `tj.ragged(offsets)`."""
+    sizes = [each if isinstance(each, Ragged) else as_index(each, "an extent") for each in as_tuple(extents)]
+    strides = [constant_int(step, "a step of tj.tiles", least=1) for step in as_tuple(steps)]
+    if len(sizes) != len(strides):
+        raise CompileError(
+            f"tj.tiles got {len(sizes)} extents and {len(strides)} steps", fix="give one step per extent"
+        )
+    if not sizes:
+        raise CompileError("tj.tiles needs at least one extent", fix="leave the loop out: the kernel then runs once")
+    bare = not isinstance(extents, tuple | list) and not isinstance(steps, tuple | list)
+    return Tiles(sizes, strides, bare=bare)

@@ -1,0 +1,197 @@
+"""Reading and writing tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tmajit.ir.core import Value
+from tmajit.ir.dtypes import bool_, int64
+from tmajit.ir.errors import CompileError
+from tmajit.ir.ops import EVICTIONS, L2_PROMOTIONS, REDUCE_OPS
+from tmajit.language.context import builder
+from tmajit.language.elementwise import where
+from tmajit.language.operands import (
+    Index,
+    Shape,
+    as_index,
+    as_indices,
+    as_operand,
+    as_tile,
+    as_tuple,
+    common_shape,
+    constant_int,
+    constant_shape,
+    convert,
+    index_value,
+    one_of,
+    shape_of,
+    tile_type,
+)
+from tmajit.language.promotion import fitted
+from tmajit.language.shapes import arange, reshape
+from tmajit.language.tensor import Tensor, as_tensor
+from tmajit.language.tile import Operand, Tile, describe
+
+
+def _check_rank(t: Tensor, count: int, what: str, fix: str) -> None:
+    if count != t.ndim:
+        raise CompileError(f"{what} has {count} {'axis' if count == 1 else 'axes'}, but it is for {t!r}", fix=fix)
+
+
+def _origin(t: Tensor, at: object) -> list[Index]:
+    origin = as_tuple(at)
+    _check_rank(t, len(origin), "the position", "give one coordinate per axis")
+    return [as_index(coordinate, "a coordinate") for coordinate in origin]
+
+
+def _row_origin(t: Tensor, rows: object, col: object, function: str) -> tuple[Tile, Index]:
+    t.strides_for(function)
+    if t.ndim != 2:
+        raise CompileError(f"{function} takes a 2-D tensor, got {t!r}", fix="index or reshape it to two axes")
+    indices = as_indices(rows, "a row index")
+    if not isinstance(indices, Tile) or indices.ndim != 1:
+        raise CompileError(
+            f"{function} takes a 1-D tile of rows, got {describe(rows)}", fix="load the rows from a 1-D tensor"
+        )
+    return indices, as_index(col, "the column")
+
+
+def _element_indices(t: Tensor, indices: object, function: str) -> list[Index]:
+    t.strides_for(function)
+    per_axis = as_tuple(indices)
+    _check_rank(t, len(per_axis), "the index", "give a tuple with one tile of indices per axis")
+    return [as_indices(index, "an index") for index in per_axis]
+
+
+def _tile_operands(t: Tensor, at: Sequence[Index]) -> list[Value]:
+    return [index_value(coordinate) for coordinate in t.coordinates(at)]
+
+
+def _element_operands(t: Tensor, at: Sequence[Index], shape: Shape) -> list[Value]:
+    return [convert(coordinate, int64, shape if shape_of(coordinate) else ()) for coordinate in t.coordinates(at)]
+
+
+def _load_hints(evict: object, l2_promotion: object) -> dict[str, Any]:
+    return {
+        "evict": one_of(evict, "evict", EVICTIONS),
+        "l2_promotion": one_of(l2_promotion, "l2_promotion", L2_PROMOTIONS),
+    }
+
+
+def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object, **attrs: Any) -> Tile:
+    filler = as_operand(fill)
+    number = fitted(0 if isinstance(filler, Tile) else filler, t.dtype)
+    coordinates = _element_operands(t, at, shape) if name == "take" else _tile_operands(t, at)
+    tile = Tile(builder().value(name, [t.ir_view(), *coordinates], tile_type(shape, t.dtype), fill=number, **attrs))
+    if not isinstance(filler, Tile):
+        return tile
+    t.strides_for("a run-time fill")
+    if name != "take":
+        lines = [start if shape_of(start) else start + arange(extent) for start, extent in zip(at, shape, strict=True)]
+        at = [reshape(as_tile(line), (-1, *[1] * (len(shape) - 1 - axis))) for axis, line in enumerate(lines)]
+    inside: Any = True
+    for coordinate, span in zip(t.coordinates(at), t.spans, strict=True):
+        inside = inside & (span.lo <= coordinate) & (coordinate < span.hi)
+    return where(inside, tile, Tile(convert(filler, t.dtype, shape)))
+
+
+def _stored(t: Tensor, value: Operand, shape: Shape) -> Value:
+    t.strides_for("writing")
+    if not isinstance(value, Tile) and (t.dtype is bool_ or (isinstance(value, float) and not t.dtype.is_float)):
+        value = as_tile(value)  # a store casts, where arithmetic would refuse a constant that does not fit
+    return convert(value, t.dtype, shape)
+
+
+def _reduction(t: Tensor, op: Any, what: str, allowed: Sequence[str] = REDUCE_OPS) -> str | None:
+    one_of(op, what, allowed)
+    needs_integers = op in ("inc", "dec", "and", "or", "xor")
+    if (needs_integers and t.dtype.is_float) or (t.dtype is bool_ and op in ("add", "min", "max", "inc", "dec")):
+        raise CompileError(
+            f"{what}={op!r} does not apply to {t!r}",
+            fix="floats take add, min and max; bools take and, or and xor; integers take them all",
+        )
+    return op
+
+
+def load(
+    t: Any, at: Any, shape: Any, *, fill: Any = 0, evict: str | None = None, l2_promotion: int | None = None
+) -> Tile:
+    """The tile of that shape whose first element is `t[at]`. Outside the view it reads `fill`."""
+    t = as_tensor(t, "load")
+    origin, extents = _origin(t, at), constant_shape(shape)
+    _check_rank(t, len(extents), f"the shape {extents}", "give one extent per axis, or index the tensor first")
+    return _read("load", t, origin, extents, fill, axes=t.axes, **_load_hints(evict, l2_promotion))
+
+
+def store(t: Any, at: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
+    """Writes the tile, cast to `t.dtype`, from `t[at]` on. Nothing outside the view changes.
+
+    With `reduce`, each element is combined atomically with the one in memory.
+    """
+    t = as_tensor(t, "store")
+    origin, value = _origin(t, at), as_operand(tile)
+    fix = "match the ranks with tile[None], .reshape or t[i]; write one element with t[i, j] = x"
+    _check_rank(t, len(shape_of(value)), f"the stored {describe(value)}", fix)
+    operands = [t.ir_view(), _stored(t, value, shape_of(value)), *_tile_operands(t, origin)]
+    evict = one_of(evict, "evict", EVICTIONS)
+    builder().op("store", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
+
+
+def gather(
+    t: Any, rows: Any, col: Any, width: int, *, fill: Any = 0, evict: str | None = None, l2_promotion: int | None = None
+) -> Tile:
+    """`t[rows, col:col + width]` for a 1-D tile of rows. Outside the view it reads `fill`."""
+    t = as_tensor(t, "gather")
+    origin = _row_origin(t, rows, col, "gather")
+    shape = (origin[0].size, constant_int(width, "gather's width", least=1))
+    return _read("gather", t, origin, shape, fill, axes=t.axes, **_load_hints(evict, l2_promotion))
+
+
+def scatter(t: Any, rows: Any, col: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
+    """Writes row i of the tile to row `rows[i]`, from column `col` on. Rows outside the view are skipped."""
+    t = as_tensor(t, "scatter")
+    origin, value = _row_origin(t, rows, col, "scatter"), as_tile(tile)
+    if value.ndim != 2 or value.shape[0] != origin[0].size:
+        raise CompileError(
+            f"scatter takes a 2-D tile with one row for each of its {origin[0].size} indices, got {describe(value)}",
+            fix="give as many indices as the tile has rows",
+        )
+    operands = [t.ir_view(), _stored(t, value, value.shape), *_tile_operands(t, origin)]
+    evict = one_of(evict, "evict", EVICTIONS)
+    builder().op("scatter", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
+
+
+def take(t: Any, indices: Any, *, fill: Any = 0) -> Tile:
+    """`t[indices]`, with one tile of indices per axis; they broadcast together. Outside the view it reads `fill`."""
+    t = as_tensor(t, "take")
+    at = _element_indices(t, indices, "take")
+    shape = common_shape(at)
+    if shape:
+        return _read("take", t, at, shape, fill)
+    return _read("load", t.at(at), (), (), fill, axes=())
+
+
+def put(t: Any, indices: Any, tile: Any, *, reduce: str | None = None) -> None:
+    """`t[indices] = tile`, with indices as in `take`. Those outside the view are skipped."""
+    t = as_tensor(t, "put")
+    at, value = _element_indices(t, indices, "put"), as_operand(tile)
+    shape = common_shape([*at, value])
+    if not shape:
+        store(t.at(at), (), value, reduce=reduce)
+        return
+    operands = [t.ir_view(), _stored(t, value, shape), *_element_operands(t, at, shape)]
+    builder().op("put", operands, reduce=_reduction(t, reduce, "reduce"))
+
+
+def atomic(t: Any, indices: Any, op: str, value: Any) -> Tile:
+    """Combines `value` into `t[indices]` and returns the old values, 0 outside the view.
+
+    `op` is one of `store`'s reductions or "exchange". It acquires and releases at GPU scope.
+    """
+    t = as_tensor(t, "atomic")
+    at, operand = _element_indices(t, indices, "atomic"), as_operand(value)
+    shape = common_shape([*at, operand])
+    _reduction(t, str(op), "op", (*REDUCE_OPS, "exchange"))
+    operands = [t.ir_view(), _stored(t, operand, shape), *_element_operands(t, at, shape)]
+    return Tile(builder().value("atomic", operands, tile_type(shape, t.dtype), op=op))

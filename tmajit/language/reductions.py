@@ -1,0 +1,113 @@
+"""Reductions, running sums and the matrix product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
+from tmajit.ir.errors import CompileError
+from tmajit.language.context import builder
+from tmajit.language.elementwise import isnan, where
+from tmajit.language.operands import (
+    as_operand,
+    as_tile,
+    as_tuple,
+    common_kind,
+    constant_axis,
+    convert,
+    kind_of,
+    one_of,
+    shape_of,
+    tile_type,
+)
+from tmajit.language.shapes import arange, reshape
+from tmajit.language.tile import Axes, Tile, describe
+
+
+def _widened(x: Tile) -> Tile:
+    if x.dtype.bits >= 32:
+        return x
+    return x.astype({"float": float32, "uint": uint32}.get(x.dtype.kind, int32))
+
+
+def _reduce(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    axes = list(range(x.ndim)) if axis is None else [constant_axis(each, x.ndim) for each in as_tuple(axis)]
+    if len(set(axes)) != len(axes):
+        raise CompileError(f"axis={axis} names an axis twice", fix="name each axis once")
+    x = _widened(x)
+    for each in sorted(axes, reverse=True):
+        if x.shape[each] > 1:
+            type_ = tile_type((*x.shape[:each], 1, *x.shape[each + 1 :]), x.dtype)
+            x = Tile(builder().value("reduce", [x.value], type_, op=op, axis=each), x.weak)
+    return x if keepdims else reshape(x, [extent for each, extent in enumerate(x.shape) if each not in axes])
+
+
+def total(x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    return _reduce("add", x, axis, keepdims)
+
+
+def extreme(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    return Tile(convert(_reduce(op, x, axis, keepdims), x.dtype), x.weak)
+
+
+def position_of_extreme(op: str, x: Tile, axis: int | None, keepdims: bool) -> Tile:
+    """The first position that holds the extreme; NaN counts as one, as in numpy."""
+    x = _widened(x)
+    if axis is None:
+        positions = reshape(arange(x.size, dtype=int32), x.shape)
+    else:
+        axis = constant_axis(axis, x.ndim)
+        positions = reshape(arange(x.shape[axis], dtype=int32), (-1, *[1] * (x.ndim - 1 - axis)))
+    is_extreme = x == _reduce(op, x, axis, keepdims=True)
+    if x.dtype.is_float:
+        is_extreme = is_extreme | isnan(x)
+    first = _reduce("min", where(is_extreme, positions, x.size), axis, keepdims)
+    return Tile(convert(first, int64), weak=True)
+
+
+def running_total(x: Tile, axis: int | None) -> Tile:
+    if axis is None:
+        x, axis = reshape(x, (-1,)), 0
+    x = _widened(x)
+    return Tile(builder().value("scan", [x.value], x.value.type, axis=constant_axis(axis, x.ndim)), x.weak)
+
+
+def dot(a: Any, b: Any, acc: Any = None, *, precision: str | None = None) -> Tile:
+    """`acc + a @ b` for 2-D tiles of one dtype, summed in float32, int32 or float64.
+
+    With `precision="tf32"`, float32 operands keep only 10 bits of mantissa, which is much faster.
+    """
+    a, b = as_tile(a), as_tile(b)
+    one_of(precision, "precision", ("tf32",))
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        raise CompileError(
+            f"dot takes tiles of shapes (M, K) and (K, N), got {a.shape} and {b.shape}",
+            fix="load tiles that agree on K, or transpose one with .T",
+        )
+    if a.weak or b.weak:
+        dtype = common_kind([a, b]).dtype
+        a, b = a.astype(dtype), b.astype(dtype)
+    type_ = tile_type((a.shape[0], b.shape[1]), _accumulator_dtype(a.dtype, b.dtype))
+    start = as_operand(0 if acc is None else acc)
+    kind = kind_of(start)
+    dtype_fits = kind.dtype is type_.dtype or (kind.weak and (type_.dtype.is_float or not kind.dtype.is_float))
+    if not dtype_fits or shape_of(start) not in (type_.shape, ()):
+        raise CompileError(
+            f"this dot accumulates into a {type_.dtype} tile of shape {type_.shape}, got {describe(start)}",
+            fix=f"start from tj.zeros({type_.shape}, tj.{type_.dtype})",
+        )
+    operands = [a.value, b.value, convert(start, type_.dtype, type_.shape)]
+    return Tile(builder().value("dot", operands, type_, precision=precision if a.dtype is float32 else None))
+
+
+def _accumulator_dtype(a: DType, b: DType) -> DType:
+    both_float8 = a.is_float and b.is_float and a.bits == b.bits == 8
+    if a is not b and not both_float8:
+        raise CompileError(f"dot takes operands of one dtype, got {a} and {b}", fix="cast one of them with .astype")
+    if a is bool_ or (a.is_integer and a.bits == 64):
+        raise CompileError(
+            f"dot takes floats or integers of up to 32 bits, got {a}", fix="cast the operands with .astype"
+        )
+    if a.is_integer:
+        return int32
+    return float64 if a is float64 else float32

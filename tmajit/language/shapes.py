@@ -1,0 +1,189 @@
+"""Making tiles and rearranging their elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tmajit.ir import dtypes
+from tmajit.ir.dtypes import DType, bool_, float32, int64
+from tmajit.ir.errors import CompileError
+from tmajit.language.context import builder
+from tmajit.language.operands import (
+    Shape,
+    as_operand,
+    as_tile,
+    common_kind,
+    constant_axis,
+    constant_int,
+    constant_shape,
+    convert,
+    expanded_key,
+    kind_of,
+    permutation,
+    tile_type,
+)
+from tmajit.language.promotion import as_dtype, fitted
+from tmajit.language.tile import Tile, describe
+
+
+def _rearranged(name: str, x: Tile, shape: Shape, **attrs: Any) -> Tile:
+    return Tile(builder().value(name, [x.value], tile_type(shape, x.dtype), **attrs), x.weak)
+
+
+def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
+    """A tile filled with a number or a run-time scalar."""
+    operand = as_operand(value)
+    return Tile(convert(operand, kind_of(operand).dtype if dtype is None else as_dtype(dtype), constant_shape(shape)))
+
+
+def zeros(shape: Any, dtype: Any = float32) -> Tile:
+    """A tile of zeros."""
+    return full(shape, 0, dtype)
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tile:
+    """The integers of `range(start, stop, step)`, which are constants. Without a dtype the tile is weak."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    if any(isinstance(bound, Tile) for bound in bounds):
+        raise CompileError("arange's arguments must be compile-time constants", fix="write `start + tj.arange(n)`")
+    numbers = range(*(constant_int(bound, "an argument of arange") for bound in bounds))
+    if not numbers:
+        raise CompileError(f"a tile cannot be empty, and {numbers} is", fix="give a range of at least one element")
+    counting = Tile(builder().value("arange", [], tile_type((len(numbers),), int64)), weak=True)
+    result = counting * numbers.step + numbers.start
+    if dtype is None:
+        return result
+    for end in (numbers[0], numbers[-1]):
+        fitted(end, as_dtype(dtype))
+    return result.astype(dtype)
+
+
+def broadcast_to(x: Any, shape: Any) -> Tile:
+    """Repeats `x` along new leading axes and along its axes of extent 1."""
+    operand = as_operand(x)
+    kind = kind_of(operand)
+    return Tile(convert(operand, kind.dtype, constant_shape(shape)), kind.weak)
+
+
+def reshape(x: Tile, extents: Sequence[object]) -> Tile:
+    wanted = tuple(constant_int(extent, "a tile's extent", least=-1) for extent in extents)
+    known = math.prod(extent for extent in wanted if extent != -1)
+    shape = tuple(x.size // max(known, 1) if extent == -1 else extent for extent in wanted)
+    if wanted.count(-1) > 1 or math.prod(shape) != x.size:
+        raise CompileError(
+            f"a tile of shape {x.shape} cannot be reshaped to {wanted}",
+            fix=f"keep its {x.size} elements; one extent may be -1",
+        )
+    return x if shape == x.shape else _rearranged("reshape", x, shape)
+
+
+def transpose(x: Tile, axes: Sequence[object]) -> Tile:
+    order = permutation(axes, x.ndim)
+    if order == tuple(range(x.ndim)):
+        return x
+    return _rearranged("transpose", x, tuple(x.shape[axis] for axis in order), axes=order)
+
+
+def index(x: Tile, key: object) -> Tile:
+    kept: list[range] = []
+    shape: list[int] = []
+    for item in expanded_key(key, x.ndim, describe(x)):
+        if item is None:
+            shape.append(1)
+            continue
+        kept.append(_selection(item, x.shape[len(kept)]))
+        if isinstance(item, slice):
+            shape.append(len(kept[-1]))
+    if kept != [range(extent) for extent in x.shape]:
+        start = tuple(each.start for each in kept)
+        step = tuple(each.step if len(each) > 1 else 1 for each in kept)
+        x = _rearranged("slice", x, tuple(map(len, kept)), start=start, step=step)
+    return reshape(x, shape)
+
+
+def _selection(item: Any, extent: int) -> range:
+    parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+    if any(isinstance(part, Tile) for part in parts):
+        raise CompileError(
+            "a tile's index must be a compile-time constant, got a run-time value",
+            fix="loop with tj.unroll, select with tj.where and a sum, or index the tensor instead",
+        )
+    if isinstance(item, slice):
+        selected = range(extent)[slice(*(part if part is None else constant_int(part, "a bound") for part in parts))]
+    else:
+        position = constant_int(item, "a tile's index")
+        selected = range(position % extent, position % extent + 1) if -extent <= position < extent else range(0)
+    if not selected:
+        raise CompileError(
+            f"{item} selects nothing from an axis of extent {extent}, and a tile cannot be empty",
+            fix="index within the tile",
+        )
+    return selected
+
+
+def _parts(tiles: object) -> list[Tile]:
+    if not isinstance(tiles, tuple | list) or not tiles:
+        raise CompileError(f"expected a tuple or list of tiles, got {describe(tiles)}", fix="pass them as [a, b]")
+    return [as_tile(part) for part in tiles]
+
+
+def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
+    """Joins tiles along an axis that they have."""
+    parts = _parts(tiles)
+    first = parts[0].shape
+    axis = constant_axis(axis, len(first))
+    before, after = first[:axis], first[axis + 1 :]
+    if any((part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (len(first), before, after) for part in parts):
+        raise CompileError(
+            f"shapes {', '.join(str(part.shape) for part in parts)} cannot be joined along axis {axis}",
+            fix="make them equal along every other axis",
+        )
+    if len(parts) == 1:
+        return parts[0]
+    kind = common_kind(parts)
+    type_ = tile_type((*before, sum(part.shape[axis] for part in parts), *after), kind.dtype)
+    return Tile(builder().value("concat", [convert(part, kind.dtype) for part in parts], type_, axis=axis), kind.weak)
+
+
+def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
+    """Joins tiles of one shape, or scalars, along a new axis."""
+    parts = _parts(tiles)
+    shape = parts[0].shape
+    if any(part.shape != shape for part in parts):
+        raise CompileError(
+            f"stack takes tiles of one shape, got {', '.join(str(part.shape) for part in parts)}",
+            fix="use tj.broadcast_to or tj.concatenate",
+        )
+    axis = constant_axis(axis, len(shape) + 1)
+    return concatenate([reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
+
+
+def _unsigned(bits: int) -> DType:
+    return dtypes.BY_NAME[f"uint{bits}"]
+
+
+def reinterpret(x: Tile, dtype: DType) -> Tile:
+    if dtype is bool_:
+        raise CompileError("bits cannot be viewed as bool", fix="compare with 0")
+    if x.dtype is bool_:
+        x = x.astype(dtypes.uint8)
+    old, new = x.dtype.bits, dtype.bits
+    if old == new:
+        return Tile(builder().bitcast(x.value, dtype))
+    if not x.shape or x.shape[-1] * old % new:
+        raise CompileError(
+            f"{describe(x)} cannot be viewed as {dtype}: its last axis must hold a whole number of them",
+            fix="reshape it first",
+        )
+    words = reinterpret(x, _unsigned(old))
+    if new < old:  # little-endian, as in memory
+        column = reshape(words, (-1, x.shape[-1], 1))
+        pieces = (column >> arange(0, old, new)).astype(_unsigned(new))
+        return reinterpret(reshape(pieces, (*x.shape[:-1], -1)), dtype)
+    count = new // old
+    joined = words[..., ::count].astype(_unsigned(new))
+    for piece in range(1, count):
+        joined = joined | (words[..., piece::count].astype(_unsigned(new)) << (piece * old))
+    return reinterpret(joined, dtype)

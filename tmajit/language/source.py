@@ -1,0 +1,133 @@
+"""Finds a function's syntax tree, and makes sure that it is the one from which the function was compiled."""
+
+import __future__
+
+import ast
+import dis
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+Definition = ast.FunctionDef | ast.Lambda
+Token = tuple[int | None, str, Any]  # line, operation, argument
+
+# How a call is compiled depends on the code around the function, which a notebook compiles statement by statement.
+_INCIDENTAL = {"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS", "MAKE_CELL"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+
+
+class MissingSource(Exception):
+    """Its message tells the user what to do."""
+
+
+def compile_like(code: CodeType, tree: ast.Module) -> CodeType:
+    flags = (code.co_flags & __future__.annotations.compiler_flag) | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the user saw them when the file was first compiled
+        return compile(tree, code.co_filename, "exec", flags, dont_inherit=True)
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from nested_code(constant)
+
+
+def remember_source(function: FunctionType) -> None:
+    """Reads the file while it is likely to be as it was imported, so that a later edit does no harm."""
+    linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def definition_of(function: FunctionType) -> Definition:
+    """The tree is shared: copy it before changing it."""
+    code = function.__code__
+    found_text = False
+    for _ in range(2):  # the cached text may be that of an earlier import
+        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        found_text |= bool(text)
+        definition = _matching_definition(code, text) if text else None
+        if definition:
+            return definition
+        linecache.checkcache(code.co_filename)
+    if found_text and not code.co_filename.startswith("<string"):
+        raise MissingSource(
+            f"run-time control flow needs the source of `{code.co_name}`, and {code.co_filename} has changed "
+            "since it was imported: reload the module, or restart Python"
+        )
+    raise MissingSource(
+        f"run-time control flow needs the source of `{code.co_name}`, and Python has none for {code.co_filename}: "
+        "define it in a file or a notebook cell"
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str) -> tuple[ast.Module, dict[int, list[Definition]]]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse(text)
+    by_line: dict[int, list[Definition]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, Definition):
+            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            by_line.setdefault(first, []).append(node)
+    return tree, by_line
+
+
+@functools.lru_cache(maxsize=256)
+def _matching_definition(code: CodeType, text: str) -> Definition | None:
+    try:
+        tree, by_line = _parsed(text)
+        line = code.co_firstlineno
+        statements = [each for each in tree.body if (each.end_lineno or 0) >= line]
+        fresh = list(nested_code(compile_like(code, ast.Module(statements[:1], []))))
+    except (SyntaxError, ValueError):
+        return None
+    nodes = [node for node in by_line.get(line, []) if getattr(node, "name", "<lambda>") == code.co_name]
+    candidates = [each for each in fresh if (each.co_name, each.co_firstlineno) == (code.co_name, line)]
+    if len(nodes) > 1:  # lambdas on one line
+        positions = set(code.co_positions())
+        nodes = [node for node in nodes if isinstance(node, ast.Lambda) and position_of(node.body) in positions]
+    if len(nodes) == 1 and any(_same_code(code, candidate, nodes[0]) for candidate in candidates):
+        return nodes[0]
+    return None
+
+
+def position_of(node: ast.expr) -> tuple[int | None, ...]:
+    """In the form of `co_positions`."""
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+
+
+def _tokens(code: CodeType) -> list[Token]:
+    instructions = list(dis.get_instructions(code))
+    lines = {each.offset: each.positions.lineno if each.positions else None for each in instructions}
+    tokens: list[Token] = [(None, "parameters", code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])]
+    for each in instructions:
+        if isinstance(each.argval, CodeType):
+            tokens += _tokens(each.argval)
+        elif each.opcode in _JUMPS:
+            tokens.append((lines[each.offset], each.opname, lines[each.argval]))
+        elif each.opname not in _INCIDENTAL:
+            argument = sorted(map(repr, each.argval)) if isinstance(each.argval, frozenset) else each.argval
+            tokens.append((lines[each.offset], each.opname.replace("METHOD", "ATTR"), repr(argument)))
+    return tokens
+
+
+def _same_code(actual: CodeType, fresh: CodeType, definition: Definition) -> bool:
+    actual_tokens, fresh_tokens = _tokens(actual), _tokens(fresh)
+    if actual_tokens == fresh_tokens:
+        return True
+    if not any("@pytest_ar" in each.co_names for each in (actual, *nested_code(actual))):
+        return False
+    # pytest has expanded the asserts, which also moves jumps and returns. The operations on other lines must agree.
+    asserts = [node for node in ast.walk(definition) if isinstance(node, ast.Assert)]
+    skipped = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
+
+    def operations(tokens: list[Token]) -> set[Token]:
+        wanted = ("LOAD_CONST", "LOAD_ATTR", "LOAD_GLOBAL", "BINARY_OP", "COMPARE_OP", "STORE_DEREF")
+        return {each for each in tokens if each[1] in wanted and each[0] not in skipped and each[2] != "None"}
+
+    return operations(actual_tokens) == operations(fresh_tokens)
