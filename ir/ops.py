@@ -81,7 +81,7 @@ MEMORY = {
     "num_sms": OpInfo("() -> int64"),
     "tensor": OpInfo("(pointer, offset, *sizes, *strides) -> tensor"),
     "im2col": OpInfo(
-        "(tensor, *output sizes) {window, stride, padding, dilation} -> tensor [taps, pixels, channels]; "
+        "(tensor, *output sizes, pixels) {window, stride, padding, dilation} -> tensor [taps, pixels, channels]; "
         "one entry per spatial axis, padding as (before, after); the padding reads as `fill`"
     ),
     "view": OpInfo("(tensor, *lo, *hi) -> view"),
@@ -146,7 +146,10 @@ STORAGE = {
 # "warpgroup" (after a wgmma wait); all "threads"; all threads when their cp.async "copies" land; or a tcgen05
 # "commit". Barrier counts follow from it and from the roles that signal.
 CHANNELS = {
-    "channel": _pinned("() {name, stages, cluster?} -> channel; with cluster, a release reaches every block"),
+    "channel": _pinned(
+        "() {name, stages, cluster?, peers?} -> channel; a release reaches every block of the cluster, or those whose "
+        "ranks differ from ours in the bits of one of `peers`"
+    ),
     "acquire": _pinned("(channel) -> int32: waits for the next free slot"),
     "channel_barrier": OpInfo("(channel, slot) -> barrier: the one that copies into this slot signal"),
     "publish": _pinned("(channel, slot, bytes?) {by}: the slot is full once that many TMA bytes have landed"),
@@ -210,7 +213,10 @@ TENSOR_CORES = {
 # holds for every tcgen05 instruction.
 TENSOR_MEMORY = {
     "tmem": _pinned("(channel?) {name, columns} -> int32: a declaration; with a channel, that many columns per stage"),
-    "tmem_load": OpInfo("(address) {width, start?} -> tile: part of a tile `width` wide; waits for it", reads="tmem"),
+    "tmem_load": OpInfo(
+        "(address, written) {width, start?} -> tile: part of a tile `width` wide, or zeros if it was never written",
+        reads="tmem",
+    ),
     "tmem_store": OpInfo("(address, tile): waits for it", writes="tmem"),
     "tcgen05_mma": OpInfo(
         "(address, a, b, accumulate) {rows}: per executing thread; a is shared, or an address in tensor memory",
@@ -218,7 +224,7 @@ TENSOR_MEMORY = {
         writes="tmem",
         proxy="async",
     ),
-    "tcgen05_commit": _pinned("(barrier) {mask?}: per executing thread"),
+    "tcgen05_commit": _pinned("(barrier, mask?): per executing thread"),
     "tcgen05_fence": _pinned("() {when}: before or after a thread sync"),
     "tmem_allocate": _pinned("() {columns}: by one warp"),
     "tmem_base": _pinned("() -> int32: the allocation's address"),

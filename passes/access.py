@@ -101,10 +101,7 @@ class Access:
     def clips_like_tensor(self, axis: int) -> tuple[bool, bool]:
         """Whether the view's two bounds on an axis are the tensor's own."""
         lo, hi = self.lo[axis], self.hi[axis]
-        if self.im2col:
-            return lo.constant == 0, hi is self.im2col_size(axis)
-        size = tensor_parts(self.tensor)[2][axis]
-        return lo.constant == 0, hi is size or (hi.constant is not None and hi.constant == size.constant)
-
-    def im2col_size(self, axis: int) -> Value | None:
-        return tensor_parts(self.tensor)[2][-1] if axis == 2 else None
+        sizes = tensor_parts(self.tensor)[2]
+        size = [None, self.im2col.operands[-1], sizes[-1]][axis] if self.im2col else sizes[axis]
+        same_number = size is not None and hi.constant is not None and hi.constant == size.constant
+        return lo.constant == 0, hi is size or same_number

@@ -12,10 +12,12 @@ from tmajit.passes.structure import Structure
 BARRIER_BYTES = 8
 _MOST_STAGES = 8
 _TMEM_ADDRESS_BYTES = 16
+_LEAST_COLUMNS = 32  # an allocation of tensor memory is a power of two, from this one up
 
 
 def allocate(kernel: Kernel, target: Target) -> Kernel:
     kernel = Rewriter(kernel).run()
+    _place_tensor_memory(kernel, target)
     placer = _Placer(kernel)
     free = [channel for channel in kernel.find("channel") if "stages" not in channel.attrs]
     asked = plan_of(kernel).stages
@@ -47,6 +49,30 @@ def allocate(kernel: Kernel, target: Target) -> Kernel:
     for channel in kernel.find("channel"):
         note(kernel, None, f"channel {channel['name']}: {channel['stages']} stage{'s' * (channel['stages'] > 1)}")
     return kernel
+
+
+def _place_tensor_memory(kernel: Kernel, target: Target) -> None:
+    """Accumulators are double-buffered, in program order, for as long as there is room."""
+    declarations = kernel.find("tmem")
+    if not declarations:
+        return
+    spare = target.tmem_columns - sum(op["columns"] for op in declarations)
+    if spare < 0:
+        raise DoesNotFit(
+            f"the kernel needs {target.tmem_columns - spare} columns of tensor memory, "
+            f"and {target.name} has {target.tmem_columns}",
+            fix="use smaller tiles",
+            loc=declarations[-1].loc,
+        )
+    end = 0
+    for op in declarations:
+        if op.operands and "stages" not in op.operands[0].source.attrs:
+            doubled = op["columns"] <= spare
+            op.operands[0].source.attrs["stages"] = 1 + doubled
+            spare -= op["columns"] * doubled
+        op.attrs["offset"] = end
+        end += op["columns"] * _slots(op)
+    kernel.attrs["tmem_columns"] = max(_LEAST_COLUMNS, 1 << (end - 1).bit_length())
 
 
 def _slots(op: Op) -> int:

@@ -14,7 +14,7 @@ from tmajit.passes.facts import Facts
 from tmajit.passes.host import host_values
 from tmajit.passes.plan import note, plan_of
 from tmajit.passes.structure import GLOBAL_READS, Structure, group_of, writes_global
-from tmajit.passes.tma import Boxes, boxes_of, buffer_for, why_not_tma
+from tmajit.passes.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma
 
 _PRODUCER_TILE_LIMIT = 1024  # elements; the producer has few registers
 _SMALL_BYTES = 1024  # a smaller tile that is not a dot's own operand is not worth a ring
@@ -162,12 +162,18 @@ class FeedPlanner:
             for write in filter(lambda write: self.orders(write, load), self.writes):
                 if structure.position[write] < structure.position[load] or loops & {*structure.loops_around(write)}:
                     return f"it must wait for the {write.name}" + (f" on line {write.loc.line}" if write.loc else "")
-        for op in structure.slice([load]).ops - {load}:
-            small = all(not isinstance(r.type, Tile) or r.type.size <= _PRODUCER_TILE_LIMIT for r in op.results)
-            harmless = OPS[op.name].pure or (op.name in GLOBAL_READS and structure.is_read_only(op))
-            if not op.blocks and (not small or not harmless or op.name == "dot"):
-                return "its address or its loop depends on what the kernel computes or writes"
+        if not self.can_run_ahead(structure.slice([load]).ops - {load}):
+            return "its address or its loop depends on what the kernel computes or writes"
         return None
+
+    def can_run_ahead(self, ops: set[Op]) -> bool:
+        """Whether another role than the one that computes can repeat these ops."""
+        for op in ops:
+            small = all(not isinstance(r.type, Tile) or r.type.size <= _PRODUCER_TILE_LIMIT for r in op.results)
+            harmless = OPS[op.name].pure or (op.name in GLOBAL_READS and self.structure.is_read_only(op))
+            if not op.blocks and (not small or not harmless or op.name == "dot"):
+                return False
+        return True
 
     @staticmethod
     def orders(write: Op, load: Op) -> bool:
@@ -194,11 +200,22 @@ class FeedPlanner:
         digits = {(op["stride"], op["size"]) for op in ops if op.name == "cluster_rank" and "size" in op.attrs}
         return {axis for axis, size in enumerate(cluster) if (math.prod(cluster[axis + 1 :]), size) in digits}
 
+    def peers(self, ring: Ring) -> tuple[int, ...]:
+        """The blocks that fill each other's slots, as the bits in which their ranks differ."""
+        cluster = self.plan.cluster
+        masks = [
+            sum((cluster[axis] - 1) * math.prod(cluster[axis + 1 :]) for axis in feed.shared_by) for feed in ring.feeds
+        ]
+        return tuple(bits for bits in range(self.plan.cluster_size) if any(bits & mask == bits for mask in masks))
+
     def share(self, feed: Feed) -> None:
         """Rule 4: multicast what neighbours load alike, if the whole cluster takes the same path to the load."""
         load, cluster = feed.access.op, self.plan.cluster
         if self.varying_axes(load, data=False):
             note(self.output, load, "no multicast: the blocks of a cluster may take different paths to this load")
+            return
+        if doubts(feed.access, self.facts):
+            note(self.output, load, "no multicast: TMA may not serve every tile")
             return
         varying = self.varying_axes(load, data=True)
         axes = tuple(axis for axis, size in enumerate(cluster) if size > 1 and axis not in varying)

@@ -1,10 +1,11 @@
-"""Refuses what the target lacks, before LLVM or ptxas could fail on it."""
+"""Refuses what the target lacks or the hardware forbids, before LLVM or ptxas could fail on it."""
 
 from collections.abc import Callable
 
 from tmajit.ir.core import Kernel, Op
 from tmajit.ir.errors import CompileError
 from tmajit.ir.targets import TARGETS, Target
+from tmajit.passes.explicit_rules import check_explicit_rules
 
 Capability = Callable[[Target], bool]
 
@@ -17,6 +18,7 @@ def check_target(kernel: Kernel, target: Target) -> None:
                 raise CompileError(
                     f"{target.name} has no {feature}", fix=f"compile for {able}, or {alternative}", loc=op.loc
                 )
+    check_explicit_rules(kernel)
 
 
 def _features(op: Op) -> list[tuple[str, Capability, str]]:
@@ -24,9 +26,9 @@ def _features(op: Op) -> list[tuple[str, Capability, str]]:
     features: list[tuple[str, Capability, str]] = []
     if op.name == "wgmma":
         features.append(("wgmma", lambda target: target.mma == "wgmma", "use tj.dot"))
-    if op.name not in ("tma_load", "tma_store", "tma_prefetch"):
+    if not op.name.startswith("tma_"):
         return features
-    if op.get("mode") == "gather4":
+    if op.get("mode") == "gather4" or op.name == "tma_gather":
         features.append(("TMA gather4", lambda target: target.has_gather4, "use tj.gather or a tma_load per row"))
     if op.get("mode") == "scatter4":
         features.append(("TMA scatter4", lambda target: target.has_scatter4, "use tj.scatter or a tma_store per row"))

@@ -7,11 +7,13 @@ step's are released after the loop.
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.dtypes import int32
 from tmajit.ir.types import VARIABLE, scalar
+from tmajit.passes.accumulators import flow_groups, has_one_user, web_of
 from tmajit.passes.plan import plan_of
 from tmajit.passes.rewrite import Replacement, Rewriter
-from tmajit.passes.structure import Structure, carried
+from tmajit.passes.structure import Structure
 
 _NOTHING_HELD = -1
+_PASS_ON = ("wgmma", "wgmma_wait", "for", "if", "yield")
 
 
 def overlap(kernel: Kernel) -> Kernel:
@@ -41,30 +43,19 @@ class _Overlapper(Rewriter):
             return None
         if any(op.name == "shared_store" or op.name == "while" for op in inside):
             return None
-        flows = [sources + receivers for op in inside for sources, receivers in carried(op)]
-        flows += [[op.operands[-1], op.result] for op in inside if op.name in ("wgmma", "wgmma_wait")]
-        web = {op.result for op in products}
-        while grown := [flow for flow in flows if web.intersection(flow) and not web.issuperset(flow)]:
-            web.update(*grown)
         members = set(inside)
+        web = web_of((op.result for op in products), flow_groups(inside))
         for value in web:
             maker = value.op or self.structure.owner[value]
-            if maker not in members:
-                if any(user in members and user is not loop for user in self.structure.users[value]):
-                    return None
-                continue
             users = [user for user in self.structure.users[value] if user in members]
-            if maker.name not in ("wgmma", "wgmma_wait", "for", "if") or not self.passes_on(value, users):
+            if maker not in members:
+                only_passed_on = all(user is loop for user in users)
+            else:  # a tile in flight cannot be copied
+                only_passed_on = all(op.name in _PASS_ON for op in (maker, *users))
+                only_passed_on &= has_one_user(value, users, self.structure)
+            if not only_passed_on:
                 return None
         return web
-
-    def passes_on(self, value: Value, users: list[Op]) -> bool:
-        """A tile in flight cannot be copied, so it has one user, or one in each arm of an `if`."""
-        allowed = all(user.name in ("wgmma", "wgmma_wait", "for", "yield") for user in users)
-        blocks = {self.structure.block[user] for user in users}
-        parents = {self.structure.parent[user] for user in users}
-        arms = len(users) == len(blocks) == 2 and len(parents) == 1
-        return allowed and (len(users) <= 1 or arms)
 
     def visit_for(self, op: Op) -> Replacement:
         web = None if self.held is not None or op.get("parallel") else self.accumulators(op)

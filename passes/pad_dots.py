@@ -25,7 +25,7 @@ class _Padder(Rewriter):
         self.widened: dict[Value, Shape] = {}
         for dot in kernel.find("dot"):
             threads = compute_threads(kernel, structure, dot)
-            if not uses_tensor_cores(dot, target) or threads % WARPGROUP:
+            if not uses_tensor_cores(dot, target) or threads % WARPGROUP or (target.tmem_columns and threads > 256):
                 continue
             a, b, _ = dot.operands
             slab = 128 if target.mma == "tcgen05" else threads // 2

@@ -18,19 +18,21 @@ from tmajit.passes.order import order
 from tmajit.passes.overlap import overlap
 from tmajit.passes.pad_dots import pad_dots
 from tmajit.passes.plan import DoesNotFit, check_registers, plans, with_plan
-from tmajit.passes.select import select
+from tmajit.passes.select import Selector
 from tmajit.passes.simplify import simplify
 from tmajit.passes.specialize import specialize
 from tmajit.passes.subtile import subtile
 from tmajit.passes.synchronize import synchronize
+from tmajit.passes.tensor_memory import TensorMemorySelector
 
 Pass = Callable[[Kernel], Kernel]
 
 
 def _after_planning(target: Target) -> dict[str, Pass]:
+    selector = TensorMemorySelector if target.mma == "tcgen05" else Selector
     return {
         "distribute": lambda kernel: simplify(pad_dots(distribute(kernel), target)),
-        "select": lambda kernel: simplify(select(kernel, target)),
+        "select": lambda kernel: simplify(selector(kernel, target).run()),
         "order": order,
         "specialize": specialize,
         "layout": layout,

@@ -13,6 +13,8 @@ from tmajit.ir.targets import MAX_THREADS, REGISTERS_PER_SM, Target
 from tmajit.ir.types import Tile
 from tmajit.passes.structure import GLOBAL_READS, Structure
 
+LOAD, MMA, COMPUTE = "load", "mma", "compute"  # the roles, which are also the values of an op's `side`
+
 _MMA_TYPES = (dt.float16, dt.bfloat16, dt.float8_e4m3fn, dt.float8_e5m2)
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
 _SPARE_REGISTERS = 24  # addresses, cursors and loop counters beside the accumulators
@@ -32,6 +34,7 @@ class Plan:
     group: int = 1
     stages: int | None = None  # None: as many as fit
     pingpong: bool = False
+    must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
     strict: bool = False
     explicit: bool = False  # the user wrote the schedule, in `hw`
 
@@ -94,6 +97,9 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
             stages=schedule.stages,
             strict=schedule.strict,
         )
+        if schedule.cluster is None and _suits_pairs(kernel, dots, target):
+            rank = len(kernel.find("tiles")[0].operands)
+            yield replace(tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or group // 2, must_pair=True)
         yield tuned
         if schedule.stages is None:
             yield replace(tuned, stages=1)
@@ -102,17 +108,22 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
     yield Plan(threads, tma_stores="none" if schedule.plan else "reduce", group=group, strict=schedule.strict)
 
 
+def _suits_pairs(kernel: Kernel, dots: list[Op], target: Target) -> bool:
+    large = bool(dots) and all(min(dot.result.shape) >= 128 for dot in dots)
+    has_rows = any(len(loop.operands) > 1 for loop in kernel.find("tiles"))
+    return target.mma == "tcgen05" and large and has_rows and not _why_no_cluster(kernel, target)
+
+
 def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule) -> int:
+    most = MAX_THREADS if not dots else WARPGROUP * (2 if target.mma == "tcgen05" else 4)
     if schedule.consumers:
-        return schedule.consumers * WARPGROUP
+        return min(schedule.consumers * WARPGROUP, most)
     if schedule.warps:
-        return round_up(schedule.warps * WARP, WARPGROUP if dots else WARP)
+        return min(round_up(schedule.warps * WARP, WARPGROUP if dots else WARP), most)
     if dots:
         rows = max(dot.result.shape[0] for dot in dots)
-        if target.mma == "tcgen05":
-            return WARPGROUP
         slabs = -(-rows // 64)
-        return WARPGROUP * (3 if slabs == 3 else min(slabs, 2))
+        return min(WARPGROUP * (3 if slabs == 3 else min(slabs, 2)), most)
     largest = max((r.type.size for op in kernel.walk() for r in op.results if isinstance(r.type, Tile)), default=1)
     wanted = 2 ** math.ceil(math.log2(max(1, largest / _ELEMENTS_PER_THREAD)))
     return min(max(wanted, WARPGROUP), 2 * WARPGROUP if kernel.find("dot") else MAX_THREADS)

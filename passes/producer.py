@@ -7,11 +7,9 @@ from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.types import BARRIER, scalar
 from tmajit.passes.feeds import Feed, FeedPlanner, Ring, name_of
-from tmajit.passes.plan import DoesNotFit, note
+from tmajit.passes.plan import LOAD, note
 from tmajit.passes.rewrite import Rewriter
 from tmajit.passes.tma import TmaAccess, byte_offset
-
-LOAD = "load"  # the side, and the name, of the producer role
 
 
 class Producer:
@@ -34,9 +32,7 @@ class Producer:
             tma = TmaAccess(self.new, feed.access, self.planner.facts)
             nbytes: Operand = math.prod(feed.buffer.shape) * feed.buffer.dtype.itemsize
             conditions = tma.conditions()
-            self.describe(feed, bool(conditions))
-            if conditions and ring.paired:
-                raise DoesNotFit("a pair of blocks needs TMA for every tile", loc=b.loc)
+            self.describe(feed, ring.paired, bool(conditions))
             if conditions:
                 usable = b.all(conditions)
                 with b.inside(Block()) as fast:
@@ -54,7 +50,7 @@ class Producer:
         b.op("publish", [channel, slot, expected], by=by, side=LOAD)
         return bool(copiers)
 
-    def describe(self, feed: Feed, has_fallback: bool) -> None:
+    def describe(self, feed: Feed, paired: bool, has_fallback: bool) -> None:
         access, boxes = feed.access, feed.boxes
         assert boxes
         mode = "im2col" if access.im2col else "gather4" if access.by_rows else "tiled"
@@ -62,7 +58,7 @@ class Producer:
         if len(boxes.starts) > 1:
             text += f", {len(boxes.starts)} boxes"
         if feed.shared_by:
-            text += f", multicast to {boxes.parts} blocks"
+            text += ", half in each block of a pair" if paired else f", multicast to {boxes.parts} blocks"
         if has_fallback:
             text += "; threads copy a tile that crosses the view's edge or starts off 16 bytes"
         note(self.new.output, access.op, text)

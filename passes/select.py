@@ -4,6 +4,7 @@ The program stays sequential: both ends of every channel are in it, and `side` m
 one that computes.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -22,14 +23,6 @@ from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, why_not_tma
 
 _SMALL_STORE_BYTES = 2048  # beside a dot, smaller tiles go straight from registers
-
-
-def select(kernel: Kernel, target: Target) -> Kernel:
-    if target.mma == "tcgen05":
-        from tmajit.passes.tensor_memory import TensorMemorySelector
-
-        return TensorMemorySelector(kernel, target).run()
-    return Selector(kernel, target).run()
 
 
 class Selector(Rewriter):
@@ -75,7 +68,7 @@ class Selector(Rewriter):
             CHANNEL,
             name="+".join(names),
             streaming=ring.streaming,
-            cluster=any(feed.shared_by for feed in ring.feeds) and not ring.paired,
+            peers=self.planner.peers(ring) if not ring.paired else (0, 1),
             paired=ring.paired or None,
         )
         for feed, name in zip(ring.feeds, names, strict=True):
@@ -86,12 +79,16 @@ class Selector(Rewriter):
             if ring.first is op:
                 self.receive(ring)
         super().emit(op)
+        self.finish_results(op)
         for result in op.results:
             if result not in self.feeds:
                 self.stage_early(result)
         for ring in self.rings:
             if ring.last is op and self.has_dots(ring):
                 self.release(ring)
+
+    def finish_results(self, op: Op) -> None:
+        """Where a target's dots leave their results outside registers, fetches them."""
 
     def stage_early(self, old: Value) -> None:
         for minor in sorted(self.to_stage.get(old, ())):
@@ -164,10 +161,8 @@ class Selector(Rewriter):
     def stores_by_tma(self, access: Access) -> bool:
         op, tile = access.op, access.tile
         wanted = self.plan.tma_stores == "all" or (self.plan.tma_stores == "reduce" and op.get("reduce"))
-        small = not tile.is_tile or (
-            self.kernel.find("dot") and tile.type.size * tile.dtype.itemsize < _SMALL_STORE_BYTES  # type: ignore[union-attr]
-        )
-        if not wanted or small:
+        small = math.prod(tile.shape) * tile.dtype.itemsize < _SMALL_STORE_BYTES
+        if not wanted or not tile.is_tile or (small and self.kernel.find("dot")):
             return False
         reason = why_not_tma(access, self.facts, self.planner.host) or self.planner.why_no_rows(access)
         if not reason:

@@ -199,9 +199,16 @@ class _Simplifier(Rewriter):
         new = self.b.op(op.name, operands, [result.type for result in op.results], blocks, **op.attrs)
         self.facts.learn(new)
         self.placed(new.results)
-        return [
-            first if second in (first, *receivers) else receivers[-1] for (first, second), receivers in carried(new)
-        ]
+        runs = op.name == "for" and self.facts[operands[0]].hi < self.facts[operands[1]].lo
+        results = []
+        for (first, second), receivers in carried(new):
+            if second in (first, *receivers):
+                results.append(first)
+            elif runs and second.constant is not None:
+                results.append(self.const(second.constant, second.type))
+            else:
+                results.append(receivers[-1])
+        return results
 
     def nested(self, op: Op, operands: list[Value], block: Block) -> Block:
         new = Block([Value(arg.type) for arg in block.args])

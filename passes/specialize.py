@@ -4,15 +4,14 @@ from dataclasses import replace
 
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op
+from tmajit.ir.dtypes import int64
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.targets import REGISTERS_PER_SM
-from tmajit.passes.plan import consumer_registers, plan_of, with_plan
-from tmajit.passes.producer import LOAD
+from tmajit.ir.types import scalar
+from tmajit.passes.plan import COMPUTE, LOAD, MMA, consumer_registers, plan_of, with_plan
 from tmajit.passes.prune import Pruner, is_root
 from tmajit.passes.structure import DECLARATIONS, Structure
 
-COMPUTE = "compute"
-MMA = "mma"
 _WHOLE_KERNEL = (*DECLARATIONS, "grid", "require")
 
 
@@ -37,6 +36,9 @@ def specialize(kernel: Kernel) -> Kernel:
         role.values = {result: whole[result] for op in common for result in op.results}
         bodies[side] = role.run().body
 
+    if kernel.attrs.get("cta_group") == 2:
+        bodies[MMA] = _in_first_block(bodies[MMA])
+
     # A role that only issues copies or MMAs is one thread; the others share what is left of the first warpgroup.
     solo = {side for side in sides if not any(_needs_threads(op) for op in bodies[side].walk())}
     warps = {MMA: 1, LOAD: 1 if LOAD in solo else 2 if MMA in sides else 4, COMPUTE: plan.threads // WARP}
@@ -48,6 +50,14 @@ def specialize(kernel: Kernel) -> Kernel:
     _add_role(b, COMPUTE, bodies[COMPUTE], warps[COMPUTE], compute, False)
     output.find("grid")[0].attrs["warps"] = (plan.threads + WARPGROUP) // WARP
     return output
+
+
+def _in_first_block(body: Block) -> Block:
+    """One block of a pair issues the MMAs for both."""
+    b = Builder(Block())
+    with b.when(b.apply("eq", b.value("cluster_rank", [], scalar(int64)), 0)):
+        b.block.ops += body.ops
+    return b.block
 
 
 def _marks_tile(op: Op) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.ops import OPS
@@ -63,7 +64,10 @@ class Structure:
         self.owner: dict[Value, Op] = {}  # of block arguments
         self.inflows: dict[Value, list[Value]] = {}  # of carried values
         self._scan(kernel.body, None)
-        self.written_groups = {group_of(op) for op in self.position if writes_global(op)}
+
+    @cached_property
+    def written_groups(self) -> set[int]:
+        return {group_of(op) for op in self.position if writes_global(op)}
 
     def _scan(self, block: Block, parent: Op | None) -> None:
         for op in block.ops:

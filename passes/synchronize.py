@@ -1,10 +1,11 @@
 """Channels become mbarriers with counts and phases, and the kernel gets its prologue and epilogue."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import reduce
 
-from tmajit.ir.builder import Builder
+from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.errors import CompileError
@@ -28,7 +29,7 @@ class _Ring:
     full: Value
     empty: Value
     stages: int
-    blocks: int  # that a release by threads reaches
+    peers: tuple[int, ...]  # a release reaches the blocks whose ranks differ from ours in these bits
     paired: bool  # only the first block of a pair waits for a full slot
     gathered: bool  # only the first block of a pair waits for an empty one
 
@@ -94,15 +95,16 @@ class _Synchronizer(Rewriter):
 
     def visit_channel(self, op: Op) -> None:
         stages, paired, gathered = op["stages"], bool(op.get("paired")), bool(op.get("gathered"))
-        blocks = self.cluster if op.get("cluster") else 1
-        counts = self.arrivals(op, "publish"), self.arrivals(op, "release") * (2 if gathered else blocks)
+        peers = tuple(range(self.cluster)) if op.get("cluster") else op.get("peers", (0,))
+        releasers = 1 if paired else 2 if gathered else len(peers)
+        counts = self.arrivals(op, "publish"), self.arrivals(op, "release") * releasers
         full, empty = (
             self.b.value("barrier", [], BARRIER, name=f"{op['name']}.{end}", count=count, slots=stages, offset=offset)
             for end, count, offset in zip(
                 ("full", "empty"), counts, (op["offset"], op["offset"] + stages * BARRIER_BYTES), strict=True
             )
         )
-        self.rings[op.result] = _Ring(full, empty, stages, blocks, paired, gathered)
+        self.rings[op.result] = _Ring(full, empty, stages, peers, paired, gathered)
 
     def arrivals(self, channel: Op, name: str) -> int:
         """Every role that signals an end of a channel signals each slot once."""
@@ -159,7 +161,7 @@ class _Synchronizer(Rewriter):
         full = self.barrier(ring.full, self[op.operands[1]])
         nbytes = self[op.operands[2]] if len(op.operands) > 2 else b.const(0)
         if by == "commit":
-            self.commit(full, 2 if ring.gathered else 1)
+            self.commit(full, (0, 1) if ring.gathered else (0,))
         elif ring.paired:
             with b.when(b.apply("eq", b.value("cluster_rank", [], _I64), 0)), b.region("elected"):
                 b.op("barrier_expect", [full, b.mul(nbytes, 2)], arrive=True)
@@ -173,30 +175,41 @@ class _Synchronizer(Rewriter):
             if by in ("copies", "threads"):
                 b.op("copies_arrive", [full], counted=by == "copies")
             if by != "copies":
-                self.arrive(full, by, 1)
+                self.arrive(full, by, (0,))
 
     def visit_release(self, op: Op) -> None:
         ring = self.rings[op.operands[0]]
         empty = self.barrier(ring.empty, self[op.operands[1]])
         if op["by"] == "commit":
-            self.commit(empty, 2 if ring.paired else ring.blocks)
+            self.commit(empty, ring.peers)
         else:
-            self.arrive(empty, op["by"], ring.blocks, to_first=ring.gathered)
+            self.arrive(empty, op["by"], ring.peers, to_first=ring.gathered)
 
-    def commit(self, barrier: Value, blocks: int) -> None:
-        with self.b.region("elected"):
-            self.b.op("tcgen05_commit", [barrier], mask=2**blocks - 1 if blocks > 1 else None)
+    def rank_of(self, peer: Operand) -> Value:
+        return self.b.apply("xor", self.b.value("cluster_rank", [], _I64), peer)
 
-    def arrive(self, barrier: Value, by: str, blocks: int, to_first: bool = False) -> None:
-        """In a group of threads that signals once, thread r signals block r."""
+    def commit(self, barrier: Value, peers: tuple[int, ...]) -> None:
+        b = self.b
+        mask = [reduce(b.add, (b.apply("shl", 1, self.rank_of(peer)) for peer in peers))] if len(peers) > 1 else []
+        with b.region("elected"):
+            b.op("tcgen05_commit", [barrier, *mask])
+
+    def arrive(self, barrier: Value, by: str, peers: tuple[int, ...], to_first: bool = False) -> None:
+        """In a group of threads that signals once, thread i signals peer i."""
         b = self.b
         if by in ("thread", "threads"):
-            with b.region("elected") if by == "thread" else b.inside(b.block):
-                for rank in range(blocks):
-                    b.op("barrier_arrive", [barrier, rank] if blocks > 1 else [barrier])
+            with b.region("elected") if by == "thread" else nullcontext():
+                for peer in peers:
+                    b.op("barrier_arrive", [barrier, self.rank_of(peer)] if peer else [barrier])
             return
         if by == "warp":
             b.op("sync", scope="warp")
         member = b.apply("mod", b.value("thread_index", [], _I64), _SIGNALLERS[by])
-        with b.when(b.apply("lt", member, blocks)):
-            b.op("barrier_arrive", [barrier, member] if blocks > 1 or to_first else [barrier])
+        rank: list[Operand] = [0] if to_first else []
+        if len(peers) == self.cluster > 1:
+            rank = [member]
+        elif len(peers) > 1:
+            table = sum(peer << 4 * position for position, peer in enumerate(peers))
+            rank = [self.rank_of(b.apply("and", b.apply("shr", table, b.mul(member, 4)), 15))]
+        with b.when(b.apply("lt", member, len(peers))):
+            b.op("barrier_arrive", [barrier, *rank])

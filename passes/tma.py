@@ -72,6 +72,27 @@ def _corners(access: Access) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return lower, tuple(after - (size - 1) * dilation for (_, after), size, dilation in axes)
 
 
+def doubts(access: Access, facts: Facts) -> list[tuple[str, int]]:
+    """Rule 5: what may keep some tiles from TMA. Each is an axis's "alignment", "start" or "end"."""
+    is_store, unit = not access.op.results, TMA_ALIGN // access.dtype.itemsize
+    found = [] if facts[access.at[access.unit_axis]].divisible(unit) else [("alignment", access.unit_axis)]
+    for axis, (at, lo, hi, extent) in enumerate(zip(access.at, access.lo, access.hi, access.extents, strict=True)):
+        if at.is_tile:
+            continue  # rows are clipped one by one
+        clips_start, clips_end = access.clips_like_tensor(axis)
+        if not access.fills_zero or (access.im2col and axis == 0):
+            clips_start = clips_end = False
+        if is_store or (access.im2col and axis == 1):
+            clips_start = False
+        if is_store and axis == access.unit_axis and not facts[hi].divisible(unit):
+            clips_end = False  # a store clips in units of 16 bytes
+        if not clips_start and facts[at].lo < facts[lo].hi:
+            found.append(("start", axis))
+        if not clips_end and facts[at].hi + extent > facts[hi].lo:
+            found.append(("end", axis))
+    return found
+
+
 def buffer_for(shape: Shape, dtype: dt.DType, minor: int, for_tensor_cores: bool = False) -> Shared:
     """A shared tile that TMA can fill or drain. Its rows are a multiple of 16 bytes."""
     layout = widest_swizzle(shape, dtype.itemsize, minor)
@@ -133,26 +154,17 @@ class TmaAccess:
         self.order = [*thin, *outer, access.unit_axis]  # the map's axes follow the buffer's
 
     def conditions(self) -> list[Value]:
-        """What one tile must meet for TMA to serve it (rule 5, "Views"). Empty if every tile does."""
-        access, facts, b = self.access, self.facts, self.b
-        is_store, unit = not access.op.results, TMA_ALIGN // access.dtype.itemsize
+        """What one tile must meet for TMA to serve it."""
+        access, b, new = self.access, self.b, self.new
         conditions = []
-        if not facts[access.at[access.unit_axis]].divisible(unit):
-            conditions.append(b.apply("eq", b.apply("mod", self.new[access.at[access.unit_axis]], unit), 0))
-        for axis, (at, lo, hi, extent) in enumerate(zip(access.at, access.lo, access.hi, access.extents, strict=True)):
-            if at.is_tile and access.fills_zero:
-                continue  # rows are clipped one by one
-            clips_low, clips_high = access.clips_like_tensor(axis)
-            if not access.fills_zero or (access.im2col and axis == 0):
-                clips_low = clips_high = False
-            if is_store or (access.im2col and axis == 1):
-                clips_low = False
-            if is_store and axis == access.unit_axis and not facts[hi].divisible(unit):
-                clips_high = False  # a store clips in units of 16 bytes
-            if not clips_low and facts[at].lo < facts[lo].hi:
-                conditions.append(b.apply("le", self.new[lo], self.new[at]))
-            if not clips_high and facts[at].hi + extent > facts[hi].lo:
-                conditions.append(b.apply("le", self.new[at], b.sub(self.new[hi], extent)))
+        for doubt, axis in doubts(access, self.facts):
+            at = new[access.at[axis]]
+            if doubt == "alignment":
+                conditions.append(b.apply("eq", b.apply("mod", at, TMA_ALIGN // access.dtype.itemsize), 0))
+            elif doubt == "start":
+                conditions.append(b.apply("le", new[access.lo[axis]], at))
+            else:
+                conditions.append(b.apply("le", at, b.sub(new[access.hi[axis]], access.extents[axis])))
         return conditions
 
     def tensor_map(self, box: Shape, layout: SharedLayout) -> Value:

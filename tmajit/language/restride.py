@@ -210,7 +210,7 @@ def im2col(x: Any, window: Any, stride: Any = 1, padding: Any = 0, dilation: Any
         outputs.append((size + (sum(settings["padding"][axis]) - reach + step)) // step)
     outputs, pixels = _bounded_outputs(image, outputs)
     value = builder().value(
-        "im2col", [image.value, *map(index_value, outputs)], Global("tensor", x.dtype, 3), **settings
+        "im2col", [image.value, *map(index_value, [*outputs, pixels])], Global("tensor", x.dtype, 3), **settings
     )
     sizes = (math.prod(settings["window"]), pixels, image.sizes[-1])
     return Tensor.whole(replace(image, value=value, sizes=sizes, strides=None, small=False, nonempty=False))

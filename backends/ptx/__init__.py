@@ -1,0 +1,1 @@
+"""IR to LLVM IR as text, and LLVM IR to PTX."""

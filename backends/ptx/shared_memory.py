@@ -1,0 +1,197 @@
+"""Shared buffers, and moving tiles between them and registers: by ldmatrix and stmatrix, or by vectors."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tmajit.backends.ptx.arithmetic import apply, cast
+from tmajit.backends.ptx.code import TRUE, Reg, integer
+from tmajit.backends.ptx.emitter import Emitter, Registers, emits, operand_list, vectors, word_types
+from tmajit.backends.ptx.tiles import registers_of
+from tmajit.ir.core import Op, Value
+from tmajit.ir.layouts import VECTOR_BYTES, WARPGROUP, Digit, Index, Layout, fragment
+from tmajit.ir.types import Shared
+
+_BARRIER_BYTES = 8
+_SWIZZLED_BITS = 0x70
+_MATRIX = 8  # ldmatrix and stmatrix move 8x8 matrices of 16-bit elements, four at a time
+
+
+@emits("shared", "barrier")
+def declare(e: Emitter, op: Op) -> Reg:
+    slots, name = op.get("slots", 1), "".join(c if c.isascii() and c.isalnum() or c in "_.+" else "_" for c in op["name"])
+    if op.name == "barrier":
+        e.code.asm(f"// tmajit.shared {name or 'barrier'} {op['offset']} {slots * _BARRIER_BYTES}")
+    else:
+        e.code.asm(f"// tmajit.shared {name or 'buffer'} {op['offset']} {slots * op.result.shared.nbytes}")
+    return e.code.op("add", e.shared_base, op["offset"])
+
+
+@emits("slot")
+def slot(e: Emitter, op: Op) -> Reg:
+    first, index = op.operands
+    size = first.type.nbytes if isinstance(first.type, Shared) else _BARRIER_BYTES
+    return e.code.op("add", e[first], e.code.op("mul", e.index(index), size))
+
+
+@emits("advance")
+def advance(e: Emitter, op: Op) -> Reg:
+    return e.code.op("add", e[op.operands[0]], e.index(op.operands[1]))
+
+
+def offset_at(e: Emitter, buffer: Shared, index: Sequence[Reg]) -> Reg:
+    """`SharedLayout.offset`, of an index known at run time."""
+    code, layout, offset = e.code, buffer.layout, integer("i32", 0)
+    for axis, (at, stride) in enumerate(zip(index, layout.row_strides(buffer.shape, buffer.dtype.itemsize), strict=True)):
+        if axis == layout.minor and layout.width < buffer.shape[axis]:
+            offset = code.op("add", offset, code.op("mul", code.op("udiv", at, layout.width), layout.pitch))
+            at = code.op("urem", at, layout.width)
+        offset = code.op("add", offset, code.op("mul", at, stride))
+    if layout.swizzle:
+        offset = code.op("xor", offset, code.op("and", code.op("lshr", offset, 3), layout.swizzle - VECTOR_BYTES))
+    return offset
+
+
+def address_of(
+    e: Emitter, buffer: Value, layout: Layout, registers: list[Index], op: Op | None = None
+) -> list[tuple[Reg, int]]:
+    """Each register's address and immediate offset. `op` may give the `start` and `step` of a slice.
+
+    Most registers lie at the first one's address, with some swizzle bits flipped, plus a constant. That is checked for
+    all threads here, and a register for which it fails gets the whole formula.
+    """
+    code, type_, rank = e.code, buffer.shared, len(buffer.shape)
+    start = np.array((op and op.get("start")) or (0,) * rank)
+    step = np.array((op and op.get("step")) or (1,) * rank)
+    threads = np.array([layout.thread_offset(thread, rank) for thread in range(layout.threads)])
+    indices = start + step * (threads[:, None, :] + np.array(registers)[None, :, :])
+    table = type_.layout.offset(np.moveaxis(indices, 2, 0), type_.shape, type_.dtype.itemsize)
+    flips = (table[0] ^ table[0, 0]) & (_SWIZZLED_BITS & type_.layout.swizzle - 1 if type_.layout.swizzle else 0)
+    distances = table - (table[:, :1] ^ flips)
+    regular = (distances == distances[0]).all(axis=0) & (indices >= 0).all()
+    if type_.layout.width >= type_.shape[type_.layout.minor]:  # `offset_at` then lets a column run past its panel
+        regular &= (indices[:, 0, type_.layout.minor] < type_.layout.width).all()
+
+    def offset_of(register: Index) -> Reg:
+        index = [
+            code.op("add", code.op("mul", e.thread_offset(layout, axis), int(step[axis])), int(first))
+            for axis, first in enumerate(start + step * register)
+        ]
+        return offset_at(e, type_, index)
+
+    return [
+        (code.op("add", e[buffer], code.op("xor", offset_of(registers[0]), int(flip))), int(distance))
+        if is_regular
+        else (code.op("add", e[buffer], offset_of(register)), 0)
+        for register, is_regular, flip, distance in zip(registers, regular, flips, distances[0], strict=True)
+    ]
+
+
+def _matrix_moves(e: Emitter, op: Op, tile: Value) -> list[tuple[str, tuple[Reg, int], list[Index]]] | None:
+    """If the tile's lanes form 8x8 matrices: each instruction's qualifier, its address, and its eight registers."""
+    layout, buffer = tile.layout, op.operands[0].shared
+    if tile.dtype.bits != 16 or len(tile.shape) != 2 or op.get("start") or buffer.layout.width % _MATRIX:
+        return None
+    column = layout.lanes[0].axis
+    upright = layout if column == 1 else layout.transposed((1, 0))
+    if column is None or upright.lanes != fragment(WARPGROUP).lanes:
+        return None
+    if any(digit.axis is None or digit.stride % (2 * _MATRIX) for digit in layout.warps):
+        return None
+    if any(extent % max(2 * _MATRIX, layout.span(axis)) for axis, extent in enumerate(tile.shape)):
+        return None
+    row, transposed = 1 - column, buffer.layout.minor != column
+    lines = [Digit(2, column if transposed else row, stride) for stride in (1, 2, 4)]
+    pointers = Layout((*lines, Digit(2, row, _MATRIX), Digit(2, column, _MATRIX), *layout.warps))
+    corners = [at for at in registers_of(tile) if not any(offset % (2 * _MATRIX) for offset in at)]
+    steps = [(down, across + half) for across in (0, _MATRIX) for down in (0, _MATRIX) for half in (0, 1)]
+    return [
+        (".trans" if transposed else "", address, [(at[0] + step[row], at[1] + step[column]) for step in steps])
+        for at, address in zip(corners, address_of(e, op.operands[0], pointers, corners), strict=True)
+    ]
+
+
+def _vector_moves(e: Emitter, op: Op, tile: Value) -> list[tuple[list[Index], tuple[Reg, int], Reg]]:
+    """Each access's registers, its address, and whether this thread makes it."""
+    layout, buffer = tile.layout, op.operands[0].shared
+    minor, rank = buffer.layout.minor, len(tile.shape)
+    start, step = op.get("start", (0,) * rank)[minor], op.get("step", (1,) * rank)[minor]
+    limits = VECTOR_BYTES // tile.dtype.itemsize, buffer.layout.width, start, tile.shape[minor]
+    runs = vectors(layout, tile.shape, minor, math.gcd(layout.run(minor, tile.shape[minor]), *limits) if step == 1 else 1)
+    addresses = address_of(e, op.operands[0], layout, [run[0] for run in runs], op)
+    return [(run, address, e.holds(layout, tile.shape, run[0])) for run, address in zip(runs, addresses, strict=True)]
+
+
+def _load(e: Emitter, buffer: Value, address: Reg, offset: int, count: int, valid: Reg = TRUE) -> list[Reg]:
+    dtype = buffer.dtype
+    suffix, types = word_types(count * dtype.itemsize, dtype.itemsize)
+    size = len(types)
+    clear = "" if valid == TRUE else "".join(f"mov.b{types[0][1:]} ${position}, 0;\n" for position in range(size))
+    text = f"{clear}@P ld.shared{suffix} {operand_list(0, size)}, [${size}+{offset}];"
+    return e.unpack(e.code.asm(text, [address], types, when=valid), dtype, count)
+
+
+def _store(e: Emitter, buffer: Value, address: Reg, offset: int, elements: list[Reg], valid: Reg = TRUE) -> None:
+    suffix, types = word_types(len(elements) * buffer.dtype.itemsize, buffer.dtype.itemsize)
+    e.code.asm(f"st.shared{suffix} [$0+{offset}], {operand_list(1, len(types))};", [address, *e.pack(elements)], when=valid)
+
+
+def store_shared(e: Emitter, buffer: Value, index: list[Reg], element: Reg) -> None:
+    _store(e, buffer, e.code.op("add", e[buffer], offset_at(e, buffer.shared, index)), 0, [element])
+
+
+@emits("shared_load")
+def shared_load(e: Emitter, op: Op) -> Registers:
+    tile, loaded = op.result, {}
+    if moves := _matrix_moves(e, op, tile):
+        for qualifier, (address, offset), registers in moves:
+            text = f"ldmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16 {{$0, $1, $2, $3}}, [$4+{offset}];"
+            words = e.code.asm(text, [address], ["i32"] * 4)
+            loaded.update(zip(registers, e.unpack(words, tile.dtype, len(registers)), strict=True))
+    else:
+        for run, (address, offset), valid in _vector_moves(e, op, tile):
+            loaded.update(zip(run, _load(e, op.operands[0], address, offset, len(run), valid), strict=True))
+    return {at: loaded[at] for at in registers_of(tile)}
+
+
+@emits("shared_store")
+def shared_store(e: Emitter, op: Op) -> None:
+    buffer, tile = op.operands
+    if moves := _matrix_moves(e, op, tile):
+        for qualifier, (address, offset), registers in moves:
+            text = f"stmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16 [$0+{offset}], {{$1, $2, $3, $4}};"
+            e.code.asm(text, [address, *e.pack([e[tile][at] for at in registers])])
+        return
+    for run, (address, offset), valid in _vector_moves(e, op, tile):
+        _store(e, buffer, address, offset, [e[tile][at] for at in run], e.code.all(valid, e.is_first_copy(tile)))
+
+
+@emits("fma_dot")
+def fma_dot(e: Emitter, op: Op) -> Registers:
+    a, b, acc = op.operands
+    code, dtype, order = e.code, acc.dtype, registers_of(acc)
+
+    def line(buffer: Value, axis: int, k: Reg) -> dict[int, Reg]:
+        """This thread's rows of A or columns of B, at one k. Registers past the edge repeat the last."""
+        elements = {}
+        for offset in acc.layout.offsets(axis, acc.shape[axis]):
+            at = code.op("add", e.thread_offset(acc.layout, axis), offset)
+            if offset + acc.layout.reach(axis) >= acc.shape[axis]:
+                at = code.call("i32", "umin.i32", at, integer("i32", acc.shape[axis] - 1))
+            address = code.op("add", e[buffer], offset_at(e, buffer.shared, [at, k] if axis == 0 else [k, at]))
+            (elements[offset],) = cast(e, _load(e, buffer, address, 0, 1), buffer.dtype, dtype)
+        return elements
+
+    def multiply_add(x: Reg, y: Reg, total: Reg) -> Reg:
+        return apply(code, "fma", dtype, x, y, total) if dtype.is_float else code.op("add", code.op("mul", x, y), total)
+
+    def step(state: list[Reg]) -> list[Reg]:
+        k, *sums = state
+        rows, columns = line(a, 0, k), line(b, 1, k)
+        sums = [multiply_add(rows[m], columns[n], total) for (m, n), total in zip(order, sums, strict=True)]
+        return [code.op("add", k, 1), *sums]
+
+    initial = [integer("i32", 0), *(e[acc][at] for at in order)]
+    _, *sums = code.loop(initial, lambda state: code.op("icmp ult", state[0], a.shape[1]), step)
+    return dict(zip(order, sums, strict=True))

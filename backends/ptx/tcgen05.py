@@ -1,0 +1,144 @@
+"""Blackwell's tensor cores and tensor memory (PTX ISA, "TensorCore 5th Generation Family Instructions")."""
+
+from tmajit.backends.ptx.code import TRUE, Reg, integer
+from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders
+from tmajit.backends.ptx.tiles import registers_of
+from tmajit.backends.ptx.wgmma import K_BYTES, Descriptors
+from tmajit.ir import dtypes as dt
+from tmajit.ir.core import Op, Value
+from tmajit.ir.layouts import Index
+
+_LANES = 128
+_LANE_SHIFT = 16
+_MOST_COLUMNS = 256
+_MOST_REPEATS = 8  # per tcgen05.ld or st; more would tie up registers for no gain
+_DESCRIPTOR_VERSION = 1 << 46
+_KINDS = {  # the instruction's kind, and the type's code in its descriptor
+    dt.float16: ("f16", 0),
+    dt.bfloat16: ("f16", 1),
+    dt.float32: ("tf32", 2),
+    dt.float8_e4m3fn: ("f8f6f4", 0),
+    dt.float8_e5m2: ("f8f6f4", 1),
+    dt.uint8: ("i8", 0),
+    dt.int8: ("i8", 1),
+}
+_FIELDS = {"d_type": 4, "a_type": 7, "b_type": 10, "a_mn_major": 15, "b_mn_major": 16, "n_div8": 17, "m_div16": 24}
+
+
+def instruction_descriptor(**fields: int) -> int:
+    return sum(value << _FIELDS[name] for name, value in fields.items())
+
+
+def _group(e: Emitter) -> str:
+    return f".cta_group::{e.kernel.attrs.get('cta_group', 1)}"
+
+
+def _address_word(e: Emitter) -> Reg:
+    return e.code.op("add", e.shared_base, e.kernel.attrs["tmem_address_offset"])
+
+
+@emits("tmem_allocate")
+def allocate(e: Emitter, op: Op) -> None:
+    e.code.asm(f"tcgen05.alloc{_group(e)}.sync.aligned.shared::cta.b32 [$0], {op['columns']};", [_address_word(e)])
+    e.code.asm(f"tcgen05.relinquish_alloc_permit{_group(e)}.sync.aligned;")
+
+
+@emits("tmem_base")
+def base(e: Emitter, op: Op) -> Reg:
+    e.code.asm("tcgen05.fence::after_thread_sync;")
+    return e.code.asm("ld.shared.b32 $0, [$1];", [_address_word(e)], ["i32"])[0]
+
+
+@emits("tmem_free")
+def free(e: Emitter, op: Op) -> None:
+    e.code.asm(f"tcgen05.dealloc{_group(e)}.sync.aligned.b32 $0, {op['columns']};", [e[op.operands[0]]])
+
+
+@emits("tcgen05_fence")
+def fence(e: Emitter, op: Op) -> None:
+    e.code.asm(f"tcgen05.fence::{op['when']}_thread_sync;")
+
+
+@emits("tcgen05_commit")
+def commit(e: Emitter, op: Op) -> None:
+    text = f"tcgen05.commit{_group(e)}.mbarrier::arrive::one.shared::cluster"
+    if len(op.operands) > 1:
+        e.code.asm(text + ".multicast::cluster.b64 [$0], $1;", [e[op.operands[0]], e.index(op.operands[1], "i16")])
+    else:
+        e.code.asm(text + ".b64 [$0];", [e[op.operands[0]]])
+
+
+def _transfers(e: Emitter, op: Op, tile: Value) -> list[tuple[str, Reg, list[Index]]]:
+    """Each instruction's shape, address and elements. It covers 16 lanes, and repeats in steps of 8 elements."""
+    code, layout, (rows, columns) = e.code, tile.layout, tile.shape
+    top, left = op.get("start", (0, 0))
+    packing = 4 // tile.dtype.itemsize
+    own_lanes = e.digit_sum(layout, lambda digit: digit.stride << _LANE_SHIFT if digit in layout.warps else 0)
+    transfers = []
+    for row in (row for row in layout.offsets(0, rows) if row % 16 == 0):
+        slab, lane = divmod(top + row, _LANES)
+        column = 0
+        while column < columns:
+            repeats = min(_MOST_REPEATS, 1 << ((columns - column) // 8).bit_length() - 1)
+            offset = lane << _LANE_SHIFT | (slab * op.get("width", columns) + left + column) // packing
+            elements = [(row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(4 * repeats)]
+            address = code.op("add", code.op("add", e[op.operands[0]], own_lanes), offset)
+            transfers.append((f"16x{256 // packing}b.x{repeats}", address, elements))
+            column += 8 * repeats
+    return transfers
+
+
+@emits("tmem_load")
+def load(e: Emitter, op: Op) -> Registers:
+    tile, order, valid = op.result, registers_of(op.result), e[op.operands[1]]
+
+    def fetch() -> list[Reg]:
+        words: Registers = {}
+        for shape, address, elements in _transfers(e, op, tile):
+            text = f"tcgen05.ld.sync.aligned.{shape}.b32 {{{placeholders(0, len(elements))}}}, [${len(elements)}];"
+            words.update(zip(elements, e.code.asm(text, [address], ["i32"] * len(elements)), strict=True))
+        return e.code.asm("tcgen05.wait::ld.sync.aligned;", tied=[words[at] for at in order])
+
+    landed = fetch() if valid == TRUE else e.code.choose(valid, fetch, lambda: [integer("i32", 0)] * len(order))
+    return {at: e.from_bits(word, tile.dtype) for at, word in zip(order, landed, strict=True)}
+
+
+@emits("tmem_store")
+def store(e: Emitter, op: Op) -> None:
+    tile = op.operands[1]
+    for shape, address, elements in _transfers(e, op, tile):
+        words = e.pack([e[tile][at] for at in elements])
+        e.code.asm(f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {{{placeholders(1, len(words))}}};", [address, *words])
+    e.code.asm("tcgen05.wait::st.sync.aligned;")
+
+
+@emits("tcgen05_mma")
+def mma(e: Emitter, op: Op) -> None:
+    """In a pair, `rows` and A are this block's, and B is this block's half of the columns."""
+    address, a, b, accumulate = op.operands
+    code, blocks = e.code, e.kernel.attrs.get("cta_group", 1)
+    (k_extent, own_columns), in_shared = b.shape, bool(a.shape)
+    columns, depth = own_columns * blocks, K_BYTES // b.dtype.itemsize
+    left = Descriptors(e, a, 1, e[a], _DESCRIPTOR_VERSION) if in_shared else None
+    right = Descriptors(e, b, 0, e[b], _DESCRIPTOR_VERSION)
+    kind, b_type = _KINDS[b.dtype]
+    slab_rows = min(op["rows"], _LANES)
+    for k in range(0, k_extent, depth):
+        for slab in range(op["rows"] // slab_rows):
+            for column in range(0, columns, _MOST_COLUMNS):
+                descriptor = instruction_descriptor(
+                    d_type=2 if b.dtype.is_integer else 1,
+                    a_type=_KINDS[a.dtype][1] if left else b_type,
+                    b_type=b_type,
+                    a_mn_major=bool(left and not left.k_major),
+                    b_mn_major=not right.k_major,
+                    n_div8=min(_MOST_COLUMNS, columns - column) // 8,
+                    m_div16=slab_rows * blocks // 16,
+                )
+                packed_k = (slab * k_extent + k) * b.dtype.itemsize // 4
+                first = left.at((slab * slab_rows, k)) if left else code.op("add", e[a], packed_k)
+                target = code.op("add", e[address], slab * columns + column)
+                code.asm(
+                    f"tcgen05.mma{_group(e)}.kind::{kind} [$0], {'$1' if left else '[$1]'}, $2, $3, $4;",
+                    [target, first, right.at((k, column)), integer("i32", descriptor), TRUE if k else e[accumulate]],
+                )

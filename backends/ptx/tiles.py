@@ -1,0 +1,171 @@
+"""Ops that rename a tile's registers, and the reductions and scans that stay within a warp."""
+
+import math
+from collections import defaultdict
+
+from tmajit.backends.ptx.arithmetic import apply
+from tmajit.backends.ptx.code import Reg
+from tmajit.backends.ptx.emitter import Emitter, Registers, emits, literal, storage
+from tmajit.ir.core import Op, Value
+from tmajit.ir.dtypes import DType
+from tmajit.ir.layouts import Index
+
+
+def registers_of(value: Value) -> list[Index]:
+    return value.layout.registers(value.shape) if value.is_tile else [()]
+
+
+def _with(index: Index, axis: int, offset: int) -> Index:
+    return (*index[:axis], offset, *index[axis + 1 :])
+
+
+@emits("const")
+def const(e: Emitter, op: Op) -> Registers:
+    return dict.fromkeys(registers_of(op.result), literal(op["value"], op.result.dtype))
+
+
+@emits("arange")
+def arange(e: Emitter, op: Op) -> Registers:
+    first, type_ = e.thread_offset(op.result.layout, 0), storage(op.result.dtype)
+    return {at: e.code.resize(e.code.op("add", first, at[0]), type_) for at in registers_of(op.result)}
+
+
+@emits("broadcast")
+def broadcast(e: Emitter, op: Op) -> Registers:
+    source, shape = e.registers(op.operands[0]), op.operands[0].shape
+    return {
+        at: source[tuple(offset if extent > 1 else 0 for offset, extent in zip(at, shape, strict=False))]
+        for at in registers_of(op.result)
+    }
+
+
+@emits("reshape")
+def reshape(e: Emitter, op: Op) -> Registers:
+    def flat(index: Index, shape: Index) -> int:
+        return sum(offset * math.prod(shape[axis + 1 :]) for axis, offset in enumerate(index))
+
+    source = {flat(at, op.operands[0].shape): x for at, x in e.registers(op.operands[0]).items()}
+    return {at: source[flat(at, op.result.shape)] for at in registers_of(op.result)}
+
+
+@emits("transpose")
+def transpose(e: Emitter, op: Op) -> Registers:
+    moved = {tuple(at[axis] for axis in op["axes"]): x for at, x in e[op.operands[0]].items()}
+    return {at: moved[at] for at in registers_of(op.result)}
+
+
+@emits("slice")
+def slice_(e: Emitter, op: Op) -> Registers:
+    source = e[op.operands[0]]
+    return {
+        at: source[tuple(start + offset * step for start, offset, step in zip(op["start"], at, op["step"], strict=True))]
+        for at in registers_of(op.result)
+    }
+
+
+@emits("concat")
+def concat(e: Emitter, op: Op) -> Registers:
+    joined, axis, first = {}, op["axis"], 0
+    for part in op.operands:
+        joined |= {_with(at, axis, at[axis] + first): x for at, x in e[part].items()}
+        first += part.shape[axis]
+    return {at: joined[at] for at in registers_of(op.result)}
+
+
+@emits("pad")
+def pad(e: Emitter, op: Op) -> Registers:
+    (tile,) = op.operands
+    source, zero = e[tile], literal(0, tile.dtype)
+    grown = [axis for axis, extent in enumerate(tile.shape) if extent != op.result.shape[axis]]
+    return {
+        at: e.code.select(e.holds(tile.layout, tile.shape, at, grown), source[at], zero) if at in source else zero
+        for at in registers_of(op.result)
+    }
+
+
+@emits("assemble")
+def assemble(e: Emitter, op: Op) -> Registers:
+    return dict(zip(registers_of(op.result), (e[operand] for operand in op.operands), strict=True))
+
+
+@emits("disassemble")
+def disassemble(e: Emitter, op: Op) -> list[Reg]:
+    return [e[op.operands[0]][at] for at in registers_of(op.operands[0])]
+
+
+def _identity(name: str, dtype: DType) -> Reg:
+    lo, hi = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return literal({"add": -0.0, "min": hi, "max": lo}[name], dtype)
+
+
+def _lines(e: Emitter, tile: Value, axis: int, name: str) -> dict[Index, dict[int, Reg]]:
+    """Each line of registers along an axis, with the identity where a register holds nothing."""
+    identity = _identity(name, tile.dtype)
+    lines: dict[Index, dict[int, Reg]] = defaultdict(dict)
+    for at, x in e[tile].items():
+        lines[_with(at, axis, 0)][at[axis]] = e.code.select(e.holds(tile.layout, tile.shape, at, [axis]), x, identity)
+    return lines
+
+
+def _from_partner(e: Emitter, x: Reg, bit: int) -> Reg:
+    """The value in the lane whose number differs in this bit."""
+    code, bits = e.code, e.as_bits(x)
+    halves = [bits] if bits.type == "i32" else [code.resize(code.op("lshr", bits, shift), "i32") for shift in (0, 32)]
+    swapped = [
+        code.effect("i32", f"call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, {half}, i32 {1 << bit}, i32 31)")
+        for half in halves
+    ]
+    if len(swapped) == 2:
+        low, high = (code.resize(half, "i64", False) for half in swapped)
+        swapped = [code.op("or", low, code.op("shl", high, 32))]
+    return code.convert("bitcast", swapped[0], x.type)
+
+
+def _combined(e: Emitter, name: str, dtype: DType, x: Reg, y: Reg) -> Reg:
+    # Fusing a multiply into one lane's add and not its partner's would leave copies of a sum that disagree.
+    return e.code.op("fadd", x, y) if name == "add" and dtype.is_float else apply(e.code, name, dtype, x, y)
+
+
+@emits("partial_reduce")
+def partial_reduce(e: Emitter, op: Op) -> Registers:
+    (tile,), name, axis = op.operands, op["op"], op["axis"]
+    result = {}
+    for at, line in _lines(e, tile, axis, name).items():
+        terms = list(line.values())
+        while len(terms) > 1:  # a tree is more accurate than a chain, and has more to run at once
+            pairs = [apply(e.code, name, tile.dtype, x, y) for x, y in zip(terms[::2], terms[1::2], strict=False)]
+            terms = pairs + terms[2 * len(pairs) :]
+        result[at] = terms[0]
+    for bit, digit in enumerate(tile.layout.lanes):
+        if digit.axis == axis:
+            result = {at: _combined(e, name, tile.dtype, x, _from_partner(e, x, bit)) for at, x in result.items()}
+    return result
+
+
+@emits("scan")
+def scan(e: Emitter, op: Op) -> Registers:
+    """Joins blocks along the axis from the smallest up: through registers in turn, and through lanes by shuffles."""
+    (tile,), axis, code = op.operands, op["axis"], e.code
+    lanes = sorted((digit.stride, bit) for bit, digit in enumerate(tile.layout.lanes) if digit.axis == axis)
+
+    def add(x: Reg, y: Reg) -> Reg:
+        return _combined(e, "add", tile.dtype, x, y)
+
+    result = {}
+    for at, sums in _lines(e, tile, axis, "add").items():
+        blocks = [([offset], x) for offset, x in sums.items()]  # each block's registers, and its total
+        for stride, bit in [*lanes, (2 * tile.shape[axis] * tile.layout.span(axis), None)]:
+            joined: dict[int, tuple[list[int], Reg]] = {}
+            for offsets, total in blocks:
+                if before := joined.get(offsets[0] // stride):
+                    sums |= {offset: add(before[1], sums[offset]) for offset in offsets}
+                    offsets, total = before[0] + offsets, add(before[1], total)
+                joined[offsets[0] // stride] = offsets, total
+            blocks = list(joined.values())
+            for position, (offsets, total) in enumerate(blocks if bit is not None else ()):
+                assert bit is not None
+                other, is_later = _from_partner(e, total, bit), code.op("icmp ne", code.op("and", e.lane, 1 << bit), 0)
+                sums |= {offset: code.select(is_later, add(other, sums[offset]), sums[offset]) for offset in offsets}
+                blocks[position] = offsets, add(total, other)
+        result |= {_with(at, axis, offset): x for offset, x in sums.items()}
+    return {at: result[at] for at in registers_of(op.result)}

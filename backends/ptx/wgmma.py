@@ -1,0 +1,87 @@
+"""Hopper's tensor cores, and the shared-memory descriptors that Blackwell's use too."""
+
+from tmajit.backends.ptx.code import Reg
+from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders
+from tmajit.ir import dtypes as dt
+from tmajit.ir.core import Op, Value
+from tmajit.ir.layouts import WARPGROUP, Index
+
+K_BYTES = 32
+_ROWS = 64
+_MOST_COLUMNS = 256
+_SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
+_TYPE_NAMES = {dt.float32: "tf32", dt.int8: "s8"}
+
+
+class Descriptors:
+    """The matrix descriptors of one operand (PTX ISA, "Matrix Descriptor Format"). `k_axis` is 1 for A, 0 for B."""
+
+    def __init__(self, e: Emitter, operand: Value, k_axis: int, address: Reg, extra_bits: int = 0) -> None:
+        self.code, self.buffer = e.code, operand.shared
+        layout = self.buffer.layout
+        self.k_major = layout.minor == k_axis
+        if layout.swizzle:
+            leading, stride = 16 if self.k_major else layout.pitch, 8 * layout.swizzle
+        else:
+            leading, stride = (layout.pitch, 128) if self.k_major else (128, layout.pitch)
+        self.high = stride >> 4 << 32 | _SWIZZLE_CODES[layout.swizzle] << 62 | extra_bits
+        # In a cluster, a shared address has the block's rank in its high bits.
+        self.low = e.code.op("or", e.code.op("lshr", e.code.op("and", address, 0x3FFFF), 4), leading >> 4 << 16)
+
+    def at(self, index: Index) -> Reg:
+        offset = self.buffer.layout.linear(index, self.buffer.shape, self.buffer.dtype.itemsize)
+        return self.code.op("or", self.code.resize(self.code.op("add", self.low, offset >> 4), "i64", False), self.high)
+
+
+def _through(e: Emitter, text: str, registers: Registers) -> Registers:
+    """Makes the registers flow through an instruction, so that LLVM moves no arithmetic on them across it."""
+    return dict(zip(registers, e.code.asm(text, tied=list(registers.values())), strict=True))
+
+
+def _a_words(e: Emitter, a: Value, row: int, k: int) -> list[Reg]:
+    run = 4 // a.dtype.itemsize
+    corners = [(row + down, k + across) for across in (0, 4 * run) for down in (0, 8)]
+    return e.pack([e[a][down, across + step] for down, across in corners for step in range(run)])
+
+
+@emits("wgmma")
+def wgmma(e: Emitter, op: Op) -> Registers:
+    a, b, acc = op.operands
+    code, (m, n) = e.code, acc.shape
+    depth = K_BYTES // a.dtype.itemsize
+    slabs, steps = range(0, m, _ROWS * e.role.threads // WARPGROUP), range(0, a.shape[1], depth)
+    right = Descriptors(e, b, 0, e[b])
+    left, words = None, {}
+    if a.is_tile:
+        packed = {(row, k, i): word for row in slabs for k in steps for i, word in enumerate(_a_words(e, a, row, k))}
+        words = _through(e, "", packed)
+    else:
+        rows_apart = a.shared.layout.linear((_ROWS, 0), a.shape, a.dtype.itemsize)
+        left = Descriptors(e, a, 1, code.op("add", e[a], code.op("mul", code.op("lshr", e.role.warp, 2), rows_apart)))
+    options = ", 1" if a.dtype.is_integer else ", 1, 1, 1"  # keep the accumulator; negate neither operand
+    if a.dtype.bits == 16:
+        options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
+    types = ".".join(["s32" if acc.dtype.is_integer else "f32", *(_TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))])
+
+    sums = _through(e, "wgmma.fence.sync.aligned;", e[acc])
+    for k in steps:
+        for row in slabs:
+            for column in range(0, n, _MOST_COLUMNS):
+                width = min(_MOST_COLUMNS, n - column)
+                order = [(row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(width // 2)]
+                args = [left.at((row, k))] if left else [words[row, k, i] for i in range(4)]
+                first = f"${len(order)}" if left else f"{{{placeholders(len(order), 4)}}}"
+                text = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types} {{{placeholders(0, len(order))}}}, "
+                text += f"{first}, ${len(order) + len(args)}{options};"
+                updated = code.asm(text, [*args, right.at((k, column))], tied=[sums[at] for at in order])
+                sums.update(zip(order, updated, strict=True))
+    code.asm("wgmma.commit_group.sync.aligned;")
+    return sums
+
+
+@emits("wgmma_wait")
+def wgmma_wait(e: Emitter, op: Op) -> list[Registers]:
+    tiles = [e[tile] for tile in op.operands]
+    flying = [register for tile in tiles for register in tile.values()]
+    landed = iter(e.code.asm(f"wgmma.wait_group.sync.aligned {op['pending']};", tied=flying))
+    return [{at: next(landed) for at in tile} for tile in tiles]

@@ -1,0 +1,43 @@
+"""From traced IR to a program that can be launched."""
+
+from dataclasses import dataclass
+
+from tmajit.backends.ptx.kernel import emit_llvm, entry_name
+from tmajit.backends.ptx.llvm import to_ptx
+from tmajit.ir.core import Kernel
+from tmajit.ir.layouts import WARP
+from tmajit.ir.program import Program
+from tmajit.ir.schedule import Schedule
+from tmajit.ir.targets import Target
+from tmajit.passes.explain import explain
+from tmajit.passes.pipeline import run_passes
+from tmajit.passes.structure import pointer_of, writes_global
+
+
+@dataclass(frozen=True)
+class Compilation:
+    program: Program
+    stages: dict[str, Kernel]  # as traced, then after each pass
+    llvm: str
+
+
+def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule) -> Compilation:
+    stages = run_passes(kernel, target, schedule)
+    final = stages["narrow"]
+    source = emit_llvm(final)
+    written = {pointer_of(op.operands[0])["index"] for op in kernel.walk() if writes_global(op)}
+    program = Program(
+        entry=entry_name(final),
+        target=target.name,
+        ptx=to_ptx(source, target),
+        steps=final.attrs["steps"],
+        params=final.attrs["params"],
+        grid=final.attrs["grid"],
+        threads=final.attrs["warps"] * WARP,
+        cluster=final.attrs["cluster"],
+        shared_bytes=final.attrs["shared_bytes"],
+        dependent_launch=True,
+        written=tuple(sorted(written)),
+        explanation=explain(final, target),
+    )
+    return Compilation(program, stages, source)
