@@ -6,7 +6,7 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.targets import REGISTERS_PER_SM
-from tmajit.passes.structure import Structure, carried, controls
+from tmajit.passes.structure import Structure, controls
 
 _WARPS_PER_GROUP = WARPGROUP // WARP
 _WGMMA_ROWS = 64
@@ -145,7 +145,7 @@ def _check_tiles_in_flight(kernel: Kernel, structure: Structure) -> None:
 
 
 def _check_uniformity(kernel: Kernel, structure: Structure) -> None:
-    """A tile is spread over the role's threads, so they must agree on all that goes into it."""
+    """A tile is spread over the role's threads, and one of them stores a scalar for all, so they must agree."""
     outflows = _outflows(structure)
 
     def following(value: Value) -> list[Value]:
@@ -158,11 +158,14 @@ def _check_uniformity(kernel: Kernel, structure: Structure) -> None:
 
     varying = _spread([op.result for op in kernel.find("thread_index", "warp_index")], following)
     for op in kernel.walk() if varying else ():
-        if any(value.is_tile for value in (*op.operands, *op.results)):
-            inputs = [*op.operands, *(value for outer in structure.ancestors(op) for value in controls(outer))]
-            if any(value in varying and not value.is_tile for value in inputs):
-                raise CompileError(
-                    "a tile is spread over all the role's threads, and this one depends on a thread's or warp's index",
-                    fix="number elements with tj.arange, or give each group of warps a role of its own",
-                    loc=op.loc,
-                )
+        has_tiles = any(value.is_tile for value in (*op.operands, *op.results))
+        writes_once = op.name in ("store", "atomic") and _electors(structure, op) == "all"
+        if not (has_tiles or writes_once):
+            continue
+        inputs = [*op.operands, *(value for outer in structure.ancestors(op) for value in controls(outer))]
+        if any(value in varying and not value.is_tile for value in inputs):
+            raise CompileError(
+                "the role's threads run this together, so it cannot depend on a thread's or a warp's index",
+                fix="number elements with tj.arange, store scalars inside hw.elected(per_warp=True), or use more roles",
+                loc=op.loc,
+            )

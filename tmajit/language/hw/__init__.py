@@ -1,0 +1,1 @@
+"""The explicit level. `tmajit.hw` is its public face."""
