@@ -1,0 +1,111 @@
+"""Runs a kernel on host arrays, in the simulator or on the GPU, and checks what ptxas makes of it."""
+
+import re
+from collections import Counter
+from functools import cache
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+import tmajit as tj
+from tmajit.backends.cuda import toolkit
+
+GPU = "gpu"
+_ALIGNMENT = 256
+
+
+@cache
+def ptxas_log(ptx, target):
+    return toolkit.assemble(ptx, target).log
+
+
+def assert_clean(built):
+    """No spills, and no note that ptxas serialised the wgmmas or dropped setmaxnreg."""
+    log = ptxas_log(built.ptx, built.target)
+    assert "0 bytes spill stores, 0 bytes spill loads" in log, log
+    assert not re.search(r"C75\d\d|Performance Loss|injected", log), log
+
+
+def normal(shape, dtype=tj.bfloat16, seed=0):
+    return np.random.default_rng([seed, *np.atleast_1d(shape)]).standard_normal(shape).astype(dtype)
+
+
+def poisoned(shape, dtype=tj.float32):
+    return np.full(shape, np.nan, dtype)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Every element is within the output type's rounding, relative to the largest."""
+    tolerance = tolerance or {1: 0.07, 2: 0.008}.get(actual.dtype.itemsize, 2e-5)
+    expected = np.asarray(expected, np.float64)
+    scale = np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * scale)
+
+
+def _owner(array):
+    while isinstance(base := getattr(array, "base", None), np.ndarray) or hasattr(base, "__array_interface__"):
+        array = base
+    return array
+
+
+def run_on_gpu(kernel, *args, **options):
+    """Mirrors each array's whole buffer, so that views keep their strides, alignment, overlap and neighbours."""
+    mirrors = {}
+
+    def mirrored(array):
+        if not isinstance(array, np.ndarray):
+            return array
+        owner = _owner(array)
+        if id(owner) not in mirrors:
+            memory = owner.reshape(-1, order="A").view(np.uint8)
+            lead = np.zeros(_ALIGNMENT + byte_bounds(owner)[0] % _ALIGNMENT, np.uint8)
+            mirrors[id(owner)] = memory, tj.to_device(np.concatenate([lead, memory])), len(lead)
+        _, copy, lead = mirrors[id(owner)]
+        address = copy.address + lead + (array.ctypes.data - byte_bounds(owner)[0] if array.size else 0)
+        strides = [stride // array.itemsize for stride in array.strides]
+        return tj.from_pointer(address, array.shape, array.dtype, strides=strides, read_only=not array.flags.writeable)
+
+    kernel(*map(mirrored, args), **options)
+    for memory, copy, lead in mirrors.values():
+        if memory.flags.writeable:
+            memory[:] = copy.to_host()[lead:]
+
+
+class Runner:
+    """`place` is a target to simulate, or GPU. After a call, `built` and `counts` describe it.
+
+    A GPU counts nothing, so there `counts` holds the instructions that the PTX contains.
+    """
+
+    def __init__(self, place):
+        self.on_gpu = place == GPU
+        self.target = "sm_90a" if self.on_gpu else place
+        if self.on_gpu:
+            self.target = _nothing.compile(tj.to_device(np.zeros(1, np.int32))).target
+        self.counts = Counter()
+        self.built = None
+
+    def __call__(self, kernel, *args, sms=4, **options):
+        self.built = kernel.compile(*args, target=self.target, **options)
+        if self.on_gpu:
+            run_on_gpu(kernel, *args, **options)
+            self.counts = Counter(re.findall(r"^\s*(?:@!?\S+\s+)?([a-z][\w.:]+)[\s;]", self.built.ptx, re.MULTILINE))
+        else:
+            ptxas_log(self.built.ptx, self.target)
+            with tj.simulate(target=self.target, sms=sms) as simulation:
+                kernel(*args, **options)
+            self.counts = simulation.counts
+        return self
+
+    def ran(self, *parts):
+        """How many instructions had all these parts in their opcode."""
+        return sum(count for opcode, count in self.counts.items() if all(part in opcode for part in parts))
+
+    @property
+    def mma(self):
+        return "wgmma.mma_async" if self.target == "sm_90a" else "tcgen05.mma"
+
+
+@tj.kernel
+def _nothing(x):
+    x[0] = 0
