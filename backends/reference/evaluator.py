@@ -136,7 +136,7 @@ def _tensor(name: str, source: Any, numbers: list[int], attrs: dict[str, Any]) -
     if name == "tensor":
         return Strided(source, numbers[0], numbers[1 : 1 + rank], numbers[1 + rank :])
     if name == "im2col":
-        return Patches(source, numbers, attrs)
+        return Patches(source, numbers[:-1], attrs)
     if name == "view":
         return View(source, numbers[:rank], numbers[rank:])
     raise _unsupported(name)

@@ -9,7 +9,7 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_
 from tmajit.ir.errors import CompileError
 from tmajit.language import printing
-from tmajit.language.context import is_tracing, tracer
+from tmajit.language.context import tracer
 from tmajit.language.elementwise import maximum, minimum
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
 from tmajit.language.operands import convert, index_value
@@ -170,15 +170,11 @@ def _extreme(native: Callable[..., Any], elementwise: Callable[[Any, Any], Any])
     return function
 
 
-def print_(*items: Any, **options: Any) -> None:
-    (printing.record_print if is_tracing() else builtins.print)(*items, **options)
-
-
 BUILTINS: dict[str, Callable[..., Any]] = {
     "range": range_,
     "min": _extreme(min, minimum),
     "max": _extreme(max, maximum),
-    "print": print_,
+    "print": printing.record_print,
 }
 
 

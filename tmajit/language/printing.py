@@ -17,7 +17,7 @@ import numpy as np
 from tmajit.ir.dtypes import DType, float64, int64
 from tmajit.ir.errors import CompileError, KernelFault, Location
 from tmajit.ir.types import Global, scalar
-from tmajit.language.context import tracer, user_location
+from tmajit.language.context import is_tracing, tracer, user_location
 from tmajit.language.memory import put
 from tmajit.language.operands import Index, index_value
 from tmajit.language.shapes import arange, reshape
@@ -158,6 +158,8 @@ def formatted(item: Any, conversion: str, spec: str) -> str | Text:
         return format({"r": repr, "s": str, "a": ascii}[conversion](item) if conversion else item, spec)
     if isinstance(item, Text):
         return item
+    if isinstance(item, Tile) and not is_tracing():
+        return format(item, spec)
     if isinstance(item, Tile):
         format_array(np.zeros((), item.dtype.dtype), spec)  # a bad specification fails here, at its line
         return Text((Formatted(item, spec),))
@@ -185,14 +187,17 @@ def _once_per_launch() -> AbstractContextManager[None]:
     b = tracer()
     if b.in_tiles or any(op.name == "grid" for op in b.kernel.body.ops):
         return nullcontext()
-    return b.when(b.all([b.apply("eq", b.value("block_index", [], scalar(int64), axis=axis), 0) for axis in range(3)]))
+    return b.when(b.apply("eq", b.value("block_index", [], scalar(int64), axis=0), 0))
 
 
 def record_print(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False, file: Any = None) -> None:
     if file is not None:
         raise CompileError("a kernel prints to standard output only", fix="leave out `file`")
-    log = _writer()
     text = _as_text(*_separated([formatted(item, "s", "") for item in items], sep), end)
+    if not is_tracing():
+        print(*text.pieces, end="", flush=flush)
+        return
+    log = _writer()
     number = log.register(text, WORDS - PRINTS_START)
     with _once_per_launch():
         log.write(PRINTS_START + log.claim(PRINTED, log.statements[number].words), number, text)

@@ -114,7 +114,8 @@ def _merged_stride(t: Tensor, sizes: list[Index], strides: list[Index]) -> Index
     if not (t.storage.nonempty and t.is_unsliced):
         for size in filter(known_at_launch, (*t.shape, *t.storage.sizes)):
             even = even | (size == 0)
-    require(even, f"`{t.storage.name}` cannot be reshaped without a copy: pass a contiguous array")
+    fix = "pass a contiguous array, and name each axis that the reshape keeps by its size in `.shape`"
+    require(even, f"`{t.storage.name}` cannot be reshaped without a copy: {fix}")
     return stride
 
 

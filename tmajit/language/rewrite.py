@@ -7,6 +7,7 @@ the tracer can read and replace around a run-time branch or loop.
 import ast
 import copy
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType
 
@@ -60,16 +61,12 @@ def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(hook(name), list(arguments), [])
 
 
-def _thunk(body: ast.expr) -> ast.Lambda:
-    return ast.Lambda(_parameters(), body)
-
-
 def _names(names: Iterable[str]) -> ast.Tuple:
     return ast.Tuple([ast.Constant(name) for name in names], ast.Load())
 
 
 def _binds(*nodes: ast.expr) -> bool:
-    """`:=` would bind in the wrong scope if it moved into a lambda, so such an expression stays plain Python."""
+    """`:=` would bind in the wrong scope if it moved into a lambda."""
     return any(isinstance(each, ast.NamedExpr) for node in nodes for each in ast.walk(node))
 
 
@@ -81,6 +78,9 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, filename: str) -> None:
         self._jumps = JumpLowering(filename)
         self._globals: set[str] = set()  # what the current function declares global
+        self._hoisted: list[ast.stmt] = []  # definitions that must precede the current statement
+        self._can_hoist = True
+        self._count = itertools.count()
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
         if _is_generator(node):
@@ -108,9 +108,34 @@ class _Rewriter(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def _statements(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        holder = ast.Module(statements, [])
-        self.generic_visit(holder)
-        return holder.body
+        outer = self._hoisted
+        rewritten: list[ast.stmt] = []
+        for statement in statements:
+            self._hoisted = []
+            replacement = self.visit(statement)
+            rewritten += [*self._hoisted, *(replacement if isinstance(replacement, list) else [replacement])]
+        self._hoisted = outer
+        return rewritten
+
+    def _thunk(self, body: ast.expr) -> ast.expr:
+        """A function that evaluates the expression."""
+        if not (self._can_hoist and _binds(body)):
+            return ast.Lambda(_parameters(), body)
+        function = self._block(f"operand_{next(self._count)}", _assigned([body]), [ast.Return(body)])
+        self._hoisted.append(at(body, function))
+        return load(function.name)
+
+    def _stays_plain(self, *lazy_operands: ast.expr) -> bool:
+        return not self._can_hoist and _binds(*lazy_operands)
+
+    def visit_Lambda(self, node: ast.AST) -> ast.AST:
+        """A hoisted function could not see this scope's variables."""
+        outer, self._can_hoist = self._can_hoist, False
+        self.generic_visit(node)
+        self._can_hoist = outer
+        return node
+
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_Lambda
 
     def _block(self, role: str, assigned: list[str], body: list[ast.stmt], *parameters: str) -> ast.FunctionDef:
         shared = [name for name in assigned if name not in self._globals]
@@ -120,15 +145,15 @@ class _Rewriter(ast.NodeTransformer):
 
     def _condition(self, node: ast.expr) -> ast.expr:
         """Only the truth of each operand matters here, so their types need not agree."""
-        if isinstance(node, ast.BoolOp) and not _binds(*node.values[1:]):
+        if isinstance(node, ast.BoolOp) and not self._stays_plain(*node.values[1:]):
             return self._short_circuit(node, node.op, [self._condition(value) for value in node.values])
         return at(node, _call("truth", self.visit(node)))
 
     def _short_circuit(self, node: ast.expr, op: ast.boolop, values: list[ast.expr]) -> ast.expr:
         result = values[-1]
         for value in reversed(values[:-1]):
-            result = _call("and_" if isinstance(op, ast.And) else "or_", value, _thunk(result))
-        return at(node, result)
+            result = at(node, _call("and_" if isinstance(op, ast.And) else "or_", value, self._thunk(result)))
+        return result
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         assigned = _assigned([*node.body, *node.orelse])
@@ -158,7 +183,7 @@ class _Rewriter(ast.NodeTransformer):
         return [at(node, each) for each in (body, ast.Expr(call))]
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        message = _thunk(self._text(node.msg)) if node.msg else ast.Constant(None)
+        message = self._thunk(self._text(node.msg)) if node.msg else ast.Constant(None)
         checked = ast.Expr(_call("assert_", self._condition(node.test), message))
         return at(node, ast.If(load("__debug__"), [checked], []))
 
@@ -174,7 +199,7 @@ class _Rewriter(ast.NodeTransformer):
     visit_Expr = visit_Assign = visit_AugAssign = visit_Delete = _may_mutate
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        if _binds(*node.values[1:]):
+        if self._stays_plain(*node.values[1:]):
             return self.generic_visit(node)
         return self._short_circuit(node, node.op, [self.visit(value) for value in node.values])
 
@@ -184,9 +209,9 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        if _binds(node.body, node.orelse):
+        if self._stays_plain(node.body, node.orelse):
             return self.generic_visit(node)
-        arms = [_thunk(self.visit(arm)) for arm in (node.body, node.orelse)]
+        arms = [self._thunk(self.visit(arm)) for arm in (node.body, node.orelse)]
         return at(node, _call("if_", self._condition(node.test), *arms))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

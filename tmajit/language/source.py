@@ -89,11 +89,15 @@ def _matching_definition(code: CodeType, text: str) -> Definition | None:
     nodes = [node for node in by_line.get(line, []) if getattr(node, "name", "<lambda>") == code.co_name]
     candidates = [each for each in fresh if (each.co_name, each.co_firstlineno) == (code.co_name, line)]
     if len(nodes) > 1:  # lambdas on one line
-        positions = set(code.co_positions())
-        nodes = [node for node in nodes if isinstance(node, ast.Lambda) and position_of(node.body) in positions]
+        nodes = [node for node in nodes if isinstance(node, ast.Lambda) and _is_compiled_from(code, node)]
     if len(nodes) == 1 and any(_same_code(code, candidate, nodes[0]) for candidate in candidates):
         return nodes[0]
     return None
+
+
+def _is_compiled_from(code: CodeType, node: ast.Lambda) -> bool:
+    parts = {position_of(part) for part in ast.walk(node.body) if isinstance(part, ast.expr)}
+    return not parts.isdisjoint(code.co_positions())
 
 
 def position_of(node: ast.expr) -> tuple[int | None, ...]:

@@ -212,7 +212,8 @@ def format_array(array: np.ndarray, spec: str) -> str:
         return str(array)
     if not array.ndim:
         return format(array.item(), spec)
-    return np.array2string(array, formatter={"all": lambda element: format(element.item(), spec)})
+    formatter: Any = {"all": lambda element: format(element.item(), spec)}
+    return np.array2string(array, formatter=formatter)
 
 
 def describe(x: object) -> str:

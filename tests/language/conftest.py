@@ -1,0 +1,24 @@
+import pytest
+from harness import GPU, Runner
+from language.support import run_reference, run_traced
+
+import tmajit as tj
+from tmajit.backends import cuda
+
+UNCOMPILED = {"reference": run_reference, "traced": run_traced}
+ON_GPU = [pytest.param(GPU, marks=pytest.mark.gpu)] if cuda.available() else []
+
+
+@pytest.fixture(params=UNCOMPILED)
+def evaluate(request):
+    """Runs a function as a kernel, without compiling it."""
+    return UNCOMPILED[request.param]
+
+
+@pytest.fixture(params=[*UNCOMPILED, "sm_90a", *ON_GPU])
+def execute(request):
+    """Like `evaluate`, and also compiled: in the simulator, and on the GPU if there is one."""
+    if request.param in UNCOMPILED:
+        return UNCOMPILED[request.param]
+    runner = Runner(request.param)
+    return lambda fn, *args, **constants: runner(tj.kernel(fn), *args, **constants)

@@ -1,0 +1,77 @@
+"""`print` and `assert` inside kernels."""
+
+import numpy as np
+import pytest
+from language.support import ints, run_traced, traced
+
+import tmajit as tj
+
+
+def test_print_shows_values_in_order(execute, capsys):
+    def kernel(x, scale):
+        tile = tj.load(x, (0, 0), (2, 3))
+        print("tile", tile, sep=":\n")
+        for i in range(2):
+            print(f"row {i}: {x[i, 0] * scale:.2f} {tile[0].astype(tj.bfloat16)}", (i > 0, "text"), end=";\n")
+        print(tile[0, 0].astype(tj.uint64) - 2)
+
+    execute(kernel, ints(2, 3), 0.5)
+    assert capsys.readouterr().out.splitlines() == [
+        "tile:",
+        "[[1 2 3]",
+        " [4 5 6]]",
+        "row 0: 0.50 [1. 2. 3.] (False, 'text');",
+        "row 1: 2.00 [1. 2. 3.] (True, 'text');",
+        str(2**64 - 1),
+    ]
+
+
+def test_code_outside_tiles_prints_once(execute, capsys):
+    def kernel(x):
+        print("size", x.shape[0])
+        for i in tj.tiles(x.shape[0], 1):
+            print(x[i])
+
+    execute(kernel, ints(3))
+    assert sorted(capsys.readouterr().out.splitlines()) == ["1", "2", "3", "size 3"]
+
+
+def test_a_failed_assert_names_its_line_and_values(execute):
+    def kernel(x):
+        for i in tj.tiles(x.shape[0], 1):
+            assert x[i] != 3, f"bad value at {i}"
+
+    execute(kernel, ints(2))
+    with pytest.raises(tj.KernelFault, match="assertion failed: bad value at 2") as caught:
+        execute(kernel, ints(4))
+    assert caught.value.loc.source().startswith("assert x[i] != 3")
+
+
+def test_assert_false_under_a_run_time_branch_is_a_run_time_fault():
+    def kernel(x):
+        if x[0] > 1:
+            assert False  # noqa: B011
+
+    run_traced(kernel, ints(2))
+    with pytest.raises(tj.KernelFault):
+        run_traced(kernel, ints(2) + 1)
+
+
+def test_a_full_buffer_is_noted_and_does_not_hide_a_failure(capsys):
+    def kernel(x):
+        for i in range(5):
+            print(i, tj.zeros(2**16, tj.int8))
+        assert x[0] == 0
+
+    with pytest.raises(tj.KernelFault):
+        run_traced(kernel, ints(1))
+    output = capsys.readouterr()
+    assert [line[0] for line in output.out.splitlines()] == ["0", "1", "2"]
+    assert "buffer is full" in output.err
+
+
+def test_the_log_is_not_among_the_written_arguments():
+    trace = traced(lambda x: print(x[0]), np.ones(1))
+    assert trace.written == ()
+    assert [op["group"] for op in trace.kernel.find("pointer")] == [0, 1]
+    assert traced(lambda x: None, np.ones(1)).log is None
