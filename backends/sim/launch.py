@@ -32,6 +32,7 @@ MAX_RESIDENT_CTAS = 132
 @dataclass(frozen=True)
 class Result:
     counts: Counter[str]  # how often a warp ran each opcode, spelled in full
+    lines: frozenset[int]  # the PTX lines that ran
     steps: int  # instructions that warps stepped over, those with a false predicate included
 
 
@@ -91,10 +92,12 @@ def run_ptx(
         finally:
             launch.progress.close()
     counts: Counter[str] = Counter()
+    lines = set()
     for instruction, count in zip(program.code, launch.executed, strict=True):
         if count and not instruction.opcode.startswith(MARKER):
             counts[instruction.opcode] += count
-    return Result(counts, launch.steps)
+            lines.add(instruction.line)
+    return Result(counts, frozenset(lines), launch.steps)
 
 
 def _run_grid(launch: Launch) -> None:

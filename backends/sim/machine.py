@@ -122,12 +122,12 @@ class Cta(Stateful):
         super().__init__()
         launch = cluster.launch
         self.cluster = cluster
-        self.rank = rank
+        self.rank: int = rank
         shape = launch.cluster_shape
         clusters = (launch.grid[0] // shape[0], launch.grid[1] // shape[1], launch.grid[2] // shape[2])
         corner, inside = position(cluster.number, clusters), position(rank, shape)
         x, y, z = (corner[axis] * shape[axis] + inside[axis] for axis in range(3))
-        self.id = (x, y, z)
+        self.id: Shape = (x, y, z)
         end = launch.program.sizes["shared"] + launch.shared_bytes
         self.shared = SharedMemory(launch.timeline, end, launch.buffers, self.id)
         # Whoever is ordered after any thread of this CTA has heard of this agent, and so knows that it has started.

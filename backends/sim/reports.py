@@ -45,6 +45,7 @@ _OPERATIONS: list[tuple[str, str, str | None]] = [
     ("mbarrier.init", "an mbarrier's initialisation", None),
     ("mbarrier.inval", "an mbarrier's invalidation", None),
     ("mbarrier.arrive", "an mbarrier arrival", None),
+    ("mbarrier.t", "an mbarrier wait", None),
     ("mbarrier", "an mbarrier operation", None),
     ("atom", "an atomic", None),
     ("red.", "a reduction", None),
@@ -55,7 +56,7 @@ _OPERATIONS: list[tuple[str, str, str | None]] = [
 
 def _operation(instruction: Instruction) -> tuple[str, str | None]:
     opcode = instruction.opcode
-    if opcode.startswith(("cp.async.bulk", "cp.reduce.async.bulk", "st.async")) and "mbarrier" in opcode:
+    if opcode.startswith(("cp.async.bulk", "cp.reduce.async.bulk")) and "mbarrier" in opcode:
         return "a TMA load" if ".global" in opcode else "a copy between CTAs", _BY_MBARRIER
     for prefix, noun, remedy in _OPERATIONS:
         if opcode.startswith(prefix):

@@ -71,14 +71,15 @@ def _can_run(warp: Warp) -> bool:
 
 def _time_out(cluster: Cluster) -> bool:
     """Lets every pending poll fail, since the code after it may be what the others wait for."""
-    polls = [path for warp in cluster.warps for path in warp.paths if path.wait and path.wait.may_time_out]
-    for path in polls:
-        _resume(path)
+    polls = [(warp, path) for warp in cluster.warps for path in warp.paths if path.wait and path.wait.may_time_out]
+    for warp, path in polls:
+        _resume(warp, path)
     return bool(polls)
 
 
-def _resume(path: Path) -> None:
+def _resume(warp: Warp, path: Path) -> None:
     assert path.wait is not None
+    warp.instruction = warp.launch.program.code[path.pc]
     wait, path.wait = path.wait, None
     if wait.finish:
         wait.finish()
@@ -88,8 +89,7 @@ def _resume(path: Path) -> None:
 def _choose_path(warp: Warp) -> Path | None:
     for path in warp.paths:
         if path.wait and path.wait.is_over():
-            warp.instruction = warp.launch.program.code[path.pc]
-            _resume(path)
+            _resume(warp, path)
     if len(warp.paths) == 1:
         return None if warp.paths[0].wait else warp.paths[0]
     merged: dict[int, Path] = {}

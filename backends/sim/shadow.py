@@ -98,6 +98,10 @@ class Shadow:
             self._record("update", access, entries, stamps)
         return unwritten
 
+    def last_write(self, address: int, size: int) -> int:
+        entries, _ = self._entries(np.array([address]), size)
+        return max(int(self.tables[name][entries].max()) for name in ("write", "update") if name in self.tables)
+
     def forget(self, addresses: np.ndarray) -> None:
         """Makes whole cells count as never written."""
         entries, _ = self._entries(addresses, CELL)

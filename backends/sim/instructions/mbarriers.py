@@ -18,6 +18,7 @@ from ..syntax import Name
 
 MAX_COUNT = (1 << 20) - 1
 SIZE = 8
+SIGNATURE = 0x7FFD_BA77_7FFD_BA77  # what a live barrier's bytes hold, so that overwriting them shows
 
 
 class Mbarrier:
@@ -35,6 +36,7 @@ class Mbarrier:
         self.completed: Clock = NOTHING  # what the latest completed phase hands to its waiters
         self.arrivals: list[int] = []
         self.previous_arrivals: list[int] = []
+        self.uses: dict[int, int] = {}  # by agent, the stamp of the latest wait or signal
 
     @property
     def name(self) -> str:
@@ -74,6 +76,13 @@ class Mbarrier:
                     stamp,
                     f"check the barrier's count ({self.expected}), and that each phase is waited for before the next",
                 )
+
+    def check_idle(self, clock: Clock, stamp: int) -> None:
+        """Before the barrier is invalidated or initialised again."""
+        for use in [*self.copies, *self.uses.values()]:
+            if not knows(clock, use):
+                problem = f"{self.name} is invalidated or initialised again while it may still be in use"
+                raise reports.unordered_pair(self.timeline, problem, use, stamp, "put a CTA barrier between them")
 
     def expect(self, size: int) -> None:
         self.bytes_expected += size
@@ -135,6 +144,9 @@ def mbarrier_in(cta: Cta, offset: int) -> Mbarrier:
             f"the mbarrier {cta.shared.barrier_name(offset)} of CTA {cta_name(cta.id)} is not initialised",
             fix="run mbarrier.init first, then a CTA barrier (a cluster barrier if other CTAs use it)",
         )
+    if cta.shared.pieces[SIZE].item(offset // SIZE) != SIGNATURE:
+        writer = reports.describe_event(barrier.timeline, cta.shared.shadow.last_write(offset, SIZE))
+        raise KernelFault(f"{barrier.name} is used after this has overwritten it:{writer}", fix="keep data off it")
     return barrier
 
 
@@ -149,8 +161,8 @@ def _own_mbarrier(warp: Warp, address: int, space: str | None) -> Mbarrier:
     return barrier
 
 
-def _occupy(warp: Warp, lane: int, address: int, space: str | None) -> tuple[int, int]:
-    """Writes the barrier's own bytes, as far as the race check goes. Returns their offset and the write's stamp."""
+def _reset(warp: Warp, lane: int, address: int, space: str | None) -> tuple[int, int]:
+    """Removes any barrier at the address and writes its bytes. Returns their offset and the write's stamp."""
     cta, offset = shared_owner(warp, address, space)
     if cta is not warp.cta:
         raise KernelFault("only its own CTA can initialise or invalidate an mbarrier")
@@ -159,7 +171,11 @@ def _occupy(warp: Warp, lane: int, address: int, space: str | None) -> tuple[int
     cta.shared.check(place, SIZE, True)
     access = thread_access(warp, Kind.WRITE, np.array([lane]))
     track(warp, cta.shared, access, place, SIZE)
-    return offset, access.time << AGENT_BITS | warp.knowledge.first_agent + lane
+    cta.shared.pieces[SIZE][offset // SIZE] = SIGNATURE
+    stamp = access.time << AGENT_BITS | warp.knowledge.first_agent + lane
+    if old := cta.state(mbarriers_of).pop(offset, None):
+        old.check_idle(warp.knowledge.of_any(lanes_of(1 << lane)), stamp)
+    return offset, stamp
 
 
 @decodes("mbarrier.init")
@@ -174,7 +190,7 @@ def _initialise(form: Form) -> Run:
         for lane in lanes.members:
             if not 1 <= counts.item(lane) <= MAX_COUNT:
                 raise KernelFault(f"an mbarrier's count must be from 1 to {MAX_COUNT}, got {counts.item(lane)}")
-            offset, stamp = _occupy(warp, lane, addresses.item(lane), space)
+            offset, stamp = _reset(warp, lane, addresses.item(lane), space)
             warp.cta.state(mbarriers_of)[offset] = Mbarrier(warp.cta, offset, counts.item(lane), stamp)
 
     return run
@@ -188,12 +204,8 @@ def _invalidate(form: Form) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for lane in lanes.members:
-            barrier = _own_mbarrier(warp, address(warp.registers).item(lane), space)
-            _, stamp = _occupy(warp, lane, address(warp.registers).item(lane), space)
-            if barrier.copies:
-                problem = f"{barrier.name} is invalidated while a copy that signals it is under way"
-                raise reports.unordered_pair(barrier.timeline, problem, barrier.copies[0], stamp, "wait for the copy")
-            del warp.cta.state(mbarriers_of)[barrier.address]
+            _own_mbarrier(warp, address(warp.registers).item(lane), space)
+            _reset(warp, lane, address(warp.registers).item(lane), space)
 
     return run
 
@@ -217,6 +229,7 @@ def _use(warp: Warp, barrier: Mbarrier, lanes: Lanes) -> tuple[Clock, int]:
     if barrier.cta is not warp.cta:
         reach(warp, barrier.cta, clock, stamp)
     barrier.check_initialised(clock, stamp)
+    barrier.uses[stamp & AGENT_MASK] = stamp
     return clock, stamp
 
 
@@ -300,8 +313,12 @@ def _wait(form: Form) -> Run:
         def finish() -> None:
             passed = 0
             for barrier, parity, team in waits:
+                if mbarrier_in(barrier.cta, barrier.address) is not barrier:
+                    raise KernelFault(f"{barrier.name} was initialised again while this thread waited on it")
                 if barrier.phase & 1 != parity:
                     passed |= team.bits
+                    waiter = knowledge.first_agent + team.members[0]
+                    barrier.uses[waiter] = warp.tick() << AGENT_BITS | waiter
                     if is_relaxed:
                         knowledge.observed = join(knowledge.observed, barrier.completed)
                     else:

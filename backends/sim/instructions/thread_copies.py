@@ -5,7 +5,7 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import resolve, track
-from ..clocks import AGENT_BITS, NOTHING, CommitGroups, advanced
+from ..clocks import AGENT_BITS, ANY_PROXY, NOTHING, ORDERED, Clock, CommitGroups, advanced
 from ..decode import Form, Run, decodes, uniform
 from ..lanes import Lanes, holds_everywhere
 from ..machine import Warp
@@ -74,14 +74,19 @@ def _copy(form: Form) -> Run:
     return run
 
 
+def _with_finished(warp: Warp, clock: Clock, agents: np.ndarray, time: int | np.ndarray) -> Clock:
+    """Triton feeds the tensor cores from these copies with no proxy fence, so only `strict` asks for one."""
+    return advanced(clock, agents, time, ORDERED if warp.launch.strict else ANY_PROXY)
+
+
 def _commit(warp: Warp, lanes: Lanes) -> None:
     warp.state(ThreadCopies).groups.commit(lanes, warp.launch.timeline.now)
 
 
 def _wait(warp: Warp, lanes: Lanes, pending: int) -> None:
     copies = warp.state(ThreadCopies)
-    finished = advanced(NOTHING, copies.first_agent + lanes.ids, copies.groups.finished_until(lanes, pending))
-    warp.knowledge.learn(lanes, finished)
+    times = copies.groups.finished_until(lanes, pending)
+    warp.knowledge.learn(lanes, _with_finished(warp, NOTHING, copies.first_agent + lanes.ids, times))
 
 
 @decodes("cp.async.commit_group")
@@ -120,6 +125,6 @@ def _arrive_when_done(form: Form) -> Run:
         barrier.check_initialised(known, stamp)
         if not is_counted:
             barrier.pending += len(agents)
-        warp.cluster.later(time, lambda: barrier.arrive(len(agents), advanced(known, agents, time)))
+        warp.cluster.later(time, lambda: barrier.arrive(len(agents), _with_finished(warp, known, agents, time)))
 
     return run

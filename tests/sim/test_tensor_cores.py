@@ -1,0 +1,217 @@
+"""wgmma and tcgen05, with operands placed by hand and results read by the ISA's tables."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from sim.cases import pair_gemm, small_integers
+from sim.snippets import copy_in, run, vector, wait
+
+from tmajit.backends.sim.instructions.tcgen05 import decode_shape
+from tmajit.ir.errors import DeadlockError, KernelFault, RaceError
+
+DTYPES = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "tf32": np.float32,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "s8": np.int8,
+    "u8": np.uint8,
+    "f32": np.float32,
+    "s32": np.int32,
+}
+N = 16
+IMAGE = ", .param .u64 image"
+
+
+def operands(m, a_type, b_type):
+    """A, B, and both in shared memory as core matrices of 8 rows by 16 bytes, with B from byte 4096 on."""
+    depth = 32 // np.dtype(DTYPES[a_type]).itemsize
+    a, b = small_integers((m, depth), DTYPES[a_type], 1), small_integers((N, depth), DTYPES[b_type], 2)
+    image = np.zeros(4096 + N * 32, np.uint8)
+    for start, matrix in ((0, a), (4096, b)):
+        image[start:][: matrix.nbytes] = matrix.view(np.uint8).reshape(-1, 8, 2, 16).transpose(0, 2, 1, 3).ravel()
+    return a.astype(np.float64), b.astype(np.float64), image
+
+
+def descriptors(version):
+    """%d1 and %d2: the halves of K are 128 bytes apart, and groups of 8 rows 256."""
+    fields = version << 46 | 16 << 32 | 8 << 16
+    return f"bfe.u32 %r99, %s, 4, 14; cvt.u64.u32 %d1, %r99; or.b64 %d1, %d1, {fields}; add.u64 %d2, %d1, 256;"
+
+
+def save(count):
+    stores = "".join(f"st.global.b32 [%d0+{4 * place}], %r{place};" for place in range(count))
+    return f"mad.wide.u32 %d0, %t, {4 * count}, %out; {stores}"
+
+
+def wgmma_program(d_type, a_type, b_type, from_registers=False, between=""):
+    count, depth = N // (4 if d_type == "f16" else 2), 32 // np.dtype(DTYPES[a_type]).itemsize
+    options = ", -1, 1" * (d_type != "s32") + ", 0" * (2 - from_registers) * (a_type in ("f16", "bf16"))
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{N}k{depth}.{d_type}.{a_type}.{b_type}"
+    start = f"{opcode} {vector(count)}, {vector(4, 20) if from_registers else '%d1'}, %d2"
+    return f"""{copy_in("image", 4096 + N * 32)} {descriptors(0)} setp.eq.u32 %p0, 0, 1; not.pred %p1, %p0;
+        and.b32 %r30, %t, 31; mad.lo.u32 %r30, %r30, 4, %s; mad.lo.u32 %r30, %warp, 512, %r30;
+        ld.shared.b32 %r20, [%r30]; ld.shared.b32 %r21, [%r30+256];
+        ld.shared.b32 %r22, [%r30+128]; ld.shared.b32 %r23, [%r30+384];
+        wgmma.fence.sync.aligned; {start}, %p0{options}; {start}, %p1{options}; wgmma.commit_group.sync.aligned;
+        {between} wgmma.wait_group.sync.aligned 0; {save(count)}"""
+
+
+@pytest.mark.parametrize("from_registers", [False, True])
+@pytest.mark.parametrize(
+    "types", ["f32.f16.f16", "f16.f16.f16", "f32.bf16.bf16", "f32.tf32.tf32", "f16.e4m3.e5m2", "s32.s8.u8"]
+)
+def test_wgmma_types(types, from_registers):
+    d_type, a_type, b_type = types.split(".")
+    a, b, image = operands(64, a_type, b_type)
+    out = np.zeros((128, N // 2), DTYPES[d_type])
+    run(wgmma_program(d_type, a_type, b_type, from_registers), image, out=out, parameters=IMAGE, block=128)
+    expected = (2 if d_type == "s32" else -2) * a @ b.T
+    for thread, x in np.ndindex(out.shape):
+        row = thread // 32 * 16 + thread % 32 // 4 + 8 * (x >> 1 & 1)
+        assert out[thread, x] == expected[row, 8 * (x >> 2) + 2 * (thread % 4) + (x & 1)]
+
+
+@pytest.mark.parametrize(
+    ("between", "message"),
+    [
+        ("add.u32 %r40, %r3, 1;", "register %r3, the accumulator"),
+        ("mov.b32 %r3, 0;", "register %r3, the accumulator"),
+        ("mov.b32 %r21, 0;", "register %r21, an input"),
+        ("mov.b32 %r40, %r3; not.b32 %r41, %r40;", "register %r40, the accumulator"),
+        ("wgmma.wait_group.sync.aligned 1; not.b32 %r41, %r0;", "register %r0"),
+        ("bar.sync 0; @%first st.shared.u32 [%s+4096], 0;", "wgmma.wait_group"),
+    ],
+)
+def test_an_unfinished_wgmma_owns_its_registers_and_operands(between, message):
+    program, image = wgmma_program("f32", "f16", "f16", True, between), operands(64, "f16", "f16")[2]
+    with pytest.raises(RaceError, match=message):
+        run(program, image, out=np.zeros(1024, np.float32), parameters=IMAGE, block=128)
+
+
+ALLOCATE = """@%low tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%bar+16], 64; bar.sync 0;
+    ld.shared.b32 %r100, [%bar+16]; mad.lo.u32 %r101, %warp, 0x200000, %r100;"""
+RELEASE = "bar.sync 0; @%low tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r100, 64;"
+BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
+COMMIT = "@%first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%bar];"
+
+
+def load(shape, count, extra=""):
+    repeats = count // {"16x128b": 2, "16x256b": 4}.get(shape, 1)
+    return f"tcgen05.ld.sync.aligned.{shape}.x{repeats}.b32 {vector(count)}, [%r101]{extra}; tcgen05.wait::ld.sync.aligned;"
+
+
+def store(count, column=0):
+    return (
+        f"tcgen05.st.sync.aligned.32x32b.x{count}.b32 [%r101+{column}], {vector(count)}; tcgen05.wait::st.sync.aligned;"
+    )
+
+
+def on_blackwell(body, *args, **options):
+    return run(ALLOCATE + body, *args, target="sm_100a", block=128, **options)
+
+
+# (lane, column) of the first four registers of some threads. CUTLASS's SM100_TMEM_LOAD layouts give the same.
+@pytest.mark.parametrize(
+    ("shape", "extra", "expected"),
+    [
+        ("32x32b", "", {5: [(5, 0), (5, 1), (5, 2), (5, 3)], 127: [(127, 0), (127, 1), (127, 2), (127, 3)]}),
+        ("16x64b", "", {1: [(8, 0), (8, 2), (8, 4), (8, 6)], 38: [(33, 1), (33, 3), (33, 5), (33, 7)]}),
+        ("16x128b", "", {1: [(0, 1), (8, 1), (0, 5), (8, 5)], 31: [(7, 3), (15, 3), (7, 7), (15, 7)]}),
+        ("16x256b", "", {1: [(0, 2), (0, 3), (8, 2), (8, 3)], 68: [(65, 0), (65, 1), (73, 0), (73, 1)]}),
+        ("16x32bx2", ", 8", {3: [(3, 0), (3, 1), (3, 2), (3, 3)], 19: [(3, 8), (3, 9), (3, 10), (3, 11)]}),
+    ],
+)
+def test_load_shapes(shape, extra, expected):
+    numbered = "".join(f"mad.lo.u32 %r{column}, %t, 100, {column};" for column in range(16))
+    body = numbered + store(16) + load(shape, 4, extra) + save(4) + RELEASE
+    out = on_blackwell(body, out=np.zeros((128, 4), np.int32))
+    assert {thread: [divmod(value, 100) for value in out[thread].tolist()] for thread in expected} == expected
+
+
+def test_instruction_descriptors_that_cutlass_builds():
+    single, pair = decode_shape(0x0840_0010, "kind::f16", False), decode_shape(0x1040_0490, "kind::f16", True)
+    assert (single.m, single.n, single.a_type, single.b_type, single.d_type) == (128, 256, "f16", "f16", "f32")
+    assert (pair.m, pair.n, pair.a_type, pair.b_type, pair.d_type) == (256, 256, "bf16", "bf16", "f32")
+    with pytest.raises(KernelFault, match="M of 64 or 128"):
+        decode_shape(0x1040_0490, "kind::f16", False)
+
+
+def mma_program(kind, codes, m=128, a="%d1", prologue="", scale=""):
+    start = f"@%first tcgen05.mma.cta_group::1.kind::{kind} [%r100], {a}, %d2, {m >> 4 << 24 | N >> 3 << 17 | codes}"
+    return f"""{copy_in("image", 4096 + N * 32)} {descriptors(1)} {prologue} bar.sync 0; {AFTER} not.pred %p0, %first;
+        {start}, %p0; {start}, %first{scale}; {COMMIT} {wait(1)} {AFTER} {load("32x32b", N)} {save(N)} {RELEASE}"""
+
+
+@pytest.mark.parametrize("m", [64, 128])
+@pytest.mark.parametrize(
+    ("kind", "types", "codes", "factor"),
+    [
+        ("f16", "f16.f16.f16", 0, 2),
+        ("f16", "f32.bf16.bf16", 1 << 4 | 1 << 7 | 1 << 10 | 1 << 13, -2),
+        ("tf32", "f32.tf32.tf32", 1 << 4 | 2 << 7 | 2 << 10, 1.25),
+        ("f8f6f4", "f32.e5m2.e4m3", 1 << 4 | 1 << 7, 2),
+        ("i8", "s32.u8.s8", 2 << 4 | 1 << 10, 2),
+    ],
+)
+def test_mma_kinds(kind, types, codes, factor, m):
+    d_type, a_type, b_type = types.split(".")
+    a, b, image = operands(m, a_type, b_type)
+    program = mma_program(kind, codes, m, scale=", 2" * (kind == "tf32"))
+    out = on_blackwell(program, image, out=np.zeros((128, N), np.uint32), parameters=IMAGE)
+    rows = out if m == 128 else out.reshape(4, 32, N)[:, :16].reshape(64, N)
+    values = rows.astype(np.uint16).view(np.float16) if d_type == "f16" else rows.view(DTYPES[d_type])
+    np.testing.assert_array_equal(values, factor * a @ b.T)
+
+
+ROW_OF_A = """shr.u32 %r30, %t, 3; mad.lo.u32 %r30, %r30, 8, %t; mad.lo.u32 %r30, %r30, 16, %s;
+    ld.shared.v4.b32 {%r0, %r1, %r2, %r3}, [%r30]; ld.shared.v4.b32 {%r4, %r5, %r6, %r7}, [%r30+128];"""
+FROM_TENSOR_MEMORY = mma_program("f16", 1 << 4, a="[%r100+32]", prologue=ROW_OF_A + store(8, 32) + BEFORE)
+
+
+def test_a_from_tensor_memory():
+    a, b, image = operands(128, "f16", "f16")
+    out = on_blackwell(FROM_TENSOR_MEMORY, image, out=np.zeros((128, N), np.float32), parameters=IMAGE)
+    np.testing.assert_array_equal(out, 2 * a @ b.T)
+
+
+@pytest.mark.parametrize(
+    ("piece", "instead", "error", "message"),
+    [
+        (wait(1), "", RaceError, "tensor memory allocated"),
+        (COMMIT, "@%first mbarrier.arrive.shared.b64 _, [%bar];", RaceError, "run tcgen05.commit"),
+        (COMMIT, "", DeadlockError, "1 of 1 arrivals"),
+        (BEFORE, "", RaceError, "a tcgen05 fence is missing"),
+        (f"{wait(1)} {AFTER}", wait(1), RaceError, "a tcgen05 fence is missing"),
+        ("tcgen05.wait::st.sync.aligned;", "", RaceError, "run tcgen05.wait::st"),
+        ("tcgen05.wait::ld.sync.aligned;", "", RaceError, "run tcgen05.wait::ld"),
+        ("%warp, 0x200000", "%warp, 0", KernelFault, "wrong quadrant: warp [123]"),
+        (RELEASE, "", KernelFault, "exits with 64 columns of tensor memory still allocated"),
+        ("[%bar+16], 64", "[%bar+16], 1024", KernelFault, "from 32 to 512 columns, got 1024"),
+        ("[%bar+16], 64", "[%bar+16], 32", KernelFault, "not all allocated"),
+        ("%r100, 64;", "%r100, 32;", KernelFault, "no allocation of 32 columns"),
+        ("not.pred %p0, %first", "mov.pred %p0, %first", KernelFault, "read of unwritten memory: lanes 0 to 127"),
+        (str(1 << 46 | 16 << 32 | 8 << 16), str(16 << 32 | 8 << 16), KernelFault, "bits 46-48"),
+    ],
+    ids=range(14),
+)
+def test_tensor_memory_mistakes(piece, instead, error, message):
+    program = ALLOCATE + FROM_TENSOR_MEMORY
+    assert piece in program
+    options = {"out": np.zeros((128, N), np.float32), "parameters": IMAGE, "target": "sm_100a", "block": 128}
+    with pytest.raises(error, match=message):
+        run(program.replace(piece, instead), operands(128, "f16", "f16")[2], **options)
+    if "fence" in message:
+        run(program.replace(piece, instead), operands(128, "f16", "f16")[2], strict=False, **options)
+
+
+def test_allocations_beyond_the_sms_columns_block():
+    again = "@%low tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%bar+16], 256;"
+    with pytest.raises(DeadlockError, match="256 columns of tensor memory, of which 0 are free"):
+        run(again * 3, target="sm_100a")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_cta_pair_gemm_under_the_strict_checks(seed):
+    assert pair_gemm().run(seed=seed).counts["tcgen05.mma.cta_group::2.kind::f16"] == 36
