@@ -1,6 +1,7 @@
 """Device memory and copies."""
 
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +19,12 @@ class Allocation:
         if nbytes:
             with device.current() as cu:
                 self.address = int(checked(cu.cuMemAlloc(nbytes), f"allocating {nbytes:,} bytes"))
-            weakref.finalize(self, _free, device, self.address).atexit = False
+            weakref.finalize(self, _free, cu, device, self.address).atexit = False
 
 
-def _free(device: Device, address: int) -> None:
+def _free(cu: Any, device: Device, address: int) -> None:
     if not driver.is_usable():
         return
-    cu = driver.started()
     # Statuses are ignored: a finalizer has no caller to tell, and a faulted context refuses everything.
     if not cu.cuCtxPushCurrent(device.context)[0]:
         cu.cuMemFree(address)

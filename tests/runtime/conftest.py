@@ -4,21 +4,8 @@ import shutil
 import pytest
 from runtime.stub_driver import State, StubDriver
 
-from tmajit.backends import cuda
 from tmajit.backends.cuda import driver
 from tmajit.runtime import gpu
-
-
-@pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
-
-
-@pytest.fixture(autouse=True)
-def _isolated(shared_cache, monkeypatch, request):
-    monkeypatch.setenv("TMAJIT_CACHE_DIR", str(shared_cache))
-    if request.node.get_closest_marker("gpu") and not cuda.available():
-        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture

@@ -141,7 +141,7 @@ class StubDriver:
         lines.append('*found = 0; if (!strcmp(name, "cuCtxGetDevice") && version >= 13000) return 0;')
         lines += [f'if (!strcmp(name, "{name}")) *found = {name};' for name in self._names]
         lines.append('if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;')
-        lines.append("return 0; }")
+        lines.append("if (s) *s = !*found; return 0; }")
         (folder / "stub.c").write_text("\n".join(lines))
         path = folder / "libcuda.so.1"
         subprocess.run(

@@ -1,0 +1,195 @@
+"""What a launch, a compilation and an import cost on the host, beside Triton and torch.mm.
+
+    python benchmarks/host_costs.py [launch] [memory] [compile] [import]
+
+All but `import` need a GPU, PyTorch and Triton. Every result is checked before it is timed.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+SIDE = 256  # small, so that the GPU keeps up with the host
+TILES = [(128, 256), (128, 128), (64, 128), (128, 64)]
+LAUNCHES_PER_SAMPLE = 500
+SAMPLES = 15
+PROCESSES = 3
+
+
+def tmajit_matmul():
+    from tmajit.cli.demo_kernels import matmul
+
+    def launch(a, b, c, tile=None):
+        if tile is None:
+            matmul(a, b, c)
+        else:
+            matmul(a, b, c, BM=tile[0], BN=tile[1])
+
+    return launch
+
+
+def triton_matmul():
+    """The persistent TMA kernel that comes closest to cuBLAS. `b` is the transpose of a row-major array."""
+    global tl  # Triton looks names up in the module
+    import torch
+    import triton
+    import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    @triton.jit
+    def kernel(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SMS: tl.constexpr):
+        columns = tl.cdiv(N, BN)
+        for tile in tl.range(tl.program_id(0), tl.cdiv(M, BM) * columns, SMS, flatten=True):
+            m, n = tile // columns * BM, tile % columns * BN
+            acc = tl.zeros((BM, BN), tl.float32)
+            for k in range(tl.cdiv(K, BK)):
+                acc = tl.dot(a.load([m, k * BK]), b.load([n, k * BK]).T, acc)
+            c.store([m, n], acc.to(tl.bfloat16))
+
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+
+    def launch(a, b, c, tile=TILES[0]):
+        (m, k), n, (bm, bn) = a.shape, b.shape[1], tile
+        maps = (
+            TensorDescriptor(a, [m, k], [a.stride(0), 1], [bm, 64]),
+            TensorDescriptor(b, [n, k], [b.stride(1), 1], [bn, 64]),
+            TensorDescriptor(c, [m, n], [c.stride(0), 1], [bm, bn]),
+        )
+        grid = (min(sms, -(-m // bm) * -(-n // bn)),)
+        kernel[grid](*maps, m, n, k, bm, bn, 64, sms, num_stages=3, num_warps=8 if bn == 256 else 4)
+
+    return launch
+
+
+def operands(count=1):
+    """Sets of operands that all start at different addresses."""
+    import torch
+
+    pools = [torch.randn(SIDE * SIDE + 64 * count, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+    views = [[pool[64 * i :][: SIDE * SIDE].view(SIDE, SIDE) for pool in pools] for i in range(count)]
+    return [(a, b.T, c) for a, b, c in views]
+
+
+def check(a, b, c):
+    expected = a.float() @ b.float()
+    error = ((c.float() - expected).norm() / expected.norm()).item()
+    assert error < 5e-3, error
+
+
+def launch_costs():
+    import torch
+
+    contenders = {
+        "tmajit": tmajit_matmul(),
+        "torch.mm": lambda a, b, c: torch.mm(a, b, out=c),
+        "Triton": triton_matmul(),
+    }
+    fresh = operands(LAUNCHES_PER_SAMPLE * SAMPLES)
+    for launch in contenders.values():
+        for a, b, c in fresh[-2:]:
+            c.fill_(float("nan"))
+            launch(a, b, c)
+            check(a, b, c)
+    for title, sets in (("the same tensors", fresh[:1] * len(fresh)), ("tensors not seen before", fresh)):
+        samples = {name: [] for name in contenders}
+        for start in range(0, len(sets), LAUNCHES_PER_SAMPLE):
+            for name, launch in contenders.items():
+                torch.cuda.synchronize()
+                began = time.perf_counter()
+                for a, b, c in sets[start : start + LAUNCHES_PER_SAMPLE]:
+                    launch(a, b, c)
+                samples[name].append((time.perf_counter() - began) / LAUNCHES_PER_SAMPLE * 1e6)
+        report(f"Launch, {title}", "us", {name: statistics.median(times) for name, times in samples.items()})
+
+
+def memory_growth():
+    import torch
+
+    def resident_mib():
+        with open("/proc/self/statm") as status:
+            return int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    launch, sets = tmajit_matmul(), itertools.cycle(operands(5000))
+    readings = []
+    for count in (10_000, 1_000_000):
+        for a, b, c in itertools.islice(sets, count):
+            launch(a, b, c)
+        check(a, b, c)
+        readings.append((resident_mib(), torch.cuda.mem_get_info()[0] / 2**20))
+    (host_before, free_before), (host_after, free_after) = readings
+    print(
+        f"A million launches on changing tensors: host memory {host_after - host_before:+.1f} MiB, "
+        f"GPU memory {free_before - free_after:+.1f} MiB"
+    )
+
+
+def first_results(name):
+    """Runs in a new process. PyTorch and its context are ready before the clock starts; the compiler is not."""
+    import torch
+
+    ((a, b, c),) = operands()
+    torch.cuda.synchronize()
+    seconds, launch = [], None
+    for tile in TILES:
+        c.fill_(float("nan"))
+        began = time.perf_counter()
+        launch = launch or {"tmajit": tmajit_matmul, "Triton": triton_matmul}[name]()
+        launch(a, b, c, tile)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+        check(a, b, c)
+    print(json.dumps(seconds))
+
+
+def compile_costs():
+    cold, later, warm = ({"tmajit": [], "Triton": []} for _ in range(3))
+    for process, name in itertools.product(range(PROCESSES), cold):
+        with tempfile.TemporaryDirectory() as folder:
+            caches = {key: f"{folder}/{key}" for key in ("TMAJIT_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+            first, *rest = json.loads(python(__file__, "--first-results", name, **caches))
+            cold[name].append(first)
+            later[name].append(statistics.mean(rest))
+            if process == 0:
+                warm[name].append(json.loads(python(__file__, "--first-results", name, **caches))[0])
+    for title, times in (("First result, cold", cold), ("Later kernels", later), ("First result, warm cache", warm)):
+        report(title, "s", {name: statistics.median(seconds) for name, seconds in times.items()})
+
+
+def import_cost():
+    script = "import numpy, time; t = time.perf_counter(); import tmajit; print(time.perf_counter() - t)"
+    print(f"import tmajit, beyond numpy: {statistics.median(float(python('-c', script)) for _ in range(5)):.3f} s")
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def report(title, unit, costs):
+    peers = (f"{name} {cost:.3g} {unit} (ratio {costs['tmajit'] / cost:.2f})" for name, cost in list(costs.items())[1:])
+    print(f"{title}: tmajit {costs['tmajit']:.3g} {unit}, {', '.join(peers)}", flush=True)
+
+
+def main(arguments):
+    parts = {"launch": launch_costs, "memory": memory_growth, "compile": compile_costs, "import": import_cost}
+    if arguments[:1] == ["--first-results"]:
+        return first_results(arguments[1])
+    if not set(arguments) <= set(parts):
+        sys.exit(__doc__)
+    if arguments != ["import"]:
+        from tmajit.backends import cuda
+
+        if not cuda.available():
+            sys.exit("This benchmark needs a Hopper or Blackwell GPU; only `import` runs without one.")
+        print(cuda.driver.device(0).name)
+    for name in arguments or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,152 @@
+"""The `tmajit` command."""
+
+import re
+
+import numpy as np
+import pytest
+from runtime import programs
+
+import tmajit as tj
+from tmajit.backends.cuda import toolkit
+from tmajit.cli import main
+from tmajit.cli.comparison import compare
+
+KERNELS = """
+import tmajit as tj
+
+def negate(x):
+    return -x
+
+@tj.kernel
+def apply(x, y, shift=0, *, f=negate, dtype=tj.float32, BLOCK=64):
+    for i in tj.tiles(x.shape[0], BLOCK):
+        tj.store(y, i, f(tj.load(x, i, BLOCK).astype(dtype)) + shift)
+
+@tj.kernel
+def racy(x, y):
+    for i in tj.tiles(x.shape[0], 64):
+        tj.store(y, 0, tj.load(x, i, 64))
+"""
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my kernels.py").write_text(KERNELS)
+    (tmp_path / "broken.py").write_text("x = 1\nraise KeyError('oops')\n")
+
+    def run(*words, status=0):
+        returned = main(words)
+        output = capsys.readouterr()
+        assert returned == status, output
+        return output.out + output.err
+
+    return run
+
+
+APPLY = ("my kernels.py:apply", "f32[100]", "f32[100]")
+
+
+def test_dump_and_explain(run):
+    assert ".target sm_100a" in run("dump", APPLY[0], "--target", "sm_100a", *APPLY[1:], "BLOCK=128")
+    assert "exp(" in run("dump", *APPLY, "f=tj.exp", "dtype=f64", "shift=-3", "--stage", "trace")
+    assert "tiles" in run("dump", *APPLY, "f=negate", "--stage", "simplify")
+    assert "define" in run("dump", *APPLY, "--stage", "llvm")
+    assert run("explain", *APPLY, "--schedule", "warps=2") != run("explain", *APPLY, "--schedule", "warps=1")
+
+
+def test_check_passes_a_correct_kernel(run, tmp_path):
+    assert run("check", *APPLY, "--runs", "2").count("ok") == 4
+    np.save(tmp_path / "x.npy", np.arange(10, dtype=np.int16))
+    assert "equal to the reference" in run("check", APPLY[0], "x.npy", "bf16[10]:-3+1", "2.5", "--target", "sm_90a")
+
+
+def test_check_reports_a_race(run):
+    assert re.search(
+        r"(?s)FAILED: RaceError.*my kernels\.py:\d+", run("check", "my kernels.py:racy", *APPLY[1:], status=1)
+    )
+
+
+def test_check_reports_a_wrong_result(run, monkeypatch):
+    monkeypatch.setattr(tj.Kernel, "reference", lambda self, x, y, shift: y.__setitem__(slice(None), [*-x[:-1], 9]))
+    assert "y: 1 of 100 elements differ; the first, at [99]" in run("check", *APPLY, status=1)
+
+
+def test_comparison_of_special_values():
+    expected = np.array([np.nan, np.inf, 1.0, 0.0], np.float32)
+    assert compare(expected + np.float32(1e-7), expected, 1e-4).agrees
+    for position, value in ((0, 1.0), (1, -np.inf), (1, 1e38), (2, np.nan), (2, 1.001), (3, np.inf)):
+        actual = expected.copy()
+        actual[position] = value
+        assert not compare(actual, expected, 1e-4).agrees
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["dump", "nothing.py:k"], "no file nothing.py"),
+        (["dump", "my kernels.py"], "expected FILE:KERNEL"),
+        (["dump", "my kernels.py:negate"], "choose one of apply, racy"),
+        (["dump", "broken.py:k"], "failed at line 2: KeyError"),
+        (["dump", "no.such.module:k"], "No module named"),
+        (["dump", APPLY[0], "f32[1"], "is not an argument"),
+        (["dump", APPLY[0], "f31[1]"], "dtype f31 is not supported"),
+        (["dump", APPLY[0], "x.npy"], "x.npy cannot be read"),
+        (["dump", *APPLY[:2]], "missing the argument 'y'"),
+        (["dump", *APPLY, "BLOK=3"], "unexpected keyword"),
+        (["dump", *APPLY, "--stage", "late"], "no stage 'late'"),
+        (["dump", *APPLY, "--target", "sm_1"], "no target 'sm_1'"),
+        (["explain", *APPLY, "--schedule", "depth=2"], "FIELD=VALUE"),
+        (["check", *APPLY, "--runs", "0"], "--runs is at least 1"),
+        (["cache", "prune", "--max-size", "lots"], "not a size"),
+        (["cache", "clear", "--older-than", "3"], "belong to prune"),
+        (["build", *APPLY, "-o", "broken.py"], "cannot be written"),
+    ],
+)
+def test_bad_command_lines_get_one_message(run, words, message):
+    output = run(*words, status=1)
+    assert message in output and output.startswith("tmajit: ") and "Fix: " in output
+
+
+def test_build_reuses_the_cache(run, cold_cache, compilations, monkeypatch):
+    monkeypatch.setattr(toolkit, "find", lambda tool: None)
+    for _ in range(2):
+        assert "no cubins" in run("build", *APPLY, "--target", "sm_90a", "--target", "sm_100", "-o", "out")
+    assert len(compilations) == 2
+    x, y = np.arange(8, dtype=np.float32), np.zeros(8, np.float32)
+    tj.load_bundle("out")(x, y, 16)
+    np.testing.assert_array_equal(y, 16 - x)
+
+
+def test_cache_lists_prunes_and_clears(run, cold_cache):
+    assert "0 entries" in run("cache")
+    run("dump", *APPLY)
+    run("dump", *APPLY, "BLOCK=32")
+    assert run("cache", "list").count("apply sm_90a") == 2
+    assert "Removed 0 entries" in run("cache", "prune", "--older-than", "1")
+    largest = max(path.stat().st_size for path in cold_cache.iterdir())
+    assert "Removed 1 entry" in run("cache", "prune", "--max-size", str(largest))
+    assert "Removed 1 entry" in run("cache", "clear") and not list(cold_cache.iterdir())
+
+
+def test_doctor(run, stub, cold_cache, monkeypatch):
+    stub.state.capabilities = [(9, 0), (7, 5)]
+    assert re.search(
+        r"(?s)CUDA 13\.0.*GPU 0 +Stub GPU, 4 SMs, target sm_90a.*capability 7\.5.*ptxas.*0 entries", run("doctor")
+    )
+    stub.state.version = 12000
+    monkeypatch.setattr(toolkit, "find", lambda tool: None)
+    monkeypatch.setenv("TMAJIT_CACHE_DIR", "broken.py/cache")
+    assert re.search(r"(?s)too old.*12\.3 or newer.*tmajit\[sass\].*cannot be written", run("doctor", status=1))
+
+
+def test_the_module_runs_as_a_command_with_no_gpu():
+    output = programs.output_of(programs.start_python("-m", "tmajit", "doctor", CUDA_VISIBLE_DEVICES=""))
+    assert re.search(r"(?s)driver .*Fix: .*GPU +none.*in the simulator", output)
+
+
+@pytest.mark.parametrize("words", [["--simulate"], pytest.param([], marks=pytest.mark.gpu)])
+def test_demo(run, words):
+    output = run("demo", *words)
+    assert output.count(" ok ") == 5 and "TMA" in output and ("simulator" in output) == bool(words)
