@@ -18,8 +18,6 @@ def check_explicit_rules(kernel: Kernel) -> None:
     grids = kernel.find("grid")
     if not grids:
         return
-    for loop in kernel.find("tiles"):
-        raise CompileError("a kernel with hw.grid places its own tiles", fix="loop with `range`", loc=loop.loc)
     structure, warps = Structure(kernel), _warps_of_roles(kernel, grids[0])
     _check_warpgroups(kernel, structure, warps)
     _check_register_budgets(warps)

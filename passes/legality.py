@@ -30,6 +30,8 @@ def _features(op: Op) -> list[tuple[str, Capability, str]]:
         return features
     if op.get("mode") == "gather4" or op.name == "tma_gather":
         features.append(("TMA gather4", lambda target: target.has_gather4, "use tj.gather or a tma_load per row"))
+    if op.get("mode") == "gather4" and op.name == "tma_prefetch":  # it came with scatter4, not with gather4
+        features.append(("prefetch for gather4", lambda target: target.has_scatter4, "leave the prefetch out"))
     if op.get("mode") == "scatter4":
         features.append(("TMA scatter4", lambda target: target.has_scatter4, "use tj.scatter or a tma_store per row"))
     if op.get("multicast"):

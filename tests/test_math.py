@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Kernel
@@ -194,3 +195,21 @@ def test_only_valid_arithmetic_remains_and_the_input_is_untouched(dtype, shape):
 def test_epilogue_functions_stay_short(name, most):
     ops = expand_math(kernel_of(name, dt.float32)).walk()
     assert sum(op.name not in ("const", "bitcast", "marker") for op in ops) <= most
+
+
+@tj.kernel
+def every_function(x, y):
+    for i in tj.tiles(x.shape[0], 128):
+        values = tj.load(x, i, 128)
+        for row, name in enumerate(tuple(MATH)):
+            tj.store(y[row], i, getattr(tj, name)(values))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_compiled_kernels_keep_the_bounds(hopper, dtype):
+    x = samples(dtype, 3000 if hopper.on_gpu else 100)
+    y = np.empty((len(MATH), len(x)), x.dtype)
+    hopper(every_function, x, y)
+    for name, got in zip(MATH, y, strict=True):
+        assert_within_bound(name, dtype, x, got)
+    assert not hopper.ran("call")
