@@ -1,0 +1,66 @@
+"""What a benchmark case is, and how one is checked and timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import timing
+import torch
+
+TOLERANCE = 6e-3  # of the norm: bfloat16 rounding of the output alone gives 2e-3
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+@dataclass
+class Case:
+    """A contender is a function of the input set's number that returns its result. The first one is the baseline.
+
+    A dict in a contender's place holds its configurations: a short round picks the quickest.
+    """
+
+    label: str
+    work: float  # floating-point operations or bytes, per call
+    unit: str
+    sets: int
+    expected: Callable[[], torch.Tensor]  # for set 0, in float32
+    contenders: dict
+    reset: Callable[[], object] = lambda: None  # poisons the output, or restores what a call updates in place
+    tolerance: float = TOLERANCE
+    unchecked: tuple = field(default_factory=tuple)  # contenders that do other work, as a ceiling does
+
+
+def _error(case, launch, expected):
+    case.reset()
+    result = launch(0).float().reshape(expected.shape)
+    return ((result - expected).norm() / expected.norm()).item()
+
+
+def measure(case, kinds, verbose=False):
+    """Checks every contender, then times them. Returns plain data."""
+    case.reset()
+    expected = case.expected()
+    recordings, chosen, errors = {}, {}, {}
+    for name, contender in case.contenders.items():
+        configurations = contender if isinstance(contender, dict) else {"": contender}
+        for configuration, launch in configurations.items():
+            if name not in case.unchecked:
+                errors[name] = _error(case, launch, expected)
+                if not errors[name] < case.tolerance:
+                    raise SystemExit(f"{case.label}: {name} {configuration} is wrong, by {errors[name]:.2g}")
+        tried = {key: timing.Recording(launch, case.sets) for key, launch in configurations.items()}
+        times = timing.burst(tried, rounds=1) if len(tried) > 1 else dict.fromkeys(tried, 0)
+        if verbose and len(tried) > 1:
+            print("   ", name, "  ".join(f"{key}: {times[key]:.1f}" for key in sorted(times, key=times.get)))
+        chosen[name] = min(times, key=times.get)
+        recordings[name] = tried[chosen[name]]
+    microseconds = {kind: getattr(timing, kind)(recordings) for kind in kinds}
+    return {
+        "label": case.label,
+        "work": case.work,
+        "unit": case.unit,
+        "chosen": chosen,
+        "errors": errors,
+        **microseconds,
+    }
