@@ -82,7 +82,7 @@ class Producer:
         b, access, boxes = self.b, feed.access, feed.boxes
         assert boxes
         if access.by_rows:
-            tma.move_rows(buffer, barrier, side=LOAD)
+            tma.move_rows(buffer, barrier, cta_group=2 if ring.paired else None, side=LOAD)
             return
         tensor_map = tma.tensor_map(boxes.shape, feed.buffer.layout)
         part, mask = self.share_of(feed)

@@ -139,6 +139,8 @@ class TensorMemorySelector(Selector):
             return "the two blocks do not share operand B"
         if any(dot.result.shape[1] % 32 or dot.result.shape[1] > 256 for dot in dots):
             return "N is not a multiple of 32, up to 256"
+        if any(feed and feed.access.by_rows for feed in rights):
+            return "operand B is gathered"
         if not all(feed and feed.boxes and not doubts(feed.access, self.facts) for feed in lefts + rights):
             return "TMA cannot load every tile"
         return None

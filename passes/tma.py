@@ -227,7 +227,7 @@ class TmaAccess:
             offsets.insert(0, b.mul(cell, im2col["dilation"][axis]))
         return [pixel, *corner, channel, *offsets]
 
-    def move_rows(self, buffer: Value, barrier: Value | None, side: str | None = None) -> None:
+    def move_rows(self, buffer: Value, barrier: Value | None, **attrs: object) -> None:
         """gather4 into the buffer, or with no barrier scatter4 out of it. Each thread moves four rows at a time."""
         access, b, layout = self.access, self.b, buffer.shared.layout
         axis = access.axes[0]
@@ -237,4 +237,4 @@ class TmaAccess:
         rows = b.cast(b.select(inside, rows, MAX_SIZE), dt.int32)  # a negative row would fault in scatter4
         operands = [self.tensor_map((1, layout.width), layout), buffer, rows, self.coordinate(access.unit_axis)]
         name = "tma_gather" if barrier else "tma_scatter"
-        b.op(name, operands + ([barrier] if barrier else []), evict=access.op.get("evict"), side=side)
+        b.op(name, operands + ([barrier] if barrier else []), evict=access.op.get("evict"), **attrs)

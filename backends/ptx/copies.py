@@ -99,13 +99,15 @@ def _trailing(first: int, offsets: list[Reg], others: list[Reg]) -> str:
 
 
 def _load(
-    e: Emitter, op: Op, form: str, places: list[Reg], coordinates: list[Reg], offsets: list[Reg], when: Reg = TRUE
+    e: Emitter, op: Op, rank: str, mode: str, places: list[Reg], coordinates: list[Reg], offsets: list[Reg], when: Reg = TRUE
 ) -> None:
     """`places` are the destination, the barrier and the map."""
     hint, policy = cache_policy(op)
     mask = [e.index(op.operands[3], "i16")] if op.get("multicast") else []
     qualifiers = ".multicast::cluster" * len(mask) + ".cta_group::2" * (op.get("cta_group") == 2) + hint
-    text = f"cp.async.bulk.tensor{form}.mbarrier::complete_tx::bytes{qualifiers} "
+    # sm_120a has gather4 only in this form, which is newer than some drivers that run our sm_90a code.
+    space = "cta" if mode == "gather4" and not mask and op.get("cta_group") != 2 else "cluster"
+    text = f"cp.async.bulk.tensor{rank}.shared::{space}.global{_MODES[mode]}.mbarrier::complete_tx::bytes{qualifiers} "
     text += f"[$0], {_tensor_operand(2, coordinates)}, [$1]{_trailing(3 + len(coordinates), offsets, mask + policy)}"
     e.code.asm(text, [*places, *coordinates, *offsets, *mask, *policy], when=when)
 
@@ -123,8 +125,7 @@ def _store(e: Emitter, op: Op, rank: str, mode: str, places: list[Reg], coordina
 def tma_load(e: Emitter, op: Op) -> None:
     tensor_map, buffer, barrier, _, *values = op.operands
     rank, coordinates, offsets = _coordinates(e, op, values)
-    form = f"{rank}.shared::cluster.global{_MODES[op['mode']]}"
-    _load(e, op, form, [e[buffer], e[barrier], e[tensor_map]], coordinates, offsets)
+    _load(e, op, rank, op["mode"], [e[buffer], e[barrier], e[tensor_map]], coordinates, offsets)
 
 
 @emits("tma_store")
@@ -157,8 +158,7 @@ def tma_rows(e: Emitter, op: Op) -> None:
             coordinates = [code.op("add", e.index(column), panel * layout.width)]
             coordinates += [e[rows][first + step,] for step in range(_ROWS)]
             if barrier:
-                form = f".2d.shared::cluster.global{_MODES['gather4']}"
-                _load(e, op, form, [address, e[barrier[0]], e[tensor_map]], coordinates, [], when)
+                _load(e, op, ".2d", "gather4", [address, e[barrier[0]], e[tensor_map]], coordinates, [], when)
             else:
                 _store(e, op, ".2d", _MODES["scatter4"], [address, e[tensor_map]], coordinates, when)
     if not barrier:

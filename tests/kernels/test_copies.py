@@ -215,9 +215,15 @@ def test_im2col_beyond_tma(hopper, spatial, settings, channels, reason):
         unfolded(hopper, spatial, settings, channels)
 
 
+@tj.kernel
+def copy_slices(src, dst):
+    for i in tj.tiles(dst.shape[0], 1):
+        tj.store(dst[i], (0,) * 5, tj.load(src[i], (0,) * 5, (2, 4, 2, 2, 8)))
+
+
 def test_rank_beyond_tma(hopper):
     shape = (2, 2, 3, 2, 2, 8)
     src, dst = np.arange(math.prod(shape), dtype=np.float32).reshape(shape), poisoned(shape)
-    hopper(copy, src, dst, tile=(1, 2, 2, 2, 2, 8), schedule=tj.Schedule(plan="tuned"))
+    hopper(copy_slices, src, dst, schedule=tj.Schedule(plan="tuned"))
     np.testing.assert_array_equal(dst, src)
     assert "at most 5 axes" in hopper.built.explain()
