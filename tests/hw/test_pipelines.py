@@ -100,7 +100,7 @@ def test_refilling_a_slot_without_a_fence_is_a_race():
         ring_copy(normal(64, tj.float32), poisoned(64), width=16, stages=1, fenced=False)
 
 
-def test_a_short_byte_count_is_a_deadlock_at_the_wait():
+def test_expecting_too_many_bytes_is_a_deadlock_at_the_wait():
     @tj.kernel
     def starved(x):
         hw.grid(1)

@@ -417,3 +417,28 @@ def test_a_batch_beyond_the_grid_limit():
     assert "ctaid.y" in batched.compile(tj.TensorSpec((65535, 4), f32)).ptx
     with pytest.raises(tj.Error, match=r"65535 blocks along its y axis"):
         batched(zeros(65536, 4, dtype=np.float32))
+
+
+@pytest.mark.parametrize(
+    ("x", "body", "message"),
+    [
+        (MATRIX, lambda x, one: store(x, (-one, 0)), "negative|>= 0"),
+        (MATRIX, lambda x, one: load(x, multicast=one << 2), "mask"),
+        (IMAGE, lambda x, one: im2col(x, (0, -2 * one, 0, 0), (0, 0)), "starts at -2"),
+        (IMAGE, lambda x, one: im2col(x, (0, 0, 0, 0), (256 * one, 0)), "offset"),
+        (MATRIX, lambda x, one: hw.barrier().remote(2 * one).arrive(), "rank"),
+    ],
+)
+def test_the_simulator_checks_run_time_values(x, body, message):
+    @tj.kernel
+    def computed(x, one):
+        hw.grid(2, cluster=2, warps=1)
+        body(x, one)
+
+    with tj.simulate(), pytest.raises(tj.KernelFault, match=rf"test_rules.py:\d+: .*({message})"):
+        computed(x, 1)
+
+
+def test_reference_points_to_the_simulator():
+    with pytest.raises(tj.CompileError, match="runs it in the simulator"):
+        probe.reference(MATRIX, body=load)

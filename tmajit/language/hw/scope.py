@@ -101,7 +101,7 @@ def scalar_index(x: object, what: str) -> Index:
 
 
 def operand_within(x: object, what: str, least: int, most: int) -> Value:
-    """An integer operand. Its range is checked here if it is a constant, and otherwise by the simulator."""
+    """An integer operand, whose range is checked if it is a constant."""
     index = scalar_index(x, what)
     if isinstance(index, Tile):
         assert isinstance(x, Tile)
