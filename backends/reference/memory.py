@@ -25,7 +25,7 @@ class Pointer:
         reaches = [
             (size - 1) * stride // array.itemsize for size, stride in zip(array.shape, array.strides, strict=True)
         ]
-        lowest = np.flip(np.atleast_1d(array), [axis for axis, reach in enumerate(reaches) if reach < 0])
+        lowest = np.flip(np.atleast_1d(array), tuple(axis for axis, reach in enumerate(reaches) if reach < 0))
         # `as_strided` knows only numpy's own dtypes.
         words = as_strided(lowest.view(f"u{array.itemsize}"), (sum(map(abs, reaches)) + 1,), (array.itemsize,))
         return Pointer(name, words.view(array.dtype), -sum(reach for reach in reaches if reach < 0))

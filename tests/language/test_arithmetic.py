@@ -9,6 +9,7 @@ from language.support import ints, normal, traced
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tmajit as tj
+from tmajit.ir import dtypes
 
 
 def computed(run, function, *inputs, like):
@@ -115,6 +116,22 @@ def test_floats_become_integers_by_truncating_and_saturating(execute, dtype):
 def test_casts_to_float8_saturate_and_round_to_even(execute):
     expected = np.array([np.nan, 448, -448, 448, -448, -0.875, 3, -128, 256, 448, 16, 20], ml_dtypes.float8_e4m3fn)
     check(execute, lambda x: x.astype(tj.float8_e4m3fn), SPECIALS, expected=expected)
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+def test_every_dtype_is_loaded_cast_computed_with_and_reduced(execute, dtype):
+    def kernel(x, y, copy):
+        tile = tj.load(x, 0, 8, fill=1)
+        for row, other in enumerate(dtypes.ALL):
+            tj.store(y[row], 0, tile.astype(other))
+        tj.store(copy, 0, tj.where(tile < tile.max(), tile + tile, tile.min()))
+
+    x = np.array([0, 1, 2, 3, 6, 4, 0], dtype)
+    y, copy = np.zeros((len(dtypes.ALL), 8)), np.ones_like(x)
+    execute(kernel, x, y, copy)
+    exact = x.astype(np.float64)
+    assert_array_equal(y, [np.append(exact, 1).astype(other).astype(np.float64) for other in dtypes.ALL])
+    assert_array_equal(copy.astype(np.float64), np.where(exact < exact.max(), 2 * exact, 0))
 
 
 def test_integer_operators(execute):

@@ -29,6 +29,10 @@ def operands_are_the_result(n):
     return (n and 7) + (n - 1 or 50) + min(n, 4, 9) * max([n, 2])
 
 
+def tuples_compare(n):
+    return 10 * ((n, 2) == (3, n - 1)) + ((n, 1) != (5, 1)) + 100 * ((n,) == (n, n))
+
+
 def break_and_continue(n):
     total = 0
     for i in range(20):
@@ -200,6 +204,7 @@ def match_on_constants(n, mode="double"):
 PROGRAMS = [
     branches,
     operands_are_the_result,
+    tuples_compare,
     break_and_continue,
     nested_jumps,
     loop_else,

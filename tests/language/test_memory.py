@@ -142,6 +142,20 @@ def test_reducing_stores(execute):
     assert_array_equal(y, list(REDUCED.values()))
 
 
+@pytest.mark.parametrize("dtype", [tj.int8, tj.int64, tj.float8_e4m3fn, tj.bfloat16, tj.float64], ids=str)
+def test_reductions_and_exchange_on_other_dtypes(execute, dtype):
+    def kernel(x, y, old):
+        for _ in tj.tiles(2, 1):
+            for row, op in enumerate(("add", "min", "max")):
+                tj.store(y[row], 0, tj.load(x, 0, 4), reduce=op)
+            tj.put(old, tj.arange(4), tj.atomic(y[3], tj.arange(4), "exchange", 2), reduce="add")
+
+    x, y, old = np.array([-2, 0, 3], dtype), np.ones((4, 3), dtype), np.zeros(4, np.int32)
+    execute(kernel, x, y, old)
+    assert y.astype(np.float64).tolist() == [[-3, 1, 7], [-2, 0, 1], [1, 1, 3], [2, 2, 2]]
+    assert old.tolist() == [3, 3, 3, 0]
+
+
 def test_gather_and_scatter(execute):
     def kernel(table, index, gathered, summed):
         rows = tj.load(index, 0, 8, fill=-1)

@@ -1,4 +1,4 @@
-"""`print` and `assert` inside kernels."""
+"""`print`, `assert` and `tj.require` inside kernels."""
 
 import numpy as np
 import pytest
@@ -55,6 +55,20 @@ def test_assert_false_under_a_run_time_branch_is_a_run_time_fault():
     run_traced(kernel, ints(2))
     with pytest.raises(tj.KernelFault):
         run_traced(kernel, ints(2) + 1)
+
+
+def test_require_refuses_the_call_before_it_writes(execute):
+    def kernel(x, y):
+        tj.require(x.shape == y.shape and x.shape[0] % 2 == 0, "x and y need one even length")
+        tj.store(y, 0, tj.load(x, 0, 8))
+
+    y = np.zeros(4, np.int32)
+    for x in (ints(6), ints(2, 2)[0]):
+        with pytest.raises(tj.ArgumentError, match="one even length"):
+            execute(kernel, x, y)
+    assert not y.any()
+    execute(kernel, ints(4), y)
+    assert y.tolist() == [1, 2, 3, 4]
 
 
 def test_a_full_buffer_is_noted_and_does_not_hide_a_failure(capsys):

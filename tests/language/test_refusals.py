@@ -115,7 +115,7 @@ def changes_an_aliased_list(x, y):
 def carries_across_tiles(x, y):
     count = 0
     for i in tj.tiles(4, 1):
-        count += 1  # here
+        count += i  # here
         y[i] = count
 
 
@@ -308,6 +308,8 @@ MISUSES = [
     ("tj.ragged(x)", "1-D integer tensor"),
     ("tj.static(x[0, 0])", "tj.static takes sizes"),
     ("x[x[0, 0].astype(tj.int32) :].reshape(-1, 3)", "slice the result"),
+    ("tj.require(x[0, 0] > 0, 'positive')", "use `assert`"),
+    ("n > 0 and tj.require(n < 9, 'small')", "use `assert`"),
     ("tj.unroll(10**9)", "unrolls more than"),
     ("undefined_name", "NameError"),
 ]

@@ -116,6 +116,14 @@ def test_an_edited_file_is_never_traced_in_place_of_the_function(tmp_path, old, 
     refused(kernel, ints(4), match="has changed since it was imported")
 
 
+def test_an_edit_after_the_decorator_ran_does_no_harm(tmp_path):
+    path = tmp_path / "kernels.py"
+    path.write_text(BRANCHING.replace("def ", "@tj.function\ndef "))
+    helper = runpy.run_path(str(path))["kernel"]
+    path.write_text(BRANCHING.replace("7", "100"))
+    assert result_of(lambda x: helper(x)) == [1, 2, 7, 7]
+
+
 def test_a_reloaded_file_is_read_again(tmp_path):
     path = tmp_path / "kernels.py"
     path.write_text(BRANCHING)

@@ -21,6 +21,7 @@ from tmajit.ir.dtypes import (
     uint32,
     uint64,
 )
+from tmajit.language.control import require
 from tmajit.language.elementwise import (
     abs,
     cdiv,
@@ -105,6 +106,7 @@ __all__ = [
     "num_sms",
     "put",
     "ragged",
+    "require",
     "rint",
     "rsqrt",
     "scatter",

@@ -1,24 +1,25 @@
 """What rewritten control flow calls. On constants it does what Python would; on run-time values it emits IR."""
 
 import builtins
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import Any
 
 from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_
-from tmajit.ir.errors import CompileError
-from tmajit.language import printing
-from tmajit.language.context import tracer
+from tmajit.ir.errors import ArgumentError, CompileError
+from tmajit.language import launch, printing
+from tmajit.language.context import is_tracing, tracer
 from tmajit.language.elementwise import maximum, minimum
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
-from tmajit.language.operands import convert, index_value
+from tmajit.language.operands import as_tile, convert, index_value
 from tmajit.language.patterns import NOT_RETURNED
 from tmajit.language.printing import formatted, joined
 from tmajit.language.reach import cell_value
 from tmajit.language.regions import Loop, branch, cells_of
 from tmajit.language.state import check_aliased_lists
-from tmajit.language.tile import Tile
+from tmajit.language.tile import Tile, describe
 
 __all__ = ["NOT_RETURNED", "formatted", "joined"]
 
@@ -53,6 +54,21 @@ def or_(first: object, rest: Thunk) -> Any:
 def not_(x: object) -> Tile | bool:
     condition = truth(x)
     return ~condition if isinstance(condition, Tile) else not condition
+
+
+def equal(x: Any, y: Any) -> Any:
+    """Lets shapes be compared: Python's own comparison of tuples needs a Python bool for each pair."""
+    if not _are_tuples_with_tiles(x, y):
+        return x == y
+    return len(x) == len(y) and reduce(operator.and_, map(truth, map(equal, x, y)))
+
+
+def unequal(x: Any, y: Any) -> Any:
+    return not_(equal(x, y)) if _are_tuples_with_tiles(x, y) else x != y
+
+
+def _are_tuples_with_tiles(x: object, y: object) -> bool:
+    return isinstance(x, tuple) and isinstance(y, tuple) and any(isinstance(item, Tile) for item in (*x, *y))
 
 
 def while_(test: Thunk, body: Thunk, assigned: Names) -> None:
@@ -139,6 +155,27 @@ def assert_(test: object, message: Thunk | None) -> None:
     if condition is False and all(state.is_tiles for state in tracer().states):
         raise CompileError(f"assertion failed: {message()}" if message else "assertion failed")
     branch(convert(not_(condition), bool_), [partial(printing.record_failure, message), _nothing])
+
+
+def require(condition: Any, message: str) -> None:
+    """Refuses a call for which the condition is false, with an ArgumentError and before the kernel starts.
+
+    The condition may depend on sizes, int and bool arguments and constants. Unlike `assert`, it costs the GPU nothing.
+    """
+    if not isinstance(message, str):
+        raise CompileError(f"require's message must be a string, got {describe(message)}", fix="pass a constant text")
+    if not is_tracing():
+        if not condition:
+            raise ArgumentError(message)
+        return
+    holds = truth(condition)
+    if not launch.known_at_launch(holds) or not all(state.is_tiles for state in tracer().states):
+        raise CompileError(
+            "the launcher checks tj.require, so it can depend only on sizes and on int and bool arguments, "
+            "and cannot stand under a run-time branch or loop",
+            fix="use `assert`, which the kernel checks",
+        )
+    launch.require(holds if isinstance(holds, Tile) else as_tile(holds), message)
 
 
 def check_state() -> None:

@@ -183,9 +183,10 @@ class Reach:
                 class_ = holder if isinstance(holder, type) else type(holder)
                 self.attributes[id(class_), name] = (class_, name, value)
             return
-        if value is not ABSENT or (name in self._optional and not hasattr(type(holder), "__getattr__")):
+        self._follow(name, [value])
+        matters = value is not ABSENT or (name in self._optional and not hasattr(type(holder), "__getattr__"))
+        if matters and getattr(holder, name, ABSENT) is value:  # some attributes are made anew for each read
             self.attributes[id(holder), name] = (holder, name, value)
-            self._follow(name, [value])
 
 
 def _is_stored_in(holder: Any, name: str) -> bool:

@@ -216,6 +216,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         """`a < b < c` becomes `(lambda x, y: x < y and y < c)(a, b)`, which evaluates `b` once."""
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            name = "equal" if isinstance(node.ops[0], ast.Eq) else "unequal"
+            return at(node, _call(name, self.visit(node.left), self.visit(node.comparators[0])))
         if len(node.ops) == 1 or _binds(*node.comparators[1:]):
             return self.generic_visit(node)
         left, middle = (f"{_PREFIX}{side}_{len(node.ops)}" for side in ("left", "middle"))

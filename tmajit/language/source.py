@@ -6,8 +6,10 @@ import ast
 import dis
 import functools
 import linecache
+import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,16 +19,23 @@ Token = tuple[int | None, str, Any]  # line, operation, argument
 # How a call is compiled depends on the code around the function, which a notebook compiles statement by statement.
 _INCIDENTAL = {"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS", "MAKE_CELL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_FILTERS_LOCK = threading.Lock()  # the warning filters are global
 
 
 class MissingSource(Exception):
     """Its message tells the user what to do."""
 
 
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The user saw them when the file was first compiled."""
+    with _FILTERS_LOCK, warnings.catch_warnings(action="ignore"):
+        yield
+
+
 def compile_like(code: CodeType, tree: ast.Module) -> CodeType:
     flags = (code.co_flags & __future__.annotations.compiler_flag) | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the user saw them when the file was first compiled
+    with _without_warnings():
         return compile(tree, code.co_filename, "exec", flags, dont_inherit=True)
 
 
@@ -66,15 +75,17 @@ def definition_of(function: FunctionType) -> Definition:
 
 @functools.lru_cache(maxsize=8)
 def _parsed(text: str) -> tuple[ast.Module, dict[int, list[Definition]]]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _without_warnings():
         tree = ast.parse(text)
     by_line: dict[int, list[Definition]] = {}
     for node in ast.walk(tree):
         if isinstance(node, Definition):
-            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-            by_line.setdefault(first, []).append(node)
+            by_line.setdefault(_first_line(node), []).append(node)
     return tree, by_line
+
+
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,8 +93,8 @@ def _matching_definition(code: CodeType, text: str) -> Definition | None:
     try:
         tree, by_line = _parsed(text)
         line = code.co_firstlineno
-        statements = [each for each in tree.body if (each.end_lineno or 0) >= line]
-        fresh = list(nested_code(compile_like(code, ast.Module(statements[:1], []))))
+        statements = [each for each in tree.body if _first_line(each) <= line <= (each.end_lineno or 0)]
+        fresh = list(nested_code(compile_like(code, ast.Module(statements, []))))
     except (SyntaxError, ValueError):
         return None
     nodes = [node for node in by_line.get(line, []) if getattr(node, "name", "<lambda>") == code.co_name]
