@@ -78,7 +78,7 @@ class Geometry(NamedTuple):
         for axis, (lower, upper, offset) in enumerate(zip(self.lower, self.upper, offsets, strict=True), 1):
             start, last, stride = origin[axis], self.dims[axis] - 1 + upper, self.element_strides[axis]
             if not lower <= start <= last:
-                raise KernelFault(f"an im2col copy starts at {start} on a spatial axis bounded by {lower} and {last}")
+                raise KernelFault(f"an im2col copy starts at {start}, but the map's corners allow {lower} to {last}")
             if offset >> CORNER_BITS[len(self.dims)]:
                 raise KernelFault(f"the im2col filter offset {offset} does not fit {CORNER_BITS[len(self.dims)]} bits")
             in_first_line = (last - start) // stride + 1

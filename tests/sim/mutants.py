@@ -9,6 +9,7 @@ from tmajit.ir.errors import DeadlockError, KernelFault, RaceError
 _WAIT = r"(mbarrier\.(?:try|test)_wait\.parity\S*)\s+([^,]+),\s*(\[[^]]*\]),\s*([^,;]+)[^;]*;"
 _EXPECT = r"(mbarrier\.(?:arrive\.)?expect_tx[^;]*\]),\s*([^;]+);"
 _INIT = r"(mbarrier\.init[^;]*\]),\s*([^;]+);"
+_SYNCHRONISING = r"\b(?:mbarrier|wgmma|tcgen05|fence|bar|barrier|cp)\.[\w:]+"
 _GUARD = r"(?P<guard>@!?[%\w]+\s+)?"
 
 
@@ -78,6 +79,13 @@ class Mutant:
     @property
     def name(self):
         return f"{self.change} {self.ordinal}"
+
+    def neighbours(self, original):
+        """The changed instruction, in angle brackets, among the synchronising ones around it in the text."""
+        lines = [line.split("//")[0] for line in original.split("\n")]
+        parts = lines[: self.line - 1], lines[self.line - 1 : self.line], lines[self.line :]
+        before, changed, after = (re.findall(_SYNCHRONISING, "\n".join(part)) for part in parts)
+        return " ".join([*before[-4:], f"<{changed[0]}>", *after[:4]])
 
 
 def mutants_of(case):

@@ -4,10 +4,10 @@ TMAJIT_MUTANT_SEEDS=20 gives the full run, and `-s` prints the counts.
 """
 
 import os
-from collections import Counter
+import re
 
 import pytest
-from sim import cases
+from sim import cases, own_cases
 from sim.mutants import mutants_of, report_on
 
 SEEDS = range(int(os.environ.get("TMAJIT_MUTANT_SEEDS", "1")))
@@ -87,18 +87,48 @@ KERNELS = {
 }
 
 
+OWN_KERNELS = {
+    "matmul, sm_90a": lambda: own_cases.matmul("sm_90a"),
+    "matmul, sm_100a": lambda: own_cases.matmul("sm_100a"),
+    "chained dots, sm_90a": lambda: own_cases.chained_dots("sm_90a"),
+    "chained dots, sm_100a": lambda: own_cases.chained_dots("sm_100a"),
+}
+# The compiler's output moves as it improves, so its harmless mutants are known by the instructions around them.
+BY_OTHER_RING = "the loader has since waited for a later slot of the inner loop's ring, which frees this slot too"
+OWN_HARMLESS = {
+    r"drop mbarrier wait .*<mbarrier.try_wait> cp.async mbarrier.arrive mbarrier.try_wait": BY_OTHER_RING,
+    r"arrive without commit .*<tcgen05.commit> mbarrier.try_wait": BY_OTHER_RING,
+    r"mbarrier.init <fence.proxy>": "TMA signals an mbarrier through the generic proxy, so the barrier is enough",
+    r"<tcgen05.fence::\w+>( \S+){0,3} tcgen05.dealloc": "waits and a barrier order all accesses before the release",
+    r"tcgen05.relinquish_alloc_permit <tcgen05.fence::before": "the address reaches other warps as ordinary shared data",
+    r"(bar.sync|barrier.cluster) <tcgen05.fence::after": "no access to tensor memory comes before this barrier",
+    r"<tcgen05.fence::after\w+> mbarrier.try_wait tcgen05.fence::after": "the next fence comes before the next MMA",
+    r"<tcgen05.fence::after\w+> tcgen05.mma": "this wait is for TMA's data; an earlier fence covers the accumulator",
+    r"<(tcgen05.wait::\w+)>.* \1": "the next wait comes before the arrival, and covers this access too",
+    r"tcgen05.fence::before\w+ <bar.warp>": "the whole warp has just waited for its tensor-memory accesses together",
+}
+
+
+def count_mutants(name, case):
+    """The mutants that no seed reports. Every other one must be reported on all seeds."""
+    mutants, survivors = mutants_of(case), []
+    for mutant in mutants:
+        silent = [seed for seed in SEEDS if report_on(case, mutant, seed) is None]
+        assert silent in ([], list(SEEDS)), f"{mutant.name} at PTX line {mutant.line} is missed on seeds {silent} only"
+        survivors += [mutant] * bool(silent)
+    print(f"\n{name}: {len(mutants) - len(survivors)} reported, {len(survivors)} harmless")
+    assert len(mutants) - len(survivors) >= 5
+    return survivors
+
+
 @pytest.mark.parametrize("name", KERNELS)
-def test_mutants_are_reported_or_harmless(name):
+def test_mutants_of_other_kernels(name):
     build, harmless = KERNELS[name]
-    case, verdicts, surprises = build(), Counter(), []
-    for mutant in mutants_of(case):
-        reports = [report_on(case, mutant, seed) for seed in SEEDS]
-        verdicts["harmless" if reports[0] is None else "reported"] += 1
-        for seed, report in zip(SEEDS, reports, strict=True):
-            if (report is None) != (mutant.name in harmless):
-                surprises.append(f"{mutant.name}, PTX line {mutant.line}, seed {seed}: {report or 'not reported'}")
-                break
-    print(f"\n{name}: {verdicts['reported']} reported, {verdicts['harmless']} harmless")
-    assert not surprises, "\n".join(surprises)
-    assert verdicts["harmless"] == len(harmless)
-    assert verdicts["reported"] >= 5
+    assert {mutant.name for mutant in count_mutants(name, build())} == set(harmless)
+
+
+@pytest.mark.parametrize("name", OWN_KERNELS)
+def test_mutants_of_compiled_kernels(name):
+    case = OWN_KERNELS[name]()
+    survivors = {f"{mutant.name}: {mutant.neighbours(case.ptx)}" for mutant in count_mutants(name, case)}
+    assert not {text for text in survivors if not any(re.search(rule, text) for rule in OWN_HARMLESS)}

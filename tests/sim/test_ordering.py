@@ -124,7 +124,8 @@ LAST_ONE_SUMS = """{marker}
     mad.wide.u32 %d0, %cta, 256, %slot; st.global.u32 [%d0+512], %t; bar.sync 0;
     @%first {count}; @%first st.shared.u32 [%s], %r0; bar.sync 0;
     ld.shared.u32 %r0, [%s]; setp.ne.u32 %p0, %r0, 1; @%p0 ret;
-    ld.global.u32 %r1, [%slot+512]; ld.global.u32 %r2, [%slot+768]; add.u32 %r1, %r1, %r2; st.global.u32 [%slot], %r1;"""
+    ld.global.u32 %r1, [%slot+512]; ld.global.u32 %r2, [%slot+768]; add.u32 %r1, %r1, %r2;
+    st.global.u32 [%slot], %r1;"""
 
 
 @pytest.mark.parametrize("marker", ["", "// tmajit.tile %cta"])
@@ -170,6 +171,11 @@ def test_a_tma_store_needs_a_proxy_fence_and_a_wait():
     program = f"{WRITE_MINE} fence.proxy.async.shared::cta; bar.sync 0; {copy_out(256)}"
     assert needs(program, "shared::cta; bar", RaceError, "proxy fence", "global; bar")[:64].tolist() == list(range(64))
     needs(program, "cp.async.bulk.wait_group.read 0;", RaceError, "can exit")
+
+
+def test_only_the_issuing_lane_learns_from_a_bulk_wait():
+    program = f"{WRITE_MINE} fence.proxy.async; bar.sync 0; {copy_out(128)} bar.warp.sync -1; {WRITE_MINE}"
+    needs(program, "bar.warp.sync -1;", RaceError, "a TMA store", block=32)
 
 
 def test_waiting_for_a_stores_reads_does_not_order_its_writes():
@@ -224,7 +230,8 @@ def test_a_peer_must_have_started_and_not_yet_exited():
 
 def test_copy_between_ctas():
     program = f"""@%first mbarrier.init.shared::cta.b64 [%bar], 1; st.shared.u32 [%mine], %cta; fence.proxy.async;
-        {CLUSTER_SYNC} xor.b32 %r1, %cta, 1; mapa.shared::cluster.u32 %r2, %s, %r1; mapa.shared::cluster.u32 %r3, %bar, %r1;
+        {CLUSTER_SYNC} xor.b32 %r1, %cta, 1; mapa.shared::cluster.u32 %r2, %s, %r1;
+        mapa.shared::cluster.u32 %r3, %bar, %r1;
         @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%bar], 256;
         @%first cp.async.bulk.shared::cluster.shared::cta.{LOAD} [%r2+256], [%s], 256, [%r3]; {wait()}
         ld.shared.u32 %r0, [%mine+256]; mad.wide.u32 %d0, %cta, 256, %slot; st.global.u32 [%d0], %r0;

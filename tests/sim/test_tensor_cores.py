@@ -99,7 +99,8 @@ COMMIT = "@%first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::clus
 
 def load(shape, count, extra=""):
     repeats = count // {"16x128b": 2, "16x256b": 4}.get(shape, 1)
-    return f"tcgen05.ld.sync.aligned.{shape}.x{repeats}.b32 {vector(count)}, [%r101]{extra}; tcgen05.wait::ld.sync.aligned;"
+    start = f"tcgen05.ld.sync.aligned.{shape}.x{repeats}.b32 {vector(count)}, [%r101]{extra};"
+    return start + "tcgen05.wait::ld.sync.aligned;"
 
 
 def store(count, column=0):
@@ -112,25 +113,42 @@ def on_blackwell(body, *args, **options):
     return run(ALLOCATE + body, *args, target="sm_100a", block=128, **options)
 
 
-# (lane, column) of the first four registers of some threads. CUTLASS's SM100_TMEM_LOAD layouts give the same.
+def loaded_cells(shape, count, extra=""):
+    """The (lane, column) that each register of each thread gets."""
+    numbered = "".join(f"mad.lo.u32 %r{column}, %t, 100, {column};" for column in range(16))
+    body = numbered + store(16) + load(shape, count, extra) + save(count) + RELEASE
+    return np.stack(divmod(on_blackwell(body, out=np.zeros((128, count), np.int32)), 100), axis=-1)
+
+
+def offset_in(layout, index):
+    """Evaluates a CuTe layout, given as (extent, stride) pairs with the fastest first."""
+    extents, strides = zip(*layout, strict=True)
+    return int(np.dot(np.unravel_index(index, extents, order="F"), strides))
+
+
+# The DstLayout of CUTLASS's Copy_Traits<SM100_TMEM_LOAD_16dp{64,128,256}b2x>, for the thread and for its bits, and
+# the number of bits that the load takes from each lane.
 @pytest.mark.parametrize(
-    ("shape", "extra", "expected"),
+    ("shape", "count", "threads", "bits", "lane_bits"),
     [
-        ("32x32b", "", {5: [(5, 0), (5, 1), (5, 2), (5, 3)], 127: [(127, 0), (127, 1), (127, 2), (127, 3)]}),
-        ("16x64b", "", {1: [(8, 0), (8, 2), (8, 4), (8, 6)], 38: [(33, 1), (33, 3), (33, 5), (33, 7)]}),
-        ("16x128b", "", {1: [(0, 1), (8, 1), (0, 5), (8, 5)], 31: [(7, 3), (15, 3), (7, 7), (15, 7)]}),
-        ("16x256b", "", {1: [(0, 2), (0, 3), (8, 2), (8, 3)], 68: [(65, 0), (65, 1), (73, 0), (73, 1)]}),
-        ("16x32bx2", ", 8", {3: [(3, 0), (3, 1), (3, 2), (3, 3)], 19: [(3, 8), (3, 9), (3, 10), (3, 11)]}),
+        ("16x64b", 2, [(2, 1024), (2, 32), (8, 128)], [(32, 1), (2, 64)], 128),
+        ("16x128b", 4, [(4, 32), (8, 256)], [(32, 1), (2, 2048), (2, 128)], 256),
+        ("16x256b", 8, [(4, 64), (8, 512)], [(64, 1), (2, 4096), (2, 256)], 512),
     ],
 )
-def test_load_shapes(shape, extra, expected):
-    numbered = "".join(f"mad.lo.u32 %r{column}, %t, 100, {column};" for column in range(16))
-    body = numbered + store(16) + load(shape, 4, extra) + save(4) + RELEASE
-    out = on_blackwell(body, out=np.zeros((128, 4), np.int32))
-    assert {thread: [divmod(value, 100) for value in out[thread].tolist()] for thread in expected} == expected
+def test_load_shapes_match_cutlass(shape, count, threads, bits, lane_bits):
+    cells = loaded_cells(shape, count)
+    for thread, register in np.ndindex(128, count):
+        lane, bit = divmod(offset_in(threads, thread % 32) + offset_in(bits, 32 * register), lane_bits)
+        assert cells[thread, register].tolist() == [thread // 32 * 32 + lane, bit // 32]
 
 
-def test_instruction_descriptors_that_cutlass_builds():
+def test_the_upper_threads_of_16x32bx2_read_at_the_offset():
+    cells = loaded_cells("16x32bx2", 2, ", 8")
+    assert cells[[3, 19, 51]].tolist() == [[[3, 0], [3, 1]], [[3, 8], [3, 9]], [[35, 8], [35, 9]]]
+
+
+def test_instruction_descriptors():
     single, pair = decode_shape(0x0840_0010, "kind::f16", False), decode_shape(0x1040_0490, "kind::f16", True)
     assert (single.m, single.n, single.a_type, single.b_type, single.d_type) == (128, 256, "f16", "f16", "f32")
     assert (pair.m, pair.n, pair.a_type, pair.b_type, pair.d_type) == (256, 256, "bf16", "bf16", "f32")

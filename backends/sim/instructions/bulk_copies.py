@@ -62,6 +62,7 @@ class BulkStores:
         self.first_reader = warp.cluster.agents.one_per_lane()
         self.first_writer = warp.cluster.agents.one_per_lane()
         self.groups = CommitGroups()
+        self.issuers = 0  # the lanes that have issued any
 
 
 def _linear_box(address: int, size: int, space: str, element_type: str = "u8") -> Box:
@@ -172,6 +173,7 @@ def _store(warp: Warp, lane: int, box: Box, source: int, op: str | None) -> None
     written = box.valid_bytes != 0
     places = box.places(cta, offset)[written]
     reader = stores.first_reader + lane
+    stores.issuers |= 1 << lane
     reach(warp, cta, clock, time << AGENT_BITS | reader)
     data = _fetch(warp, cta.shared, Box(places, np.full(len(places), CELL)), time, reader, clock)
     reduction = (op, box.element_type) if op else None
@@ -346,10 +348,11 @@ def _wait_group(form: Form) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         stores = warp.state(BulkStores)
-        times = stores.groups.finished_until(lanes, pending)
-        finished = advanced(NOTHING, stores.first_reader + lanes.ids, times, ANY_PROXY)
-        if not reads_only:
-            finished = advanced(finished, stores.first_writer + lanes.ids, times, ANY_PROXY)
-        warp.knowledge.learn(lanes, finished)
+        # A thread learns of its own stores alone: the other lanes need a barrier after this.
+        for lane in lanes_of(lanes.bits & stores.issuers).members:
+            issuer = lanes_of(1 << lane)
+            agents = np.array([stores.first_reader, stores.first_writer][: 2 - reads_only]) + lane
+            time = int(stores.groups.finished_until(issuer, pending)[0])
+            warp.knowledge.learn(issuer, advanced(NOTHING, agents, time, ANY_PROXY))
 
     return run
