@@ -95,7 +95,11 @@ def launch_costs():
             c.fill_(float("nan"))
             launch(a, b, c)
             check(a, b, c)
-    for title, sets in (("the same tensors", fresh[:1] * len(fresh)), ("tensors not seen before", fresh)):
+    a, b, c = fresh[0]
+    sizes = itertools.product(range(8, SIDE + 1), range(8, SIDE + 1, 8))
+    resized = [(a[:m, :k], b[:k], c[:m]) for m, k in itertools.islice(sizes, len(fresh))]
+    cases = {"the same tensors": fresh[:1] * len(fresh), "tensors not seen before": fresh, "new sizes": resized}
+    for title, sets in cases.items():
         samples = {name: [] for name in contenders}
         for start in range(0, len(sets), LAUNCHES_PER_SAMPLE):
             for name, launch in contenders.items():

@@ -199,6 +199,6 @@ def ordinal_of(address: int) -> int | None:
 def available() -> bool:
     """Whether there is a GPU that tmajit can run on."""
     try:
-        return device(0).target is not None
+        return not is_forked() and device(0).target is not None
     except DriverError:
         return False

@@ -27,8 +27,7 @@ class Function:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             reserving = f"reserving {program.shared_bytes} bytes of shared memory"
             checked(cu.cuFuncSetAttribute(self.handle, limit, program.shared_bytes), reserving)
-            needs_occupancy = any(step.op == "resident_blocks" for step in program.steps)
-            self.resident_blocks = self._resident_blocks(cu) if needs_occupancy else 0
+            self.resident_blocks = self._resident_blocks(cu)
 
     def _load(self, cu: Any, cubin: bytes | None) -> Any:
         if cubin is not None:
@@ -120,11 +119,12 @@ class Packet:
             for slot, param in enumerate(params):
                 if isinstance(param, TensorMap):
                     param.encode(addresses[slot])
-                    self._maps[slot] = cu.CUtensorMap(_ptr=addresses[slot]), param.is_small
-                    if param.is_small:
+                    is_small = param.is_small
+                    self._maps[slot] = cu.CUtensorMap(_ptr=addresses[slot]), is_small
+                    if is_small:
                         self._slots[MAP_BYTES * slot + LARGE_FLAG_BYTE] &= ~LARGE_FLAG_MASK
                 else:
-                    ctypes.memmove(addresses[slot], param, len(param))
+                    self.write(slot, param)
         attributes = []
         if function.program.dependent_launch:
             early = cu.CUlaunchAttribute()
@@ -133,6 +133,9 @@ class Packet:
             attributes.append(early)
         self._config = function.config(cu, grid, attributes)
         self._cu = cu
+
+    def write(self, slot: int, value: bytes) -> None:
+        self._slots[MAP_BYTES * slot : MAP_BYTES * slot + len(value)] = value
 
     def send(self, stream: int, moves: Sequence[tuple[int, int]] = ()) -> None:
         """Launches, after pointing each (slot, address) of `moves` at its new address."""

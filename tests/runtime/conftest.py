@@ -46,6 +46,7 @@ def _forget_devices():
     driver.device.cache_clear()
     driver._started_in = None
     gpu._functions.clear()
+    gpu._log_buffer.cache_clear()
 
 
 @pytest.fixture

@@ -91,6 +91,7 @@ def test_readers_never_see_a_partial_entry(cold_cache):
     ],
     ids=["empty", "cut", "changed", "noise", "no header", "no program", "killed writer", "world-writable", "deleted"],
 )
+@pytest.mark.filterwarnings("ignore:.*another user can write it")
 def test_a_damaged_entry_is_rebuilt(cold_cache, compilations, damage):
     run_double()
     (entry,) = cold_cache.iterdir()

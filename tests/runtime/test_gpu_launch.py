@@ -37,7 +37,7 @@ def test_views_follow_numpy(any_gpu):
     keys = [1, (-1, 2, 3), np.s_[::-2, 1:4], np.s_[..., 2], np.s_[None, :, None, 9:], np.s_[1:, ..., ::5], np.s_[3:1]]
     for key in keys:
         np.testing.assert_array_equal(array[key].T.to_host(), host[key].T, strict=True)
-    np.testing.assert_array_equal(array.transpose(1, -1, 0).to_host(), host.transpose(1, 2, 0))
+    np.testing.assert_array_equal(np.asarray(array.transpose(1, -1, 0)), host.transpose(1, 2, 0))
     np.testing.assert_array_equal(array[1:].reshape(-1, 9).to_host(), host[1:].reshape(-1, 9))
     for bad in (lambda: array[4], lambda: array[0, 0, 0, 0], lambda: array[[0]], lambda: array.T.reshape(-1)):
         with pytest.raises((IndexError, tj.ArgumentError)):
@@ -91,9 +91,9 @@ def test_scalars_are_passed_by_type_and_bits(any_gpu):
         affine(x, y, scale, shift, negate)
         expected = np.arange(8, dtype=np.float32) * scale + np.float32(shift)
         np.testing.assert_array_equal(y.to_host(), -expected if negate else expected)
-    for zero in (0.0, -0.0):
-        affine(x[1:2], y[:1], zero, -0.0)
-        assert np.signbit(y.to_host()[0]) == np.signbit(zero)
+    for scale in (0.0, -0.0, np.float32(3), 1e300, np.float32(3), 0.0):  # one prepared launch serves them all
+        affine(x[1:2], y[:1], scale, -0.0)
+        assert y.to_host()[0].tobytes() == np.float32(np.inf if float(scale) > 3 else scale).tobytes()
 
 
 def test_a_rebound_global_is_noticed_by_a_warm_launch(any_gpu):

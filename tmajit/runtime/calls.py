@@ -20,7 +20,7 @@ from tmajit.runtime.frameworks import read_array
 
 RESERVED = ("schedule", "target")
 DEFAULT_SCHEDULE = Schedule()
-float_bits = struct.Struct("<d").pack
+_float_bits = struct.Struct("<d").pack
 
 
 class Parameters:
@@ -76,7 +76,7 @@ def constant_key(value: Any) -> Any:
     if isinstance(value, np.generic):
         return kind, value.tobytes()
     if isinstance(value, float):
-        return kind, float_bits(value)
+        return kind, _float_bits(value)
     if isinstance(value, tuple):
         return kind, *map(constant_key, value)
     if isinstance(value, frozenset):
@@ -104,8 +104,9 @@ class Call:
         """Takes what `Parameters.bind` returns. With `specs`, a TensorSpec may stand for an array."""
         arguments = []
         for position, (name, value) in enumerate(zip(parameters.names, args, strict=True)):
+            is_spec = specs and isinstance(value, TensorSpec)
             try:
-                arguments.append(_read_argument(value.placed(position) if specs and _is_spec(value) else value))
+                arguments.append(read_argument(value.placed(position) if is_spec else value))
             except ArgumentError as error:
                 raise ArgumentError(f"{parameters.kernel}, argument {name!r}: {error.rule}", fix=error.fix) from None
         constants = {name: value for name, value in options.items() if name not in RESERVED}
@@ -170,15 +171,11 @@ class Call:
         return f"{self.kernel}({', '.join(f'{name}={value}' for name, value in pairs)})"
 
 
-def _is_spec(value: Any) -> bool:
-    return isinstance(value, TensorSpec)
-
-
 def _place(array: Array) -> str:
     return "the host" if array.device is None else f"GPU {array.device}"
 
 
-def _read_argument(value: Any) -> Argument:
+def read_argument(value: Any) -> Argument:
     if value is None:
         return None
     if isinstance(value, bool | np.bool_):
@@ -189,7 +186,7 @@ def _read_argument(value: Any) -> Argument:
         return int(value)
     if isinstance(value, float | np.floating) or (isinstance(value, np.generic) and "float" in value.dtype.name):
         return ctypes.c_float(float(value)).value
-    if _is_spec(value):
+    if isinstance(value, TensorSpec):
         raise ArgumentError("a TensorSpec holds no data", fix="pass an array, or call the kernel's compile()")
     array = read_array(value)
     if array is None:

@@ -128,6 +128,11 @@ class DeviceArray:
         view = np.ndarray(self.shape, self.dtype, span.data, -low, self.strides)
         return view if view.flags.c_contiguous else view.copy()
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a DeviceArray reaches the host only as a copy")
+        return np.asarray(self.to_host(), dtype)
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.dtype.type.__module__ != "numpy":

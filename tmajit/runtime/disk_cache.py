@@ -92,6 +92,8 @@ def load(kind: str, key: str) -> Any:
             return None
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())):
+                advice = "set TMAJIT_CACHE_DIR to a folder of your own"
+                _warn_once(path.parent, "private", f"{path} is ignored, since another user can write it; {advice}")
                 return None
             header, content = json.loads(file.readline()), file.read()
         if header["sha256"] != _checksum(path.name, content):

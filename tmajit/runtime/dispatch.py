@@ -1,30 +1,34 @@
 """The call path that kernels, tuned kernels and bundles share."""
 
+import threading
 from collections.abc import Hashable
+from ctypes import c_float
 from typing import Any
 
 import numpy as np
 
 from tmajit.backends.cuda.driver import Device
+from tmajit.ir.errors import ArgumentError
 from tmajit.ir.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.runtime import gpu, simulation
-from tmajit.runtime.calls import Call, Parameters, constant_key, float_bits
+from tmajit.runtime.calls import Call, Parameters, constant_key, read_argument
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.frameworks import Probe, probe_for
 
-MAX_PREPARED_LAUNCHES = 1024  # per kernel
+MAX_PREPARED_LAUNCHES = 4096  # per kernel
 
 # By exact type. Array types join when a call with one first succeeds on a GPU.
 _probes: dict[type, Probe] = {
     type(None): lambda value: (0, None),
     int: lambda value: (0, value),
     bool: lambda value: (0, (bool, value)),
-    float: lambda value: (0, float_bits(value)),
+    float: lambda value: (bytes(c_float(value)), float),
 }
 
 
-def _probe_numpy_scalar(value: np.generic) -> tuple[int, Hashable]:
-    return 0, constant_key(value)
+def _probe_numpy_scalar(value: np.generic) -> tuple[Any, Hashable]:
+    number = read_argument(value)
+    return _probes[type(number)](number)
 
 
 class Dispatcher:
@@ -35,6 +39,7 @@ class Dispatcher:
         self._arity = len(parameters.names)
         self._options = parameters.options
         self._prepared: dict[Hashable, gpu.PreparedLaunch] = {}
+        self._insertion_lock = threading.Lock()
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         raise NotImplementedError
@@ -47,11 +52,11 @@ class Dispatcher:
         if len(args) != self._arity or (options and not options.keys() <= self._options):
             args, options = self._parameters.bind(args, options)
         try:
-            addresses, key = _fingerprint(args, options)
+            movable, key = _fingerprint(args, options)
             prepared = self._prepared.get(key)
-        except (KeyError, TypeError, RuntimeError):  # an unknown type, or a bad argument that the full path explains
-            prepared = None
-        if prepared is None or not (prepared.guards() and prepared.repeat(addresses)):
+        except (KeyError, TypeError, RuntimeError, ArgumentError):
+            prepared = None  # an unknown type, or a bad argument that the full path explains
+        if prepared is None or not (prepared.guards() and prepared.repeat(movable)):
             self._run_unprepared(args, options)
 
     def _run_unprepared(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -66,9 +71,11 @@ class Dispatcher:
         prepared = gpu.PreparedLaunch(executable, call, device)
         prepared.run()
         if all(map(_learn_probe, args)):
-            if len(self._prepared) >= MAX_PREPARED_LAUNCHES:
-                self._prepared.clear()
-            self._prepared[_fingerprint(args, options)[1]] = prepared
+            key = _fingerprint(args, options)[1]
+            with self._insertion_lock:
+                self._prepared[key] = prepared
+                if len(self._prepared) > MAX_PREPARED_LAUNCHES:
+                    del self._prepared[next(iter(self._prepared))]
 
     def _target(self, call: Call, device: Device | None) -> Target:
         if device is not None:
@@ -77,16 +84,16 @@ class Dispatcher:
         return call.target or target_named(settings.target if settings else self._default_target())
 
 
-def _fingerprint(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[list[int], Hashable]:
-    """A call's addresses, and a key for everything else in it."""
-    addresses, key = [], []
+def _fingerprint(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[list[Any], Hashable]:
+    """A call's addresses and floats, and a key for everything else in it."""
+    movable, key = [], []
     for value in args:
-        address, layout = _probes[type(value)](value)
-        addresses.append(address)
+        part, layout = _probes[type(value)](value)
+        movable.append(part)
         key.append(layout)
     for name, value in options.items():
         key.append((name, value if type(value) is int else constant_key(value)))
-    return addresses, tuple(key)
+    return movable, tuple(key)
 
 
 def _learn_probe(value: Any) -> bool:

@@ -13,8 +13,9 @@ from tmajit.runtime import dlpack
 from tmajit.runtime.arrays import Array, as_dtype, dense_strides, element_strides, fixed_stream
 from tmajit.runtime.device_array import DeviceArray, empty_on_device, locate
 
-# Gives an argument's address and everything else about it that a launch depends on, as cheaply as possible.
-Probe = Callable[[Any], tuple[int, Hashable]]
+# Gives, as cheaply as possible, the part of an argument that a prepared launch can replace (an array's address, a
+# float's bytes, else 0), and everything else about it that a launch depends on.
+Probe = Callable[[Any], tuple[Any, Hashable]]
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

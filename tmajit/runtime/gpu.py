@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +32,12 @@ def _loaded(executable: Executable, device: Device) -> Function:
     return _functions[key]
 
 
+@cache
+def _log_buffer(device: Device, words: int) -> tuple[memory.Allocation, threading.Lock]:
+    """One serves every kernel on a GPU: a call that uses it holds the lock until it has read its records."""
+    return memory.Allocation(device, words * _WORD_BYTES), threading.Lock()
+
+
 def stream_sources(call: Call) -> list[Callable[[], int]]:
     """What gives the current stream of each library in a call. The kernel runs on the first."""
     return list(dict.fromkeys(array.stream for _, array in call.arrays if array.stream)) or [fixed_stream(0)]
@@ -51,7 +59,7 @@ class PreparedLaunch:
         hidden = []
         if self._log:
             self._refuse_capture()
-            self._log_memory = memory.Allocation(device, self._log.words * _WORD_BYTES)
+            self._log_memory, self._lock = _log_buffer(device, self._log.words)
             hidden.append(Array(self._log_memory.address, (self._log.words,), (1,), dt.int64, device.ordinal, None))
         host = executable.host
         function = _loaded(executable, device)
@@ -65,7 +73,12 @@ class PreparedLaunch:
 
         # What `repeat` needs in order to tell that new addresses keep the arguments in their classes.
         first = [each.address if isinstance(each, Array) else 0 for each in call.arguments]
-        self._addresses: list[int] | None = first
+        self._first = [
+            pack(each, "f32") if isinstance(each, float) else address
+            for each, address in zip(call.arguments, first, strict=True)
+        ]
+        self._last: list[Any] | None = self._first
+        self._floats = [] if launch.is_empty else host.floats
         self._is_movable = host.bases is not None
         self._residues = [(index, address % ALIGNMENT) for index, address in enumerate(first) if address]
         self._windows = [
@@ -78,34 +91,36 @@ class PreparedLaunch:
         ]
 
     def run(self) -> None:
-        """Launches on the arrays of the last launch."""
-        assert self._addresses is not None
-        self.repeat(self._addresses)
+        """Launches the call that it was prepared for."""
+        self.repeat(self._first)
 
-    def repeat(self, addresses: list[int]) -> bool:
-        """Launches on arrays that differ from the first call's only in their addresses.
+    def repeat(self, movable: list[Any]) -> bool:
+        """Launches a call that differs from the first only in `movable`: each array's address and each float's bytes.
 
-        Returns False, and launches nothing, if their alignment or overlap differs too.
+        Returns False, and launches nothing, if the arrays' alignment or overlap differs too.
         """
         with self._lock:
             moves = []
-            if addresses != self._addresses:
+            if movable != self._last:
                 if not self._is_movable:
                     return False
                 for index, residue in self._residues:
-                    if addresses[index] % ALIGNMENT != residue or not addresses[index]:
+                    if movable[index] % ALIGNMENT != residue or not movable[index]:
                         return False
                 for i, j, low, high, overlapped in self._windows:
-                    if (low < addresses[j] - addresses[i] < high) is not overlapped:
+                    if (low < movable[j] - movable[i] < high) is not overlapped:
                         return False
-                moves = [(slot, addresses[base] + offset) for slot, base, offset in self._offsets]
-                self._addresses = None  # until every move is made: the launch may be interrupted
+                moves = [(slot, movable[base] + offset) for slot, base, offset in self._offsets]
+                self._last = None  # until every move is made: the launch may be interrupted
+                for slot, index in self._floats:
+                    assert self._packet is not None
+                    self._packet.write(slot, movable[index])
             if self._packet is not None:
                 if self._is_plain:
                     self._packet.send(self._stream(), moves)
                 else:
                     self._send_with_care(self._packet, moves)
-            self._addresses = addresses
+            self._last = movable
         return True
 
     def _send_with_care(self, packet: Packet, moves: list[tuple[int, int]]) -> None:

@@ -33,8 +33,7 @@ _EXPRESSIONS = {
     "tensor_map": "None",
 }
 _ARRAY_FIELDS = {"size": "shape", "stride": "strides"}
-_FLOAT_FORMATS = {"f32": struct.Struct("<f"), "f64": struct.Struct("<d")}
-INTEGER_BYTES = {"i32": 4, "i64": 8}
+_INTEGER_BYTES = {"i32": 4, "i64": 8}
 
 
 class Launch(NamedTuple):
@@ -77,6 +76,12 @@ class Host:
             if step.op == "tensor_map"
         }
         self.bases = _bases(program)
+        # Steps do no arithmetic on floats, so each float parameter is an argument: (its slot, that argument).
+        self.floats = [
+            (slot, program.steps[param.step].attrs["index"])
+            for slot, param in enumerate(program.params)
+            if param.kind == "f32"
+        ]
 
     def evaluate(self, call: Call, hidden: Sequence[Argument], num_sms: int, resident_blocks: int) -> Launch:
         """Raises ArgumentError for a call that the kernel or the hardware would refuse."""
@@ -110,9 +115,9 @@ def map_rank(step: Step) -> int:
 
 def pack(value: int | float, kind: str) -> bytes:
     """A scalar parameter's bytes."""
-    if kind in _FLOAT_FORMATS:
-        return _FLOAT_FORMATS[kind].pack(value)
-    size = INTEGER_BYTES[kind]
+    if kind == "f32":
+        return struct.pack("<f", value)
+    size = _INTEGER_BYTES[kind]
     return (int(value) % 256**size).to_bytes(size, "little")
 
 

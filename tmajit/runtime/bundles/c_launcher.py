@@ -26,7 +26,7 @@ _EXPRESSIONS = {
     "select": "{0} ? {1} : {2}",
 }
 _SCALAR_TYPES = {"int": "int64_t ", "float": "float ", "bool": "bool "}
-_PARAM_TYPES = {"i32": "int32_t", "i64": "int64_t", "f32": "float", "f64": "double"}
+_PARAM_TYPES = {"i32": "int32_t", "i64": "int64_t", "f32": "float"}
 _TENSOR_FIELDS = {"size": "shape", "stride": "strides"}
 _BYTES_PER_LINE = 32
 
