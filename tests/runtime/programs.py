@@ -7,7 +7,6 @@ import sys
 import numpy as np
 
 import tmajit as tj
-from tmajit.language.launch import require
 
 
 def add_one(x, y, *, BLOCK=1024):
@@ -37,7 +36,7 @@ def copy(x, y):
 
 
 def matmul(a, b, c, *, BM=64, BN=64, BK=64):
-    require(a.shape[1] == b.shape[0], "the inner sizes must agree")
+    tj.require(a.shape[1] == b.shape[0], "the inner sizes must agree")
     for m, n in tj.tiles(c.shape, (BM, BN)):
         acc = tj.zeros((BM, BN), tj.float32)
         for k in range(0, a.shape[1], BK):

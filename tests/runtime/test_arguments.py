@@ -130,7 +130,7 @@ def test_bad_calls_are_refused_before_anything_is_written(args, options, message
     assert not X.any()
 
 
-def test_a_failed_assert_on_sizes_names_the_arguments():
+def test_a_failed_requirement_names_the_arguments():
     a, b, c = programs.matmul_operands()
     with pytest.raises(tj.ArgumentError, match=r"(?s)inner sizes must agree.*a=f16\[72,80\], b=f16\[72,64\]"):
         tj.kernel(programs.matmul)(a, b[:72], c)

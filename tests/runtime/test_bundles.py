@@ -192,7 +192,7 @@ def test_c_encodes_im2col_maps_as_python_does(stub, tmp_path):
 def test_scalars_awkward_names_and_several_builds(stub, tmp_path):
     @tj.kernel
     def awkward(default, größe, stream, module, unused, negate):
-        programs.require(module > 0, 'a "quoted" */ ??/ %s \\ message')
+        tj.require(module > 0, 'a "quoted" */ ??/ %s \\ message')
         for i in tj.tiles(default.shape[0], 64):
             values = tj.load(default, i, 64) * stream + tj.static(module)
             tj.store(größe, i, tj.where(negate, -values, values))

@@ -1,5 +1,7 @@
 """Calling, simulating and inspecting a kernel."""
 
+import inspect
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -128,3 +130,19 @@ def test_ptxas_errors_are_passed_on():
         pytest.skip("needs ptxas")
     with pytest.raises(tj.CompileError, match=r"(?s)ptxas rejected.*line 3"):
         toolkit.assemble(".version 8.3\n.target sm_90a\nnonsense;", "sm_90a")
+
+
+def test_a_file_edited_after_its_import_still_runs_as_imported(tmp_path):
+    path = tmp_path / "edited.py"
+    path.write_text(f"import tmajit as tj\n@tj.kernel\n{inspect.getsource(programs.double)}")
+    double = runpy.run_path(str(path))["double"]
+    path.write_text("")
+    x = np.ones(4, np.float32)
+    double(x)
+    assert (x == 2).all()
+
+
+def test_tracebacks_leave_out_the_runtime():
+    with pytest.raises(tj.CompileError) as caught:
+        tj.kernel(programs.double)(np.ones((4, 4), np.float32))
+    assert [entry.name for entry in caught.traceback][1:] == ["__call__", "double"]

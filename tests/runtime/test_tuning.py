@@ -65,7 +65,7 @@ def test_the_fastest_wins_and_is_kept_by_shape_class(stub, cold_cache, capsys):
 
 def test_a_winner_that_refuses_a_size_gives_way(stub, cold_cache):
     def whole_tiles(x, *, BLOCK):
-        programs.require(x.shape[0] % BLOCK == 0, "the tiles must be whole")
+        tj.require(x.shape[0] % BLOCK == 0, "the tiles must be whole")
         for i in tj.tiles(x.shape[0], BLOCK):
             tj.store(x, i, tj.load(x, i, BLOCK) * 2)
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tmajit.backends.cuda.driver import Device
-from tmajit.ir.errors import ArgumentError
+from tmajit.ir.errors import ArgumentError, Error
 from tmajit.ir.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.language.blame import without_our_frames
 from tmajit.runtime import gpu, simulation
 from tmajit.runtime.calls import Call, Parameters, constant_key, read_argument
 from tmajit.runtime.executable import Executable
@@ -57,7 +58,10 @@ class Dispatcher:
         except (KeyError, TypeError, RuntimeError, ArgumentError):
             prepared = None  # an unknown type, or a bad argument that the full path explains
         if prepared is None or not (prepared.guards() and prepared.repeat(movable)):
-            self._run_unprepared(args, options)
+            try:
+                self._run_unprepared(args, options)
+            except Error as error:
+                raise without_our_frames(error) from error.__cause__
 
     def _run_unprepared(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         call = Call.of(self._parameters, args, options)

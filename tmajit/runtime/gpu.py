@@ -144,7 +144,7 @@ class PreparedLaunch:
         if not streams.is_capturing(self._device, self._stream()):
             return
         if self._log:
-            reason, fix = "it has a print or a run-time assert", "remove them from the kernel"
+            reason, fix = "it has a print or a run-time assert", "remove them; tj.require can check sizes"
         else:
             reason, fix = "an array's library does not name its stream", "wrap that array with tj.from_pointer"
         raise ArgumentError(

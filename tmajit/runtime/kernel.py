@@ -5,15 +5,18 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
 from tmajit import language
 from tmajit.backends.cuda.driver import Device
-from tmajit.ir.errors import ArgumentError
+from tmajit.ir.errors import ArgumentError, Error
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
+from tmajit.language.blame import without_our_frames
 from tmajit.language.signature import Traced
+from tmajit.language.source import remember_source
 from tmajit.runtime import gpu
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.built import Built
@@ -49,6 +52,7 @@ class Kernel(Dispatcher):
         super().__init__(Parameters.of(fn))
         functools.update_wrapper(self, fn)
         self.fn = fn
+        remember_source(cast(FunctionType, fn))
         self._variants: dict[Hashable, list[Variant]] = {}
         self._lock = threading.RLock()
 
@@ -65,12 +69,18 @@ class Kernel(Dispatcher):
             raise ArgumentError(f"{call.kernel}.reference runs on host arrays", fix="copy the arrays to the host")
         self._check_constants(call)
         values = [each.as_numpy() if isinstance(each, Array) else each for each in call.arguments]
-        language.reference(self.fn, values, call.constants)
+        try:
+            language.reference(self.fn, values, call.constants)
+        except Error as error:
+            raise without_our_frames(error) from error.__cause__
 
     def compile(self, /, *args: Any, **options: Any) -> Built:
         """Compiles for these arguments and runs nothing. It needs no GPU, and a TensorSpec can stand for an array."""
-        call, target = self._compile_request(args, options)
-        executable, variant = self._executable(call, target), self._variant(call)
+        try:
+            call, target = self._compile_request(args, options)
+            executable, variant = self._executable(call, target), self._variant(call)
+        except Error as error:
+            raise without_our_frames(error) from error.__cause__
         return Built(call, variant.traced, Job(variant.traced.kernel, target, call.schedule), executable.host.program)
 
     def _compile_request(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Target]:

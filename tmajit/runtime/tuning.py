@@ -170,7 +170,7 @@ def _configured(call: Call, config: Config) -> Call:
 
 
 def _check_accepts(executable: Executable, call: Call, device: Device | None) -> None:
-    """A configuration may refuse some sizes, by an assert on them or by the size of its grid."""
+    """A configuration may refuse some sizes, by `tj.require` or by the size of its grid."""
     log = [Array(0, (executable.log.words,), (1,), dt.int64, None, None)] if executable.log else []
     executable.host.evaluate(call, log, device.sms if device else 1, executable.host.program.cluster)
 

@@ -49,7 +49,7 @@ def _check(built: Built, first: Built) -> None:
     if built._traced.log is not None:
         raise ArgumentError(
             f"{built._name} has a print or a run-time assert, which a bundle cannot report",
-            fix="remove it; an assert on sizes and int arguments alone may stay",
+            fix="remove it; tj.require checks sizes and int arguments at launch",
         )
     if any(isinstance(each, TensorClass) and each.rank > MAX_RANK for each in built._classes):
         raise ArgumentError(f"a bundle's arrays have at most {MAX_RANK} axes", fix="merge some axes")
