@@ -116,10 +116,9 @@ def round_fraction(exact: Fraction, rounding: str) -> float:
 
 def float_extreme(a: np.ndarray, b: np.ndarray, largest: bool, keep_nan: bool = False) -> np.ndarray:
     """PTX's min and max: a NaN operand is dropped, and -0 is less than +0."""
-    if largest:
-        result = np.maximum(a, b) if keep_nan else np.fmax(a, b)
-    else:
-        result = np.minimum(a, b) if keep_nan else np.fmin(a, b)
+    result = np.maximum(a, b) if largest else np.minimum(a, b)
+    if not keep_nan and np.count_nonzero(np.isnan(result)):  # numpy's fmax may keep a signalling NaN
+        result = np.where(np.isnan(a), b, np.where(np.isnan(b), a, result))
     if np.count_nonzero(result) == result.size:
         return result
     return np.where(a == b, np.where(np.signbit(a) == largest, b, a), result)

@@ -48,14 +48,12 @@ def run_ptx(
     strict: bool = False,
     max_steps: int = DEFAULT_MAX_STEPS,
     names: Sequence[str] | None = None,
-    tiles: int | None = None,
 ) -> Result:
     """Runs a kernel on the CPU, in place on its numpy arguments, and raises at the first race, deadlock or fault.
 
     `args` are arrays (passed as pointers), numbers and tensor maps; `names` names them in reports. `seed` picks the
     order in which warps run and copies finish. `strict` also demands the fences that only the ISA's letter asks for.
-    `max_steps` bounds the instructions of any one warp. `tiles`, the number of tile markers that a persistent kernel
-    will pass, lets a long run estimate its time early.
+    `max_steps` bounds the instructions of any one warp.
     """
     if not isinstance(ptx, str):
         raise ArgumentError(f"ptx must be a str, got {type(ptx).__name__}")
@@ -85,7 +83,7 @@ def run_ptx(
             buffers=program.static_buffers
             + [replace(buffer, start=buffer.start + program.sizes["shared"]) for buffer in program.buffers],
             executed=[0] * len(program.code),
-            progress=Progress(program.entry.name, prod(grid) // prod(cluster), tiles),
+            progress=Progress(program.entry.name, prod(grid) // prod(cluster), prod(cluster)),
         )
         try:
             _run_grid(launch)

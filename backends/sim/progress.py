@@ -11,19 +11,21 @@ LONG_RUN_SECONDS = 120.0
 class Progress:
     """Keeps one line up to date on a terminal, and warns anywhere, once, if the run will take minutes."""
 
-    def __init__(self, kernel: str, clusters: int, total_tiles: int | None) -> None:
+    def __init__(self, kernel: str, clusters: int, ctas_per_cluster: int) -> None:
         self.kernel = kernel
         self.clusters = clusters
-        self.total_tiles = total_tiles
+        self.total_tiles = 0  # known once the kernel passes a `tmajit.tiles` marker
         self.clusters_done = 0
         self.tiles_begun = 0
+        self.ctas_per_cluster = ctas_per_cluster
         self.start = time.monotonic()
         self.next_look = self.start + QUIET_SECONDS
         self.warned = False
         self.drawn = False
 
     def fraction_done(self) -> float:
-        by_tiles = (self.tiles_begun - 1) / self.total_tiles if self.total_tiles else 0
+        tiles_done = self.tiles_begun - self.ctas_per_cluster
+        by_tiles = tiles_done / self.total_tiles if self.total_tiles > 0 else 0
         return min(max(by_tiles, self.clusters_done / self.clusters), 1)
 
     def update(self, steps: int) -> None:

@@ -389,7 +389,7 @@ class _Parser:
         opcode = self.next()
         operands: list[Operand] = []
         while not self.accept(";"):
-            if opcode.startswith(MARKER) and opcode != "tmajit.tile":
+            if opcode.startswith(MARKER) and opcode not in ("tmajit.tile", "tmajit.tiles"):
                 operands.append(Name(self.next()))
                 continue
             if operands and not self.accept(","):

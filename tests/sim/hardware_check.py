@@ -1,4 +1,4 @@
-"""Compares the simulator with a Hopper GPU, in under a minute: `python tests/sim/hardware_check.py`.
+"""Compares the simulator with a Hopper GPU, in under a minute: `PYTHONPATH=.:tests python -m sim.hardware_check`.
 
 1. Single instructions on edge and random operands must give the same bits.
 2. A sample of mutants that cannot hang runs plainly and under compute-sanitizer, beside the simulator's verdict.
@@ -15,10 +15,6 @@ from pathlib import Path
 
 import numpy as np
 from cuda.bindings import driver
-
-sys.path[0] = str(Path(__file__).parents[1])
-sys.path.insert(1, str(Path(__file__).parents[2]))
-
 from sim import cases
 from sim.instruction_probe import evaluate, probe_ptx
 from sim.mutants import mutants_of, report_on
@@ -148,7 +144,7 @@ def run_mutant(path):
 
 
 def child_verdict(prefix, path):
-    command = ["timeout", "--kill-after=2", str(CHILD_SECONDS), *prefix, sys.executable, __file__, str(path)]
+    command = ["timeout", "--kill-after=2", str(CHILD_SECONDS), *prefix, sys.executable, "-m", __spec__.name, str(path)]
     finished = subprocess.run(command, capture_output=True, text=True)
     if finished.returncode in (124, 137, -9):
         return "timed out"

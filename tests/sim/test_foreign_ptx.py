@@ -3,6 +3,8 @@
 import pytest
 from sim.cases import cluster_conv, cluster_gemm
 
+from tmajit.ir.errors import RaceError
+
 pytest.importorskip("triton")
 from sim import triton_cases as kernels
 
@@ -43,6 +45,12 @@ def test_descriptor_matmul(arch, dtype, tile, options):
     result = kernels.matmul(arch, dtype, tile, **options).run()
     assert ran(result, "wgmma.mma_async") == (arch == HOPPER)
     assert ran(result, "tcgen05.mma") == (arch == BLACKWELL)
+
+
+def test_a_real_race_in_tritons_code_is_reported():
+    """Triton transposes B through one buffer, and refills it having waited only for the MMA before the last."""
+    with pytest.raises(RaceError, match=r"(?s)MMA by warp 0.*reads it.*a store by.*writes it"):
+        kernels.matmul(BLACKWELL, "fp32", (128, 64, 32), b_t=False).run()
 
 
 @both_targets

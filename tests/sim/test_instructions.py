@@ -77,6 +77,7 @@ def f64(value):
         ("fma.rn.relu.bf16x2 %r0, %r1, %r2, %r3", (0x4000_4000, 0xBF80_3F80, 0x3F80_3F80), 0x0000_4040),
         ("min.f32 %r0, %r1, %r2", (0, SIGN), SIGN),
         ("max.f32 %r0, %r1, %r2", (NAN, ONE), ONE),
+        ("min.f16x2 %r0, %r1, %r2", (0x7C01_3C00, 0x4000_7C01), 0x4000_3C00),
         ("max.NaN.f16x2 %r0, %r1, %r2", (0x7E00_8000, 0x3C00_0000), 0x7FFF_0000),
         ("max.xorsign.abs.f32 %r0, %r1, %r2", (f32(2), f32(-1)), f32(-2)),
         ("ex2.approx.ftz.f32 %r0, %r1", (f32(-127),), 0),

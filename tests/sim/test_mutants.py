@@ -99,7 +99,7 @@ OWN_HARMLESS = {
     r"drop mbarrier wait .*<mbarrier.try_wait> cp.async mbarrier.arrive mbarrier.try_wait": BY_OTHER_RING,
     r"arrive without commit .*<tcgen05.commit> mbarrier.try_wait": BY_OTHER_RING,
     r"mbarrier.init <fence.proxy>": "TMA signals an mbarrier through the generic proxy, so the barrier is enough",
-    r"<tcgen05.fence::\w+>( \S+){0,3} tcgen05.dealloc": "waits and a barrier order all accesses before the release",
+    r"<tcgen05.fence::\w+>( \S+){0,3} tcgen05.dealloc": "waits and a barrier put all accesses before the release",
     r"tcgen05.relinquish_alloc_permit <tcgen05.fence::before": "the address reaches other warps as ordinary shared data",
     r"(bar.sync|barrier.cluster) <tcgen05.fence::after": "no access to tensor memory comes before this barrier",
     r"<tcgen05.fence::after\w+> mbarrier.try_wait tcgen05.fence::after": "the next fence comes before the next MMA",

@@ -1,6 +1,8 @@
 """What reports and errors say."""
 
+import itertools
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -175,3 +177,11 @@ def test_a_long_run_says_so_and_shows_progress_on_a_terminal(monkeypatch, capsys
     assert shown.count("tmajit: simulating snippet will take") == 1
     assert "instructions" in shown
     assert shown.endswith("\r\x1b[K")
+
+
+def test_a_persistent_kernel_that_states_its_tiles_gets_an_estimate_early(monkeypatch, capsys):
+    seconds = itertools.count()
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
+    loop = "mov.u32 %r0, 0;\nnext:\n// tmajit.tile %r0\nadd.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 2000; @%p0 bra next;"
+    run("// tmajit.tiles 1000000000\n" + loop, block=32)
+    assert re.search(r"will take about \d+ minutes", capsys.readouterr().err)

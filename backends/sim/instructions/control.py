@@ -110,14 +110,17 @@ def _role(form: Form) -> Run:
     return run
 
 
-@decodes("tmajit.tile")
+@decodes("tmajit.tile", "tmajit.tiles")
 def _tile(form: Form) -> Run:
     (operand,) = form.operands(1)
     read = form.reader(operand, f"s{8 * (form.size_of(operand) or 8)}")
 
     def run(warp: Warp, lanes: Lanes) -> None:
         tile = uniform(read(warp.registers), lanes, "the number of a tile")
-        warp.actor = replace(warp.actor, unit=warp.cluster.unit(tile))
+        if form.name == "tmajit.tiles":  # how many there are in all, from which a long run can estimate its time
+            warp.launch.progress.total_tiles = tile
+        else:
+            warp.actor = replace(warp.actor, unit=warp.cluster.unit(tile))
 
     return run
 

@@ -50,6 +50,8 @@ class Mbarrier:
                 f"{arrivals} are still due, and the byte count is wrong: {self.bytes_landed} bytes have landed where "
                 f"{self.bytes_expected} were expected"
             )
+        if not self.bytes_expected:
+            return f"{arrivals} are still due"
         return f"{arrivals} and {due} of {self.bytes_expected} bytes are still due"
 
     def check_initialised(self, clock: Clock, stamp: int) -> None:
