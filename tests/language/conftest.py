@@ -15,9 +15,9 @@ def evaluate(request):
     return UNCOMPILED[request.param]
 
 
-@pytest.fixture(params=[*UNCOMPILED, "sm_90a", *ON_GPU])
+@pytest.fixture(params=[*UNCOMPILED, "sm_90a", "sm_100a", *ON_GPU])
 def execute(request):
-    """Like `evaluate`, and also compiled: in the simulator, and on the GPU if there is one."""
+    """Like `evaluate`, and also compiled: in the simulator for each target, and on the GPU if there is one."""
     if request.param in UNCOMPILED:
         return UNCOMPILED[request.param]
     runner = Runner(request.param)

@@ -50,6 +50,7 @@ VIEWS = {
     "split": lambda t, n: t[1].reshape(t.shape[1], 2, -1)[:, 1],
     "merged slice": lambda t, n: t[:, 2:].reshape(t.shape[0], -1),
     "merged beside a gap": lambda t, n: t[..., 1:n].reshape(t.shape[0] * t.shape[1], -1),
+    "merged column": lambda t, n: t[..., n : n + 1].reshape(t.shape[0], -1),
     "run-time split": lambda t, n: t.reshape(-1, n),
     "through a new axis": lambda t, n: t[:, None].reshape(-1)[None],
 }

@@ -69,6 +69,20 @@ def advances_a_generator_in_a_helper(x, y):
         y[0] = following()
 
 
+def breaks_out_of_a_named_iterator(x, y):
+    numbers = iter(range(4))
+    for _, i in enumerate(numbers):  # here
+        if x[0, i] > 1:
+            break
+    y[0] = next(numbers)
+
+
+def matches_a_run_time_value(x, y):
+    match x[0, 0] > 0:  # here
+        case True:
+            y[0] = 1
+
+
 def bound_in_one_branch(x, y):
     if x[0, 0] > 0:
         value = 1
@@ -219,6 +233,8 @@ def assigns_into_a_tile(x, y):
         (sets_a_global, "global `COUNT` is set"),
         (advances_an_iterator, "iterator `numbers`"),
         (advances_a_generator_in_a_helper, "iterator `ones`"),
+        (breaks_out_of_a_named_iterator, "iterator `numbers`"),
+        (matches_a_run_time_value, "`match` cannot test"),
         (bound_in_one_branch, "`value` is bound on only some paths"),
         (bound_in_a_loop, "`value` is bound on only some paths"),
         (changes_shape, r"`tile` is .*\(4,\) on one path and .*\(8,\) on another"),
@@ -252,6 +268,7 @@ MISUSES = [
     ("[1, 2][n]", "Python index"),
     ("{1: 2}[n]", "Python key"),
     ("n in (1, 2)", "Python bool"),
+    ("(n > 0) is True", "`is` cannot test"),
     ("int(n)", "Python int"),
     ("math.sqrt(n)", "Python float"),
     ("np.exp(tile)", "TypeError"),

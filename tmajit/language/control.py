@@ -16,9 +16,9 @@ from tmajit.language.iteration import Range, Tiles, left_tiles_early
 from tmajit.language.operands import as_tile, convert, index_value
 from tmajit.language.patterns import NOT_RETURNED
 from tmajit.language.printing import formatted, joined
-from tmajit.language.reach import cell_value
+from tmajit.language.reach import Reach, cell_value
 from tmajit.language.regions import Loop, branch, cells_of
-from tmajit.language.state import check_aliased_lists
+from tmajit.language.state import check_aliased_lists, refuse_iterators
 from tmajit.language.tile import Tile, describe
 
 __all__ = ["NOT_RETURNED", "formatted", "joined"]
@@ -56,6 +56,13 @@ def not_(x: object) -> Tile | bool:
     return ~condition if isinstance(condition, Tile) else not condition
 
 
+def constant(x: Any, construct: str) -> Any:
+    """For constructs that would quietly take a run-time value for some other object."""
+    if isinstance(x, Tile):
+        raise CompileError(f"{construct} cannot test a run-time value", fix="write `if x:`, or compare with `==`")
+    return x
+
+
 def equal(x: Any, y: Any) -> Any:
     """Lets shapes be compared: Python's own comparison of tuples needs a Python bool for each pair."""
     if not _are_tuples_with_tiles(x, y):
@@ -88,8 +95,11 @@ def while_(test: Thunk, body: Thunk, assigned: Names) -> None:
     loop.emit("while", [condition.value], [again])
 
 
-def for_(iterable: Any, body: Callable[[Any], None], assigned: Names, looping: str | None) -> None:
-    """`looping` names the variable that `break` and `return` clear, if the body has either."""
+def for_(iterable: Any, body: Callable[[Any], None], assigned: Names, looping: str | None, header: Thunk) -> None:
+    """`looping` names the variable that `break` and `return` clear, if the body has either.
+
+    `header` is never called: it shows what the iterable was made from.
+    """
     if isinstance(iterable, range):
         iterable = Range.of(iterable.start, iterable.stop, iterable.step)
     if isinstance(iterable, Tiles):
@@ -97,7 +107,7 @@ def for_(iterable: Any, body: Callable[[Any], None], assigned: Names, looping: s
     elif isinstance(iterable, Range):
         _for_range(iterable, body, assigned, looping)
     else:
-        _for_unrolled(iterable, body, assigned, looping)
+        _for_unrolled(iterable, body, assigned, looping, header)
 
 
 def _for_tiles(tiles: Tiles, body: Callable[[Any], None], assigned: Names, looping: str | None) -> None:
@@ -134,9 +144,13 @@ def _for_range(bounds: Range, body: Callable[[Any], None], assigned: Names, loop
     loop.emit("while", [b.apply("lt", start, stop), start], [again, following], own=1)
 
 
-def _for_unrolled(iterable: Iterable[Any], body: Callable[[Any], None], assigned: Names, looping: str | None) -> None:
+def _for_unrolled(
+    iterable: Iterable[Any], body: Callable[[Any], None], assigned: Names, looping: str | None, header: Thunk
+) -> None:
     items = iter(iterable)
     while (unbroken := cell_value(cells_of(body)[looping]) if looping else True) is not False:
+        if unbroken is not True:  # the loop may have ended, so it must not use up an iterator that others can see
+            refuse_iterators(Reach([("", header)]))
         item = next(items, _EXHAUSTED)
         if item is _EXHAUSTED:
             return

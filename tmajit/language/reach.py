@@ -90,7 +90,7 @@ class Reach:
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self.attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.containers: dict[int, tuple[Any, str, Any]] = {}
-        self.iterators: list[tuple[Any, str]] = []
+        self.iterators: list[str] = []
         self._seen: dict[int, Any] = {}
         self._objects: list[Any] = []
         self._names: set[str] = set()
@@ -162,7 +162,7 @@ class Reach:
         elif isinstance(thing, tuple | frozenset):
             self._follow(name, thing)
         elif isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
-            self.iterators.append((thing, name))
+            self.iterators.append(name)
         if type(thing) not in (*_CONTAINERS, tuple, frozenset):
             self._visit_object(thing, type(thing))
 

@@ -13,7 +13,7 @@ from tmajit.language.blame import display_name
 from tmajit.language.context import tracer, user_location
 from tmajit.language.patterns import Mismatch, extracted, filled, generalised, holes, is_usable, resolved, same, unify
 from tmajit.language.reach import ABSENT, cell_value
-from tmajit.language.state import Outcome, Slot, State, freeze_if_aliased, lists_in
+from tmajit.language.state import Outcome, Slot, Snapshot, State, freeze_if_aliased, lists_in
 
 MAX_SPECULATED_OPS = 24
 
@@ -120,13 +120,17 @@ class Loop:
 
     def __init__(self, functions: Sequence[Callable[..., Any]], assigned: Collection[str], *, is_tiles: bool = False):
         self._state = State([("", function) for function in functions], assigned, is_tiles=is_tiles)
-        self._patterns: dict[Slot, Any] = {}
-        self._lost: dict[Slot, None] = {}
+        self._patterns: dict[Slot, Any] = {}  # the slots that are carried
+        self._lost: dict[Slot, None] = {}  # those that change but cannot be carried
+        # The rest describes the latest trace of the body.
         self.block = Block()
-        self.initial: list[Value] = []
-        self.next: list[Value] = []
-        self.outcome = Outcome({})
-        self._inside: dict[Slot, Any] = {}
+        self._inside: dict[Slot, Any] = {}  # what the carried slots held when it began
+        self._lists: dict[Slot, list[Snapshot]] = {}  # and the lists within that
+        self._outcome = Outcome({})
+        self._arguments: list[Value] = []  # one per hole
+        self._invariants: dict[Value, Value] = {}  # the arguments that never change, with their initial values
+        self._initial: list[Value] = []
+        self._next: list[Value] = []
         if is_tiles:
             return
         # Starting from run-time values spares most loops a second trace, and keeps `i = -1` from being a constant.
@@ -149,22 +153,22 @@ class Loop:
                 slot.set(value)
             with b.inside(self.block), self._state.running():
                 result = run(self.block.args[:leading])
-                self.outcome = self._state.rewind()
+                self._outcome = self._state.rewind()
             if self._settle():
                 break
-        self.initial = _carried(self._patterns, Outcome({}))
+        self._initial = _carried(self._patterns, Outcome({}))
         with b.inside(self.block):
-            self.next = _carried(self._patterns, self.outcome)
+            self._next = _carried(self._patterns, self._outcome)
         self._drop_invariants(leading)
         return result
 
     def _settle(self) -> bool:
         """Widens the patterns to fit what the body left, and says whether they fitted already."""
         settled = True
-        for slot in {**self._patterns, **self.outcome.changes}:
+        for slot in {**self._patterns, **self._outcome.changes}:
             if slot.entry is ABSENT or slot in self._lost:
                 continue
-            if slot not in self._patterns and same(slot.entry, self.outcome[slot]):
+            if slot not in self._patterns and same(slot.entry, self._outcome[slot]):
                 continue
             old = self._patterns.get(slot, slot.entry)
             try:
@@ -175,12 +179,12 @@ class Loop:
                     )
                 _check_usable(slot.entry)
                 with tracer().inside(self.block):
-                    _check_usable(self.outcome[slot])
-                new = unify(old, resolved(self.outcome[slot], self.outcome.items_of))
+                    _check_usable(self._outcome[slot])
+                new = unify(old, resolved(self._outcome[slot], self._outcome.items_of))
                 settled &= slot in self._patterns and holes(new) == holes(old)
                 self._patterns[slot] = new
             except Mismatch as mismatch:
-                if self.outcome[slot] is not ABSENT or slot.name not in tracer().unbound:
+                if self._outcome[slot] is not ABSENT or slot.name not in tracer().unbound:
                     _lose(slot, mismatch, "loop")
                 self._patterns.pop(slot, None)
                 self._lost[slot] = None
@@ -189,13 +193,13 @@ class Loop:
 
     def _drop_invariants(self, leading: int) -> None:
         """Values that the body turned out to pass on untouched need not be carried."""
-        carried = list(zip(self.block.args[leading:], self.initial, self.next, strict=True))
+        carried = list(zip(self.block.args[leading:], self._initial, self._next, strict=True))
         self._arguments = [argument for argument, _, _ in carried]
         self._invariants = {argument: first for argument, first, last in carried if last is argument}
         kept = [each for each in carried if each[0] not in self._invariants]
         self.block.args[leading:] = [argument for argument, _, _ in kept]
-        self.initial = [first for _, first, _ in kept]
-        self.next = [last for _, _, last in kept]
+        self._initial = [first for _, first, _ in kept]
+        self._next = [last for _, _, last in kept]
 
     def changes(self, name: str) -> bool:
         """Whether the body may leave that variable with another value."""
@@ -204,7 +208,7 @@ class Loop:
     def _varies(self, slot: Slot) -> bool:
         if slot in self._lost:
             return True
-        last = self.outcome[slot]
+        last = self._outcome[slot]
         untouched = same(last, self._inside[slot]) and all(
             all(map(same, items, before)) for items, before in self._lists[slot]
         )
@@ -214,17 +218,17 @@ class Loop:
         """Ends the block and emits the loop. The first `own` results are the loop's, not the variables'."""
         b = tracer()
         with b.inside(self.block):
-            b.op("yield", [*yielded, *self.next])
+            b.op("yield", [*yielded, *self._next])
         if self._invariants:
             for op in self.block.walk():
                 op.operands = [self._invariants.get(operand, operand) for operand in op.operands]
-        result_types = [*[scalar(int64)] * own, *(value.type for value in self.initial)]
-        results = iter(b.op(name, [*operands, *self.initial], result_types, [self.block], **attrs).results[own:])
+        result_types = [*[scalar(int64)] * own, *(value.type for value in self._initial)]
+        results = iter(b.op(name, [*operands, *self._initial], result_types, [self.block], **attrs).results[own:])
         values = iter([self._invariants.get(argument) or next(results) for argument in self._arguments])
         final = {slot: filled(pattern, values) for slot, pattern in self._patterns.items()}
         final = {slot: value for slot, value in final.items() if self._varies(slot)}
-        sources = [lists_in(slot.entry for slot in final), lists_in(self.outcome[slot] for slot in final)]
-        for slot in self.outcome.changes:
+        sources = [lists_in(slot.entry for slot in final), lists_in(self._outcome[slot] for slot in final)]
+        for slot in self._outcome.changes:
             if slot.entry is ABSENT:
                 fix = "give it a value before the loop, or loop over tj.unroll(...)"
                 _lose(slot, Mismatch("is bound on only some paths", fix), "loop")

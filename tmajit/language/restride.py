@@ -98,16 +98,18 @@ def _groups(old: list[Index], new: list[Index]) -> list[tuple[int, int]]:
     return [(len(old), len(new))]
 
 
-def _merged_stride(t: Tensor, sizes: list[Index], strides: list[Index]) -> Index:
+def _merged_stride(t: Tensor, axes: list[int]) -> Index:
     """The stride of some axes taken as one, which the launcher checks to be evenly spaced."""
+    sizes = [t.spans[axis].size for axis in axes]
+    strides = [t.strides_for("reshape")[axis] for axis in axes]
     if len(sizes) < 2:
         return strides[0] if sizes else IDLE_STRIDE
     idle = [size == 1 if known_at_launch(size) else False for size in sizes]  # such an axis may have any stride
     stride = strides[0]
     for is_idle, inner in zip(idle[1:], strides[1:], strict=True):
         stride = where(is_idle, stride, inner) if isinstance(is_idle, Tile) else inner
-    if _is_constant(strides[-1], 1):
-        stride = 1
+    if _is_constant(strides[-1], 1) and sizes[-1] is t.storage.sizes[axes[-1]]:
+        stride = 1  # wide accesses need to know this; the price is refusing a lone column of a wider array
     even: Any = True
     for axis in range(len(sizes) - 1):
         even = even & (idle[axis] | (strides[axis] == stride * product(sizes[axis + 1 :])))
@@ -137,7 +139,7 @@ def reshape(t: Tensor, shape: Sequence[object]) -> Tensor:
     found: list[Index] = []
     for old_count, new_count in _groups(old, new):
         axes, old_axes = old_axes[:old_count], old_axes[old_count:]
-        stride = _merged_stride(t, [t.spans[axis].size for axis in axes], [strides[axis] for axis in axes])
+        stride = _merged_stride(t, axes)
         run = new[len(found) : len(found) + new_count]
         found += [stride * product(run[position + 1 :]) for position in range(new_count)]
     new_strides = [IDLE_STRIDE if _is_constant(size, 1) else found.pop(0) for size in wanted]

@@ -175,12 +175,18 @@ class _Rewriter(ast.NodeTransformer):
         body = self._block(
             "body", assigned, [ast.Assign([node.target], load(item)), *self._statements(node.body)], item
         )
+        looping = ast.Constant(self._jumps.looping.get(node))
+        header = ast.Lambda(_parameters(), copy.deepcopy(node.iter))
         iterable = self.visit(node.iter)
         match iterable:
             case ast.Call(func=ast.Name(id="reversed") as function, args=[argument], keywords=[]):
                 iterable = _call("backwards", function, argument)
-        call = _call("for_", iterable, load(body.name), _names(assigned), ast.Constant(self._jumps.looping.get(node)))
+        call = _call("for_", iterable, load(body.name), _names(assigned), looping, header)
         return [at(node, each) for each in (body, ast.Expr(call))]
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        node.subject = at(node, _call("constant", node.subject, ast.Constant("`match`")))
+        return self.generic_visit(node)
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         message = self._thunk(self._text(node.msg)) if node.msg else ast.Constant(None)
@@ -216,6 +222,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         """`a < b < c` becomes `(lambda x, y: x < y and y < c)(a, b)`, which evaluates `b` once."""
+        match node:
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=bool())]):
+                node.left = at(node, _call("constant", node.left, ast.Constant("`is`")))
         if len(node.ops) == 1 and isinstance(node.ops[0], ast.Eq | ast.NotEq):
             name = "equal" if isinstance(node.ops[0], ast.Eq) else "unequal"
             return at(node, _call(name, self.visit(node.left), self.visit(node.comparators[0])))

@@ -65,12 +65,7 @@ class State:
     def __init__(self, roots: Iterable[tuple[str, Any]], assigned: Collection[str] = (), *, is_tiles: bool = False):
         self.is_tiles = is_tiles
         self._reach = Reach(roots)
-        for _, name in self._reach.iterators:
-            if name not in assigned:
-                raise CompileError(
-                    f"the iterator `{name}` was made outside this run-time loop or branch and cannot advance inside it",
-                    fix="make it a tuple, or create it inside",
-                )
+        refuse_iterators(self._reach, assigned)
 
     def check(self) -> None:
         """Refuses the changes that cannot be carried."""
@@ -115,6 +110,16 @@ class State:
             raise b.failure from None
         finally:
             b.states.pop()
+
+
+def refuse_iterators(reach: Reach, rebound: Collection[str] = ()) -> None:
+    """Their state cannot be compared before and after, so the mention of one is enough."""
+    for name in reach.iterators:
+        if name not in rebound:
+            raise CompileError(
+                f"the iterator `{name}` was made outside this run-time loop or branch and cannot advance inside it",
+                fix="make it a tuple, or create it inside",
+            )
 
 
 def _refusal(what: str) -> CompileError:

@@ -154,7 +154,10 @@ class Tile:
 
     def __bool__(self) -> bool:
         self.check_is_condition()
-        fix = "use `if`, `while`, `and`, `or` or `not` in a kernel or in a helper decorated with @tj.function"
+        fix = (
+            "decorate a helper that branches on it with @tj.function; in place of `in`, any(), all() or a "
+            "comprehension's `if`, combine conditions with | and &"
+        )
         return bool(self._contents("bool", fix))
 
     def __index__(self) -> int:
