@@ -1,0 +1,1 @@
+"""Random tile programs, arguments and schedules, checked against `reference`. See docs/testing.md."""

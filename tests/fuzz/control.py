@@ -1,0 +1,157 @@
+"""Loops, branches and jumps, and the tiles that are carried through them."""
+
+import tmajit as tj
+from fuzz import memory, scalars, tiles
+from fuzz.writer import EXACT, SMALL, Index, Var, spelled, tupled
+
+_MOST_TRIPS = 4
+_MOST_DEPTH = 3
+
+
+def structure(w, leaf):
+    """A loop or a branch around calls of `leaf`."""
+    affordable = w.executions < _MOST_TRIPS**2
+    w.weighted({_for: 7 * affordable, _while: 1.2 * affordable, _unrolled: 0.3 * affordable, _if: 2})(w, leaf)
+
+
+def _body(w, leaf):
+    _maybe_jump(w)
+    for _ in range(1 + w.chance(0.12)):
+        if w.depth < _MOST_DEPTH and w.chance(0.2):
+            structure(w, leaf)
+        else:
+            leaf()
+    if w.iteration and w.budget > 0 and w.chance(0.15):
+        effect(w)
+    _maybe_jump(w)
+
+
+def _maybe_jump(w):
+    if w.in_loop and w.chance(0.08):
+        with w.block(f"if {scalars.condition(w)}:"):
+            w.emit(w.pick("break", "continue"))
+
+
+def _for(w, leaf):
+    count = w.pick(0, 1, 2, 2, 3, 3, 4) if w.chance(0.3) else scalars.counter(w)
+    step = w.pick(16, 32, 64)
+    bounds, reach = w.pick(
+        (count, _MOST_TRIPS - 1),
+        (count, _MOST_TRIPS - 1),
+        (f"0, {count} * {step} - {w.pick(0, 0, 5)}, {step}", (_MOST_TRIPS - 1) * step),
+        (f"{count}, {w.pick(2, 4, 4)}", _MOST_TRIPS - 1),
+        (f"{count}, 0, -1", _MOST_TRIPS),
+        (f"1, 5, {count} + 1", _MOST_TRIPS),
+    )
+    index = Index(w.name("k"), reach)
+    total = _carried_scalar(w)
+    with w.block(f"for {index} in range({bounds}):", _MOST_TRIPS):
+        w.indices += [index, index]
+        _body(w, leaf)
+        if total:
+            w.emit(f"{total} = ({total} + {scalars.some_index(w)} + 1) % 5")
+
+
+def _carried_scalar(w):
+    if not w.chance(0.15):
+        return None
+    total = Index(w.name("s"), 4)
+    w.emit(f"{total} = {w.pick(0, 1)}")
+    w.indices.append(total)
+    return total
+
+
+def _while(w, leaf):
+    index = Index(w.name("j"), _MOST_TRIPS)
+    w.emit(f"{index} = 0")
+    test = f"{index} < {scalars.counter(w)}" + (f" and {scalars.condition(w)}" if w.chance(0.3) else "")
+    w.indices.append(index)
+    with w.block(f"while {test}:", _MOST_TRIPS):
+        w.emit(f"{index} += 1", fixed=True)
+        _body(w, leaf)
+
+
+def _unrolled(w, leaf):
+    index = Index(w.name("u"), 1)
+    with w.block(f"for {index} in tj.unroll(2):", 2):
+        w.indices.append(index)
+        _body(w, leaf)
+
+
+def _if(w, leaf):
+    with w.block(f"if {scalars.condition(w)}:"):
+        _body(w, leaf)
+    if w.chance(0.35):
+        with w.block("else:"):
+            _body(w, leaf)
+
+
+def effect(w):
+    w.budget -= 1
+    if w.depth < _MOST_DEPTH and w.chance(0.3):
+        structure(w, lambda: _write_something(w))
+    else:
+        _write_something(w)
+
+
+def _write_something(w):
+    known = w.tiles and w.chance(0.3)
+    memory.write(w, w.pick(*w.tiles) if known else tiles.tile(w, w.shape(), w.dtype()))
+
+
+def carried(w, shape, dtype):
+    if len(shape) == 2 and w.chance(0.7):
+        return accumulated(w, shape)
+    return _summed(w, shape, dtype, None) if dtype.bits >= 32 and w.chance(0.5) else _replaced(w, shape, dtype)
+
+
+def accumulated(w, shape):
+    dtype = tiles.accumulator_dtype(w)
+    return _summed(w, shape, dtype, tiles.operand_dtype(w, dtype))
+
+
+def _summed(w, shape, dtype, operands):
+    """A running sum of dots on that type of operand, or of plain tiles."""
+    limit = tiles.FLOAT8_SUM_LIMIT if operands in tiles.FLOAT8 else EXACT // 2
+    start = w.within(tiles.tile(w, shape, dtype), limit // 4) if w.chance(0.2) else None
+    total = Var(w.name("acc"), shape, dtype, limit if dtype.is_float else 2**dtype.bits)
+    w.emit(f"{total} = {start or f'tj.zeros({tupled(shape)}, {spelled(dtype)})'}")
+    outside, bound = w.executions, start.bound if start else 0
+    if w.chance(0.25):
+        w.tiles.append(total)
+
+    def add_term():
+        nonlocal bound
+        if operands and w.chance(0.9):
+            call, term_bound = tiles.dot_call(w, shape, operands)
+            update = call.format(f", {total}") if w.chance(0.9) else f"{total} + {call.format('')}"
+        else:
+            term = w.within(tiles.tile(w, shape, dtype), limit // 256)
+            update, term_bound = f"{total} + {term}", term.bound
+        growth = term_bound * w.executions // outside
+        if bound + growth <= limit:
+            bound += growth
+            w.emit(f"{total} = {update}")
+
+    structure(w, add_term)
+    if w.chance(0.12):
+        w.pick(add_term, lambda: structure(w, add_term))()
+    total = total._replace(bound=bound)
+    w.tiles.append(total)
+    return total
+
+
+def _replaced(w, shape, dtype):
+    """One or two tiles that the body overwrites, with new ones or with each other."""
+    bound = 1 if dtype is tj.bool_ else SMALL
+    names = [Var(w.name("held"), shape, dtype, bound) for _ in range(w.pick(1, 1, 2))]
+    for name in names:
+        w.emit(f"{name} = {w.within(tiles.tile(w, shape, dtype), bound)}")
+    w.tiles += names * 2
+
+    def overwrite():
+        values = [*names[1:], w.within(tiles.tile(w, shape, dtype), bound)]
+        w.emit(f"{', '.join(map(str, names))} = {', '.join(map(str, values))}")
+
+    structure(w, overwrite)
+    return names[0]
