@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 SIDE = 256  # small, so that the GPU keeps up with the host
 TILES = [(128, 256), (128, 128), (64, 128), (128, 64)]
@@ -150,18 +151,27 @@ def first_results(name):
     print(json.dumps(seconds))
 
 
+def compile_times(name):
+    """Medians over new processes with empty caches, the driver's included; then one more process on the last's."""
+    cold = []
+    with tempfile.TemporaryDirectory() as folder:
+        for process in range(PROCESSES):
+            variables = ("TMAJIT_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+            caches = {variable: f"{folder}/{variable}{process}" for variable in variables}
+            cold.append(json.loads(python(__file__, "--first-results", name, **caches)))
+        warm = json.loads(python(__file__, "--first-results", name, **caches))
+    return {
+        "First result, cold": statistics.median(seconds[0] for seconds in cold),
+        "Later kernels": statistics.median(statistics.mean(seconds[1:]) for seconds in cold),
+        "First result, warm cache": warm[0],
+    }
+
+
 def compile_costs():
-    cold, later, warm = ({"tmajit": [], "Triton": []} for _ in range(3))
-    for process, name in itertools.product(range(PROCESSES), cold):
-        with tempfile.TemporaryDirectory() as folder:
-            caches = {key: f"{folder}/{key}" for key in ("TMAJIT_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
-            first, *rest = json.loads(python(__file__, "--first-results", name, **caches))
-            cold[name].append(first)
-            later[name].append(statistics.mean(rest))
-            if process == 0:
-                warm[name].append(json.loads(python(__file__, "--first-results", name, **caches))[0])
-    for title, times in (("First result, cold", cold), ("Later kernels", later), ("First result, warm cache", warm)):
-        report(title, "s", {name: statistics.median(seconds) for name, seconds in times.items()})
+    with ThreadPoolExecutor(2) as threads:  # at the same time, so that both meet the same load
+        ours, theirs = threads.map(compile_times, ("tmajit", "Triton"))
+    for title in ours:
+        report(title, "s", {"tmajit": ours[title], "Triton": theirs[title]})
 
 
 def import_cost():

@@ -212,6 +212,14 @@ def test_scalars_awkward_names_and_several_builds(stub, tmp_path):
         from_python(x, y, 2.0, 4, None, False)
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_two_headers_fit_in_one_cpp_file(bundle, tmp_path):
+    source = tmp_path / "server.cpp"
+    source.write_text('#include "matmul.h"\n#include "scale.h"\ntmajit_tensor t = {0, TMAJIT_BFLOAT16, 1, {8}, {1}};')
+    includes = ["-I", bundle, "-I", HERE / "bundle_v1"]
+    assert subprocess.run(["c++", "-Wall", "-Werror", "-fsyntax-only", *includes, source]).returncode == 0
+
+
 def test_the_declarations_match_cuda_h(tmp_path):
     package = importlib.util.find_spec("nvidia")
     headers = [

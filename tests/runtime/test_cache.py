@@ -25,11 +25,8 @@ def fill(x, *, tags=frozenset("abcdef"), BLOCK=128):
         tj.store(x, i, tj.full((BLOCK,), SCALE, tj.int32))
 
 x = np.zeros(4, np.int32)
-for block in sys.argv[1:] or ["128"]:
-    x[:] = 0
-    fill(x, BLOCK=int(block))
-    print(x[0], end=" ")
-print(any(name.startswith(("llvmlite", "tmajit.passes", "tmajit.compiler")) for name in sys.modules))
+fill(x)
+print(x[0], any(name.startswith(("llvmlite", "tmajit.passes", "tmajit.compiler")) for name in sys.modules))
 """
 
 
@@ -50,12 +47,32 @@ def test_new_processes_reuse_entries_until_the_kernel_changes(cold_cache, tmp_pa
         assert programs.output_of(programs.start_python(script, PYTHONHASHSEED=str(hash_seed))).strip() == expected
 
 
-def test_processes_share_a_cold_cache(cold_cache, tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(SCRIPT.format(scale=3))
-    for process in [programs.start_python(script, 32, 64, 128, 256) for _ in range(3)]:
-        assert programs.output_of(process).startswith("3 3 3 3")
-    assert len(list(cold_cache.iterdir())) == 4
+def test_eight_processes_share_a_cold_cache(tmp_path):
+    """Set TMAJIT_TEST_ROUNDS for more rounds."""
+    script = """
+import multiprocessing, os, sys, numpy as np, tmajit as tj, tmajit.compiler, tmajit.backends.sim
+from runtime import programs
+
+def work(start):
+    start.wait()
+    for block in (32, 64, 128, 256):
+        x = np.ones(8, np.float32)
+        tj.kernel(programs.double)(x, BLOCK=block)
+        assert (x == 2).all()
+
+forking = multiprocessing.get_context("fork")
+for number in range(int(os.environ.get("TMAJIT_TEST_ROUNDS", 2))):
+    folder = os.environ["TMAJIT_CACHE_DIR"] = f"{sys.argv[1]}/{number}"
+    start = forking.Barrier(8)
+    workers = [forking.Process(target=work, args=(start,)) for _ in range(8)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    print([worker.exitcode for worker in workers], len(os.listdir(folder)))
+"""
+    rounds = programs.output_of(programs.start_python("-W", "error::RuntimeWarning", "-c", script, tmp_path))
+    assert set(rounds.splitlines()) == {f"{[0] * 8} 4"}
 
 
 def test_readers_never_see_a_partial_entry(cold_cache):

@@ -77,6 +77,19 @@ def test_the_custom_op_example(torch, capsys):
     assert "gradients match" in capsys.readouterr().out
 
 
+def test_a_plain_call_under_torch_compile_breaks_the_graph(torch, device):
+    kernels = [tj.kernel(programs.add_one) for _ in range(10)]  # more than torch.compile's limit on recompiles
+
+    @torch.compile(backend="aot_eager")
+    def compiled(kernel, x):
+        y = torch.empty_like(x)
+        kernel(x * 2, y, BLOCK=128)
+        return y + 1
+
+    for number, kernel in enumerate(kernels * 2):
+        assert (compiled(kernel, torch.full((8,), float(number), device=device)) == 2 * number + 2).all()
+
+
 def test_operators_with_scalars_and_mutation(torch, device):
     affine = tj.kernel(programs.affine)
     functional = tj.torch_op(f"test_{device}::affine", affine, outputs={"y": lambda x, *scalars: torch.empty_like(x)})

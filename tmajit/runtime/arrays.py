@@ -108,7 +108,7 @@ def as_strides(strides: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _integers(values: Any, what: str) -> tuple[int, ...]:
     try:
-        return tuple(map(operator.index, values if isinstance(values, Sequence) else (values,)))
+        return tuple(map(operator.index, values if np.iterable(values) else (values,)))
     except TypeError:
         raise ArgumentError(f"{what} holds integers, got {values!r}", fix="pass a tuple of ints") from None
 

@@ -1,5 +1,6 @@
 """The call path that kernels, tuned kernels and bundles share."""
 
+import sys
 import threading
 from collections.abc import Hashable
 from ctypes import c_float
@@ -50,6 +51,9 @@ class Dispatcher:
         return DEFAULT_TARGET
 
     def __call__(self, /, *args: Any, **options: Any) -> None:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            # Left alone, torch.compile would trace into the compiler and the simulator. This breaks its graph instead.
+            return sys.modules["torch"].compiler.disable(Dispatcher.__call__)(self, *args, **options)
         if len(args) != self._arity or (options and not options.keys() <= self._options):
             args, options = self._parameters.bind(args, options)
         try:
