@@ -12,11 +12,12 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
+import library
 import programs
 import torch
 from cases import measure
 
-SUITES = {suite.__name__: suite for suite in programs.SUITES}
+SUITES = {suite.__name__: suite for suite in programs.SUITES + library.SUITES}
 
 
 def ratios(row, name, kinds):

@@ -112,7 +112,7 @@ CONTROL = {
 # runs in every warp. Indices, slots, ranks, byte counts and TMA coordinates may have any integer type.
 STRUCTURE = {
     "grid": _pinned("(x, y, z) {cluster, warps}: the launch shape; cluster is the number of blocks along x"),
-    "role": OpInfo("() {name, warps, registers?} block()"),
+    "role": OpInfo("() {name, warps, registers?, teams?} block(); each team has that many warps, and runs it alone"),
     "elected": OpInfo("() block(), run by one fixed thread of the role, or with {per_warp} of each warp"),
     "block_index": OpInfo("() {axis} -> int64"),
     "block_count": OpInfo("() {axis} -> int64"),
@@ -121,6 +121,9 @@ STRUCTURE = {
     "thread_index": OpInfo("() -> int64, counted within the role"),
     "resident_blocks": OpInfo("() -> int64: how many blocks of this kernel the GPU holds at once, in whole clusters"),
     "sync": _pinned("() {scope}: a barrier over the warp, role, block or cluster"),
+    "turn_index": OpInfo("() -> int64: the number of this warpgroup within its role, over all teams"),
+    "take_turn": _pinned("() {warpgroups}: waits until the warpgroup before this one passes the turn"),
+    "pass_turn": _pinned("() {warpgroups}"),
     "fence_proxy": _pinned("() {space?}: orders ordinary and asynchronous accesses to shared, global or all memory"),
     "asm": _pinned("(*scalars) {text} -> scalars: inline PTX; $0, $1, ... are the results, then the operands"),
     "marker": _pinned("(number?) {text}: a comment for the simulator"),
@@ -153,7 +156,7 @@ CHANNELS = {
     "acquire": _pinned("(channel) -> int32: waits for the next free slot"),
     "channel_barrier": OpInfo("(channel, slot) -> barrier: the one that copies into this slot signal"),
     "publish": _pinned("(channel, slot, bytes?) {by}: the slot is full once that many TMA bytes have landed"),
-    "wait": _pinned("(channel) -> int32: waits for the next full slot"),
+    "wait": _pinned("(channel) {skip?} -> int32: waits for the next full slot, or only steps past it"),
     "release": _pinned("(channel, slot) {by}"),
 }
 

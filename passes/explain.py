@@ -19,5 +19,6 @@ def explain(kernel: Kernel, target: Target) -> str:
     lines = [f"{kernel.name} for {target.name}: {kind} plan", launch]
     for role in kernel.find("role"):
         registers = f", {role['registers']} registers" if role.get("registers") else ""
-        lines.append(f"role {role['name']}: {role['warps']} warp{'s' * (role['warps'] > 1)}{registers}")
+        warps = role["warps"] * role.get("teams", 1)
+        lines.append(f"role {role['name']}: {warps} warp{'s' * (warps > 1)}{registers}")
     return "\n  ".join([*lines, *attrs.get("notes", ())])

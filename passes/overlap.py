@@ -18,7 +18,7 @@ _PASS_ON = ("wgmma", "wgmma_wait", "for", "if", "yield")
 
 def overlap(kernel: Kernel) -> Kernel:
     plan = plan_of(kernel)
-    return _Overlapper(kernel).run() if plan.producer and plan.stages != 1 else kernel
+    return _Overlapper(kernel).run() if plan.producer and plan.overlap else kernel
 
 
 class _Overlapper(Rewriter):

@@ -13,17 +13,20 @@ from tmajit.passes.expand_math import expand_math
 from tmajit.passes.host import split_host
 from tmajit.passes.layout import layout
 from tmajit.passes.legality import check_target
+from tmajit.passes.masks import rebase_masks
 from tmajit.passes.narrow import narrow
 from tmajit.passes.order import order
 from tmajit.passes.overlap import overlap
 from tmajit.passes.pad_dots import pad_dots
 from tmajit.passes.plan import DoesNotFit, check_registers, plans, with_plan
+from tmajit.passes.rotate import rotate
 from tmajit.passes.select import Selector
 from tmajit.passes.simplify import simplify
 from tmajit.passes.specialize import specialize
 from tmajit.passes.subtile import subtile
 from tmajit.passes.synchronize import synchronize
 from tmajit.passes.tensor_memory import TensorMemorySelector
+from tmajit.passes.turns import pingpong
 
 Pass = Callable[[Kernel], Kernel]
 
@@ -37,10 +40,10 @@ def _after_planning(target: Target) -> dict[str, Pass]:
         "specialize": specialize,
         "layout": layout,
         "subtile": lambda kernel: check_registers(subtile(kernel)),
-        "overlap": overlap,
+        "overlap": lambda kernel: pingpong(overlap(rotate(kernel))),
         "allocate": lambda kernel: allocate(kernel, target),
         "synchronize": synchronize,
-        "expand_math": lambda kernel: simplify(expand_math(kernel)),
+        "expand_math": lambda kernel: rebase_masks(simplify(expand_math(kernel))),
         "host": split_host,
         "narrow": narrow,
     }

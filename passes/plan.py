@@ -15,6 +15,8 @@ from tmajit.passes.structure import GLOBAL_READS, Structure
 
 LOAD, MMA, COMPUTE = "load", "mma", "compute"  # the roles, which are also the values of an op's `side`
 
+TEAMS = 2  # in ping-pong
+
 _MMA_TYPES = (dt.float16, dt.bfloat16, dt.float8_e4m3fn, dt.float8_e5m2)
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
 _SPARE_REGISTERS = 24  # addresses, cursors and loop counters beside the accumulators
@@ -33,7 +35,8 @@ class Plan:
     cluster: tuple[int, ...] = ()  # blocks along each axis of `tiles`
     group: int = 1
     stages: int | None = None  # None: as many as fit
-    pingpong: bool = False
+    overlap: bool = True  # dots may stay in flight, which costs registers and a second stage
+    pingpong: bool = False  # two teams of `threads` take tiles in turn
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
     strict: bool = False
     explicit: bool = False  # the user wrote the schedule, in `hw`
@@ -41,6 +44,10 @@ class Plan:
     @property
     def is_tuned(self) -> bool:
         return self.tma_stores == "all"
+
+    @property
+    def consumers(self) -> int:
+        return self.threads // WARPGROUP * (TEAMS if self.pingpong else 1)
 
     @property
     def cluster_size(self) -> int:
@@ -82,10 +89,12 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
         yield Plan(grids[0]["warps"] * WARP, cluster=(grids[0].get("cluster", 1),), explicit=True)
         return
     dots = [op for op in kernel.find("dot") if uses_tensor_cores(op, target)]
-    asked = schedule.plan == "tuned" or (schedule.plan is None and (schedule.stages or schedule.cluster))
+    asked = schedule.plan == "tuned" or (schedule.plan is None and (schedule.stages or schedule.cluster or schedule.pingpong))
     rows_by_tma = target.has_scatter4 and kernel.find("gather", "scatter")
     threads = _threads(kernel, dots, target, schedule)
-    group = schedule.group or (16 if dots else 1)
+    # Bands of rows pay where neighbours along both of the last two axes share an operand.
+    planar = any(len(loop["steps"]) > 1 and min(loop["steps"][-2:]) > 1 for loop in kernel.find("tiles"))
+    group = schedule.group or (16 if dots and planar else 1)
     if schedule.plan != "plain" and (asked or dots or rows_by_tma):
         cluster = _cluster(kernel, target, schedule)
         tuned = Plan(
@@ -95,14 +104,19 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
             cluster=cluster,
             group=schedule.group or max(1, group // math.prod(cluster[-2:-1])),
             stages=schedule.stages,
+            overlap=schedule.stages != 1,
             strict=schedule.strict,
         )
+        if schedule.pingpong and target.mma == "wgmma":  # tensor memory overlaps the epilogue without it
+            if schedule.consumers not in (None, TEAMS):
+                raise CompileError(f"ping-pong has {TEAMS} consumers", fix="leave out `consumers` or `pingpong`")
+            tuned = replace(tuned, threads=WARPGROUP, pingpong=True)
         if schedule.cluster is None and _suits_pairs(kernel, dots, target):
             rank = len(kernel.find("tiles")[0].operands)
-            yield replace(tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or group // 2, must_pair=True)
+            yield replace(tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True)
         yield tuned
         if schedule.stages is None:
-            yield replace(tuned, stages=1)
+            yield replace(tuned, stages=1, overlap=False)
         if asked or schedule.strict or schedule.consumers:
             return
     yield Plan(threads, tma_stores="none" if schedule.plan else "reduce", group=group, strict=schedule.strict)
@@ -174,7 +188,7 @@ def check_registers(kernel: Kernel) -> Kernel:
             available = REGISTERS_PER_SM
             if op.name == "wgmma":
                 threads = result.layout.threads
-                budget = consumer_registers(threads // WARPGROUP) if plan.producer else REGISTERS_PER_SM // threads
+                budget = consumer_registers(plan.consumers) if plan.producer else REGISTERS_PER_SM // threads
                 # ptxas can spill between two wgmma instructions, but not within one.
                 needed = needed if plan.producer else threads * min(result.shape[1], 256) // 2
                 available = (budget - _SPARE_REGISTERS) * threads

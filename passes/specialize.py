@@ -20,7 +20,7 @@ def specialize(kernel: Kernel) -> Kernel:
     roots = [op for op in kernel.walk() if is_root(op)]
     sides = [side for side in (LOAD, MMA) if any(op.get("side") == side for op in roots)]
     if not sides:
-        return with_plan(kernel, replace(plan, producer=False))
+        return with_plan(kernel, replace(plan, producer=False, pingpong=False))
     structure = Structure(kernel)
     common = [op for op in roots if op.name in _WHOLE_KERNEL]
     whole = Pruner(kernel, structure.slice(common))
@@ -42,13 +42,13 @@ def specialize(kernel: Kernel) -> Kernel:
     # A role that only issues copies or MMAs is one thread; the others share what is left of the first warpgroup.
     solo = {side for side in sides if not any(_needs_threads(op) for op in bodies[side].walk())}
     warps = {MMA: 1, LOAD: 1 if LOAD in solo else 2 if MMA in sides else 4, COMPUTE: plan.threads // WARP}
-    support, compute = _register_budgets(plan.threads // WARPGROUP, copying=LOAD not in solo)
+    support, compute = _register_budgets(plan.consumers, copying=LOAD not in solo)
     for side in sides:
         _add_role(b, side, bodies[side], warps[side], support, side in solo)
     if idle := WARPGROUP // WARP - sum(warps[side] for side in sides):
         _add_role(b, "idle", Block(), idle, support, False)
     _add_role(b, COMPUTE, bodies[COMPUTE], warps[COMPUTE], compute, False)
-    output.find("grid")[0].attrs["warps"] = (plan.threads + WARPGROUP) // WARP
+    output.find("grid")[0].attrs["warps"] = (plan.consumers + 1) * WARPGROUP // WARP
     return output
 
 

@@ -15,13 +15,13 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import VARIABLE, Shared, Tile, scalar
 from tmajit.passes.access import Access
 from tmajit.passes.facts import Facts
-from tmajit.passes.plan import DoesNotFit, plan_of
+from tmajit.passes.plan import TEAMS, DoesNotFit, plan_of
 from tmajit.passes.prune import remove_dead_code
 from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure
 from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, byte_offset
 
-_CHUNK_BYTES = 16384
+_STAGING_BYTES = 32768
 
 
 def subtile(kernel: Kernel) -> Kernel:
@@ -41,7 +41,9 @@ class _Subtiler(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.facts, self.structure = Facts(kernel), Structure(kernel)
-        self.persistent = plan_of(kernel).producer
+        plan = plan_of(kernel)
+        self.persistent = plan.producer
+        self.chunk_bytes = _STAGING_BYTES // (2 * TEAMS if plan.pingpong else 2)
         self.declare = Builder(Block())
         self.prologue = Builder(Block())  # of the role being rewritten
         self.rings: dict[tuple[Shared, Layout], _Staging] = {}
@@ -109,7 +111,7 @@ class _Subtiler(Rewriter):
         minor = len(tile.shape) - 1 if op.get("minor") is None else op["minor"]
         if op.get("tma"):
             return self.store_by_tma(op, minor)
-        shape = _chunk_shape(tile, minor, op["vector"])
+        shape = _chunk_shape(tile, minor, op["vector"], self.chunk_bytes)
         for start in _starts(tile.shape, shape):
             moved = [self[value] for value in at]
             for axis, offset in zip(op["axes"], start, strict=True):
@@ -121,7 +123,7 @@ class _Subtiler(Rewriter):
         b, access = self.b, Access.of(op)
         tile = access.tile
         panels = buffer_for(tile.shape, tile.dtype, minor).layout
-        shape = _chunk_shape(tile, minor, panels.width)
+        shape = _chunk_shape(tile, minor, panels.width, self.chunk_bytes)
         buffer = Shared(shape, tile.dtype, paneled(shape, tile.dtype.itemsize, minor, panels.width, panels.swizzle))
         rows = _rows_per_warp(buffer, tile.layout)
         region = tuple(rows if rows and axis != minor else extent for axis, extent in enumerate(shape))
@@ -168,7 +170,7 @@ class _Subtiler(Rewriter):
         """Writes a chunk to the ring's next slot, once the copy that last read that slot is done."""
         b = self.b
         if (buffer, chunk.layout) not in self.rings:
-            slots = 2 if buffer.nbytes <= _CHUNK_BYTES and (self.persistent or chunks > 1) else 1
+            slots = 2 if buffer.nbytes <= self.chunk_bytes and (self.persistent or chunks > 1) else 1
             self.declare.loc = b.loc
             ring = self.declare.value("shared", [], buffer, name="staging", slots=slots)
             cursor = self.prologue.value("variable", [self.prologue.const(0, int32)], VARIABLE)
@@ -189,12 +191,12 @@ def _starts(whole: Shape, chunk: Shape) -> list[Index]:
     return list(itertools.product(*(range(0, extent, size) for extent, size in zip(whole, chunk, strict=True))))
 
 
-def _chunk_shape(tile: Value, minor: int, width: int) -> Shape:
+def _chunk_shape(tile: Value, minor: int, width: int, limit: int) -> Shape:
     """The largest chunk within the limit that divides the tile and keeps every element in its thread."""
     periods = [math.lcm(tile.layout.span(axis), width if axis == minor else 1) for axis in range(len(tile.shape))]
     shape = [extent if extent % period else period for extent, period in zip(tile.shape, periods, strict=True)]
     for axis in (minor, *(axis for axis in reversed(range(len(shape))) if axis != minor)):
-        room = _CHUNK_BYTES // (math.prod(shape) * tile.dtype.itemsize)
+        room = limit // (math.prod(shape) * tile.dtype.itemsize)
         repeats = tile.shape[axis] // shape[axis]
         shape[axis] *= max(factor for factor in range(1, max(room, 1) + 1) if repeats % factor == 0)
     return tuple(shape)

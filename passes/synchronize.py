@@ -91,7 +91,7 @@ class _Synchronizer(Rewriter):
                 for slot in range(barrier.get("slots", 1)):
                     b.op("barrier_init", [b.value("slot", [barrier.result, slot], BARRIER)], count=barrier["count"])
             b.loc = None
-            b.op("asm", text="fence.mbarrier_init.release.cluster;" if self.cluster > 1 else "fence.proxy.async;")
+            b.op("asm", text="fence.mbarrier_init.release.cluster;")
 
     def visit_channel(self, op: Op) -> None:
         stages, paired, gathered = op["stages"], bool(op.get("paired")), bool(op.get("gathered"))
@@ -112,7 +112,7 @@ class _Synchronizer(Rewriter):
         for op in self.structure.users[channel.result]:
             if op.name == name:
                 threads = compute_threads(self.kernel, self.structure, op)
-                count = threads // _SIGNALLERS.get(op["by"], threads)
+                count = threads // _SIGNALLERS.get(op["by"], threads) * op.get("teams", 1)
                 if by_role.setdefault(self.structure.role_of(op), count) != count:
                     raise CompileError(
                         f"a role must {name} a channel in the same way each time", fix="use one form", loc=op.loc
@@ -143,7 +143,8 @@ class _Synchronizer(Rewriter):
             self.cursors[channel, op.name] = slot, phase
         cursor = self.cursors[channel, op.name]
         slot, phase = (b.value("get", [variable], _I32) for variable in cursor)
-        b.op("barrier_wait", [self.barrier(ring.empty if is_producer else ring.full, slot), phase])
+        if not op.get("skip"):
+            b.op("barrier_wait", [self.barrier(ring.empty if is_producer else ring.full, slot), phase])
         wraps = b.apply("eq", slot, ring.stages - 1)
         b.op("set", [cursor[0], b.select(wraps, 0, b.add(slot, 1))])
         b.op("set", [cursor[1], b.apply("xor", phase, b.cast(wraps, int32))])

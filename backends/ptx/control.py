@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from tmajit.backends.ptx.code import Reg
+from tmajit.backends.ptx.code import Reg, integer
 from tmajit.backends.ptx.emitter import RULES, Emitter, Role, emits, storage
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir.core import Block, Op, Value
@@ -16,6 +16,7 @@ from tmajit.ir.targets import REGISTERS_PER_SM
 from tmajit.ir.types import Global, Tile
 
 FIRST_LOCATION = 10  # metadata numbers below this belong to the module's header
+_FIRST_TURN_BARRIER = 8
 _SPECIAL_REGISTERS = {"block_index": "ctaid", "block_count": "nctaid"}
 
 
@@ -99,17 +100,26 @@ def if_(e: Emitter, op: Op) -> list[object]:
     return _unflatten(e, op.results, iter(merged))
 
 
+def _warps(role: Op) -> int:
+    return role["warps"] * role.get("teams", 1)
+
+
 def _dispatch(e: Emitter, roles: list[Op]) -> None:
     """One branch per role. setmaxnreg needs the branches to exclude each other, and a whole warpgroup to run it."""
     code, block = e.code, e.role
     every_role = e.kernel.find("role")
-    ends = dict(zip(every_role, itertools.accumulate(role["warps"] for role in every_role), strict=True))
+    ends = dict(zip(every_role, itertools.accumulate(map(_warps, every_role)), strict=True))
     at_launch = REGISTERS_PER_SM // block.threads // 8 * 8
 
     def enter(role: Op) -> None:
-        first = ends[role] - role["warps"]
+        first, threads = ends[role] - _warps(role), role["warps"] * WARP
         thread, warp = code.op("sub", block.thread, first * WARP), code.op("sub", block.warp, first)
-        e.role = Role(thread, warp, role["warps"] * WARP, barrier=1 + every_role.index(role))
+        barrier = integer("i32", 1 + every_role.index(role))
+        turn = code.op("udiv", warp, WARPGROUP // WARP)
+        if role.get("teams"):  # such a role comes last, so the barriers after its own are free
+            thread, warp = code.op("urem", thread, threads), code.op("urem", warp, role["warps"])
+            barrier = code.op("add", turn, barrier)
+        e.role = Role(thread, warp, threads, barrier, turn=turn)
         code.asm("// tmajit.role " + (re.sub(r"\W", "_", role["name"], flags=re.ASCII) or "role"))
         emit_ops(e, role.blocks[0].ops)
         e.role = block
@@ -131,10 +141,10 @@ def _dispatch(e: Emitter, roles: list[Op]) -> None:
 
     warpgroups: list[list[Op]] = []
     for role in roles:
-        if not warpgroups or (ends[role] - role["warps"]) * WARP % WARPGROUP == 0:
+        if not warpgroups or (ends[role] - _warps(role)) * WARP % WARPGROUP == 0:
             warpgroups.append([])
         warpgroups[-1].append(role)
-    if roles and (first := ends[roles[0]] - roles[0]["warps"]):
+    if roles and (first := ends[roles[0]] - _warps(roles[0])):
         with code.when(code.op("icmp uge", block.warp, first)):
             among(warpgroups, True)
     else:
@@ -161,8 +171,27 @@ def sync(e: Emitter, op: Op) -> None:
         e.code.asm("barrier.cluster.arrive;\nbarrier.cluster.wait;")
     elif scope == "warp" or (scope == "role" and e.role.threads == WARP):
         e.code.asm("bar.warp.sync 0xffffffff;")
+    elif scope == "role":
+        e.code.asm(f"bar.sync $0, {e.role.threads};", [e.role.barrier])
     else:
-        e.code.asm(f"bar.sync {e.role.barrier}, {e.role.threads};" if scope == "role" else "bar.sync 0;")
+        e.code.asm("bar.sync 0;")
+
+
+@emits("turn_index")
+def turn_index(e: Emitter, op: Op) -> Reg:
+    assert e.role.turn
+    return e.code.resize(e.role.turn, "i64", False)
+
+
+@emits("take_turn", "pass_turn")
+def turn(e: Emitter, op: Op) -> None:
+    """Each warpgroup has a named barrier, on which it waits and the one before it arrives."""
+    code, whose = e.code, e.role.turn
+    assert whose
+    if op.name == "pass_turn":
+        whose = code.select(code.op("icmp eq", whose, op["warpgroups"] - 1), integer("i32", 0), code.op("add", whose, 1))
+    verb = "sync" if op.name == "take_turn" else "arrive"
+    code.asm(f"bar.{verb} $0, {2 * WARPGROUP};", [code.op("add", whose, _FIRST_TURN_BARRIER)])
 
 
 @emits("block_index", "block_count", "cluster_rank", "warp_index", "thread_index")

@@ -65,8 +65,9 @@ class Role:
     thread: Reg
     warp: Reg
     threads: int
-    barrier: int
+    barrier: Reg
     elected: bool = False
+    turn: Reg | None = None  # this warpgroup's number within the role
 
 
 class Emitter:
@@ -82,7 +83,7 @@ class Emitter:
         warp = code.effect("i32", f"call i32 @llvm.nvvm.shfl.sync.idx.i32({shuffle})")
         self.lane = code.op("and", thread, WARP - 1)
         self.shared_base = code.pure("i32", "ptrtoint ptr addrspace(3) @shared_memory to i32")
-        self.role = Role(thread, warp, kernel.attrs["warps"] * WARP, barrier=0)
+        self.role = Role(thread, warp, kernel.attrs["warps"] * WARP, barrier=integer("i32", 0))
 
     def __getitem__(self, value: Value) -> Any:
         return self.values[value]

@@ -1,7 +1,7 @@
 """Hopper's tensor cores, and the shared-memory descriptors that Blackwell's use too."""
 
 from tmajit.backends.ptx.code import Reg
-from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders
+from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders, storage
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
 from tmajit.ir.layouts import WARPGROUP, Index
@@ -58,12 +58,13 @@ def wgmma(e: Emitter, op: Op) -> Registers:
     else:
         rows_apart = a.shared.layout.linear((_ROWS, 0), a.shape, a.dtype.itemsize)
         left = Descriptors(e, a, 1, code.op("add", e[a], code.op("mul", code.op("lshr", e.role.warp, 2), rows_apart)))
-    options = ", 1" if a.dtype.is_integer else ", 1, 1, 1"  # keep the accumulator; negate neither operand
+    options = "" if a.dtype.is_integer else ", 1, 1"  # negate neither operand
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
     types = ".".join(["s32" if acc.dtype.is_integer else "f32", *(_TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))])
 
-    sums = _through(e, "wgmma.fence.sync.aligned;", e[acc])
+    from_zero = acc.constant == 0
+    sums = _through(e, "wgmma.fence.sync.aligned;", {} if from_zero else e[acc])
     for k in steps:
         for row in slabs:
             for column in range(0, n, _MOST_COLUMNS):
@@ -72,11 +73,15 @@ def wgmma(e: Emitter, op: Op) -> Registers:
                 args = [left.at((row, k))] if left else [words[row, k, i] for i in range(4)]
                 first = f"${len(order)}" if left else f"{{{placeholders(len(order), 4)}}}"
                 text = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types} {{{placeholders(0, len(order))}}}, "
-                text += f"{first}, ${len(order) + len(args)}{options};"
-                updated = code.asm(text, [*args, right.at((k, column))], tied=[sums[at] for at in order])
+                text += f"{first}, ${len(order) + len(args)}, {int(k > 0 or not from_zero)}{options};"
+                args.append(right.at((k, column)))
+                if k == 0 and from_zero:
+                    updated = code.asm(text, args, [storage(acc.dtype)] * len(order))
+                else:
+                    updated = code.asm(text, args, tied=[sums[at] for at in order])
                 sums.update(zip(order, updated, strict=True))
     code.asm("wgmma.commit_group.sync.aligned;")
-    return sums
+    return {at: sums[at] for at in e[acc]}
 
 
 @emits("wgmma_wait")

@@ -153,3 +153,13 @@ def test_other_blackwell_targets(target):
     a, b, c = normal((72, 80)), normal((80, 72)), poisoned((72, 72))
     Runner(target + "a")(matmul, a, b, c, BM=64, BN=64, BK=32)
     assert_close(c, product(a, b))
+
+
+@pytest.mark.parametrize(("cluster", "rows"), [(None, 5), (None, 1), ((2, 1), 4)])
+def test_pingpong(hopper, cluster, rows):
+    x, w, bias = normal((rows * 128 - 8, 200)), normal((200, 264)), normal(264)
+    y = poisoned((len(x), 264), tj.bfloat16)
+    hopper(linear, x, w, bias, y, BN=128, schedule=tj.Schedule(pingpong=True, cluster=cluster), sms=2)
+    assert_close(y, product(x, w) + bias.astype(np.float64))
+    assert "ping-pong" in hopper.built.explain() and hopper.ran("bar.arrive")
+    assert_clean(hopper.built)

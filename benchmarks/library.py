@@ -1,0 +1,182 @@
+"""Suites for tmajit.ops, through the public calls with their defaults."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from cases import Case, normal
+from programs import CONV_SHAPES, MATMUL_SHAPES, ROW_WIDTHS, Convolution, Product, Rows
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tmajit import ops
+
+ATTENTION_SHAPES = [(4, 16, 4096, 128), (1, 16, 16384, 128), (4, 32, 4096, 64)]
+GROUPED_SHAPES = [(8, 4096, 4096), (64, 1536, 2048)]
+GROUPED_ROWS = 32768
+SIDE = 16384
+
+
+def _matmul(product, i, **options):
+    a, w, c = product.data[i]
+    return ops.matmul(a, w.T, out=c, **options)
+
+
+def matmul():
+    for shape in MATMUL_SHAPES:
+        product = Product(*shape)
+        yield product.case({"cuBLAS": product.cublas, "Triton": product.triton(), "tmajit": partial(_matmul, product)})
+
+
+def other_matmuls():
+    """Shapes that the choice of tiles was not fitted to."""
+    for shape in [(16, 4096, 4096), (64, 14336, 4096), (512, 3072, 768), (1536, 2560, 1000), (5120, 5120, 2560)]:
+        product = Product(*shape)
+        yield product.case({"cuBLAS": product.cublas, "tmajit": partial(_matmul, product)})
+
+
+def bias_gelu():
+    """PyTorch's fastest form is cuBLASLt's epilogue, which has the tanh form of GELU."""
+    for shape in MATMUL_SHAPES:
+        product, bias = Product(*shape), normal(shape[1])
+        a, w, _ = product.data[0]
+
+        def fused(i):
+            a, w, c = product.data[i]
+            return torch._addmm_activation(bias, a, w.T, use_gelu=True, out=c)
+
+        ours = partial(_matmul, product, bias=bias, activation="gelu_tanh")
+        yield product.case(
+            {"PyTorch": fused, "tmajit": ours},
+            lambda: F.gelu(a.float() @ w.float().T + bias.float(), approximate="tanh"),
+        )
+
+
+def float8():
+    one = torch.ones((), device="cuda")
+    for size in (4096, 8192):
+        product = Product(size, size, size)
+        product.data = [(a.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn), c) for a, w, c in product.data * 2]
+
+        def scaled_mm(i):
+            a, w, c = product.data[i]
+            return torch._scaled_mm(a, w.T, one, one, out_dtype=c.dtype, use_fast_accum=False, out=c)
+
+        yield product.case({"PyTorch": scaled_mm, "tmajit": partial(_matmul, product, scale_a=one, scale_b=one)})
+
+
+def conv():
+    for shape in CONV_SHAPES:
+        c = Convolution(*shape)
+        yield c.case(lambda i: ops.conv(c.xs[i], c.w, stride=c.stride, padding=1, out=c.ys[i]))
+
+
+def attention_case(shape, causal, ours):
+    """`ours(q, k, v, out)`"""
+    batch, heads, length, dim = shape
+    data, out = [[normal(*shape) for _ in "qkv"] for _ in range(2)], normal(*shape)
+
+    def pytorch(backend, i):
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(*data[i], is_causal=causal)
+
+    def bound(function):
+        return lambda i: function(*data[i], out)
+
+    contenders = {
+        "cuDNN": partial(pytorch, SDPBackend.CUDNN_ATTENTION),
+        "tmajit": {key: bound(each) for key, each in ours.items()} if isinstance(ours, dict) else bound(ours),
+    }
+    label, work = ", ".join(map(str, shape)), 4 * batch * heads * length**2 * dim // (1 + causal)
+    expected = partial(pytorch, SDPBackend.FLASH_ATTENTION, 0)
+    return Case(label, work, "TFLOP/s", 2, lambda: expected().float(), contenders, partial(out.fill_, float("nan")))
+
+
+def attention():
+    for shape in ATTENTION_SHAPES:
+        yield attention_case(shape, False, lambda q, k, v, out: ops.attention(q, k, v, out=out))
+
+
+def causal_attention():
+    for shape in ATTENTION_SHAPES:
+        yield attention_case(shape, True, lambda q, k, v, out: ops.attention(q, k, v, causal=True, out=out))
+
+
+def grouped_case(shape, gathered, ours):
+    """`ours(x, w, offsets, index, out)`"""
+    groups, n, k = shape
+    shares = torch.rand(groups, generator=torch.Generator().manual_seed(0)) + 0.25
+    offsets = F.pad(shares.cumsum(0) / shares.sum() * GROUPED_ROWS, (1, 0)).round().int().cuda()
+    x, w, out = normal(GROUPED_ROWS, k), normal(groups, n, k).transpose(1, 2), normal(GROUPED_ROWS, n)
+    index, ends = (
+        torch.randint(GROUPED_ROWS // 4, (GROUPED_ROWS,), device="cuda") if gathered else None,
+        offsets[1:].clone(),
+    )
+
+    def pytorch(i):
+        return torch._grouped_mm(x[index] if gathered else x, w, ends)
+
+    def bound(function):
+        return lambda i: function(x, w, offsets, index, out)
+
+    contenders = {
+        "PyTorch": pytorch,
+        "tmajit": {key: bound(each) for key, each in ours.items()} if isinstance(ours, dict) else bound(ours),
+    }
+    work, poison = 2 * GROUPED_ROWS * n * k, partial(out.fill_, float("nan"))
+    return Case(f"{groups}, {n} x {k}", work, "TFLOP/s", 1, lambda: pytorch(0).float(), contenders, poison)
+
+
+def _grouped(x, w, offsets, index, out):
+    return ops.grouped_matmul(x, w, offsets, index=index, out=out)
+
+
+def grouped():
+    return (grouped_case(shape, False, _grouped) for shape in GROUPED_SHAPES)
+
+
+def grouped_with_index():
+    return (grouped_case(shape, True, _grouped) for shape in GROUPED_SHAPES)
+
+
+def square_case(label, pytorch, ours):
+    """Both are functions of (x, out)."""
+    x, out = normal(SIDE, SIDE), normal(SIDE, SIDE)
+    addend, total = (normal(SIDE * SIDE * 2 // 3 // 4096 * 4096) for _ in range(2))
+
+    def bound(function):
+        return lambda i: function(x, out)
+
+    contenders = {
+        "ceiling": lambda i: total.add_(addend),
+        "PyTorch": bound(pytorch),
+        "tmajit": {key: bound(each) for key, each in ours.items()} if isinstance(ours, dict) else bound(ours),
+    }
+    expected, poison = lambda: pytorch(x, out).float(), partial(out.fill_, float("nan"))
+    return Case(label, 2 * x.nbytes, "TB/s", 1, expected, contenders, poison, unchecked=("ceiling",))
+
+
+def memory():
+    for width in ROW_WIDTHS:
+        rows = Rows(width)
+        yield rows.gather(lambda i: ops.gather_rows(rows.table, rows.index, out=rows.rows))
+        yield rows.scatter_add(lambda i: ops.scatter_rows(rows.table, rows.index, rows.rows, reduce="add"))
+    weight = normal(SIDE)
+    yield square_case("transposing copy", lambda x, out: out.copy_(x.T), lambda x, out: ops.copy(x.T, out))
+    yield square_case("softmax", lambda x, out: torch.softmax(x, 1), lambda x, out: ops.softmax(x, out=out))
+    yield square_case(
+        "rms_norm", lambda x, out: F.rms_norm(x, (SIDE,), weight, 1e-6), lambda x, out: ops.rms_norm(x, weight, out=out)
+    )
+
+
+SUITES = [
+    matmul,
+    other_matmuls,
+    bias_gelu,
+    float8,
+    conv,
+    attention,
+    causal_attention,
+    grouped,
+    grouped_with_index,
+    memory,
+]

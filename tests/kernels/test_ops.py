@@ -1,0 +1,197 @@
+import math
+
+import numpy as np
+import pytest
+from convolution import numpy_im2col
+from harness import assert_close, normal, poisoned, run_on_gpu
+
+import tmajit as tj
+from tmajit import ops
+
+
+@pytest.fixture
+def call(run):
+    """Calls an op where the `run` fixture runs kernels. Arrays are passed by position, `out` last."""
+
+    def call(op, *arrays, names=(), **options):
+        def launch(*moved):
+            count = len(moved) - len(names)
+            op(*moved[:count], **dict(zip(names, moved[count:], strict=True)), **options)
+
+        if run.on_gpu:
+            run_on_gpu(launch, *arrays)
+        else:
+            with tj.simulate(target=run.target, sms=2):
+                launch(*arrays)
+        return arrays[-1]
+
+    return call
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
+VIEWS = {
+    "dense": lambda x: x,
+    "transposed": lambda x: np.ascontiguousarray(x.T).T,
+    "offset": lambda x: np.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 2)], constant_values=9)[..., 1:-2],
+    "reversed": lambda x: np.ascontiguousarray(x[::-1])[::-1],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_matmul_takes_any_view(call, view):
+    a, b, c = (VIEWS[view](x) for x in (normal((72, 88)), normal((88, 40)), poisoned((72, 40), tj.bfloat16)))
+    assert_close(call(ops.matmul, a, b, c, names=["out"]), wide(a) @ wide(b))
+    assert view != "offset" or (c.base[:, [0, -2, -1]] == 9).all()
+
+
+@pytest.mark.parametrize(
+    "shapes", [((3, 40, 32), (32, 24)), ((2, 1, 8, 16), (3, 16, 8)), ((64, 0), (0, 64)), ((0, 8), (8, 8))]
+)
+def test_matmul_batches_and_empty_operands(call, shapes):
+    a, b = map(normal, shapes)
+    expected = wide(a) @ wide(b)
+    assert_close(call(ops.matmul, a, b, poisoned(expected.shape), names=["out"]), expected)
+
+
+ACTIVATIONS = {
+    "relu": lambda x: x.clip(0),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_matmul_epilogue(call, name):
+    a, b, bias = normal((40, 16)), normal((16, 24)), normal(24)
+    c = call(ops.matmul, a, b, bias, poisoned((40, 24)), names=["bias", "out"], activation=name, scale_a=0.5)
+    assert_close(c, ACTIVATIONS[name](wide(a) @ wide(b) / 2 + wide(bias)))
+
+
+def test_scaled_float8_matmul(call):
+    a, w = normal((136, 272), tj.float8_e4m3fn), normal((72, 272), tj.float8_e5m2)
+    rows, whole = normal((136, 1), tj.float32), np.array(3, np.float32)
+    c = call(ops.matmul, a, w.T, rows, whole, poisoned((136, 72)), names=["scale_a", "scale_b", "out"])
+    assert_close(c, wide(a) @ wide(w).T * rows * 3, 1e-3)
+
+
+def test_result_is_allocated():
+    a = np.arange(64, dtype=np.int8).reshape(8, 8)
+    with tj.simulate():
+        c = ops.matmul(a, a.T)
+    assert c.dtype == np.int32 and (c == a.astype(int) @ a.T.astype(int)).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "stride", "padding", "dilation"),
+    [
+        ((2, 9, 10, 72), (3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1)),
+        ((1, 12, 12, 3), (7, 7), (2, 2), ((3, 3), (3, 3)), (1, 1)),
+        ((3, 30, 16), (3,), (2,), ((4, 0),), (2,)),
+        ((1, 4, 5, 4, 8), (2, 1, 2), (1, 2, 1), ((0, 1), (0, 0), (1, 1)), (1, 1, 2)),
+    ],
+)
+def test_conv(call, shape, window, stride, padding, dilation):
+    x, w, bias = normal(shape), normal((24, *window, shape[-1])), normal(24)
+    patches = numpy_im2col(wide(x), window, stride, padding, dilation)
+    expected = (np.einsum("tpc,ftc->pf", patches, wide(w).reshape(24, -1, shape[-1])) + wide(bias)).clip(0)
+    axes = zip(shape[1:-1], window, stride, padding, dilation, strict=True)
+    sizes = [(size + sum(pads) - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pads, gap in axes]
+    out = poisoned((shape[0], *sizes, 24), tj.bfloat16)
+    settings = {"stride": stride, "padding": padding, "dilation": dilation}
+    call(ops.conv, x, w, bias, out, names=["bias", "out"], activation="relu", **settings)
+    assert_close(out.reshape(-1, 24), expected)
+
+
+def numpy_attention(q, k, v, causal, scale):
+    k, v = (np.repeat(wide(x), q.shape[1] // k.shape[1], axis=1) for x in (k, v))
+    weights = np.exp(wide(q) @ k.swapaxes(2, 3) * scale)
+    if causal:
+        weights *= np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2])
+    return weights @ v / weights.sum(3, keepdims=True).clip(1e-300)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "causal", "scale"),
+    [
+        (300, 300, 64, True, None),
+        (70, 400, 128, False, None),
+        (200, 50, 40, True, -0.2),
+        (1, 130, 32, True, 0),
+        (9, 0, 16, False, 1),
+    ],
+)
+def test_attention(call, queries, keys, dim, causal, scale):
+    q, k, v = normal((1, 2, queries, dim)), normal((1, 1, keys, dim), seed=1), normal((1, 1, keys, dim), seed=2)
+    out = call(ops.attention, q, k, v, poisoned(q.shape, tj.bfloat16), names=["out"], causal=causal, scale=scale)
+    assert_close(out, numpy_attention(q, k, v, causal, dim**-0.5 if scale is None else scale))
+
+
+@pytest.mark.parametrize("gathered", [False, True])
+def test_grouped_matmul(call, gathered):
+    x, w, offsets = normal((330, 72)), normal((4, 72, 48)), np.array([0, 130, 130, 135, 330], np.int32)
+    index = np.random.default_rng(0).integers(0, 330, 330) if gathered else None
+    out = call(ops.grouped_matmul, x, w, offsets, index, poisoned((330, 48), tj.bfloat16), names=["index", "out"])
+    rows = wide(x[index] if gathered else x)
+    assert_close(out, np.concatenate([rows[offsets[g] : offsets[g + 1]] @ wide(w[g]) for g in range(4)]))
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("shape", [(3, 70, 136), (1001,)])
+def test_copy(call, view, shape):
+    src = VIEWS[view](normal(shape))
+    np.testing.assert_array_equal(call(ops.copy, src, poisoned(shape, tj.bfloat16)), src)
+
+
+def test_reducing_copy_broadcasts(call):
+    src = np.broadcast_to(np.arange(24, dtype=np.int32), (5, 24))
+    np.testing.assert_array_equal(call(ops.copy, src, np.ones((5, 24), np.int32), reduce="add"), src + 1)
+
+
+def test_rows_by_index(call):
+    table, index = normal((30, 201), tj.float32), np.array([4, 4, 29, 30, -1, 0])
+    rows = call(ops.gather_rows, table, index, poisoned((6, 201)), names=["out"])
+    np.testing.assert_array_equal(rows, table[index.clip(0, 29)] * np.array([1, 1, 1, 0, 0, 1])[:, None])
+    total = np.zeros_like(table)
+    call(ops.scatter_rows, total, index, rows, reduce="add")
+    assert_close(total, table * np.bincount([4, 4, 29, 0], minlength=30)[:, None])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 201), (40,), (2, 40000)])
+def test_softmax_and_rms_norm(call, shape):
+    x, weight = normal(shape, tj.float32), normal(shape[-1], tj.float32, seed=1)
+    weights = np.exp(wide(x))
+    assert_close(call(ops.softmax, x, poisoned(shape), names=["out"]), weights / weights.sum(-1, keepdims=True))
+    expected = x / np.sqrt((wide(x) ** 2).mean(-1, keepdims=True) + 0.1) * weight
+    assert_close(call(ops.rms_norm, x, weight, poisoned(shape), names=["out"], eps=0.1), expected)
+
+
+A = normal((8, 8))
+Q = normal((1, 3, 8, 16))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: ops.matmul(A, normal((9, 8))), "inner sizes differ"),
+        (lambda: ops.matmul(A, A.astype(np.float32)), "`b` must be bfloat16"),
+        (lambda: ops.matmul(A, A, out=A), "`out` overlaps `a`"),
+        (lambda: ops.matmul(A, A, out=poisoned((8, 9))), r"`out` must have shape \(8, 8\)"),
+        (lambda: ops.matmul(A, A, activation="swish"), "no activation 'swish'"),
+        (lambda: ops.matmul(A, [[1]]), "`b` must be an array"),
+        (lambda: ops.matmul(normal((2, 8, 8)), normal((3, 8, 8))), "batch axes"),
+        (lambda: ops.conv(Q, normal((4, 5, 5, 16))), "window .* is larger"),
+        (lambda: ops.conv(Q, normal((4, 1, 1, 16)), stride=0), "`stride` takes ints of at least 1"),
+        (lambda: ops.attention(Q, Q[:, :2], Q[:, :2]), "no multiple of the 2"),
+        (lambda: ops.copy(A, A.T), "`dst` overlaps `src`"),
+        (lambda: ops.copy(A, A.copy(), reduce="xor"), "cannot be reduced by 'xor'"),
+        (lambda: ops.gather_rows(A, A[0]), "`index` must be int32 or int64"),
+        (lambda: ops.rms_norm(A, A), r"`weight` must have shape \(8,\)"),
+    ],
+)
+def test_bad_arguments(attempt, message):
+    with pytest.raises(tj.ArgumentError, match=message):
+        attempt()

@@ -1,0 +1,101 @@
+"""Attention, forward, without a score matrix: a running softmax over tiles of keys."""
+
+import math
+from typing import Any
+
+import tmajit as tj
+from tmajit.ops._arguments import REAL, Arguments
+
+_LOWEST = -1e30  # a finite start, so that a row with no keys gives no NaN
+_SMALLEST_SCALE = 1e-30  # a masked score is -inf, which must not meet a zero
+_MOST_DIM = 256
+
+
+@tj.function
+def _attend(q: Any, k: Any, v: Any, o: Any, m: Any, scale: Any, causal: bool, negate: bool, tile: Any) -> None:
+    """One head's queries from row `m`. `scale` is positive, and includes the log2(e) that turns exp into exp2."""
+    BM, BN, D, DV = tile
+    keys = k.shape[0]
+    last_seen = m + keys - q.shape[0]  # by the first of these queries, if causal
+    end = tj.minimum(keys, last_seen + BM) if causal else keys
+    unmasked = tj.minimum(keys, last_seen + 1) if causal else keys
+    queries = tj.load(q, (m, 0), (BM, D))
+    top, total = tj.full((BM, 1), _LOWEST, tj.float32), tj.zeros((BM, 1), tj.float32)
+    acc = tj.zeros((BM, DV), tj.float32)
+    for n in range(0, end, BN):
+        scores = tj.dot(queries, tj.load(k, (n, 0), (BN, D)).T)
+        if negate:
+            scores = -scores
+        if n + BN > unmasked:
+            visible = tj.minimum(keys, last_seen + 1 + tj.arange(BM)[:, None]) if causal else keys
+            scores = tj.where(tj.arange(BN)[None, :] < visible - n, scores, -math.inf)
+        new_top = tj.maximum(top, scores.max(1, keepdims=True))
+        weights = tj.exp2(tj.fma(scores, scale, -new_top * scale))
+        decay = tj.exp2((top - new_top) * scale)
+        top, total = new_top, total * decay + weights.sum(1, keepdims=True)
+        acc = tj.dot(weights.astype(v.dtype), tj.load(v, (n, 0), (BN, DV)), acc * decay)
+    tj.store(o, (m, 0), acc * tj.where(total == 0, 0, 1 / total))
+
+
+@tj.kernel
+def attention_kernel(
+    q: Any, k: Any, v: Any, o: Any, scale: Any, *, causal: bool, negate: bool, folded: bool, tile: Any
+) -> None:
+    """With `folded`, an iteration takes a tile of queries from each end, so that all causal iterations cost alike."""
+    batch, heads, length, _ = o.shape
+    count, heads_per_key = tj.cdiv(length, tile[0]), heads // k.shape[1]
+    for b, h, near in tj.tiles((batch, heads, tj.cdiv(count, 2) if folded else count), (1, 1, 1)):
+        far = count - 1 - near if folded else near
+        for side in range(2 if folded and far != near else 1):
+            m = (far if side == 0 else near) * tile[0]
+            shared = h // heads_per_key
+            _attend(q[b, h], k[b, shared], v[b, shared], o[b, h], m, scale, causal, negate, tile)
+
+
+def _tile(queries: int, keys: int, dim: int, value_dim: int, itemsize: int) -> tuple[int, int, int, int]:
+    """Scores, their 16-bit copy and the output must all fit the registers, and two stages of K and V the SM."""
+    dim, value_dim = (max(16, -(-size // 16) * 16) for size in (dim, value_dim))
+    widest = max(dim, value_dim)
+    if itemsize > 2:
+        return 32, 32, dim, value_dim
+    rows = 64 if queries <= 64 else 128
+    columns = 64 if widest > 128 or keys <= 64 else 128
+    return rows, columns, dim, value_dim
+
+
+def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None) -> Any:
+    """`softmax(q @ k.T * scale) @ v` on [batch, heads, length, dim]; `scale` is 1 / sqrt(dim) by default.
+
+    `k` and `v` may have fewer heads than `q`. The causal mask aligns bottom right, and a row with no keys gives 0.
+    """
+    arguments = Arguments("attention")
+    queries = arguments.array("q", q, [4], REAL)
+    keys, values = (arguments.array(name, value, [4], (queries.dtype,)) for name, value in (("k", k), ("v", v)))
+    batch, heads, length, dim = queries.shape
+    if (keys.shape[0], keys.shape[3]) != (batch, dim) or values.shape[:3] != keys.shape[:3]:
+        raise arguments.refuse(
+            f"`q` {queries}, `k` {keys} and `v` {values} do not agree", "pass each as [batch, heads, length, dim]"
+        )
+    if heads and (not keys.shape[1] or heads % keys.shape[1]):
+        raise arguments.refuse(
+            f"`q` has {heads} heads, which is no multiple of the {keys.shape[1]} of `k`", "repeat the key heads"
+        )
+    if max(dim, values.shape[3]) > _MOST_DIM:
+        raise arguments.refuse(f"a head has at most {_MOST_DIM} elements, got {queries} and {values}", "split it")
+    if scale is not None and (not hasattr(scale, "__float__") or not math.isfinite(scale)):
+        raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
+    scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
+    written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
+    tile = _tile(length, keys.shape[2], dim, values.shape[3], queries.dtype.itemsize)
+    attention_kernel(
+        queries,
+        keys,
+        values,
+        result,
+        max(abs(scale) * math.log2(math.e), _SMALLEST_SCALE),
+        causal=bool(causal),
+        negate=scale < 0,
+        folded=bool(causal) and batch * heads * -(-length // tile[0]) > 2 * arguments.sms,
+        tile=tile,
+    )
+    return arguments.result(written, out)

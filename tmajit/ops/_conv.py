@@ -1,0 +1,102 @@
+"""Convolution, as a product of im2col tiles and filters."""
+
+import math
+import operator
+from typing import Any
+
+import tmajit as tj
+from tmajit.ops._arguments import REAL, Arguments, merged
+from tmajit.ops._copy import copy
+from tmajit.ops._epilogue import activation_named
+from tmajit.ops._tiles import product_tiles
+
+
+def _at_tap(w: Any, tap: Any, window: tuple[int, ...]) -> Any:
+    """[filters, channels]. Indexing each axis of the window takes any view of `w`, as a reshape would not."""
+    for axis, size in enumerate(window):
+        w = w[:, tap // math.prod(window[axis + 1 :]) % size]
+    return w
+
+
+@tj.kernel
+def conv_kernel(x: Any, w: Any, y: Any, bias: Any, *, settings: Any, activation: Any, tile: Any) -> None:
+    """Filters are the dot's rows and pixels its columns, since the tensor cores like wide tiles best."""
+    FILTERS, PIXELS, BK = tile
+    patches = tj.im2col(x, *settings)
+    for p, f in tj.tiles(y.shape, (PIXELS, FILTERS)):
+        acc = tj.zeros((FILTERS, PIXELS), tj.float32)
+        for tap in range(patches.shape[0]):
+            for c in range(0, x.shape[-1], BK):
+                filters = tj.load(_at_tap(w, tap, settings[0]), (f, c), (FILTERS, BK))
+                acc = tj.dot(filters, tj.load(patches[tap], (p, c), (PIXELS, BK)).T, acc)
+        if bias is not None:
+            acc = acc + tj.load(bias, f, FILTERS)[:, None]
+        tj.store(y.T, (f, p), activation(acc) if activation else acc)
+
+
+def _per_axis(arguments: Arguments, name: str, setting: Any, count: int, least: int) -> tuple[Any, ...]:
+    def number(value: Any) -> int:
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+            raise arguments.refuse(f"`{name}` takes ints of at least {least}, got {setting!r}", "correct it")
+        return operator.index(value)
+
+    values = tuple(setting) if isinstance(setting, tuple | list) else (setting,) * count
+    if len(values) != count:
+        raise arguments.refuse(f"`{name}` is an int or one per spatial axis, got {setting!r}", f"pass {count} of them")
+    if name != "padding":
+        return tuple(map(number, values))
+    pairs = (value if isinstance(value, tuple | list) and len(value) == 2 else (value, value) for value in values)
+    return tuple((number(before), number(after)) for before, after in pairs)
+
+
+def conv(
+    x: Any,
+    w: Any,
+    *,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    activation: Any = None,
+    out: Any = None,
+) -> Any:
+    """Cross-correlates `x` [N, *spatial, C] with `w` [K, *window, C], in 1 to 3 dimensions, giving [N, *output, K].
+
+    Each setting is an int or one per spatial axis; an axis's padding may be `(before, after)`.
+    """
+    arguments = Arguments("conv")
+    image = arguments.array("x", x, range(3, 6), REAL)
+    weights = arguments.array("w", w, [len(image.shape)], (image.dtype,))
+    (batch, *spatial, channels), (filters, *window, _) = image.shape, weights.shape
+    if weights.shape[-1] != channels or 0 in window:
+        raise arguments.refuse(f"`w` is {weights}, but `x` is {image}", f"pass `w` as [K, *window, {channels}]")
+    strides, paddings, dilations = (
+        _per_axis(arguments, name, setting, len(spatial), least)
+        for name, setting, least in (("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1))
+    )
+    axes = zip(spatial, window, strides, paddings, dilations, strict=True)
+    sizes = [(size + sum(pads) - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pads, gap in axes]
+    if min(sizes) < 1:
+        raise arguments.refuse(f"the window {tuple(window)} is larger than `x` {image} with its padding", "pad more")
+    offsets = None if bias is None else arguments.shaped("bias", bias, (filters,))
+    function = activation_named(arguments, activation)
+    written, result = arguments.output(out, (batch, *sizes, filters), image.dtype)
+    (rows,) = merged([result], keep=1)
+    if len(rows.shape) > 2:  # the pixels of this `out` are not evenly spaced
+        settings = {"stride": strides, "padding": paddings, "dilation": dilations}
+        return copy(conv(x, w, bias=bias, activation=activation, **settings), out)
+    pitches = (max(map(abs, weights.strides)), abs(image.strides[-2]))
+    choice = product_tiles(
+        1, filters, rows.shape[0], channels, image.dtype, arguments.sms, pitches, taps=math.prod(window)
+    )
+    conv_kernel(
+        image,
+        weights,
+        rows,
+        offsets,
+        settings=(tuple(window), strides, paddings, dilations),
+        activation=function,
+        tile=choice.tile,
+        schedule=choice.schedule,
+    )
+    return arguments.result(written, out)

@@ -1,0 +1,90 @@
+"""Moving data: any view to any view, and rows by index."""
+
+from typing import Any
+
+import tmajit as tj
+from tmajit.ir import dtypes as dt
+from tmajit.ir.ops import REDUCE_OPS
+from tmajit.ops._arguments import Arguments, merged, permuted
+from tmajit.runtime.arrays import Array
+
+_TILE_BYTES = 8192
+_TRANSPOSED_ROW_BYTES = 128
+
+
+def _plane(array: Any, leading: list[Any]) -> Any:
+    return array[tuple(leading)] if leading else array
+
+
+@tj.kernel
+def copy_kernel(src: Any, dst: Any, *, reduce: Any, tile: Any) -> None:
+    for origin in tj.tiles(dst.shape, (1,) * (dst.ndim - len(tile)) + tile):
+        leading, at = list(origin[: -len(tile)]), origin[-len(tile) :]
+        tj.store(_plane(dst, leading), at, tj.load(_plane(src, leading), at, tile), reduce=reduce)
+
+
+def _check_reduce(arguments: Arguments, reduce: Any, target: Array) -> None:
+    allowed = REDUCE_OPS[:3] if target.dtype.is_float else REDUCE_OPS
+    if reduce is not None and reduce not in allowed:
+        raise arguments.refuse(f"{target} cannot be reduced by {reduce!r}", f"use one of {', '.join(allowed)}")
+
+
+def _row_tile(width: int, itemsize: int, nbytes: int = _TILE_BYTES) -> tuple[int, int]:
+    columns = min(tj.next_power_of_2(max(width, 1)), nbytes // itemsize)
+    return min(nbytes // itemsize // columns, 1024), columns
+
+
+def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
+    """Copies `src` into `dst`, or reduces it into `dst`, converting its type. Returns `dst`."""
+    arguments = Arguments("copy")
+    source = arguments.array("src", src)
+    target = arguments.shaped("dst", dst, source.shape)
+    arguments.check_apart("dst", target, {"src": source}, in_place="src")
+    _check_reduce(arguments, reduce, target)
+    by_stride = sorted(range(len(target.shape)), key=lambda axis: -abs(target.strides[axis]))
+    source, target = merged([permuted(source, by_stride), permuted(target, by_stride)])
+    rank, itemsize = len(target.shape), max(source.dtype.itemsize, target.dtype.itemsize)
+    fastest = min(reversed(range(rank)), key=lambda axis: abs(source.strides[axis]) or float("inf"))
+    tile: tuple[int, ...] = _row_tile(target.shape[-1], itemsize) if rank > 1 else (_TILE_BYTES // itemsize,)
+    if fastest != rank - 1:  # a transpose: the tile spans the contiguous axis of each
+        order = [*(axis for axis in range(rank - 1) if axis != fastest), fastest, rank - 1]
+        source, target = permuted(source, order), permuted(target, order)
+        tile = (max(32, _TRANSPOSED_ROW_BYTES // itemsize),) * 2
+    copy_kernel(source, target, reduce=reduce, tile=tile)
+    return dst
+
+
+@tj.kernel
+def gather_kernel(table: Any, index: Any, out: Any, *, tile: Any) -> None:
+    for row, column in tj.tiles(out.shape, tile):
+        tj.store(out, (row, column), tj.gather(table, tj.load(index, row, tile[0]), column, tile[1]))
+
+
+@tj.kernel
+def scatter_kernel(table: Any, index: Any, rows: Any, *, reduce: Any, tile: Any) -> None:
+    for row, column in tj.tiles(rows.shape, tile):
+        targets = tj.load(index, row, tile[0], fill=-1)
+        tj.scatter(table, targets, column, tj.load(rows, (row, column), tile), reduce=reduce)
+
+
+def gather_rows(table: Any, index: Any, *, out: Any = None) -> Any:
+    """`table[index]`. An index outside the table, a negative one too, gives a row of zeros."""
+    arguments = Arguments("gather_rows")
+    source, picked = arguments.array("table", table, [2]), arguments.array("index", index, [1], (dt.int32, dt.int64))
+    written, result = arguments.output(out, (picked.shape[0], source.shape[1]), source.dtype)
+    gather_kernel(source, picked, result, tile=_row_tile(source.shape[1], source.dtype.itemsize))
+    return arguments.result(written, out)
+
+
+def scatter_rows(table: Any, index: Any, rows: Any, *, reduce: str | None = None) -> Any:
+    """`table[index] = rows`, in place, skipping indices outside the table. Returns `table`.
+
+    Repeated indices all apply under `reduce`; without it, each element takes one of their values.
+    """
+    arguments = Arguments("scatter_rows")
+    target, picked = arguments.array("table", table, [2]), arguments.array("index", index, [1], (dt.int32, dt.int64))
+    source = arguments.shaped("rows", rows, (picked.shape[0], target.shape[1]))
+    arguments.check_apart("table", target, {"index": picked, "rows": source})
+    _check_reduce(arguments, reduce, target)
+    scatter_kernel(target, picked, source, reduce=reduce, tile=_row_tile(target.shape[1], target.dtype.itemsize))
+    return table

@@ -1,0 +1,85 @@
+"""Softmax and RMS norm, over the last axis. A row that fits the registers is read once, and a longer one twice."""
+
+import math
+from typing import Any
+
+import tmajit as tj
+from tmajit.ops._arguments import REAL, Arguments, merged
+from tmajit.runtime.arrays import Array
+
+_WIDEST = 32768  # elements: 32 for each of a block's 1024 threads
+_CHUNK = 8192
+_TILE = 4096
+_RANKS = range(1, 65)
+
+
+def _rows(array: Any, leading: list[Any]) -> Any:
+    return array[tuple(leading)] if leading else array
+
+
+@tj.kernel
+def softmax_kernel(x: Any, y: Any, *, tile: Any, whole: bool) -> None:
+    for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
+        source, target = _rows(x, leading), _rows(y, leading)
+        if whole:
+            scores = tj.load(source, (row, 0), tile, fill=-math.inf).astype(tj.float32)
+            weights = tj.exp(scores - scores.max(1, keepdims=True))
+            tj.store(target, (row, 0), weights * (1 / weights.sum(1, keepdims=True)))
+        else:
+            top, total = tj.full((tile[0], 1), -3.4028234e38, tj.float32), tj.zeros((tile[0], 1), tj.float32)
+            for column in range(0, x.shape[-1], tile[1]):
+                scores = tj.load(source, (row, column), tile, fill=-math.inf).astype(tj.float32)
+                new_top = tj.maximum(top, scores.max(1, keepdims=True))
+                top, total = new_top, total * tj.exp(top - new_top) + tj.exp(scores - new_top).sum(1, keepdims=True)
+            for column in range(0, x.shape[-1], tile[1]):
+                scores = tj.load(source, (row, column), tile).astype(tj.float32)
+                tj.store(target, (row, column), tj.exp(scores - top) * (1 / total))
+
+
+@tj.kernel
+def rms_norm_kernel(x: Any, weight: Any, y: Any, eps: Any, *, tile: Any, whole: bool) -> None:
+    width = x.shape[-1]
+    for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
+        source, target = _rows(x, leading), _rows(y, leading)
+        if whole:
+            values = tj.load(source, (row, 0), tile).astype(tj.float32)
+            scale = tj.rsqrt((values * values).sum(1, keepdims=True) / width + eps)
+            tj.store(target, (row, 0), values * scale * tj.load(weight, 0, tile[1]))
+        else:
+            squares = tj.zeros(tile, tj.float32)
+            for column in range(0, width, tile[1]):
+                values = tj.load(source, (row, column), tile).astype(tj.float32)
+                squares += values * values
+            scale = tj.rsqrt(squares.sum(1, keepdims=True) / width + eps)
+            for column in range(0, width, tile[1]):
+                values = tj.load(source, (row, column), tile).astype(tj.float32)
+                tj.store(target, (row, column), values * scale * tj.load(weight, column, tile[1]))
+
+
+def _tiling(x: Array) -> dict[str, Any]:
+    width = tj.next_power_of_2(max(x.shape[-1], 1))
+    if width > _WIDEST:
+        return {"tile": (1, _CHUNK), "whole": False}
+    return {"tile": (min(max(1, _TILE // width), 256), width), "whole": True}
+
+
+def softmax(x: Any, *, out: Any = None) -> Any:
+    """Over the last axis, computed in float32."""
+    arguments = Arguments("softmax")
+    source = arguments.array("x", x, _RANKS, REAL)
+    written, result = arguments.output(out, source.shape, source.dtype, in_place="x")
+    softmax_kernel(*merged([source, result], keep=1), **_tiling(source))
+    return arguments.result(written, out)
+
+
+def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None) -> Any:
+    """`x / sqrt(mean(x * x) + eps) * weight` over the last axis, computed in float32."""
+    arguments = Arguments("rms_norm")
+    source = arguments.array("x", x, _RANKS, REAL)
+    gains = arguments.shaped("weight", weight, source.shape[-1:], REAL)
+    if not hasattr(eps, "__float__"):
+        raise arguments.refuse(f"`eps` must be a number, got {eps!r}", "pass a small float")
+    written, result = arguments.output(out, source.shape, source.dtype, in_place="x")
+    source, result = merged([source, result], keep=1)
+    rms_norm_kernel(source, gains, result, float(eps), **_tiling(source))
+    return arguments.result(written, out)
