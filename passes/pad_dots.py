@@ -11,6 +11,7 @@ from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure
 
 K_BYTES = 32
+_LARGEST_ACCUMULATOR = 128 * 256
 
 
 def pad_dots(kernel: Kernel, target: Target) -> Kernel:
@@ -32,6 +33,9 @@ class _Padder(Rewriter):
             columns = 16 if target.mma == "tcgen05" or a.dtype.is_integer else 8
             m, n = round_up(a.shape[0], slab), round_up(b.shape[1], columns)
             k = round_up(a.shape[1], K_BYTES // a.dtype.itemsize)
+            crowded = m * n > _LARGEST_ACCUMULATOR or 2 * (m + n) * k * a.dtype.itemsize > target.shared_bytes
+            if crowded and m * n * k > 2 * a.shape[0] * a.shape[1] * b.shape[1]:
+                continue  # a thin dot that fits the SM must not be padded into one that does not
             self.padded[dot] = m, n, k
             # Surplus rows and columns are dropped again, so they may as well come from memory, by TMA.
             for operand, shape in ((a, (m, k)), (b, (k, n))):

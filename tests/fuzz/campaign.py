@@ -22,7 +22,7 @@ def case_for(seed, places):
 
 def _serve(connection, places, assemble_every):
     gc.set_threshold(200_000)  # the IR is cyclic, and collecting it at the usual pace takes a sixth of the time
-    while True:
+    while connection in wait([connection, multiprocessing.parent_process().sentinel]):
         seed = connection.recv()
         assemble = bool(assemble_every) and seed // len(places) % assemble_every == 0
         outcome = check(*case_for(seed, places), assemble=assemble)

@@ -32,7 +32,8 @@ _FEATURES = {
     "TMA store": r"(store|scatter) of \w+: TMA",
     "cluster": "clusters of",
     "multicast or pair": r"multicast to|pair of blocks",
-    "ping-pong": r"ping-?pong",
+    "ping-pong": "ping-pong:",
+    "rotated loop": "loop is rotated",
 }
 
 

@@ -124,7 +124,8 @@ def _summed(w, shape, dtype, operands):
         nonlocal bound
         if operands and w.chance(0.9):
             call, term_bound = tiles.dot_call(w, shape, operands)
-            update = call.format(f", {total}") if w.chance(0.9) else f"{total} + {call.format('')}"
+            start = total if w.chance(0.85) else f"tj.where({tiles.tile(w, (shape[0], 1), tj.bool_)}, {total}, 0)"
+            update = call.format(f", {start}") if w.chance(0.9) else f"{start} + {call.format('')}"
         else:
             term = w.within(tiles.tile(w, shape, dtype), limit // 256)
             update, term_bound = f"{total} + {term}", term.bound

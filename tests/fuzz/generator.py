@@ -117,7 +117,7 @@ def _schedules(w, rank):
         "consumers": (0.2, (1, 1, 2, 2, 2, 3, 4)),
         "cluster": (0.22, clusters),
         "group": (0.2, (1, 2, 3, 8)),
-        "pingpong": (0.2, (True, True, False)),
+        "pingpong": (0.25 if rank else 0, (True, True, False)),
     }
     tuned = {name: w.pick(*values) for name, (chance, values) in choices.items() if w.chance(chance)}
     if tuned.get("pingpong"):

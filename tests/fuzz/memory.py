@@ -127,11 +127,11 @@ def _source(w, shape, dtype):
     return region, _origin(w, region, shape)
 
 
-def _load_options(w, dtype, hints=True):
+def _load_options(w, dtype, hints=True, run_time_fill=True):
     options = ""
     if not w.tidy() and w.chance(0.5):
         options += f", fill={True if dtype is tj.bool_ else w.pick(1, 2, -1 if dtype.kind != 'uint' else 3)}"
-    elif dtype is not tj.bool_ and w.chance(0.02):
+    elif dtype is not tj.bool_ and w.chance(0.02) and run_time_fill:
         options += f", fill={scalars.counter(w)}"
     if hints and w.chance(0.06):
         options += w.pick(", evict='first'", ", evict='last'", ", l2_promotion=128", ", l2_promotion=0")
@@ -196,7 +196,8 @@ def patches(w, shape, dtype):
     padding = tupled(w.pick(0, 1, 1, (0, 2), (2, 1)) for _ in spatial)
     view = f"tj.im2col({image}, {window}, {stride}, {padding}, {dilation})[{scalars.counter(w)}]"
     at = scalars.coordinate(w, shape[0], math.prod(sizes[:-1]) // 2), channel
-    return w.define(f"tj.load({view}, {tupled(at)}, {tupled(shape)}{_load_options(w, dtype)})", shape, dtype, SMALL)
+    options = _load_options(w, dtype, run_time_fill=False)  # the language refuses one here
+    return w.define(f"tj.load({view}, {tupled(at)}, {tupled(shape)}{options})", shape, dtype, SMALL)
 
 
 def _reduce_ops(dtype):

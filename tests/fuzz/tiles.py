@@ -225,12 +225,21 @@ def _operand(w, shape, dtype):
     return x._replace(name=f"{x}.T") if transposed else x
 
 
-def dot_call(w, shape, operands):
+def _earlier_product(w, shape, dtype):
+    """The left operand of attention's second dot."""
+    call, bound = dot_call(w, shape, dtype, chained=False)
+    first = w.define(call.format(""), shape, next(key for key in _DOT_OPERANDS if dtype in _DOT_OPERANDS[key]), bound)
+    if w.chance(0.4):
+        first = w.define(f"{first} - {first}.max(1, keepdims=True)", shape, first.dtype, 2 * bound, [first])
+    return w.within(w.cast(w.within(first, SMALL), dtype), SMALL)
+
+
+def dot_call(w, shape, operands, chained=True):
     """The text of a dot, with a gap for the accumulator, and the bound of the product."""
     depth = w.extent(max(shape) // 2)
     if w.tidy():
         depth = max(depth - depth % 16, 32 // operands.itemsize)
-    left = _operand(w, (shape[0], depth), operands)
+    left = (_earlier_product if chained and w.chance(0.15) else _operand)(w, (shape[0], depth), operands)
     right = _operand(w, (depth, shape[1]), w.pick(*FLOAT8) if operands in FLOAT8 else operands)
     precision = ", precision='tf32'" if operands is tj.float32 and w.chance(0.6) else ""
     return f"tj.dot({left}, {right}{{}}{precision})", left.bound * right.bound * depth
