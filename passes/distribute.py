@@ -83,7 +83,7 @@ class _Distributor(Rewriter):
             rest, last = b.divmod(number, counts[-1])
             return [*self.tile_indices(rest, counts[:-1]), last]
         *leading, rows, columns = counts
-        indices = []
+        indices: list[Value] = []
         if leading:
             rest, number = b.divmod(number, self.capped(b.mul(rows, columns)))
             for count in reversed(leading[1:]):

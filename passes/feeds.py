@@ -124,7 +124,7 @@ class FeedPlanner:
         dots, users = self.readers(load.result, access.minor)
         buffer = buffer_for(load.result.shape, access.dtype, access.minor, any(d.get("tensor_cores") for d in dots))
         feed = Feed(access, buffer, None if no_tma else boxes_of(buffer), dots, users)
-        if feed.boxes and access.by_rows and buffer.layout.width * access.dtype.itemsize < 32:
+        if feed.boxes and access.by_rows and buffer.layout.width * access.dtype.itemsize % 32:
             feed.boxes = None  # groups of four rows would not start on 128 bytes
         if feed.boxes is None:
             reason = no_tma or "the tile does not divide into a few TMA boxes"

@@ -27,7 +27,7 @@ class _Rebaser(Rewriter):
         if len(op.results) == 1 and op.result.is_tile:
             self.counts_along[op.result] = self.counting_axes(op)
         if op.name in ("lt", "le") and op.result.is_tile and op.operands[0].dtype is int64:
-            safe = all(-_SAFE < self.facts[x].lo and self.facts[x].hi < _SAFE for x in op.operands)
+            safe = all(self.facts[x].lo > -_SAFE and self.facts[x].hi < _SAFE for x in op.operands)
             registers, position, axis = max(
                 (
                     (len(x.layout.offsets(axis, x.shape[axis])), position, axis)

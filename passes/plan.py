@@ -89,7 +89,9 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
         yield Plan(grids[0]["warps"] * WARP, cluster=(grids[0].get("cluster", 1),), explicit=True)
         return
     dots = [op for op in kernel.find("dot") if uses_tensor_cores(op, target)]
-    asked = schedule.plan == "tuned" or (schedule.plan is None and (schedule.stages or schedule.cluster or schedule.pingpong))
+    asked = schedule.plan == "tuned" or (
+        schedule.plan is None and (schedule.stages or schedule.cluster or schedule.pingpong)
+    )
     rows_by_tma = target.has_scatter4 and kernel.find("gather", "scatter")
     threads = _threads(kernel, dots, target, schedule)
     # Bands of rows pay where neighbours along both of the last two axes share an operand.
@@ -113,7 +115,9 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
             tuned = replace(tuned, threads=WARPGROUP, pingpong=True)
         if schedule.cluster is None and _suits_pairs(kernel, dots, target):
             rank = len(kernel.find("tiles")[0].operands)
-            yield replace(tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True)
+            yield replace(
+                tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
+            )
         yield tuned
         if schedule.stages is None:
             yield replace(tuned, stages=1, overlap=False)

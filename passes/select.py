@@ -168,7 +168,7 @@ class Selector(Rewriter):
         if not reason:
             assert access.minor is not None
             buffer = buffer_for(tile.shape, tile.dtype, access.minor)
-            if not boxes_of(buffer) or (access.by_rows and buffer.layout.width * tile.dtype.itemsize < 32):
+            if not boxes_of(buffer) or (access.by_rows and buffer.layout.width * tile.dtype.itemsize % 32):
                 reason = "the tile does not divide into a few TMA boxes"
         if reason:
             self.planner.fall_back(op, reason, strict=not access.by_rows)

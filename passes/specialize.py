@@ -41,6 +41,8 @@ def specialize(kernel: Kernel) -> Kernel:
 
     # A role that only issues copies or MMAs is one thread; the others share what is left of the first warpgroup.
     solo = {side for side in sides if not any(_needs_threads(op) for op in bodies[side].walk())}
+    for side in set(sides) - solo:
+        _keep_warps_in_step(bodies[side])
     warps = {MMA: 1, LOAD: 1 if LOAD in solo else 2 if MMA in sides else 4, COMPUTE: plan.threads // WARP}
     support, compute = _register_budgets(plan.consumers, copying=LOAD not in solo)
     for side in sides:
@@ -58,6 +60,17 @@ def _in_first_block(body: Block) -> Block:
     with b.when(b.apply("eq", b.value("cluster_rank", [], scalar(int64)), 0)):
         b.block.ops += body.ops
     return b.block
+
+
+def _keep_warps_in_step(body: Block) -> None:
+    """Where one thread publishes a slot, the other warps could fall a lap of the ring behind and miss a phase."""
+    slots = {op.operands[1] for op in body.walk() if op.name == "publish" and op["by"] == "thread"}
+    for block in (body, *(inner for op in body.walk() for inner in op.blocks)):
+        ops, block.ops = block.ops, []
+        for op in ops:
+            block.ops.append(op)
+            if op.name == "acquire" and op.result in slots:
+                Builder(block, op.loc).op("sync", scope="role")
 
 
 def _marks_tile(op: Op) -> bool:
@@ -79,6 +92,9 @@ def _register_budgets(consumers: int, copying: bool) -> tuple[int | None, int | 
 def _add_role(b: Builder, name: str, body: Block, warps: int, registers: int | None, solo: bool) -> None:
     with b.region("role", name=name, warps=warps, registers=registers):
         if solo:
+            for op in body.walk():
+                if op.name == "publish" and op["by"] != "commit":  # its thread copies have been folded away
+                    op.attrs["by"] = "thread"
             with b.region("elected"):
                 b.block.ops += body.ops
         else:

@@ -22,6 +22,7 @@ from tmajit.passes.structure import Structure
 from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, byte_offset
 
 _STAGING_BYTES = 32768
+_LONGEST_CHAIN = 128  # chunks are computed recursively
 
 
 def subtile(kernel: Kernel) -> Kernel:
@@ -47,10 +48,12 @@ class _Subtiler(Rewriter):
         self.declare = Builder(Block())
         self.prologue = Builder(Block())  # of the role being rewritten
         self.rings: dict[tuple[Shared, Layout], _Staging] = {}
-        self.sinkable: set[Value] = set()
+        self.sinkable: dict[Value, int] = {}  # with the length of the longest chain to a store
         for op in reversed(list(kernel.walk())):
             if self.can_recompute(op) and all(self.is_sink(op, user) for user in self.structure.users[op.result]):
-                self.sinkable.add(op.result)
+                results = [result for user in self.structure.users[op.result] for result in user.results]
+                if (length := 1 + max((self.sinkable[result] for result in results), default=0)) <= _LONGEST_CHAIN:
+                    self.sinkable[op.result] = length
 
     def can_recompute(self, op: Op) -> bool:
         if op.name == "load":
@@ -110,7 +113,8 @@ class _Subtiler(Rewriter):
             return self.copy(op)
         minor = len(tile.shape) - 1 if op.get("minor") is None else op["minor"]
         if op.get("tma"):
-            return self.store_by_tma(op, minor)
+            self.store_by_tma(op, minor)
+            return None
         shape = _chunk_shape(tile, minor, op["vector"], self.chunk_bytes)
         for start in _starts(tile.shape, shape):
             moved = [self[value] for value in at]
@@ -141,7 +145,9 @@ class _Subtiler(Rewriter):
             slot = self.stage(chunk, buffer, "warp" if rows else "role", len(starts))
             copies = []
             for box in boxes.starts:
-                source = b.value("advance", [slot, b.add(b.mul(first_row, row_bytes), byte_offset(buffer, box))], buffer)
+                source = b.value(
+                    "advance", [slot, b.add(b.mul(first_row, row_bytes), byte_offset(buffer, box))], buffer
+                )
                 index: list[Operand] = [b.add(own, at + more) for own, at, more in zip(origin, start, box, strict=True)]
                 copies.append([tensor_map, source, *tma.coordinates(index)])
             with b.region("elected", per_warp=bool(rows) or None):

@@ -78,6 +78,8 @@ class _Synchronizer(Rewriter):
             yield
 
     def allocate_tensor_memory(self, columns: int) -> None:
+        if self.kernel.attrs.get("cta_group") == 2:  # a paired allocation needs the other block to be running
+            self.b.op("sync", scope="cluster")
         with self.in_first_warp():
             self.b.op("tmem_allocate", columns=columns)
         self.b.op("tcgen05_fence", when="before")

@@ -118,8 +118,9 @@ def boxes_of(buffer: Shared, region: Shape | None = None, parts: int = 1) -> Box
     """Cuts a region that starts at the buffer's origin into boxes that each are contiguous in shared memory."""
     layout, extents = buffer.layout, list(region or buffer.shape)
     strides = layout.row_strides(buffer.shape, buffer.dtype.itemsize)
-    outer, *inner = [axis for axis, extent in enumerate(buffer.shape) if axis != layout.minor and extent > 1] or [None]
-    if any(extents[axis or 0] != buffer.shape[axis or 0] or extents[axis or 0] > TMA_MAX_BOX for axis in inner):
+    row_axes = [axis for axis, extent in enumerate(buffer.shape) if axis != layout.minor and extent > 1]
+    outer = row_axes[0] if row_axes else None
+    if any(extents[axis] != buffer.shape[axis] or extents[axis] > TMA_MAX_BOX for axis in row_axes[1:]):
         return None
     part_axis = layout.minor
     if extents[layout.minor] % (layout.width * parts):

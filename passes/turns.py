@@ -91,8 +91,13 @@ class _PingPong(Rewriter):
 
     def other_tile(self, body: Block) -> None:
         """Steps this team's cursors past the slots that the other team takes."""
-        waits = [op for op in body.walk() if op.name == "wait"]
-        skipper = _Skipper(self.kernel, self.structure.slice(waits))
+        live = self.structure.slice(op for op in body.walk() if op.name == "wait")
+        # A condition may depend on a reduction, which passes through shared memory.
+        stores = {op for op in body.walk() if op.name == "shared_store"}
+        while needed := [op for op in stores - live.ops if op.operands[0] in live.values]:
+            syncs = [op for store in needed for op in self.structure.block[store].ops if op.name == "sync"]
+            live = self.structure.slice([*live.ops, *needed, *syncs], live.values)
+        skipper = _Skipper(self.kernel, live)
         skipper.b, skipper.values = self.b, dict(self.values)
         skipper.emit_all(body.ops[:-1])
         self.b.op("yield")

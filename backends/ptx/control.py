@@ -84,13 +84,17 @@ def for_(e: Emitter, op: Op) -> list[object]:
         carried = _run(e, op.blocks[0], state)
         return [e.code.op("add nsw", state[0], e[step]), *carried]
 
-    _, *final = e.code.loop(_flatten(e, [start, *initial]), lambda state: e.code.op("icmp slt", state[0], e[stop]), body)
+    _, *final = e.code.loop(
+        _flatten(e, [start, *initial]), lambda state: e.code.op("icmp slt", state[0], e[stop]), body
+    )
     return _unflatten(e, op.results, iter(final))
 
 
 @emits("while")
 def while_(e: Emitter, op: Op) -> list[object]:
-    _, *final = e.code.loop(_flatten(e, op.operands), lambda state: state[0], lambda state: _run(e, op.blocks[0], state[1:]))
+    _, *final = e.code.loop(
+        _flatten(e, op.operands), lambda state: state[0], lambda state: _run(e, op.blocks[0], state[1:])
+    )
     return _unflatten(e, op.results, iter(final))
 
 
@@ -106,6 +110,8 @@ def _warps(role: Op) -> int:
 
 def _dispatch(e: Emitter, roles: list[Op]) -> None:
     """One branch per role. setmaxnreg needs the branches to exclude each other, and a whole warpgroup to run it."""
+    if not roles:
+        return
     code, block = e.code, e.role
     every_role = e.kernel.find("role")
     ends = dict(zip(every_role, itertools.accumulate(map(_warps, every_role)), strict=True))
@@ -189,7 +195,9 @@ def turn(e: Emitter, op: Op) -> None:
     code, whose = e.code, e.role.turn
     assert whose
     if op.name == "pass_turn":
-        whose = code.select(code.op("icmp eq", whose, op["warpgroups"] - 1), integer("i32", 0), code.op("add", whose, 1))
+        whose = code.select(
+            code.op("icmp eq", whose, op["warpgroups"] - 1), integer("i32", 0), code.op("add", whose, 1)
+        )
     verb = "sync" if op.name == "take_turn" else "arrive"
     code.asm(f"bar.{verb} $0, {2 * WARPGROUP};", [code.op("add", whose, _FIRST_TURN_BARRIER)])
 

@@ -49,7 +49,9 @@ def barrier_expect(e: Emitter, op: Op) -> None:
 def barrier_wait(e: Emitter, op: Op) -> None:
     ordering = ".acquire.cluster" if op.get("cluster") else ""
     wait = f"mbarrier.try_wait.parity{ordering}.shared::cta.b64 done, [$0], $1;"
-    e.code.asm(f"{{\n.reg .pred done;\nagain:\n{wait}\n@!done bra again;\n}}", [e[op.operands[0]], e.index(op.operands[1])])
+    e.code.asm(
+        f"{{\n.reg .pred done;\nagain:\n{wait}\n@!done bra again;\n}}", [e[op.operands[0]], e.index(op.operands[1])]
+    )
 
 
 @emits("copies_arrive")
@@ -99,7 +101,14 @@ def _trailing(first: int, offsets: list[Reg], others: list[Reg]) -> str:
 
 
 def _load(
-    e: Emitter, op: Op, rank: str, mode: str, places: list[Reg], coordinates: list[Reg], offsets: list[Reg], when: Reg = TRUE
+    e: Emitter,
+    op: Op,
+    rank: str,
+    mode: str,
+    places: list[Reg],
+    coordinates: list[Reg],
+    offsets: list[Reg],
+    when: Reg = TRUE,
 ) -> None:
     """`places` are the destination, the barrier and the map."""
     hint, policy = cache_policy(op)
@@ -112,7 +121,9 @@ def _load(
     e.code.asm(text, [*places, *coordinates, *offsets, *mask, *policy], when=when)
 
 
-def _store(e: Emitter, op: Op, rank: str, mode: str, places: list[Reg], coordinates: list[Reg], when: Reg = TRUE) -> None:
+def _store(
+    e: Emitter, op: Op, rank: str, mode: str, places: list[Reg], coordinates: list[Reg], when: Reg = TRUE
+) -> None:
     """`places` are the source and the map."""
     hint, policy = cache_policy(op)
     verb, operation = ("cp.reduce", f".{op['reduce']}") if op.get("reduce") else ("cp", "")

@@ -51,17 +51,19 @@ def wgmma(e: Emitter, op: Op) -> Registers:
     depth = K_BYTES // a.dtype.itemsize
     slabs, steps = range(0, m, _ROWS * e.role.threads // WARPGROUP), range(0, a.shape[1], depth)
     right = Descriptors(e, b, 0, e[b])
-    left, words = None, {}
+    left = None
     if a.is_tile:
-        packed = {(row, k, i): word for row in slabs for k in steps for i, word in enumerate(_a_words(e, a, row, k))}
-        words = _through(e, "", packed)
+        corners = [(row, k) for row in slabs for k in steps]
+        words = _through(e, "", {(*at, i): word for at in corners for i, word in enumerate(_a_words(e, a, *at))})
     else:
         rows_apart = a.shared.layout.linear((_ROWS, 0), a.shape, a.dtype.itemsize)
         left = Descriptors(e, a, 1, code.op("add", e[a], code.op("mul", code.op("lshr", e.role.warp, 2), rows_apart)))
     options = "" if a.dtype.is_integer else ", 1, 1"  # negate neither operand
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
-    types = ".".join(["s32" if acc.dtype.is_integer else "f32", *(_TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))])
+    types = ".".join(
+        ["s32" if acc.dtype.is_integer else "f32", *(_TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))]
+    )
 
     from_zero = acc.constant == 0
     sums = _through(e, "wgmma.fence.sync.aligned;", {} if from_zero else e[acc])

@@ -9,12 +9,13 @@ import numpy as np
 from tmajit.backends.cuda import driver
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
+from tmajit.ir.targets import target_named
 from tmajit.runtime import simulation
 from tmajit.runtime.arrays import Array, as_dtype
 from tmajit.runtime.frameworks import as_result, empty_like, read_array
 
 REAL = (dt.float16, dt.bfloat16, dt.float32)
-_OVERLAP_WORK = 10**5  # numpy's bound on the search for a shared element
+_OVERLAP_WORK: Any = 10**5  # numpy's bound on the search for a shared element
 
 
 class Arguments:
@@ -69,9 +70,13 @@ class Arguments:
         return as_result(written, self.like) if out is None else out
 
     @property
-    def sms(self) -> int:
-        device = next(iter(self.arrays.values())).device
-        return (simulation.active() or simulation.Simulation()).sms if device is None else driver.device(device).sms
+    def machine(self) -> tuple[int, bool]:
+        """How many SMs the call will have, and whether they are Hopper's."""
+        ordinal = next(iter(self.arrays.values())).device
+        if ordinal is None:
+            settings = simulation.active() or simulation.Simulation()
+            return settings.sms, target_named(settings.target).mma == "wgmma"
+        return driver.device(ordinal).sms, driver.device(ordinal).target.mma == "wgmma"
 
 
 def overlaps(first: Array, second: Array) -> bool:
@@ -79,8 +84,8 @@ def overlaps(first: Array, second: Array) -> bool:
     if first.address + high <= second.address + other_low or second.address + other_high <= first.address + low:
         return False
     try:  # only addresses are compared, so GPU memory can pose as the host's
-        views = (array._replace(owner=None).as_numpy() for array in (first, second))
-        return bool(np.shares_memory(*views, max_work=_OVERLAP_WORK))
+        left, right = (array._replace(owner=None).as_numpy() for array in (first, second))
+        return bool(np.shares_memory(left, right, max_work=_OVERLAP_WORK))
     except np.exceptions.TooHardError:
         return True
 
@@ -88,6 +93,11 @@ def overlaps(first: Array, second: Array) -> bool:
 def view(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     # The owner goes in a tuple, as it no longer describes the view.
     return array._replace(shape=tuple(shape), strides=tuple(strides), owner=(array.owner,))
+
+
+def plane(tensor: Any, leading: Sequence[Any]) -> Any:
+    """In a kernel: the tensor at these leading indices, of which there may be none."""
+    return tensor[tuple(leading)] if leading else tensor
 
 
 def permuted(array: Array, axes: Sequence[int]) -> Array:

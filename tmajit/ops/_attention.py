@@ -95,7 +95,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         max(abs(scale) * math.log2(math.e), _SMALLEST_SCALE),
         causal=bool(causal),
         negate=scale < 0,
-        folded=bool(causal) and batch * heads * -(-length // tile[0]) > 2 * arguments.sms,
+        folded=bool(causal) and batch * heads * -(-length // tile[0]) > 2 * arguments.machine[0],
         tile=tile,
     )
     return arguments.result(written, out)

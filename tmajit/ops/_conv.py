@@ -8,7 +8,7 @@ import tmajit as tj
 from tmajit.ops._arguments import REAL, Arguments, merged
 from tmajit.ops._copy import copy
 from tmajit.ops._epilogue import activation_named
-from tmajit.ops._tiles import product_tiles
+from tmajit.ops._tiles import Product, choose
 
 
 def _at_tap(w: Any, tap: Any, window: tuple[int, ...]) -> Any:
@@ -86,9 +86,8 @@ def conv(
         settings = {"stride": strides, "padding": paddings, "dilation": dilations}
         return copy(conv(x, w, bias=bias, activation=activation, **settings), out)
     pitches = (max(map(abs, weights.strides)), abs(image.strides[-2]))
-    choice = product_tiles(
-        1, filters, rows.shape[0], channels, image.dtype, arguments.sms, pitches, taps=math.prod(window)
-    )
+    product = Product(1, filters, rows.shape[0], channels, image.dtype, pitches, taps=math.prod(window))
+    choice = choose(product, *arguments.machine, transposed=True)
     conv_kernel(
         image,
         weights,

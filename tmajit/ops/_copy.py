@@ -5,22 +5,18 @@ from typing import Any
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ir.ops import REDUCE_OPS
-from tmajit.ops._arguments import Arguments, merged, permuted
+from tmajit.ops._arguments import Arguments, merged, permuted, plane
 from tmajit.runtime.arrays import Array
 
 _TILE_BYTES = 8192
 _TRANSPOSED_ROW_BYTES = 128
 
 
-def _plane(array: Any, leading: list[Any]) -> Any:
-    return array[tuple(leading)] if leading else array
-
-
 @tj.kernel
 def copy_kernel(src: Any, dst: Any, *, reduce: Any, tile: Any) -> None:
     for origin in tj.tiles(dst.shape, (1,) * (dst.ndim - len(tile)) + tile):
         leading, at = list(origin[: -len(tile)]), origin[-len(tile) :]
-        tj.store(_plane(dst, leading), at, tj.load(_plane(src, leading), at, tile), reduce=reduce)
+        tj.store(plane(dst, leading), at, tj.load(plane(src, leading), at, tile), reduce=reduce)
 
 
 def _check_reduce(arguments: Arguments, reduce: Any, target: Array) -> None:

@@ -9,7 +9,7 @@ import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ops._arguments import REAL, Arguments, view
 from tmajit.ops._epilogue import activation_named
-from tmajit.ops._tiles import product_tiles
+from tmajit.ops._tiles import Product, choose
 from tmajit.runtime.arrays import Array, as_dtype
 
 _FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
@@ -65,6 +65,10 @@ def _operands(arguments: Arguments, names: tuple[str, str], values: tuple[Any, A
     return [left, right]
 
 
+def _pitches(*operands: Array) -> tuple[int, ...]:
+    return tuple(max(map(abs, operand.strides[-2:])) for operand in operands)
+
+
 def _result_type(operand: dt.DType, scaled: bool = False) -> dt.DType:
     if operand.is_integer:
         return dt.float32 if scaled else dt.int32
@@ -114,8 +118,8 @@ def matmul(
     if out_dtype is not None and result.dtype is not as_dtype(out_dtype):
         raise arguments.refuse(f"`out` is {result}, but `out_dtype` is {as_dtype(out_dtype)}", "pass only one of them")
     number = None if row_number * column_number == 1 else row_number * column_number
-    pitches = tuple(max(map(abs, operand.strides[-2:])) for operand in (left, right))
-    choice = product_tiles(math.prod(batch), m, n, k, left.dtype, arguments.sms, pitches, function is not None)
+    product = Product(math.prod(batch), m, n, k, left.dtype, _pitches(left, right), activation=function is not None)
+    choice = choose(product, *arguments.machine)
     matmul_kernel(
         left,
         right,
@@ -157,7 +161,7 @@ def grouped_matmul(x: Any, w: Any, offsets: Any, *, index: Any = None, out: Any 
     picked = None if index is None else arguments.array("index", index, [1], (dt.int32, dt.int64))
     rows = (picked or left).shape[0]
     written, result = arguments.output(out, (rows, n), _result_type(left.dtype))
-    pitches = tuple(max(map(abs, operand.strides[-2:])) for operand in (left, right))
-    choice = product_tiles(groups, -(-rows // max(groups, 1)), n, k, left.dtype, arguments.sms, pitches, ragged=True)
+    product = Product(groups, rows // max(groups, 1), n, k, left.dtype, _pitches(left, right), ragged=True)
+    choice = choose(product, *arguments.machine)
     grouped_kernel(left, right, bounds, picked, result, tile=choice.tile, schedule=choice.schedule)
     return arguments.result(written, out)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, merged
+from tmajit.ops._arguments import REAL, Arguments, merged, plane
 from tmajit.runtime.arrays import Array
 
 _WIDEST = 32768  # elements: 32 for each of a block's 1024 threads
@@ -13,14 +13,10 @@ _TILE = 4096
 _RANKS = range(1, 65)
 
 
-def _rows(array: Any, leading: list[Any]) -> Any:
-    return array[tuple(leading)] if leading else array
-
-
 @tj.kernel
 def softmax_kernel(x: Any, y: Any, *, tile: Any, whole: bool) -> None:
     for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
-        source, target = _rows(x, leading), _rows(y, leading)
+        source, target = plane(x, leading), plane(y, leading)
         if whole:
             scores = tj.load(source, (row, 0), tile, fill=-math.inf).astype(tj.float32)
             weights = tj.exp(scores - scores.max(1, keepdims=True))
@@ -40,7 +36,7 @@ def softmax_kernel(x: Any, y: Any, *, tile: Any, whole: bool) -> None:
 def rms_norm_kernel(x: Any, weight: Any, y: Any, eps: Any, *, tile: Any, whole: bool) -> None:
     width = x.shape[-1]
     for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
-        source, target = _rows(x, leading), _rows(y, leading)
+        source, target = plane(x, leading), plane(y, leading)
         if whole:
             values = tj.load(source, (row, 0), tile).astype(tj.float32)
             scale = tj.rsqrt((values * values).sum(1, keepdims=True) / width + eps)
