@@ -7,6 +7,7 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
 from tmajit.ir.ops import COMPARISONS, EVICTIONS, L2_PROMOTIONS, MATH, REDUCE_OPS
 from tmajit.ir.printer import format_type
+from tmajit.ir.tmem import M_TILE_ROWS
 from tmajit.ir.types import BARRIER, CHANNEL, VARIABLE, Global, Handle, Shared, Tile, Type
 
 Rule = Callable[[Op], None]
@@ -420,6 +421,11 @@ _leading("tensor_map", "tensor", result="map")
 _leading("tma_load", "map", Shared, BARRIER, int, int)
 _leading("tma_store", "map", Shared, int)
 _leading("tma_prefetch", "map")
+_leading("tmem tmem_base", result=int)
+_leading("tmem_load", int, Tile, result=Tile)
+_leading("tmem_store tcgen05_st", int, Tile)
+_leading("tcgen05_ld tmem_free", int)
+_leading("tcgen05_commit", BARRIER)
 _leading("thread_copy", "view", Shared)
 
 
@@ -429,6 +435,15 @@ def _slot(op: Op) -> None:
     _need(isinstance(ring.type, Shared | Handle), "expected a shared buffer or a barrier")
     _integers([index])
     _same_types(op.results, [ring], "a result")
+
+
+@_rule("tcgen05_mma")
+def _tcgen05_mma(op: Op) -> None:
+    address, a, b, accumulate = op.operands
+    _integers([address] if isinstance(a.type, Shared) else [address, a])
+    _need(a.shape in ((), (op["rows"], _shared(b).shape[0])), "expected shapes (rows, K) and (K, N)")
+    _need(op["rows"] % M_TILE_ROWS == 0, f"rows must be a multiple of {M_TILE_ROWS}")
+    _condition(accumulate)
 
 
 @_rule("wgmma_wait")

@@ -222,11 +222,18 @@ TENSOR_MEMORY = {
     ),
     "tmem_store": OpInfo("(address, tile): waits for it", writes="tmem"),
     "tcgen05_mma": OpInfo(
-        "(address, a, b, accumulate) {rows}: per executing thread; a is shared, or an address in tensor memory",
+        "(address, a, b, accumulate) {rows, a_dtype?}: per executing thread; a is shared, or an address in tensor "
+        "memory; rows that are no multiple of 128 lie there in tiles of 64",
         reads="shared",
         writes="tmem",
         proxy="async",
     ),
+    "tcgen05_ld": OpInfo(
+        "(address) {shape, second_half?, threads} -> scalars: one instruction; narrow elements are packed", reads="tmem"
+    ),
+    "tcgen05_st": OpInfo("(address, *scalars) {shape, second_half?, threads}: likewise", writes="tmem"),
+    "tcgen05_wait": _pinned("() {what}: for this warp's ld or st"),
+    "tmem_release": _pinned("(): by one warp; frees the allocation early, and then `tmem_free` does nothing"),
     "tcgen05_commit": _pinned("(barrier, mask?): per executing thread"),
     "tcgen05_fence": _pinned("() {when}: before or after a thread sync"),
     "tmem_allocate": _pinned("() {columns}: by one warp"),

@@ -5,21 +5,30 @@ from collections.abc import Callable, Iterable
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, WARPGROUP
-from tmajit.ir.targets import REGISTERS_PER_SM
+from tmajit.ir.targets import REGISTERS_PER_SM, Target
+from tmajit.passes.plan import uses_tensor_cores
 from tmajit.passes.structure import Structure, controls
 
 _WARPS_PER_GROUP = WARPGROUP // WARP
 _WGMMA_ROWS = 64
 _MOST_REGISTERS_AT_LAUNCH = 248
+_TMEM_ACCESSES = ("tcgen05_ld", "tcgen05_st")
+_WARPGROUP_OPS = ("wgmma", "wgmma_wait", "release", *_TMEM_ACCESSES)
 
 
-def check_explicit_rules(kernel: Kernel) -> None:
+def check_explicit_rules(kernel: Kernel, target: Target) -> None:
     """Takes a kernel as traced, which has a `grid` only if it is hand-written."""
     grids = kernel.find("grid")
     if not grids:
         return
     structure, warps = Structure(kernel), _warps_of_roles(kernel, grids[0])
-    _check_warpgroups(kernel, structure, warps)
+    dots = [
+        dot
+        for dot in kernel.find("dot")
+        if uses_tensor_cores(dot, target) and len(warps[structure.role_of(dot)]) % _WARPS_PER_GROUP == 0
+    ]
+    _check_warpgroups(kernel.find(*_WARPGROUP_OPS) + dots, structure, warps)
+    _check_tensor_memory(kernel, structure, warps, dots)
     _check_register_budgets(warps)
     _check_channel_ends(kernel, structure)
     _check_tiles_in_flight(kernel, structure)
@@ -36,14 +45,15 @@ def _warps_of_roles(kernel: Kernel, grid: Op) -> dict[Op | None, range]:
     return warps
 
 
-def _check_warpgroups(kernel: Kernel, structure: Structure, warps: dict[Op | None, range]) -> None:
-    for op in kernel.find("wgmma", "wgmma_wait", "release"):
+def _check_warpgroups(ops: list[Op], structure: Structure, warps: dict[Op | None, range]) -> None:
+    for op in ops:
         if op.name == "release" and op["by"] != "warpgroup":
             continue
         own = warps[structure.role_of(op)]
         if own.start % _WARPS_PER_GROUP or len(own) % _WARPS_PER_GROUP:
+            what = "access to tensor memory" if op.name in _TMEM_ACCESSES else op.name
             raise CompileError(
-                f"this {op.name} needs whole warpgroups of {_WARPS_PER_GROUP} warps that start at a multiple of "
+                f"this {what} needs whole warpgroups of {_WARPS_PER_GROUP} warps that start at a multiple of "
                 f"{_WARPS_PER_GROUP}, and runs in warps {own.start} to {own.stop - 1}",
                 fix=f"give this role, and those before it, multiples of {_WARPS_PER_GROUP} warps",
                 loc=op.loc,
@@ -54,6 +64,43 @@ def _check_warpgroups(kernel: Kernel, structure: Structure, warps: dict[Op | Non
                 f"wgmma's M is a multiple of {_WGMMA_ROWS} for each of the role's {groups} warpgroups, "
                 f"got {op.result.shape[0]}",
                 fix=f"make M a multiple of {_WGMMA_ROWS * groups}, or change the role's warps",
+                loc=op.loc,
+            )
+
+
+def _check_tensor_memory(kernel: Kernel, structure: Structure, warps: dict[Op | None, range], dots: list[Op]) -> None:
+    """`dots` run on the tensor cores, and so in tensor memory of their own."""
+    if dots and kernel.attrs.get("cta_group") == 2:
+        raise CompileError(
+            "all MMAs of a kernel have one cta_group, and tj.dot's is 1 where this kernel's is 2",
+            fix="use hw.tcgen05_mma here too",
+            loc=dots[0].loc,
+        )
+    releases = kernel.find("tmem_release")
+    for op in kernel.find(*_TMEM_ACCESSES, "tcgen05_mma", "tmem_release") + dots * bool(releases):
+        if not kernel.find("tmem"):
+            raise CompileError(
+                "this uses tensor memory, and the kernel allocates none",
+                fix="take the address from hw.tmem_allocate, or make a hw.TMemTile without one",
+                loc=op.loc,
+            )
+        if releases and structure.position[op] > structure.position[releases[0]]:
+            raise CompileError(
+                "this uses tensor memory after hw.tmem_release", fix="release it once, after its last use", loc=op.loc
+            )
+        threads = len(warps[structure.role_of(op)]) * WARP
+        if op.get("threads", threads) != threads:
+            raise CompileError(
+                f"this access to tensor memory is for {op['threads']} threads, and later roles bring the block to "
+                f"{threads}",
+                fix="move it into a role, or give hw.grid its warps",
+                loc=op.loc,
+            )
+    for op in kernel.find("assemble"):
+        if op.get("chunk") and not any(structure.users[user.result] for user in structure.users[op.result]):
+            raise CompileError(
+                "tiles are immutable, so load_st_matrix_chunk returns the new one, and nothing uses it",
+                fix="assign it: dst = tile.load_st_matrix_chunk(dst, ...)",
                 loc=op.loc,
             )
 
@@ -150,7 +197,7 @@ def _check_uniformity(kernel: Kernel, structure: Structure) -> None:
         values = list(outflows.get(value, ()))
         for user in structure.users[value]:
             op = structure.parent[user] if user.name == "yield" else user
-            if op and (not op.blocks or value in controls(op)):
+            if op and op.name != "assemble" and (not op.blocks or value in controls(op)):
                 values += [*op.results, *(arg for block in op.blocks for arg in block.args)]
         return values
 
@@ -160,7 +207,8 @@ def _check_uniformity(kernel: Kernel, structure: Structure) -> None:
         writes_once = op.name in ("store", "atomic") and _electors(structure, op) == "all"
         if not (has_tiles or writes_once):
             continue
-        inputs = [*op.operands, *(value for outer in structure.ancestors(op) for value in controls(outer))]
+        inputs = [value for outer in structure.ancestors(op) for value in controls(outer)]
+        inputs += op.operands if op.name != "assemble" else []  # which takes each thread's own registers
         if any(value in varying and not value.is_tile for value in inputs):
             raise CompileError(
                 "the role's threads run this together, so it cannot depend on a thread's or a warp's index",

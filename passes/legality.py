@@ -18,7 +18,11 @@ def check_target(kernel: Kernel, target: Target) -> None:
                 raise CompileError(
                     f"{target.name} has no {feature}", fix=f"compile for {able}, or {alternative}", loc=op.loc
                 )
-    check_explicit_rules(kernel)
+    check_explicit_rules(kernel, target)
+
+
+def _has_integer_tcgen05(target: Target) -> bool:
+    return target.mma == "tcgen05" and target.has_integer_mma
 
 
 def _features(op: Op) -> list[tuple[str, Capability, str]]:
@@ -26,6 +30,10 @@ def _features(op: Op) -> list[tuple[str, Capability, str]]:
     features: list[tuple[str, Capability, str]] = []
     if op.name == "wgmma":
         features.append(("wgmma", lambda target: target.mma == "wgmma", "use tj.dot"))
+    if op.name.startswith(("tmem", "tcgen05")) or op.get("by") == "commit":
+        features.append(("tensor memory or tcgen05", lambda target: target.mma == "tcgen05", "use tj.dot"))
+    if op.name == "tcgen05_mma" and op.operands[2].dtype.is_integer:
+        features.append(("tcgen05_mma on integers", _has_integer_tcgen05, "use tj.dot"))
     if not op.name.startswith("tma_"):
         return features
     if op.get("mode") == "gather4" or op.name == "tma_gather":

@@ -12,6 +12,7 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import bool_, int32
 from tmajit.ir.ops import OPS
 from tmajit.ir.targets import Target
+from tmajit.ir.tmem import LANES
 from tmajit.ir.types import BARRIER, CHANNEL, VARIABLE, Type, scalar
 from tmajit.passes.accumulators import flow_groups, has_one_user, web_of
 from tmajit.passes.feeds import Feed, Ring, reads_as_is, untransposed
@@ -20,7 +21,6 @@ from tmajit.passes.rewrite import Replacement
 from tmajit.passes.select import Selector
 from tmajit.passes.tma import boxes_of, buffer_for, doubts
 
-LANES = 128
 _I32 = scalar(int32)
 
 
@@ -111,7 +111,9 @@ class TensorMemorySelector(Selector):
             sources = structure.inflows.get(value, ())
             if value.op and any(map(_is_zero, sources)):
                 starts += [value.op] if value.op.name == "for" and not _is_zero(sources[1]) else [value.op] * 2
-        results = [value for value in values if not any(self.continues(user, values) for user in structure.users[value])]
+        results = [
+            value for value in values if not any(self.continues(user, values) for user in structure.users[value])
+        ]
         if len(starts) != 1 or len(results) != 1 or results[0].op is None:
             return None
         for value in values - set(results):
@@ -137,6 +139,8 @@ class TensorMemorySelector(Selector):
         lefts, rights = ([self.slot_feed(dot, position) for dot in dots] for position in (0, 1))
         if set(lefts) & set(rights) or any(feed and self.planner.varying_axes(feed.access.op, True) for feed in rights):
             return "the two blocks do not share operand B"
+        if len({untransposed(dot.operands[1]) for dot in dots}) > len(set(rights)):
+            return "a tile is operand B both as it is and transposed, and can be halved only one way"
         if any(dot.result.shape[1] % 32 or dot.result.shape[1] > 256 for dot in dots):
             return "N is not a multiple of 32, up to 256"
         if any(feed and feed.access.by_rows for feed in rights):

@@ -1,4 +1,4 @@
-"""The explicit level: roles, shared memory, barriers, TMA and tensor cores, scheduled by hand.
+"""The explicit level: roles, shared and tensor memory, barriers, TMA and tensor cores, scheduled by hand.
 
 These calls mix with tile arithmetic. Nothing falls back: a request that breaks a hardware rule raises an error.
 """
@@ -39,6 +39,8 @@ from tmajit.language.hw.structure import (
     thread_index,
     warp_index,
 )
+from tmajit.language.hw.tcgen05 import tcgen05_commit, tcgen05_fence, tcgen05_mma
+from tmajit.language.hw.tmem import TMemTile, tmem_allocate, tmem_release, tmem_wait_load, tmem_wait_store
 from tmajit.language.hw.wgmma import wgmma, wgmma_wait
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "Im2colMap",
     "SharedTile",
     "Slots",
+    "TMemTile",
     "TensorMap",
     "asm",
     "barrier",
@@ -62,6 +65,9 @@ __all__ = [
     "role",
     "shared",
     "sync",
+    "tcgen05_commit",
+    "tcgen05_fence",
+    "tcgen05_mma",
     "tensor_map",
     "tensor_map_gather4",
     "tensor_map_im2col",
@@ -76,6 +82,10 @@ __all__ = [
     "tma_scatter4",
     "tma_store",
     "tma_wait",
+    "tmem_allocate",
+    "tmem_release",
+    "tmem_wait_load",
+    "tmem_wait_store",
     "warp_index",
     "wgmma",
     "wgmma_wait",

@@ -7,9 +7,8 @@ from tmajit.backends.ptx.wgmma import K_BYTES, Descriptors
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
 from tmajit.ir.layouts import Index
+from tmajit.ir.tmem import COLUMN_BYTES, LANE_SHIFT, LANES, M_TILE_ROWS, m_tile_offset
 
-_LANES = 128
-_LANE_SHIFT = 16
 _MOST_COLUMNS = 256
 _MOST_REPEATS = 8  # per tcgen05.ld or st; more would tie up registers for no gain
 _DESCRIPTOR_VERSION = 1 << 46
@@ -49,9 +48,24 @@ def base(e: Emitter, op: Op) -> Reg:
     return e.code.asm("ld.shared.b32 $0, [$1];", [_address_word(e)], ["i32"])[0]
 
 
+def _deallocate(e: Emitter, address: Reg) -> None:
+    e.code.asm(f"tcgen05.dealloc{_group(e)}.sync.aligned.b32 $0, {e.kernel.attrs['tmem_columns']};", [address])
+
+
 @emits("tmem_free")
 def free(e: Emitter, op: Op) -> None:
-    e.code.asm(f"tcgen05.dealloc{_group(e)}.sync.aligned.b32 $0, {op['columns']};", [e[op.operands[0]]])
+    if not e.kernel.find("tmem_release"):
+        _deallocate(e, e[op.operands[0]])
+
+
+@emits("tmem_release")
+def release(e: Emitter, op: Op) -> None:
+    _deallocate(e, e[e.kernel.find("tmem_base")[0].result])
+
+
+@emits("tcgen05_wait")
+def wait(e: Emitter, op: Op) -> None:
+    e.code.asm(f"tcgen05.wait::{op['what']}.sync.aligned;")
 
 
 @emits("tcgen05_fence")
@@ -68,19 +82,45 @@ def commit(e: Emitter, op: Op) -> None:
         e.code.asm(text + ".b64 [$0];", [e[op.operands[0]]])
 
 
+def _load_words(e: Emitter, shape: str, address: Reg, count: int, second_half: int | None = None) -> list[Reg]:
+    place = f"[${count}]" + (f", {second_half}" if second_half else "")
+    text = f"tcgen05.ld.sync.aligned.{shape}.b32 {{{placeholders(0, count)}}}, {place};"
+    return e.code.asm(text, [address], ["i32"] * count)
+
+
+def _store_words(e: Emitter, shape: str, address: Reg, words: list[Reg], second_half: int | None = None) -> None:
+    place = "[$0]" + (f", {second_half}" if second_half else "")
+    e.code.asm(f"tcgen05.st.sync.aligned.{shape}.b32 {place}, {{{placeholders(1, len(words))}}};", [address, *words])
+
+
+@emits("tcgen05_ld")
+def load_once(e: Emitter, op: Op) -> list[Reg]:
+    dtype, count = op.results[0].dtype, len(op.results)
+    words = _load_words(
+        e, op["shape"], e[op.operands[0]], count * dtype.itemsize // COLUMN_BYTES, op.get("second_half")
+    )
+    return e.unpack(words, dtype, count)
+
+
+@emits("tcgen05_st")
+def store_once(e: Emitter, op: Op) -> None:
+    address, *elements = (e[operand] for operand in op.operands)
+    _store_words(e, op["shape"], address, e.pack(elements), op.get("second_half"))
+
+
 def _transfers(e: Emitter, op: Op, tile: Value) -> list[tuple[str, Reg, list[Index]]]:
     """Each instruction's shape, address and elements. It covers 16 lanes, and repeats in steps of 8 elements."""
     code, layout, (rows, columns) = e.code, tile.layout, tile.shape
     top, left = op.get("start", (0, 0))
     packing = 4 // tile.dtype.itemsize
-    own_lanes = e.digit_sum(layout, lambda digit: digit.stride << _LANE_SHIFT if digit in layout.warps else 0)
+    own_lanes = e.digit_sum(layout, lambda digit: digit.stride << LANE_SHIFT if digit in layout.warps else 0)
     transfers = []
     for row in (row for row in layout.offsets(0, rows) if row % 16 == 0):
-        slab, lane = divmod(top + row, _LANES)
+        slab, lane = divmod(top + row, LANES)
         column = 0
         while column < columns:
             repeats = min(_MOST_REPEATS, 1 << ((columns - column) // 8).bit_length() - 1)
-            offset = lane << _LANE_SHIFT | (slab * op.get("width", columns) + left + column) // packing
+            offset = lane << LANE_SHIFT | (slab * op.get("width", columns) + left + column) // packing
             elements = [(row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(4 * repeats)]
             address = code.op("add", code.op("add", e[op.operands[0]], own_lanes), offset)
             transfers.append((f"16x{256 // packing}b.x{repeats}", address, elements))
@@ -95,8 +135,7 @@ def load(e: Emitter, op: Op) -> Registers:
     def fetch() -> list[Reg]:
         words: Registers = {}
         for shape, address, elements in _transfers(e, op, tile):
-            text = f"tcgen05.ld.sync.aligned.{shape}.b32 {{{placeholders(0, len(elements))}}}, [${len(elements)}];"
-            words.update(zip(elements, e.code.asm(text, [address], ["i32"] * len(elements)), strict=True))
+            words.update(zip(elements, _load_words(e, shape, address, len(elements)), strict=True))
         return e.code.asm("tcgen05.wait::ld.sync.aligned;", tied=[words[at] for at in order])
 
     landed = fetch() if valid == TRUE else e.code.choose(valid, fetch, lambda: [integer("i32", 0)] * len(order))
@@ -107,8 +146,7 @@ def load(e: Emitter, op: Op) -> Registers:
 def store(e: Emitter, op: Op) -> None:
     tile = op.operands[1]
     for shape, address, elements in _transfers(e, op, tile):
-        words = e.pack([e[tile][at] for at in elements])
-        e.code.asm(f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {{{placeholders(1, len(words))}}};", [address, *words])
+        _store_words(e, shape, address, e.pack([e[tile][at] for at in elements]))
     e.code.asm("tcgen05.wait::st.sync.aligned;")
 
 
@@ -118,26 +156,28 @@ def mma(e: Emitter, op: Op) -> None:
     address, a, b, accumulate = op.operands
     code, blocks = e.code, e.kernel.attrs.get("cta_group", 1)
     (k_extent, own_columns), in_shared = b.shape, bool(a.shape)
-    columns, depth = own_columns * blocks, K_BYTES // b.dtype.itemsize
+    columns, depth, packing = own_columns * blocks, K_BYTES // b.dtype.itemsize, COLUMN_BYTES // b.dtype.itemsize
     left = Descriptors(e, a, 1, e[a], _DESCRIPTOR_VERSION) if in_shared else None
     right = Descriptors(e, b, 0, e[b], _DESCRIPTOR_VERSION)
     kind, b_type = _KINDS[b.dtype]
-    slab_rows = min(op["rows"], _LANES)
+    a_dtype = a.dtype if in_shared else dt.dtype_named(op.get("a_dtype", b.dtype.name))
+    rows = M_TILE_ROWS if op["rows"] % LANES else LANES  # of one instruction
     for k in range(0, k_extent, depth):
-        for slab in range(op["rows"] // slab_rows):
+        for row in range(0, op["rows"], rows):
+            m_tile = row // M_TILE_ROWS
             for column in range(0, columns, _MOST_COLUMNS):
                 descriptor = instruction_descriptor(
                     d_type=2 if b.dtype.is_integer else 1,
-                    a_type=_KINDS[a.dtype][1] if left else b_type,
+                    a_type=_KINDS[a_dtype][1],
                     b_type=b_type,
                     a_mn_major=bool(left and not left.k_major),
                     b_mn_major=not right.k_major,
                     n_div8=min(_MOST_COLUMNS, columns - column) // 8,
-                    m_div16=slab_rows * blocks // 16,
+                    m_div16=rows * blocks // 16,
                 )
-                packed_k = (slab * k_extent + k) * b.dtype.itemsize // 4
-                first = left.at((slab * slab_rows, k)) if left else code.op("add", e[a], packed_k)
-                target = code.op("add", e[address], slab * columns + column)
+                a_offset = m_tile_offset(m_tile, k_extent // packing) + k // packing
+                first = left.at((row, k)) if left else code.op("add", e[a], a_offset)
+                target = code.op("add", e[address], m_tile_offset(m_tile, columns) + column)
                 code.asm(
                     f"tcgen05.mma{_group(e)}.kind::{kind} [$0], {'$1' if left else '[$1]'}, $2, $3, $4;",
                     [target, first, right.at((k, column)), integer("i32", descriptor), TRUE if k else e[accumulate]],

@@ -21,9 +21,14 @@ from tmajit.language.hw.scope import (
     flag,
     operand_within,
 )
+from tmajit.language.hw.tmem import TMemTile
 from tmajit.language.tile import Tile
 
 MAX_COUNT = 2**20 - 1  # of arrivals, and of bytes (PTX ISA, "Contents of the mbarrier object")
+
+# For each kind of channel, the values of `by` with which it can be published and released.
+_PUBLISHERS = {None: ("thread", "warp", "threads", "commit"), "operands": ("thread",), "results": ("commit",)}
+_RELEASERS = {None: ("warp", "thread", "warpgroup", "threads", "commit"), "operands": ("commit",), "results": ("warp",)}
 
 
 def _byte_count(nbytes: object) -> Value:
@@ -87,10 +92,15 @@ class Channel:
     _value: Value
     name: str
     stages: int
+    pair: str | None = None
 
     def shared(self, shape: Any, dtype: Any, *, swizzle: int = 0, name: str | None = None) -> Slots[SharedTile]:
         """Declares a buffer with one slot per stage."""
         return slots_of(declare_buffer(shape, dtype, swizzle, name, self._value), self.stages)
+
+    def tmem(self, dtype: Any, BM: int, BN: int, *, name: str | None = None) -> TMemTile:
+        """Declares a tile in tensor memory for each stage, and returns the first, to be indexed by a slot."""
+        return TMemTile(dtype, BM, BN, slots=self.stages, name=name)
 
     def acquire(self) -> Tile:
         """Waits until the next slot is free, and returns its number."""
@@ -98,14 +108,20 @@ class Channel:
 
     def barrier(self, slot: Any) -> Barrier:
         """The barrier that copies into this slot signal."""
-        return Barrier(tracer().value("channel_barrier", [self._value, self._slot(slot)], BARRIER), self.name)
+        full = Barrier(tracer().value("channel_barrier", [self._value, self._slot(slot)], BARRIER), self.name)
+        return full.remote(0) if self.pair == "operands" else full
 
     def publish(self, slot: Any, nbytes: Any = None, *, by: str | None = None) -> None:
         """The slot is full once `nbytes` of TMA copies have landed, and each signaller has come here.
 
-        `by` is one "thread" (the default with `nbytes`), each "warp", or all "threads" (the default without).
+        `by` is one "thread" (the default with `nbytes`), each "warp", all "threads" (the default without), or a
+        "commit" of the elected thread's tcgen05 MMAs.
         """
-        by = choice(by, "by", ("thread", "warp", "threads", None)) or ("threads" if nbytes is None else "thread")
+        if by is None:
+            by = _PUBLISHERS[self.pair][0] if self.pair or nbytes is not None else "threads"
+        choice(by, self._signal_name("publish"), _PUBLISHERS[self.pair])
+        if by == "commit" and nbytes is not None:
+            raise CompileError("a commit brings no bytes", fix="give the copies a channel of their own")
         expected = [] if nbytes is None else [_byte_count(nbytes)]
         _signalling(by, "publish").op("publish", [self._value, self._slot(slot), *expected], by=by)
 
@@ -113,10 +129,17 @@ class Channel:
         """Waits until the next slot is full, and returns its number."""
         return Tile(tracer().value("wait", [self._value], scalar(int32)))
 
-    def release(self, slot: Any, *, by: str = "warp") -> None:
-        """Hands the slot back. `by` is one "thread", each "warp", each "warpgroup" (after wgmma), or all "threads"."""
-        choice(by, "by", ("thread", "warp", "warpgroup", "threads"))
+    def release(self, slot: Any, *, by: str | None = None) -> None:
+        """Hands the slot back.
+
+        `by` is each "warp" (the default), one "thread", each "warpgroup" (after wgmma), all "threads", or a "commit".
+        """
+        allowed = _RELEASERS[self.pair]
+        by = choice(allowed[0] if by is None else by, self._signal_name("release"), allowed)
         _signalling(by, "release").op("release", [self._value, self._slot(slot)], by=by)
+
+    def _signal_name(self, end: str) -> str:
+        return f"in a {end} of a pair's {self.pair}, by" if self.pair else "by"
 
     def _slot(self, slot: object) -> Value:
         return operand_within(slot, f"a slot of `{self.name}`", 0, self.stages - 1)
@@ -126,12 +149,23 @@ class Channel:
 
 
 def _signalling(by: str, what: str) -> Tracer:
-    return tracer() if by == "thread" else collective(f"a {what} with by={by!r}")
+    return tracer() if by in ("thread", "commit") else collective(f"a {what} with by={by!r}")
 
 
-def channel(stages: int, *, cluster: bool = False, name: str | None = None) -> Channel:
-    """Declares a ring. With `cluster`, a slot is free only once every block has released it, as multicast needs."""
+def channel(stages: int, *, cluster: bool = False, pair: str | None = None, name: str | None = None) -> Channel:
+    """Declares a ring. With `cluster`, a slot is free only once every block has released it, as multicast needs.
+
+    For MMAs that block 0 issues for a pair: with `pair="operands"` both blocks fill a slot and block 0 consumes it;
+    with `pair="results"` block 0 fills it and both consume it.
+    """
     b, label = at_top_level("hw.channel"), declared_name(name, "channel")
     stages = constant_within(stages, "a channel's stages", 1, MAX_SLOTS)
-    value = b.value("channel", [], CHANNEL, name=label, stages=stages, cluster=flag(cluster, "cluster"))
-    return Channel(value, label, stages)
+    attrs: dict[str, Any] = {"cluster": flag(cluster, "cluster")}
+    if choice(pair, "pair", tuple(_PUBLISHERS)):
+        if cluster or cluster_size() != 2:
+            raise CompileError(
+                f"a pair's channel needs a cluster of 2 blocks, got {cluster_size()}, and no cluster=True",
+                fix="use hw.grid(..., cluster=2); in a larger cluster, build the ring from hw.barrier",
+            )
+        attrs = {"paired": True, "peers": (0, 1)} if pair == "operands" else {"gathered": True}
+    return Channel(b.value("channel", [], CHANNEL, name=label, stages=stages, **attrs), label, stages, pair)

@@ -24,6 +24,7 @@ from tmajit.language.hw.scope import (
     explicit,
     flag,
     instance,
+    multicast_mask,
     operand_within,
     scalar_index,
 )
@@ -190,7 +191,8 @@ def _load(
     cta_group: int,
     evict: object,
 ) -> None:
-    b, signalled, mask = explicit("a copy"), _signalled(barrier, cta_group), _mask(multicast)
+    b, signalled = explicit("a copy"), _signalled(barrier, cta_group)
+    mask = index_value(0) if multicast is None else multicast_mask(multicast)
     for panel, column in _panels(tensor_map, dst):
         coordinates = map(_coordinate, [*origin[:-1], origin[-1] + column])
         b.op(
@@ -288,13 +290,6 @@ def _coordinate(index: Index) -> Value:
     if isinstance(index, Tile):
         return index_value(clip(index, -MAX_SIZE, MAX_SIZE))  # cut to 32 bits, it could come to lie inside the tensor
     return operand_within(index, "a TMA coordinate", *dt.int32.limits)
-
-
-def _mask(multicast: object) -> Value:
-    blocks = cluster_size()
-    if multicast is None:
-        return index_value(0)
-    return operand_within(multicast, f"in a cluster of {blocks}, a multicast mask", 1, 2**blocks - 1)
 
 
 def _signalled(barrier: Barrier, cta_group: object) -> Value:

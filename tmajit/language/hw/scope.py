@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from tmajit.ir.core import Op, Value
 from tmajit.ir.errors import CompileError
+from tmajit.ir.layouts import WARP
 from tmajit.language.context import Tracer, tracer, user_location
 from tmajit.language.operands import Index, as_index, constant_int, index_value
 from tmajit.language.tile import Tile, describe
@@ -20,6 +21,7 @@ class Scope:
     grid: Op | None = None
     warps_are_given: bool = False  # otherwise the block grows with each role
     role_warps: int = 0  # of the roles so far
+    open_role_warps: int | None = None  # of the role being traced
     elected: str | None = None  # the "role" or "warp" of which one thread runs
 
 
@@ -67,6 +69,11 @@ def cluster_size() -> int:
     return grid_op("a cluster")["cluster"]
 
 
+def role_threads() -> int:
+    """Outside roles this is the block so far, which later roles may enlarge."""
+    return (scope().open_role_warps or grid_op("a role")["warps"]) * WARP
+
+
 def instance(x: object, kind: type[T], what: str, source: str) -> T:
     if not isinstance(x, kind):
         raise CompileError(f"{what} must be a {kind.__name__}, got {describe(x)}", fix=f"make one with {source}")
@@ -107,6 +114,11 @@ def operand_within(x: object, what: str, least: int, most: int) -> Value:
         assert isinstance(x, Tile)
         return x.value
     return index_value(_check_range(index, what, least, most))
+
+
+def multicast_mask(mask: object) -> Value:
+    blocks = cluster_size()
+    return operand_within(mask, f"in a cluster of {blocks}, a multicast mask", 1, 2**blocks - 1)
 
 
 def declared_name(name: object, default: str) -> str:

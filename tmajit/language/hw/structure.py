@@ -112,8 +112,12 @@ def role(warps: int = DEFAULT_WARPS, *, registers: int | None = None, name: str 
     state.role_warps = total
     if not state.warps_are_given:
         launch.attrs["warps"] = total
-    with _region("role", name=name, warps=warps, registers=registers):
-        yield
+    state.open_role_warps = warps
+    try:
+        with _region("role", name=name, warps=warps, registers=registers):
+            yield
+    finally:
+        state.open_role_warps = None
 
 
 @contextmanager

@@ -1,0 +1,16 @@
+import pytest
+from harness import GPU, Runner
+
+from tmajit.backends import cuda
+from tmajit.ir.targets import TARGETS
+
+_ON_GPU = [pytest.param(GPU, marks=pytest.mark.gpu)] if cuda.available() else []
+
+
+@pytest.fixture(params=["sm_100a", *_ON_GPU])
+def blackwell(request):
+    """Runs kernels on host arrays: in the simulator, and on the GPU if it has tensor memory."""
+    runner = Runner(request.param)
+    if TARGETS[runner.target].mma != "tcgen05":
+        pytest.skip("needs a GPU with tensor memory")
+    return runner
