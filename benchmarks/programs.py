@@ -93,7 +93,7 @@ def tuned_matmul():
     """The same program, with its tile and cluster chosen per shape."""
     for m, n, k in MATMUL_SHAPES:
         product = Product(m, n, k)
-        tiles = [(128, 64), (64, 128)] if m * n <= 2**20 else [(128, 256), (256, 128), (128, 192)]
+        tiles = [(128, 64), (64, 128)] if m * n <= 2**20 else [(128, 256), (256, 160)]
         ours = configurations(product.tile_program, tiles, [(1, 1), (2, 1), (1, 2)])
         yield product.case({"cuBLAS": product.cublas, "tmajit": ours})
 

@@ -59,6 +59,7 @@ class _Distributor(Rewriter):
         self.grid(b.mul(clusters, plan.cluster_size))
         first, _ = b.divmod(b.value("block_index", [], _INDEX, axis=0, hi=MAX_TILES - 1), plan.cluster_size)
         stride, _ = b.divmod(b.value("block_count", [], _INDEX, axis=0, hi=MAX_TILES), plan.cluster_size)
+        b.op("marker", [b.mul(total, plan.cluster_size)], text="tiles")
         with b.inside(Block([Value(_INDEX)])) as body:
             rank = b.value("cluster_rank", [], _INDEX) if plan.cluster else 0
             b.op("marker", [b.add(b.mul(body.args[0], plan.cluster_size), rank)], text="tile")
