@@ -4,10 +4,12 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.ops import OPS
 from tmajit.passes.access import Access
 from tmajit.passes.rewrite import Replacement, Rewriter
-from tmajit.passes.structure import GLOBAL_READS, GLOBAL_WRITES, LOOPS, group_of
+from tmajit.passes.structure import GLOBAL_READS, GLOBAL_WRITES, LOOPS, group_of, writes_global
 
 # An access that may still be under way, and the outermost loop whose back edge has been taken since.
 Outstanding = frozenset[tuple[Op, Op | None]]
+
+_MOST_OUTSTANDING = 64  # past this a drain is cheap beside the accesses, and it keeps the pass linear
 
 
 def order(kernel: Kernel) -> Kernel:
@@ -18,6 +20,9 @@ class _Orderer(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.drain_before: set[Op] = set()
+        written = {group_of(op) for op in kernel.walk() if writes_global(op)}
+        accesses = kernel.find(*GLOBAL_READS, *GLOBAL_WRITES)
+        self.accesses = {op: Access.of(op) for op in accesses if group_of(op) in written}
         self.has_tma_stores = any(op.get("tma") for op in kernel.find("store", "scatter"))
         self.leftovers: dict[Op, Outstanding] = {}
         # What one round finds at the end of a loop, the next brings to its start.
@@ -41,12 +46,17 @@ class _Orderer(Rewriter):
                 outstanding = frozenset().union(*(self.scan(inner, outstanding) for inner in op.blocks))
             elif op.name == "for":
                 outstanding |= self.scan(op.blocks[0], outstanding)
-            elif op.name in (*GLOBAL_READS, *GLOBAL_WRITES):
-                if op in self.drain_before or any(_conflict(earlier, loop, op) for earlier, loop in outstanding):
+            elif op in self.accesses:
+                if op in self.drain_before or self.must_wait(op, outstanding):
                     self.drain_before.add(op)
                     outstanding = frozenset()
                 outstanding |= {(op, None)}
         return outstanding
+
+    def must_wait(self, op: Op, outstanding: Outstanding) -> bool:
+        if len(outstanding) > _MOST_OUTSTANDING:
+            return True
+        return any(_conflict(self.accesses[earlier], loop, self.accesses[op]) for earlier, loop in outstanding)
 
     def visit(self, op: Op) -> Replacement:
         if op in self.drain_before:
@@ -57,14 +67,15 @@ class _Orderer(Rewriter):
         return self.copy(op)
 
 
-def _conflict(earlier: Op, loop: Op | None, later: Op) -> bool:
+def _conflict(first: Access, loop: Op | None, second: Access) -> bool:
+    earlier, later = first.op, second.op
     if any(op.name == "atomic" and not op.get("relaxed") for op in (earlier, later)):
         return True
     if group_of(earlier) != group_of(later) or not (OPS[earlier.name].writes or OPS[later.name].writes):
         return False
     if earlier.get("reduce") in ("add", "min", "max", "and", "or", "xor") and earlier["reduce"] == later.get("reduce"):
         return earlier.operands[0].dtype is not later.operands[0].dtype
-    return not _apart(Access.of(earlier), Access.of(later), loop)
+    return not _apart(first, second, loop)
 
 
 def _apart(earlier: Access, later: Access, loop: Op | None) -> bool:
@@ -89,10 +100,7 @@ def _apart(earlier: Access, later: Access, loop: Op | None) -> bool:
 
 def _split(value: Value) -> tuple[Value | None, int]:
     """A coordinate as a value plus a constant."""
-    if value.constant is not None:
-        return None, value.constant
-    add = value.made_by("add")
-    if add and add.operands[1].constant is not None:
-        base, offset = _split(add.operands[0])
-        return base, offset + add.operands[1].constant
-    return value, 0
+    offset = 0
+    while (add := value.made_by("add")) and add.operands[1].constant is not None:
+        value, offset = add.operands[0], offset + add.operands[1].constant
+    return (value, offset) if value.constant is None else (None, offset + value.constant)

@@ -68,11 +68,13 @@ class Addresses:
     def window(self, axis: int) -> tuple[Reg, Reg]:
         """The part of the tile that the view holds along one of the tensor's axes, counted within the tile."""
         code, at = self.code, self.e.index(self.at[axis], "i64")
-        limits = integer("i64", 0), integer("i64", self.shape[self.tile_axis[axis]])
-        first, last = (
-            code.call("i64", "smin.i64", code.call("i64", "smax.i64", code.op("sub", bound, at), limits[0]), limits[1])
-            for bound in (self.view.lo[axis], self.view.hi[axis])
-        )
+        extent = integer("i64", self.shape[self.tile_axis[axis]])
+
+        def clamped(bound: Reg, least: Reg) -> Reg:
+            return code.call("i64", "smin.i64", code.call("i64", "smax.i64", code.op("sub", bound, at), least), extent)
+
+        first = clamped(self.view.lo[axis], integer("i64", 0))
+        last = clamped(self.view.hi[axis], first)  # near -2**63, the distance to this bound alone wraps
         return code.resize(first, "i32"), code.resize(last, "i32")
 
     def __call__(self, register: Index) -> Place:

@@ -32,7 +32,9 @@ def _serve(connection, places, assemble_every):
 class _Worker:
     def __init__(self, *settings):
         self.connection, far_end = multiprocessing.Pipe()
-        self.process = multiprocessing.Process(target=_serve, args=(far_end, *settings), daemon=True)
+        self.process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(far_end, *settings), daemon=True
+        )
         self.process.start()
         far_end.close()
         self.seed = self.started = None

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 
 import tmajit as tj
-from fuzz import control, memory, scalars
+from fuzz import control, integers, memory, scalars
 from fuzz.writer import EXACT, SMALL, Var, float_limit, spelled, tupled
 
 FLOAT8 = (tj.float8_e4m3fn, tj.float8_e5m2)
@@ -23,7 +23,7 @@ def tile(w, shape, dtype):
     w.budget -= 1
     rank, size = len(shape), math.prod(shape)
     leaves = {memory.load: 8, memory.gather: rank == 2, memory.take: 0.4 * (rank > 0), _constant: 0.7}
-    leaves[memory.patches] = 0.6 * (rank == 2)
+    leaves |= {memory.patches: 0.6 * (rank == 2), integers.arithmetic: 0.7 if rank > 1 else 2}
     inner = {
         _elementwise: 7,
         product: 7 * (rank == 2),

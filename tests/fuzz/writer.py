@@ -80,7 +80,7 @@ class Writer:
             {1: 6, 2: 8, 3: 6, 4: 3, 6: 1, 10: 0.4}
         )  # how many more tiles may be computed from others
         self.tidiness = self.pick(0.3, 0.8, 0.95, 0.95, 1)  # the chance that a choice suits the fast paths
-        self.most_elements = self.weighted({256: 8, 512: 8, 1024: 4, 2048: 1.5, 4096: 0.4})
+        self.most_elements = self.weighted({256: 8, 512: 8, 1024: 4, 2048: 1.5, 4096: 0.4, 16384: 0.1})
         self.index_dtype = self.pick(tj.int32, tj.int32, tj.int64)
         self._numbers = itertools.count()
         self._extents = [self._new_extent() for _ in range(3)]
@@ -101,7 +101,8 @@ class Writer:
         return self.pick(*(_COMMON_DTYPES if self.chance(0.55) else dtypes.ALL))
 
     def _new_extent(self):
-        return self.pick(*(_ROUND_EXTENTS if self.tidy() else _ODD_EXTENTS))
+        extent = self.pick(*(_ROUND_EXTENTS if self.tidy() else _ODD_EXTENTS))
+        return extent * self.pick(2, 4, 5) if self.most_elements >= 4096 else extent
 
     def extent(self, beside=1):
         """An extent that, times `beside`, keeps a tile affordable. They repeat, so that tiles can be reused."""

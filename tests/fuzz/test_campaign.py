@@ -1,0 +1,94 @@
+"""A quick slice of the campaign, and proof that the campaign notices what it is meant to."""
+
+import os
+import time
+from collections import Counter
+
+import pytest
+from harness import GPU
+
+from fuzz import campaign
+from fuzz.campaign import SIMULATED, case_for, run_campaign
+from fuzz.check import check
+from fuzz.generator import generate
+from fuzz.shrink import shrink
+from tmajit.backends.ptx.addressing import Addresses
+from tmajit.backends.ptx.code import integer
+from tmajit.passes import order
+
+QUICK_SLICE = range(36)
+
+
+def assert_clean(outcomes):
+    failures = {seed: f"{outcome.kind}\n{outcome.detail}" for seed, outcome in outcomes.items() if outcome.kind}
+    assert not failures
+    features = Counter(feature for outcome in outcomes.values() for feature in outcome.features)
+    assert 3 * features["producer role"] >= len(outcomes)
+
+
+def test_quick_slice_in_the_simulator():
+    assert_clean({seed: check(*case_for(seed, SIMULATED), assemble=seed % 9 == 0) for seed in QUICK_SLICE})
+
+
+@pytest.mark.gpu
+def test_quick_slice_on_the_gpu():
+    assert_clean({seed: check(*case_for(seed, [GPU])) for seed in QUICK_SLICE})
+
+
+def test_a_seed_fixes_its_case():
+    assert str(generate(7)) == str(generate(7)) != str(generate(8))
+
+
+def test_the_generator_uses_the_whole_language():
+    sources = "".join(generate(seed).source for seed in range(400))
+    statements = "while ", "break", "continue", "else:", "tj.unroll", "tj.ragged", "reduce=", "fill="
+    calls = "dot", "gather", "scatter", "take", "put", "atomic", "im2col", "concatenate", "stack", "where"
+    methods = "cumsum", "sum", "argmax", "transpose", "reshape", "view"
+    wanted = [*statements, *(f"tj.{name}(" for name in calls), *(f".{name}(" for name in methods)]
+    assert [text for text in wanted if text not in sources] == []
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """A broken compiler must neither find the right programs nor leave its own behind."""
+    monkeypatch.setenv("TMAJIT_CACHE_DIR", str(tmp_path))
+
+
+def first_failure(suits):
+    cases = filter(suits, map(generate, range(300)))
+    checked = ((case, check(case, "sm_90a", ["plain"])) for case in cases if case.source.count("\n") < 14)
+    return next((case, outcome) for case, outcome in checked if outcome.kind)
+
+
+def test_a_store_past_the_view_is_found_and_shrunk(monkeypatch, empty_cache):
+    window = Addresses.window
+
+    def one_too_long(self, axis):
+        first, last = window(self, axis)
+        extent = integer("i32", self.shape[self.tile_axis[axis]])
+        return first, self.code.call("i32", "umin.i32", self.code.op("add", last, 1), extent)
+
+    monkeypatch.setattr(Addresses, "window", one_too_long)
+    case, outcome = first_failure(lambda case: case.source.count("\n") > 8)
+    small, again = shrink(case, "sm_90a", outcome)
+    assert again.kind == outcome.kind
+    assert len(small.source) < len(case.source)
+
+
+def test_a_missing_barrier_is_found(monkeypatch, empty_cache):
+    monkeypatch.setattr(order, "_conflict", lambda *_: False)
+    _, outcome = first_failure(lambda case: "tj.load(y" in case.source)
+    assert outcome.kind.startswith(("RaceError", "wrong result"))
+
+
+def test_a_hang_or_a_crash_costs_one_program(monkeypatch):
+    def misbehave(case, place, assemble):
+        if case.seed == 1:
+            time.sleep(60)
+        if case.seed == 2:
+            os._exit(3)
+        return campaign.Outcome()
+
+    monkeypatch.setattr(campaign, "check", misbehave)
+    kinds = {seed: outcome.kind for seed, outcome in run_campaign(range(5), SIMULATED, jobs=2, patience=3)}
+    assert kinds == {0: None, 1: "hang", 2: "crash", 3: None, 4: None}

@@ -1,0 +1,119 @@
+"""Programs that once went wrong, most of them shrunken from generated ones."""
+
+import numpy as np
+import pytest
+from harness import poisoned
+from numpy.testing import assert_array_equal
+
+import tmajit as tj
+
+PLAIN, TUNED = tj.Schedule(plan="plain"), tj.Schedule(plan="tuned")
+
+
+def integers(shape, dtype, seed=0):
+    return np.random.default_rng([seed, *np.atleast_1d(shape)]).integers(-3, 4, shape).astype(dtype)
+
+
+def product(a, b):
+    return a.astype(np.float32) @ b.astype(np.float32)
+
+
+def test_no_producer_warp_falls_behind_on_a_ring_that_one_thread_fills(run):
+    @tj.kernel
+    def two_rings(a, b, y, steps, first):
+        acc = tj.zeros((64, 16))
+        for k in range(steps):
+            acc = tj.dot(tj.full((64, 16), 1, a.dtype), tj.load(a, (k * 16, 0), (16, 16)), acc)
+        acc = tj.dot(tj.full((64, 16), 1, b.dtype), tj.load(b[first:], (-1, 0), (16, 16)), acc)
+        tj.store(y, (0, 0), acc)
+
+    a, b, y = integers((256, 16), tj.float16), integers((32, 16), tj.float16), poisoned((64, 16))
+    run(two_rings, a, b, y, 16, 3, schedule=tj.Schedule(stages=1))
+    assert_array_equal(y, np.tile(a.sum(0) + b[3:18].sum(0), (64, 1)))
+
+
+def test_producer_whose_thread_copies_fold_away(run):
+    @tj.kernel
+    def nested_views(x, y, which, first):
+        rows = x[which][first * 16 :][0:]
+        tj.store(y, (0, 0), tj.dot(tj.full((64, 16), 1, x.dtype), tj.load(rows, (0, 0), (64, 16)).T))
+
+    x, y = integers((4, 64, 16), tj.bfloat16), poisoned((64, 64))
+    run(nested_views, x, y, 2, 1, schedule=TUNED)
+    assert_array_equal(y, np.tile(np.pad(x[2, 16:].astype(np.float32).sum(1), (0, 16)), (64, 1)))
+
+
+def test_roles_agree_on_a_condition_that_depends_on_rounding(run):
+    @tj.kernel
+    def gated(x, a, y, level):
+        acc = tj.zeros((128, 16))
+        total = tj.load(x, 0, 1024).sum()
+        if total > level:
+            acc = tj.dot(tj.load(a, (0, 0), (128, 16)), tj.load(a, (0, 0), (16, 16)), acc)
+        tj.store(y, (0, 0), tj.where(total > level, acc, 16))
+
+    for seed in (4, 6):
+        x, y = np.random.default_rng(seed).standard_normal(1024).astype(np.float32), poisoned((128, 16))
+        run(gated, x, np.ones((128, 16), np.float16), y, float(x.sum(dtype=np.float64)))
+        assert_array_equal(y, 16)
+
+
+def test_ping_pong_with_a_trip_count_from_a_reduction(hopper):
+    @tj.kernel
+    def counted_sums(counts, x, y):
+        for tile in tj.tiles(y.shape[0], 1):
+            total = tj.zeros((16, 32))
+            for k in range(tj.load(counts[tile], 0, 256).max()):
+                total += tj.load(x[k], (0, 0), (16, 32))
+            tj.store(y[tile], (0, 0), total)
+
+    trips = [1, 3, 0, 2, 3]
+    counts, x, y = np.zeros((5, 256), np.int32), integers((3, 16, 32), tj.float32), poisoned((5, 16, 32))
+    counts[:, 200] = trips
+    hopper(counted_sums, counts, x, y, schedule=tj.Schedule(pingpong=True), sms=1)
+    assert_array_equal(y, [x[:count].sum(0) for count in trips])
+    assert "ping-pong" in hopper.built.explain()
+
+
+def test_gathered_and_scattered_rows_of_48_bytes(run):
+    @tj.kernel
+    def reverse(x, y):
+        tj.scatter(y, tj.arange(8), 0, tj.gather(x, 7 - tj.arange(8), 0, 24))
+
+    x, y = integers((8, 24), tj.float16), poisoned((8, 24), tj.float16)
+    run(reverse, x, y, schedule=TUNED)
+    assert_array_equal(y, x[::-1])
+
+
+def test_thin_dot_that_would_not_fit_once_padded(run):
+    @tj.kernel
+    def row_times_matrix(a, b, y):
+        tj.store(y, (0, 0), tj.dot(tj.load(a, (0, 0), (1, 8)), tj.load(b, (0, 0), (8, 576))))
+
+    a, b, y = integers((1, 8), tj.float16), integers((8, 576), tj.float16), poisoned((1, 576))
+    run(row_times_matrix, a, b, y)
+    assert_array_equal(y, product(a, b))
+
+
+def test_lanes_rejoin_after_a_compare_and_swap_loop(run):
+    @tj.kernel
+    def running_minimum(x, y):
+        for tile in tj.tiles(y.shape[0], 1):
+            tj.store(y[tile], (0, 0), tj.zeros((12, 16)) + tj.load(x, (0, 0), (12, 16)))
+            tj.store(y[tile][4:], (0, 0), tj.full((16, 32), -1.0), reduce="min")
+
+    x, y = integers((12, 16), tj.float32), poisoned((4, 12, 16))
+    run(running_minimum, x, y, schedule=TUNED, sms=1)
+    assert_array_equal(y, [np.concatenate([x[:4], np.minimum(x[4:], -1)])] * 4)
+    assert run.ran("bar.warp.sync")
+
+
+@pytest.mark.parametrize("at", [5 - 2**63, 2**63 - 5, -(2**32), 2**32])
+def test_coordinates_at_the_ends_of_int64_read_the_fill(hopper, at):
+    @tj.kernel
+    def far_away(x, y, at):
+        tj.store(y, 0, tj.load(x, at, 16, fill=7))
+
+    y = poisoned(16)
+    hopper(far_away, np.ones(64, np.float32), y, at)
+    assert_array_equal(y, 7)
