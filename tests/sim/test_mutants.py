@@ -95,12 +95,16 @@ OWN_KERNELS = {
 }
 # The compiler's output moves as it improves, so its harmless mutants are known by the instructions around them.
 BY_OTHER_RING = "the loader has since waited for a later slot of the inner loop's ring, which frees this slot too"
+ALWAYS_OPEN = "this barrier is always open: waiting on it only keeps ptxas from hoisting the wgmma wait"
 OWN_HARMLESS = {
+    r"drop mbarrier wait .*<mbarrier.try_wait> wgmma.wait_group": ALWAYS_OPEN,
+    r"raise arrival count 0:": ALWAYS_OPEN,
+    r"drop barrier .* cp.async <bar.sync> mbarrier.try_wait": "it takes up the last turn's arrival, and guards no data",
     r"drop mbarrier wait .*<mbarrier.try_wait> cp.async mbarrier.arrive mbarrier.try_wait": BY_OTHER_RING,
     r"arrive without commit .*<tcgen05.commit> mbarrier.try_wait": BY_OTHER_RING,
     r"mbarrier.init <fence.proxy>": "TMA signals an mbarrier through the generic proxy, so the barrier is enough",
     r"<tcgen05.fence::\w+>( \S+){0,3} tcgen05.dealloc": "waits and a barrier put all accesses before the release",
-    r"tcgen05.relinquish_alloc_permit <tcgen05.fence::before": "the address reaches other warps as ordinary shared data",
+    r"tcgen05.relinquish_alloc_permit <tcgen05.fence::before": "the address travels as ordinary shared data",
     r"(bar.sync|barrier.cluster) <tcgen05.fence::after": "no access to tensor memory comes before this barrier",
     r"<tcgen05.fence::after\w+> mbarrier.try_wait tcgen05.fence::after": "the next fence comes before the next MMA",
     r"<tcgen05.fence::after\w+> tcgen05.mma": "this wait is for TMA's data; an earlier fence covers the accumulator",
