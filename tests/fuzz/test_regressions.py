@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tmajit as tj
 
-PLAIN, TUNED = tj.Schedule(plan="plain"), tj.Schedule(plan="tuned")
+TUNED = tj.Schedule(plan="tuned")
 
 
 def integers(shape, dtype, seed=0):
@@ -18,18 +18,19 @@ def product(a, b):
     return a.astype(np.float32) @ b.astype(np.float32)
 
 
-def test_no_producer_warp_falls_behind_on_a_ring_that_one_thread_fills(run):
+def test_no_producer_warp_falls_behind_on_a_ring_that_one_thread_fills():
     @tj.kernel
-    def two_rings(a, b, y, steps, first):
-        acc = tj.zeros((64, 16))
-        for k in range(steps):
-            acc = tj.dot(tj.full((64, 16), 1, a.dtype), tj.load(a, (k * 16, 0), (16, 16)), acc)
-        acc = tj.dot(tj.full((64, 16), 1, b.dtype), tj.load(b[first:], (-1, 0), (16, 16)), acc)
-        tj.store(y, (0, 0), acc)
+    def two_rings(a, b, y, first):
+        for k in range(0, 64, 2):
+            tj.store(y, (k, 0), tj.load(a, (k, 0), (2, 16)))
+        tj.store(y, (64, 0), tj.load(b[first:], (-1, 0), (2, 16)))
 
-    a, b, y = integers((256, 16), tj.float16), integers((32, 16), tj.float16), poisoned((64, 16))
-    run(two_rings, a, b, y, 16, 3, schedule=tj.Schedule(stages=1))
-    assert_array_equal(y, np.tile(a.sum(0) + b[3:18].sum(0), (64, 1)))
+    a, b = integers((64, 16), tj.float32), integers((8, 16), tj.float32)
+    for seed in range(6):  # it takes an order in which one warp is slow
+        y = poisoned((66, 16))
+        with tj.simulate(seed=seed):
+            two_rings(a, b, y, 3, schedule=tj.Schedule(stages=1))
+        assert_array_equal(y, [*a, np.zeros(16), b[3]])
 
 
 def test_producer_whose_thread_copies_fold_away(run):
@@ -97,23 +98,25 @@ def test_thin_dot_that_would_not_fit_once_padded(run):
 
 def test_lanes_rejoin_after_a_compare_and_swap_loop(run):
     @tj.kernel
-    def running_minimum(x, y):
+    def running_minimum(x, y, first):
         for tile in tj.tiles(y.shape[0], 1):
-            tj.store(y[tile], (0, 0), tj.zeros((12, 16)) + tj.load(x, (0, 0), (12, 16)))
-            tj.store(y[tile][4:], (0, 0), tj.full((16, 32), -1.0), reduce="min")
+            tj.store(y[tile], (0, 0), tj.load(x, (0, 0), (24, 16)))
+            tj.store(y[tile][first:], (0, 0), tj.full((16, 32), -1.0), reduce="min")
 
     x, y = integers((12, 16), tj.float32), poisoned((4, 12, 16))
-    run(running_minimum, x, y, schedule=TUNED, sms=1)
+    run(running_minimum, x, y, 4, schedule=TUNED, sms=1)
     assert_array_equal(y, [np.concatenate([x[:4], np.minimum(x[4:], -1)])] * 4)
-    assert run.ran("bar.warp.sync")
+    assert run.ran("activemask")
 
 
 @pytest.mark.parametrize("at", [5 - 2**63, 2**63 - 5, -(2**32), 2**32])
-def test_coordinates_at_the_ends_of_int64_read_the_fill(hopper, at):
+def test_coordinates_at_the_ends_of_int64_reach_nothing(hopper, at):
     @tj.kernel
     def far_away(x, y, at):
-        tj.store(y, 0, tj.load(x, at, 16, fill=7))
+        tj.store(y, 0, tj.load(x, at, 12, fill=7))
+        tj.store(x, at, tj.zeros(12))
 
-    y = poisoned(16)
-    hopper(far_away, np.ones(64, np.float32), y, at)
+    x, y = np.ones(64, np.float32), poisoned(12)
+    hopper(far_away, x, y, at)
+    assert_array_equal(x, 1)
     assert_array_equal(y, 7)
