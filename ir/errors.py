@@ -29,7 +29,7 @@ class Error(Exception):
 
     def __str__(self) -> str:
         lines = [f"{self.loc}: {self.rule}" if self.loc else self.rule]
-        if self.loc and self.loc.source():
+        if self.loc and self.loc.source() and self.loc.source() not in self.rule:
             lines.append(f"    {self.loc.source()}")
         if self.fix:
             lines.append(f"Fix: {self.fix}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import VECTOR_BYTES
-from tmajit.ir.ops import OPS
+from tmajit.ir.ops import MATH, OPS
 from tmajit.ir.targets import Target
 from tmajit.ir.types import Shared, Tile
 from tmajit.passes.access import Access, tensor_parts
@@ -52,6 +52,12 @@ def untransposed(value: Value) -> tuple[Value, bool]:
 def reads_as_is(dot: Op, position: int, minor: int) -> bool:
     """Whether a dot can read an operand whose axis `minor` is contiguous. Only 16-bit types may be MN-major."""
     return not dot.get("tensor_cores") or dot.operands[position].dtype.itemsize == 2 or minor == 1 - position
+
+
+def _may_round_differently(op: Op) -> bool:
+    """Two roles sum in different orders and fuse different multiplies, so they could take different branches."""
+    sums = op.name in ("add", "sub", "scan", *MATH) or (op.name == "reduce" and op["op"] == "add")
+    return sums and op.result.dtype.is_float
 
 
 def name_of(access: Access) -> str:
@@ -171,7 +177,7 @@ class FeedPlanner:
         for op in ops:
             small = all(not isinstance(r.type, Tile) or r.type.size <= _PRODUCER_TILE_LIMIT for r in op.results)
             harmless = OPS[op.name].pure or (op.name in GLOBAL_READS and self.structure.is_read_only(op))
-            if not op.blocks and (not small or not harmless or op.name == "dot"):
+            if not op.blocks and (not small or not harmless or op.name == "dot" or _may_round_differently(op)):
                 return False
         return True
 

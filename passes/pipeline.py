@@ -26,12 +26,13 @@ from tmajit.passes.specialize import specialize
 from tmajit.passes.subtile import subtile
 from tmajit.passes.synchronize import synchronize
 from tmajit.passes.tensor_memory import TensorMemorySelector
+from tmajit.passes.timeline import record_timeline
 from tmajit.passes.turns import pingpong
 
 Pass = Callable[[Kernel], Kernel]
 
 
-def _after_planning(target: Target) -> dict[str, Pass]:
+def _after_planning(target: Target, timeline: int | None) -> dict[str, Pass]:
     selector = TensorMemorySelector if target.mma == "tcgen05" else Selector
     return {
         "distribute": lambda kernel: simplify(pad_dots(distribute(kernel), target)),
@@ -42,14 +43,14 @@ def _after_planning(target: Target) -> dict[str, Pass]:
         "subtile": lambda kernel: check_registers(subtile(kernel)),
         "overlap": lambda kernel: pingpong(overlap(rotate(kernel))),
         "allocate": lambda kernel: allocate(kernel, target),
-        "synchronize": synchronize,
+        "synchronize": synchronize if timeline is None else lambda k: record_timeline(synchronize(k), timeline),
         "expand_math": lambda kernel: rebase_masks(simplify(expand_math(kernel))),
         "host": split_host,
         "narrow": narrow,
     }
 
 
-def run_passes(traced: Kernel, target: Target, schedule: Schedule) -> dict[str, Kernel]:
+def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int | None = None) -> dict[str, Kernel]:
     """The kernel as traced and after each pass, under the first plan that fits."""
     verify(traced, "the tracer")
     check_target(traced, target)
@@ -59,7 +60,7 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule) -> dict[str, 
     for plan in plans(simple, target, schedule):
         stages = {"trace": traced, "simplify": simple, "plan": (kernel := with_plan(simple, plan, refusals))}
         try:
-            for name, run_pass in _after_planning(target).items():
+            for name, run_pass in _after_planning(target, timeline).items():
                 stages[name] = kernel = run_pass(kernel)
                 verify(kernel, name)
         except DoesNotFit as refusal:

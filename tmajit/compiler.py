@@ -21,8 +21,9 @@ class Compilation:
     llvm: str
 
 
-def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule) -> Compilation:
-    stages = run_passes(kernel, target, schedule)
+def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule, timeline: int | None = None) -> Compilation:
+    """`timeline` is the address of a GPU buffer in which the kernel is to record its waits."""
+    stages = run_passes(kernel, target, schedule, timeline)
     final = stages["narrow"]
     source = emit_llvm(final)
     written = {pointer_of(op.operands[0])["index"] for op in kernel.walk() if writes_global(op)}

@@ -32,7 +32,7 @@ def _check(options: argparse.Namespace) -> int:
         raise tj.ArgumentError("--runs is at least 1 and --seed at least 0", fix="correct them, or leave them out")
     targets = [target_named(name).name for name in options.target or DEFAULT_TARGETS]
     request = requests.read(options)
-    expected = _inputs(request, options.seed)
+    expected = random_inputs(request, options.seed)
     request.kernel.reference(*expected, **request.options)
     tolerance = options.tolerance
     if tolerance is None:
@@ -40,7 +40,7 @@ def _check(options: argparse.Namespace) -> int:
     passed = True
     for target in targets:
         for seed in range(options.seed, options.seed + options.runs):
-            actual = _inputs(request, options.seed)
+            actual = random_inputs(request, options.seed)
             try:
                 with tj.simulate(target, seed=seed, sms=options.sms, max_steps=options.max_steps):
                     request.kernel(*actual, **request.options)
@@ -68,7 +68,7 @@ def _verdict(request: requests.Request, actual: list[Any], expected: list[Any], 
     return agrees, "; ".join(notes) or "equal to the reference"
 
 
-def _inputs(request: requests.Request, seed: int) -> list[Any]:
+def random_inputs(request: requests.Request, seed: int) -> list[Any]:
     """The same values for the same seed, in new arrays."""
     generator = np.random.default_rng(seed)
     return [_random(value, generator) if isinstance(value, tj.TensorSpec) else _copied(value) for value in request.args]

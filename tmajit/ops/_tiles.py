@@ -86,7 +86,11 @@ def _cycles(
         fetched / _L2_BYTES_PER_CYCLE,
         line_bytes * (rows + columns) / (1.25 * _L2_BYTES_PER_CYCLE),
     )
-    dots = (max(limits) + _POWER_SHARE * (limits[1] + limits[2] / 2) + _STEP_CYCLES) * product.taps * math.ceil(product.k / depth)
+    dots = (
+        (max(limits) + _POWER_SHARE * (limits[1] + limits[2] / 2) + _STEP_CYCLES)
+        * product.taps
+        * math.ceil(product.k / depth)
+    )
     epilogue = rows * columns * (1 / _STORED_PER_CYCLE + product.activation / _ACTIVATED_PER_CYCLE)
     size = math.prod(cluster)
     down = product.m / rows + 0.5 if product.ragged else math.ceil(product.m / (rows * cluster[0]))

@@ -1,0 +1,77 @@
+"""Runs a kernel on the GPU with its waits timed, and reads back what each role did."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tmajit.compiler import compile_kernel
+from tmajit.ir.layouts import WARP
+from tmajit.ir.targets import MAX_THREADS, Target
+from tmajit.passes.timeline import RECORDS
+from tmajit.runtime.calls import Call
+from tmajit.runtime.compilation import Job
+from tmajit.runtime.device_array import to_device
+from tmajit.runtime.executable import Executable
+from tmajit.runtime.kernel import Kernel
+
+Site = tuple[str, str | None, int | None]
+
+
+class Wait(NamedTuple):
+    what: str
+    line: int | None
+    begin: int  # in cycles, from the first record of the block
+    end: int
+
+
+@dataclass
+class Lane:
+    """One warpgroup of a role. It works whenever it does not wait."""
+
+    name: str
+    begin: int
+    end: int
+    waits: list[Wait] = field(default_factory=list)
+    truncated: bool = False  # it made more records than there is room for
+
+
+class _Profiled(Kernel):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel.fn)
+        self.records = to_device(np.zeros((MAX_THREADS // WARP, RECORDS, 4), np.uint32))
+        self.sites: tuple[Site, ...] = ()
+
+    def _executable(self, call: Call, target: Target) -> Executable:
+        """The buffer's address is in the code, so this program bypasses the cache."""
+        variant = self._variant(call)
+        compilation = compile_kernel(variant.traced.kernel, target, call.schedule, timeline=self.records.address)
+        self.sites = compilation.stages["narrow"].attrs["sites"]
+        return variant.adopt(Job(variant.traced.kernel, target, call.schedule), compilation.program)
+
+
+def profile(kernel: Kernel, *args: Any, **options: Any) -> list[Lane]:
+    """Runs the kernel twice on GPU arrays, and returns the lanes of the second run's first block."""
+    profiled = _Profiled(kernel)
+    for _ in range(2):
+        profiled(*args, **options)
+    return lanes_of(profiled.records.to_host(), profiled.sites)
+
+
+def lanes_of(records: np.ndarray, sites: tuple[Site, ...]) -> list[Lane]:
+    used = [(warp, rows[rows[:, 0] != 0].astype(np.int64)) for warp, rows in enumerate(records) if rows[0, 0]]
+    if not used:
+        return []
+    for _, rows in used:  # the 32-bit clock may wrap
+        rows[:, 1:3] = (rows[:, 1:3] - int(records[used[0][0], 0, 1]) + 2**31) % 2**32
+    origin = min(rows[0, 1] for _, rows in used)
+    lanes = []
+    for warp, rows in used:
+        name = f"{sites[rows[0, 0] - 1][0]} (warp {warp})"
+        lane = Lane(name, int(rows[0, 1] - origin), int(rows[-1, 2] - origin), truncated=len(rows) == RECORDS)
+        for site, begin, end, _ in rows.tolist():
+            _, what, line = sites[site - 1]
+            if what is not None:
+                lane.waits.append(Wait(what, line, begin - int(origin), end - int(origin)))
+        lanes.append(lane)
+    return lanes
