@@ -183,7 +183,7 @@ COPIES = {
         proxy="async",
     ),
     "tma_scatter": OpInfo(
-        "(map, shared, rows, column) {evict?}: likewise scatter4", reads="shared", writes="global", proxy="async"
+        "(map, shared, rows, column) {reduce?, evict?}: likewise", reads="shared", writes="global", proxy="async"
     ),
     "tma_prefetch": _pinned("(map, *coordinates) {mode}"),
     "map_prefetch": _pinned("(map?): with no operand, every map of the kernel"),

@@ -7,7 +7,7 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import VECTOR_BYTES
 from tmajit.ir.ops import MATH, OPS
-from tmajit.ir.targets import Target
+from tmajit.ir.targets import TMA_SHARED_ALIGN, Target
 from tmajit.ir.types import Shared, Tile
 from tmajit.passes.access import Access, tensor_parts
 from tmajit.passes.facts import Facts
@@ -145,11 +145,14 @@ class FeedPlanner:
     def why_no_rows(self, access: Access) -> str | None:
         if not access.by_rows:
             return None
-        is_gather = access.op.name == "gather"
-        if not (self.target.has_gather4 if is_gather else self.target.has_scatter4):
+        has_instruction = self.target.has_gather4 if access.op.name == "gather" else self.target.has_scatter4
+        if access.op.get("reduce"):  # one copy per row
+            if access.tile.shape[1] * access.dtype.itemsize % TMA_SHARED_ALIGN:
+                return f"a row of the tile is not a multiple of {TMA_SHARED_ALIGN} bytes"
+        elif not has_instruction:
             return f"{self.target.name} has no {access.op.name}4"
-        if len(access.at) != 2 or access.tile.shape[0] % 4 or not access.fills_zero or access.op.get("reduce"):
-            return f"{access.op.name}4 takes a 2-D tensor and rows in fours, with no other fill than 0 and no reduce"
+        if len(access.at) != 2 or access.tile.shape[0] % 4 or not access.fills_zero:
+            return "TMA takes rows in fours, from a 2-D tensor, with no other fill than 0"
         if access.vector(self.facts) * access.dtype.itemsize < VECTOR_BYTES:
             return "the first column may not lie on a multiple of 16 bytes"
         return None

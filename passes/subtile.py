@@ -12,6 +12,7 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.layouts import Index, Layout, Shape, paneled
 from tmajit.ir.ops import OPS
+from tmajit.ir.targets import TMA_SHARED_ALIGN
 from tmajit.ir.types import VARIABLE, Shared, Tile, scalar
 from tmajit.passes.access import Access
 from tmajit.passes.facts import Facts
@@ -19,7 +20,7 @@ from tmajit.passes.plan import TEAMS, DoesNotFit, plan_of
 from tmajit.passes.prune import remove_dead_code
 from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure
-from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, byte_offset
+from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled
 
 _STAGING_BYTES = 32768
 _LONGEST_CHAIN = 128  # chunks are computed recursively
@@ -159,8 +160,12 @@ class _Subtiler(Rewriter):
         if not op.get("tma"):
             return self.copy(op)
         access = Access.of(op)
-        slot = self.stage(self[access.tile], buffer_for(access.tile.shape, access.dtype, 1), "role", 1)
-        TmaAccess(self, access, self.facts).move_rows(slot, None)
+        shape, reduce = access.tile.shape, op.get("reduce")
+        # A reduction takes one copy per row, so each row must start where a copy may.
+        buffer = unswizzled(shape, access.dtype, 1, TMA_SHARED_ALIGN) if reduce else buffer_for(shape, access.dtype, 1)
+        TmaAccess(self, access, self.facts).move_rows(
+            self.stage(self[access.tile], buffer, "role", 1), None, reduce=reduce
+        )
         self.b.op("bulk_commit")
         return None
 

@@ -97,10 +97,15 @@ def buffer_for(shape: Shape, dtype: dt.DType, minor: int, for_tensor_cores: bool
     """A shared tile that TMA can fill or drain. Its rows are a multiple of 16 bytes."""
     layout = widest_swizzle(shape, dtype.itemsize, minor)
     if not for_tensor_cores and (math.prod(shape) == shape[minor] or not layout.swizzle):
-        unit = TMA_ALIGN // dtype.itemsize
-        width = max(width for width in range(unit, TMA_MAX_BOX + 1, unit) if shape[minor] % width == 0)
-        layout = paneled(shape, dtype.itemsize, minor, width)
+        return unswizzled(shape, dtype, minor, TMA_ALIGN)
     return Shared(shape, dtype, layout)
+
+
+def unswizzled(shape: Shape, dtype: dt.DType, minor: int, row_multiple: int) -> Shared:
+    """The widest panels that one box can cover, with rows of a multiple of this many bytes."""
+    unit = row_multiple // dtype.itemsize
+    width = max(width for width in range(unit, TMA_MAX_BOX + 1, unit) if shape[minor] % width == 0)
+    return Shared(shape, dtype, paneled(shape, dtype.itemsize, minor, width))
 
 
 @dataclass(frozen=True)
@@ -229,7 +234,7 @@ class TmaAccess:
         return [pixel, *corner, channel, *offsets]
 
     def move_rows(self, buffer: Value, barrier: Value | None, **attrs: object) -> None:
-        """gather4 into the buffer, or with no barrier scatter4 out of it. Each thread moves four rows at a time."""
+        """gather4 into the buffer, or with no barrier a scatter out of it. Each thread moves four rows at a time."""
         access, b, layout = self.access, self.b, buffer.shared.layout
         axis = access.axes[0]
         rows = self.new[access.at[axis]]

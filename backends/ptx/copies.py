@@ -170,6 +170,10 @@ def tma_rows(e: Emitter, op: Op) -> None:
             coordinates += [e[rows][first + step,] for step in range(_ROWS)]
             if barrier:
                 _load(e, op, ".2d", "gather4", [address, e[barrier[0]], e[tensor_map]], coordinates, [], when)
+            elif op.get("reduce"):  # the ISA has no reducing scatter4
+                for step, row in enumerate(coordinates[1:]):
+                    places = [code.op("add", address, step * row_bytes), e[tensor_map]]
+                    _store(e, op, ".2d", _MODES["tile"], places, [coordinates[0], row], when)
             else:
                 _store(e, op, ".2d", _MODES["scatter4"], [address, e[tensor_map]], coordinates, when)
     if not barrier:

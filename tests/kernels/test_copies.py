@@ -100,16 +100,18 @@ def scatter(table, index, rows, *, reduce):
 @pytest.mark.parametrize(
     ("op", "dtype"), [(op, tj.uint32) for op in REDUCTIONS] + BY_TMA[8:11] + BY_ATOMICS[:2], ids=str
 )
-def test_reducing_scatter(hopper, op, dtype):
+@pytest.mark.parametrize("plan", [None, "plain"])
+def test_reducing_scatter(hopper, op, dtype, plan):
     table, index = small_numbers((9, 64), dtype, 0), np.array([3, 3, -1, 8, 0, 9, 3, 5, 8, 1], np.int32)
     rows = small_numbers((10, 64), dtype, 1)[index.clip(0)]  # repeated rows are equal, so their order cannot matter
     expected = table.copy()
     for at, row in zip(index, rows, strict=True):
         if 0 <= at < len(table):
             expected[at] = REDUCTIONS[op](expected[at], row)
-    hopper(scatter, table, index, rows, reduce=op)
+    hopper(scatter, table, index, rows, reduce=op, schedule=tj.Schedule(plan=plan))
     np.testing.assert_array_equal(table, expected)
-    assert hopper.ran("red.") + hopper.ran("atom.")
+    by_tma = (op, dtype) in BY_TMA and plan != "plain"
+    assert hopper.ran("cp.reduce.async.bulk", f".{op}.") if by_tma else hopper.ran("red.") + hopper.ran("atom.")
 
 
 def test_scatter_skips_rows_outside(run):
@@ -136,7 +138,7 @@ def test_embedding_and_its_gradient(run):
     run(lookup_gradient, gradient, tokens, out)
     np.add.at(expected, tokens[known], out[known])
     assert_close(gradient, expected)
-    assert run.ran("red.", ".v4.f32")
+    assert run.ran("cp.reduce.async.bulk", ".add.")
 
 
 @tj.kernel
