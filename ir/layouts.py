@@ -73,6 +73,13 @@ class Layout:
         """How many neighbours along an axis one thread holds."""
         return min((digit.stride for digit in self.on(axis)), default=extent)
 
+    def covered(self, axis: int, extent: int) -> int:
+        """How many neighbours along an axis one warp holds."""
+        count = self.run(axis, extent)
+        for stride, size in sorted((digit.stride, digit.size) for digit in self.lanes if digit.axis == axis):
+            count *= size if stride == count else 1
+        return count
+
     def is_register(self, axis: int, offset: int) -> bool:
         return all(offset // digit.stride % digit.size == 0 for digit in self.on(axis))
 
@@ -174,6 +181,22 @@ def blocked(shape: Shape, threads: int, minor: int | None = None, vector: int = 
         axis = minor if coalescing else even[0] if even else widest
         digits.append(Digit(size, axis, covered[axis]))
         covered[axis] *= size
+    return Layout(tuple(digits))
+
+
+def crosswise(shape: Shape, threads: int, axes: tuple[int, int], vectors: tuple[int, int]) -> Layout:
+    """For a tile that is read along one axis and written along another: each thread transposes a block of its own.
+
+    Four lanes lie along the first axis and eight along the second.
+    """
+    covered = [dict(zip(axes, vectors, strict=True)).get(axis, 1) for axis in range(len(shape))]
+    digits = []
+    for position, size in enumerate(digit_sizes(threads)):
+        order = [axes[position >= 2]] if position < LANE_BITS else [*axes, *range(len(shape))]
+        axis = next((axis for axis in order if covered[axis] < shape[axis]), None)
+        digits.append(Digit(size) if axis is None else Digit(size, axis, covered[axis]))
+        if axis is not None:
+            covered[axis] *= size
     return Layout(tuple(digits))
 
 

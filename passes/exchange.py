@@ -51,7 +51,9 @@ class Exchange:
         for first in range(0, shape[axis], width):
             start = tuple(first if other == axis else 0 for other in range(len(shape)))
             extents = (*shape[:axis], min(width, shape[axis] - first), *shape[axis + 1 :])
-            chunk = self.b.value("slice", [tile], Tile(extents, dtype, tile.layout), start=start, step=(1,) * len(shape))
+            chunk = self.b.value(
+                "slice", [tile], Tile(extents, dtype, tile.layout), start=start, step=(1,) * len(shape)
+            )
             chunks.append(self.convert(chunk, layout))
         return self.b.value("concat", chunks, result, axis=axis)
 

@@ -42,7 +42,7 @@ def split_host(kernel: Kernel) -> Kernel:
     """Replaces host values by `param` ops, and records the launcher's steps in the kernel's attributes."""
     splitter = _Splitter(kernel)
     device = remove_dead_code(splitter.run())
-    params = []
+    params: list[Param] = []
     for op in device.find("param"):
         source = splitter.passed[op["index"]]
         kind = op.result.type.kind if isinstance(op.result.type, Global) else op.result.dtype.short

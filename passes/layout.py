@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError
-from tmajit.ir.layouts import VECTOR_BYTES, WARP, Digit, Layout, replicated
+from tmajit.ir.layouts import WARP, Digit, Layout, replicated
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.access import TILE_ACCESSES, Access
@@ -15,6 +15,7 @@ from tmajit.passes.propagation import (
     SAME_LAYOUT,
     Propagation,
     broadcast_axes,
+    coalesces,
     demands,
     inverse,
     memory_layout,
@@ -26,7 +27,6 @@ from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure, carried
 
 _CHUNK_BYTES = {True: 16384, False: 32768}  # by whether rings compete for shared memory
-_FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
 
 
 def layout(kernel: Kernel) -> Kernel:
@@ -64,7 +64,9 @@ class _Layouts(Rewriter):
             return self[old]
         if (old, layout) not in self.converted:
             recompute = old in self.cheap or old.made_by("broadcast")
-            self.converted[old, layout] = self.compute(old.source, layout) if recompute else self.move(self[old], layout)
+            self.converted[old, layout] = (
+                self.compute(old.source, layout) if recompute else self.move(self[old], layout)
+            )
         return self.converted[old, layout]
 
     def move(self, tile: Value, layout: Layout) -> Value:
@@ -152,7 +154,7 @@ class _Layouts(Rewriter):
     def access(self, op: Op) -> Replacement:
         tile = Access.of(op).tile
         layout = self.layouts.get(tile)
-        if layout is None or not (op.get("tma") or _coalesces(layout, tile, op.get("minor"))):
+        if layout is None or not (op.get("tma") or coalesces(layout, tile, op.get("minor"))):
             layout = memory_layout(op, tile, self.threads)
         fixed = demands(op, self.threads)
         operands = [
@@ -195,14 +197,3 @@ class _Layouts(Rewriter):
         if all(part.shape[axis] % layout.span(axis) == 0 for part in op.operands[:-1]):
             return self.compute(op, layout)
         return self.exchange.concat([self.current(part) for part in op.operands], axis, _in(layout, op.result))
-
-
-def _coalesces(layout: Layout, tile: Value, minor: int | None) -> bool:
-    """Whether a warp touches at least 16 neighbouring bytes at a time."""
-    if minor is None or layout.register_count(tile.shape) <= _FEW_REGISTERS:
-        return True
-    extent = tile.shape[minor]
-    covered = layout.run(minor, extent)
-    for digit in sorted((digit for digit in layout.lanes if digit.axis == minor), key=lambda digit: digit.stride):
-        covered *= digit.size if digit.stride == covered else 1
-    return covered >= min(extent, VECTOR_BYTES // tile.dtype.itemsize)

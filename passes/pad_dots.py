@@ -6,9 +6,10 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.layouts import WARPGROUP, Shape, round_up
 from tmajit.ir.targets import Target
 from tmajit.ir.types import Tile, Type
+from tmajit.passes.accumulators import flow_groups, web_of
 from tmajit.passes.plan import compute_threads, uses_tensor_cores
 from tmajit.passes.rewrite import Replacement, Rewriter
-from tmajit.passes.structure import Structure
+from tmajit.passes.structure import Structure, carried
 
 K_BYTES = 32
 _LARGEST_ACCUMULATOR = 128 * 256
@@ -42,9 +43,37 @@ class _Padder(Rewriter):
                 load = operand.made_by("load")
                 if load and k == a.shape[1] and len(structure.users[operand]) == 1 and structure.is_read_only(load):
                     self.widened[operand] = shape
+        self.structure = structure
+        # An accumulator keeps its padding through loops and branches, and so stays where the tensor cores left it.
+        self.accumulators: dict[Value, Shape] = {}
+        groups = [[value for value in group if value.constant is None] for group in flow_groups(kernel.walk())]
+        for dot, (m, n, _) in self.padded.items():
+            web = web_of([dot.result], groups) if (m, n) != dot.result.shape else set()
+            if all(value in structure.inflows or value.op in self.padded for value in web):
+                self.accumulators |= {value: (m, n) for value in web if value in structure.inflows}
+        self.accumulators |= {dot.result: (m, n) for dot, (m, n, _) in self.padded.items()}
 
     def type_of(self, old: Value) -> Type:
-        return Tile(self.widened[old], old.dtype) if old in self.widened else old.type
+        shape = self.widened.get(old) or self.accumulators.get(old)
+        return Tile(shape, old.dtype) if shape else old.type
+
+    def operands(self, op: Op) -> list[Value]:
+        flow = self.structure.parent[op] if op.name == "yield" else op
+        receivers = [targets[0] for _, targets in carried(flow)] if flow and op.name != "if" else []
+        shapes = [None] * (len(op.operands) - len(receivers)) + [self.accumulators.get(value) for value in receivers]
+        return [
+            self.accumulator(old, shape) if shape else self.exact(old)
+            for old, shape in zip(op.operands, shapes, strict=True)
+        ]
+
+    def exact(self, old: Value) -> Value:
+        if old not in self.accumulators or self[old].shape == old.shape:
+            return self[old]
+        return self.b.value("slice", [self[old]], old.type, start=(0, 0), step=(1, 1))
+
+    def accumulator(self, old: Value, shape: Shape) -> Value:
+        """What its padding holds does not matter."""
+        return self[old] if self[old].shape == shape else self.pad(self.exact(old), shape)
 
     def pad(self, value: Value, shape: Shape) -> Value:
         assert isinstance(value.type, Tile)
@@ -54,8 +83,6 @@ class _Padder(Rewriter):
         if op not in self.padded:
             return self.copy(op)
         m, n, k = self.padded[op]
-        a, b, acc = map(self.pad, self.operands(op), ((m, k), (k, n), (m, n)))
-        product = self.b.value("dot", [a, b, acc], acc.type, **op.attrs, tensor_cores=True)
-        if product.shape == op.result.shape:
-            return product
-        return self.b.value("slice", [product], op.result.type, start=(0, 0), step=(1, 1))
+        a, b, acc = op.operands
+        operands = [self.pad(self.exact(a), (m, k)), self.pad(self.exact(b), (k, n)), self.accumulator(acc, (m, n))]
+        return self.b.value("dot", operands, operands[2].type, **op.attrs, tensor_cores=True)

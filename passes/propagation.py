@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.layouts import VECTOR_BYTES, Digit, Layout, blocked, fragment, tensor_memory_fragment
+from tmajit.ir.layouts import VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment, tensor_memory_fragment
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.access import TILE_ACCESSES, Access
@@ -16,6 +16,8 @@ Rule = Callable[[Layout], Layout | None]
 
 _CHEAP_DEPTH = 32
 _ROWS_PER_GATHER = 4
+_FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
+_SECTOR_BYTES = 32
 SAME_LAYOUT = ("pad", "concat", "scan", "take", "put", "atomic", "fma_dot")
 
 
@@ -39,10 +41,37 @@ def natural_layout(tile: Value, threads: int, minor: int | None = None, vector: 
     return blocked(shape, threads, minor, vector)
 
 
-def memory_layout(op: Op, tile: Value, threads: int) -> Layout:
+def _direction(op: Op, tile: Value) -> tuple[int | None, int]:
+    """The axis along which a copy's elements are neighbours, and how many one instruction can move."""
     if op.name in ("shared_load", "shared_store"):
-        return natural_layout(tile, threads, op.operands[0].shared.layout.minor)
-    return natural_layout(tile, threads, op.get("minor"), op.get("vector", 1))
+        return op.operands[0].shared.layout.minor, VECTOR_BYTES // tile.dtype.itemsize
+    return op.get("minor"), op.get("vector", 1)
+
+
+def memory_layout(op: Op, tile: Value, threads: int) -> Layout:
+    return natural_layout(tile, threads, *_direction(op, tile))
+
+
+def coalesces(layout: Layout, tile: Value, minor: int | None) -> bool:
+    """Whether a warp touches at least 16 neighbouring bytes at a time."""
+    if minor is None or layout.register_count(tile.shape) <= _FEW_REGISTERS:
+        return True
+    extent = tile.shape[minor]
+    return layout.covered(minor, extent) >= min(extent, VECTOR_BYTES // tile.dtype.itemsize)
+
+
+def _transposing_layouts(op: Op, tile: Value, threads: int, other_vector: int) -> Iterator[Layout]:
+    """Layouts in which this copy, and another along some other axis, both move whole sectors."""
+    (minor, vector), shape = _direction(op, tile), tile.shape
+    for axis in range(len(shape)):
+        if minor is None or axis == minor:
+            continue
+        first, second = math.gcd(vector, shape[minor]), math.gcd(other_vector, shape[axis])
+        while first * second * threads > math.prod(shape) and first * second > 1:
+            first, second = (first, second // 2) if 2 * second > first and second > 1 else (first // 2, second)
+        spans = 4 * first, 8 * second
+        if shape[minor] % spans[0] == shape[axis] % spans[1] == 0 and min(spans) * tile.dtype.itemsize >= _SECTOR_BYTES:
+            yield crosswise(shape, threads, (minor, axis), (first, second))
 
 
 def without_copies(layout: Layout, extent: int) -> Layout:
@@ -122,6 +151,7 @@ class Propagation:
         self.layouts: dict[Value, Layout] = {}
         self.cheap: dict[Value, int] = {}
         self.links: dict[Value, list[tuple[Value, Rule]]] = defaultdict(list)
+        self.copies: dict[Value, list[Op]] = defaultdict(list)
         anchors: list[tuple[Value, Layout]] = []
         copies: list[tuple[Value, Op]] = []
         others: list[tuple[Value, Op]] = []
@@ -134,12 +164,34 @@ class Propagation:
                 copies.append((op.results[0] if op.results else op.operands[1], op))
             others += [(result, op) for result in op.results]
         self.spread(anchors)
+        for tile, op in copies:
+            self.copies[tile].append(op)
         for candidates in (copies, others):
             for tile, op in sorted(candidates, key=lambda pair: -math.prod(pair[0].shape)):
                 if tile.is_tile and tile not in self.layouts:
                     threads = compute_threads(kernel, structure, op)
-                    layout = memory_layout(op, tile, threads) if candidates is copies else natural_layout(tile, threads)
-                    self.spread([(tile, layout)])
+                    if candidates is copies:
+                        self.spread_from_copy(op, tile, threads)
+                    else:
+                        self.spread([(tile, natural_layout(tile, threads))])
+
+    def spread_from_copy(self, op: Op, tile: Value, threads: int) -> None:
+        """If the tile is read along one axis and written along another, a layout that suits both saves an exchange."""
+        natural = memory_layout(op, tile, threads)
+        reached = self.spread([(tile, natural)])
+        if not (vectors := self.ill_served(reached)):
+            return
+        for layout in (*_transposing_layouts(op, tile, threads, min(vectors)), natural):
+            for value in reached:
+                del self.layouts[value]
+            reached = self.spread([(tile, layout)])
+            if not self.ill_served(reached):
+                return
+
+    def ill_served(self, tiles: list[Value]) -> list[int]:
+        """The vector widths of those copies of these tiles that do not coalesce."""
+        directions = [(tile, *_direction(op, tile)) for tile in tiles for op in self.copies[tile]]
+        return [vector for tile, minor, vector in directions if not coalesces(self.layouts[tile], tile, minor)]
 
     def note_if_cheap(self, op: Op) -> None:
         recomputable = OPS[op.name].elementwise or op.name in ("const", "arange", "broadcast", "reshape", "transpose")
@@ -148,10 +200,13 @@ class Propagation:
             if max(depths, default=0) < _CHEAP_DEPTH:
                 self.cheap[op.result] = max(depths, default=0) + 1
 
-    def spread(self, seeds: list[tuple[Value, Layout]]) -> None:
-        pending = deque(seeds)
+    def spread(self, seeds: list[tuple[Value, Layout]]) -> list[Value]:
+        """Returns the tiles that got a layout."""
+        pending, reached = deque(seeds), []
         while pending:
             tile, layout = pending.popleft()
             if tile not in self.layouts and tile not in self.cheap:
                 self.layouts[tile] = layout
+                reached.append(tile)
                 pending += [(target, found) for target, rule in self.links[tile] if (found := rule(layout))]
+        return reached

@@ -24,6 +24,8 @@ def tiles(draw):
     made_for = draw(st.just(shape) | st.tuples(*[EXTENTS] * len(shape)))
     minor = draw(st.integers(0, len(shape) - 1))
     choices = [layouts.blocked(made_for, threads, minor, draw(st.sampled_from([1, 2, 4, 8])))]
+    if len(shape) > 1:
+        choices.append(layouts.crosswise(made_for, threads, (minor, (minor + 1) % len(shape)), (4, 2)))
     if len(shape) == 2:
         choices += [layouts.fragment(128), layouts.fragment(384, run=4), layouts.tensor_memory_fragment(256)]
     return shape, draw(st.sampled_from(choices))
@@ -179,4 +181,4 @@ def test_eight_rows_of_a_swizzled_column_use_every_bank(vectors, itemsize):
 def test_a_transposed_buffer_has_the_same_bytes(buffer):
     shape, itemsize, layout = buffer
     offsets = layout.transposed().offset(np.indices(shape[::-1]), shape[::-1], itemsize)
-    assert (offsets.T == layout.offset(np.indices(shape), shape, itemsize)).all()
+    assert (layout.offset(np.indices(shape), shape, itemsize) == offsets.T).all()

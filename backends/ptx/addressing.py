@@ -85,7 +85,9 @@ class Addresses:
             if at.is_tile or position is None:
                 key = register[:1] if self.by_rows else register
                 start = code.resize(self.e[at][key] if at.is_tile else self.e[at], "i64", at.dtype.kind == "int")
-                inside = code.op("and", code.op("icmp sle", view.lo[axis], start), code.op("icmp slt", start, view.hi[axis]))
+                inside = code.op(
+                    "and", code.op("icmp sle", view.lo[axis], start), code.op("icmp slt", start, view.hi[axis])
+                )
                 steps.append(0)
             else:
                 first, last = self.window(axis)

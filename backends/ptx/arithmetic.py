@@ -101,7 +101,9 @@ def _floor_division(code: Code, name: str, sign: str, x: Reg, y: Reg) -> Reg:
 def elementwise(e: Emitter, op: Op) -> Registers:
     operands = [e.registers(operand) for operand in op.operands]
     dtype, unsigned = op.operands[-1].dtype, bool(op.get("unsigned"))
-    return {at: apply(e.code, op.name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]}
+    return {
+        at: apply(e.code, op.name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]
+    }
 
 
 @emits("bitcast")

@@ -33,7 +33,9 @@ def reduce(e: Emitter, op: Op, dtype: dt.DType, place: Place, elements: list[Reg
         verb, _, type_ = operation.rpartition(".")
         operands = "{$1}" if shape and len(words) == 1 else operand_list(1, len(words))
         text = f"red.relaxed.gpu.global.{verb}{hint}{shape}.{type_} [$0+{offset}], {operands}"
-        e.code.asm(text + (f", ${len(words) + 1};" if policy else ";"), [place.address, *words, *policy], when=place.valid)
+        e.code.asm(
+            text + (f", ${len(words) + 1};" if policy else ";"), [place.address, *words, *policy], when=place.valid
+        )
 
     count = len(elements)
     if dtype in _HALVES and count >= 4:

@@ -131,7 +131,9 @@ def thread_copy(e: Emitter, op: Op) -> None:
     for at, (target, offset) in zip(firsts, address_of(e, op.operands[1], layout, firsts), strict=True):
         place, nbytes = addresses(at), integer("i32", VECTOR_BYTES)
         if op.get("ragged"):
-            left = code.op("sub", code.op("sub", addresses.window(op["axes"][minor])[1], addresses.thread[minor]), at[minor])
+            left = code.op(
+                "sub", code.op("sub", addresses.window(op["axes"][minor])[1], addresses.thread[minor]), at[minor]
+            )
             nbytes = code.call("i32", "umin.i32", code.op("mul", left, itemsize), nbytes)
         # cp.async reads only `nbytes`, and fills the rest of its 16 with zeros.
         code.asm(

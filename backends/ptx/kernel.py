@@ -55,12 +55,16 @@ def emit_llvm(kernel: Kernel) -> str:
 
 def _line_information(locations: dict[Location, int]) -> str:
     def file(path: str) -> str:
-        printable = "".join(character if character.isprintable() and character not in '"\\' else "_" for character in path)
+        printable = "".join(
+            character if character.isprintable() and character not in '"\\' else "_" for character in path
+        )
         return f'!DIFile(filename: {quoted(printable.encode("ascii", "replace").decode())}, directory: "")'
 
     paths = list(dict.fromkeys(location.file for location in locations)) or ["kernel"]
     scopes = {path: FIRST_LOCATION + len(locations) + number for number, path in enumerate(paths)}
     lines = [_DEBUG_HEADER, f"!2 = {file(paths[0])}"]
-    lines += [f"!{n} = !DILexicalBlockFile(scope: !3, file: {file(path)}, discriminator: 0)" for path, n in scopes.items()]
+    lines += [
+        f"!{n} = !DILexicalBlockFile(scope: !3, file: {file(path)}, discriminator: 0)" for path, n in scopes.items()
+    ]
     lines += [f"!{n} = !DILocation(line: {at.line}, scope: !{scopes[at.file]})" for at, n in locations.items()]
     return "\n".join(lines)

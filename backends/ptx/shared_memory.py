@@ -1,6 +1,7 @@
 """Shared buffers, and moving tiles between them and registers: by ldmatrix and stmatrix, or by vectors."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,12 +21,24 @@ _MATRIX = 8  # ldmatrix and stmatrix move 8x8 matrices of 16-bit elements, four 
 
 @emits("shared", "barrier")
 def declare(e: Emitter, op: Op) -> Reg:
-    slots, name = op.get("slots", 1), "".join(c if c.isascii() and c.isalnum() or c in "_.+" else "_" for c in op["name"])
+    slots, name = op.get("slots", 1), re.sub(r"[^\w.+]", "_", op["name"], flags=re.ASCII)
     if op.name == "barrier":
         e.code.asm(f"// tmajit.shared {name or 'barrier'} {op['offset']} {slots * _BARRIER_BYTES}")
     else:
-        e.code.asm(f"// tmajit.shared {name or 'buffer'} {op['offset']} {slots * op.result.shared.nbytes}")
+        buffer = op.result.shared
+        elements = "" if op.get("temporary") else _storage_order(buffer, slots)  # temporaries share their bytes
+        e.code.asm(f"// tmajit.shared {name or 'buffer'} {op['offset']} {slots * buffer.nbytes}{elements}")
     return e.code.op("add", e.shared_base, op["offset"])
+
+
+def _storage_order(buffer: Shared, slots: int) -> str:
+    """Lets the simulator name elements, unless padding lies between them."""
+    width, columns = buffer.layout.width, buffer.shape[buffer.layout.minor]
+    if buffer.nbytes != math.prod(buffer.shape) * buffer.dtype.itemsize:
+        return ""
+    panels = [columns // width] if columns > width else []
+    extents = slots, *panels, math.prod(buffer.shape) // columns, width
+    return f" {buffer.dtype.short} {'x'.join(map(str, extents))}"
 
 
 @emits("slot")
@@ -43,7 +56,9 @@ def advance(e: Emitter, op: Op) -> Reg:
 def offset_at(e: Emitter, buffer: Shared, index: Sequence[Reg]) -> Reg:
     """`SharedLayout.offset`, of an index known at run time."""
     code, layout, offset = e.code, buffer.layout, integer("i32", 0)
-    for axis, (at, stride) in enumerate(zip(index, layout.row_strides(buffer.shape, buffer.dtype.itemsize), strict=True)):
+    for axis, (at, stride) in enumerate(
+        zip(index, layout.row_strides(buffer.shape, buffer.dtype.itemsize), strict=True)
+    ):
         if axis == layout.minor and layout.width < buffer.shape[axis]:
             offset = code.op("add", offset, code.op("mul", code.op("udiv", at, layout.width), layout.pitch))
             at = code.op("urem", at, layout.width)
@@ -118,7 +133,9 @@ def _vector_moves(e: Emitter, op: Op, tile: Value) -> list[tuple[list[Index], tu
     minor, rank = buffer.layout.minor, len(tile.shape)
     start, step = op.get("start", (0,) * rank)[minor], op.get("step", (1,) * rank)[minor]
     limits = VECTOR_BYTES // tile.dtype.itemsize, buffer.layout.width, start, tile.shape[minor]
-    runs = vectors(layout, tile.shape, minor, math.gcd(layout.run(minor, tile.shape[minor]), *limits) if step == 1 else 1)
+    runs = vectors(
+        layout, tile.shape, minor, math.gcd(layout.run(minor, tile.shape[minor]), *limits) if step == 1 else 1
+    )
     addresses = address_of(e, op.operands[0], layout, [run[0] for run in runs], op)
     return [(run, address, e.holds(layout, tile.shape, run[0])) for run, address in zip(runs, addresses, strict=True)]
 
@@ -134,7 +151,9 @@ def _load(e: Emitter, buffer: Value, address: Reg, offset: int, count: int, vali
 
 def _store(e: Emitter, buffer: Value, address: Reg, offset: int, elements: list[Reg], valid: Reg = TRUE) -> None:
     suffix, types = word_types(len(elements) * buffer.dtype.itemsize, buffer.dtype.itemsize)
-    e.code.asm(f"st.shared{suffix} [$0+{offset}], {operand_list(1, len(types))};", [address, *e.pack(elements)], when=valid)
+    e.code.asm(
+        f"st.shared{suffix} [$0+{offset}], {operand_list(1, len(types))};", [address, *e.pack(elements)], when=valid
+    )
 
 
 def store_shared(e: Emitter, buffer: Value, index: list[Reg], element: Reg) -> None:
@@ -143,7 +162,8 @@ def store_shared(e: Emitter, buffer: Value, index: list[Reg], element: Reg) -> N
 
 @emits("shared_load")
 def shared_load(e: Emitter, op: Op) -> Registers:
-    tile, loaded = op.result, {}
+    tile = op.result
+    loaded: Registers = {}
     if moves := _matrix_moves(e, op, tile):
         for qualifier, (address, offset), registers in moves:
             text = f"ldmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16 {{$0, $1, $2, $3}}, [$4+{offset}];"

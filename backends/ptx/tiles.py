@@ -58,14 +58,17 @@ def transpose(e: Emitter, op: Op) -> Registers:
 def slice_(e: Emitter, op: Op) -> Registers:
     source = e[op.operands[0]]
     return {
-        at: source[tuple(start + offset * step for start, offset, step in zip(op["start"], at, op["step"], strict=True))]
+        at: source[
+            tuple(start + offset * step for start, offset, step in zip(op["start"], at, op["step"], strict=True))
+        ]
         for at in registers_of(op.result)
     }
 
 
 @emits("concat")
 def concat(e: Emitter, op: Op) -> Registers:
-    joined, axis, first = {}, op["axis"], 0
+    joined: Registers = {}
+    axis, first = op["axis"], 0
     for part in op.operands:
         joined |= {_with(at, axis, at[axis] + first): x for at, x in e[part].items()}
         first += part.shape[axis]
@@ -151,7 +154,7 @@ def scan(e: Emitter, op: Op) -> Registers:
     def add(x: Reg, y: Reg) -> Reg:
         return _combined(e, "add", tile.dtype, x, y)
 
-    result = {}
+    result: Registers = {}
     for at, sums in _lines(e, tile, axis, "add").items():
         blocks = [([offset], x) for offset, x in sums.items()]  # each block's registers, and its total
         for stride, bit in [*lanes, (2 * tile.shape[axis] * tile.layout.span(axis), None)]:

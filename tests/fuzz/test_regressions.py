@@ -120,3 +120,17 @@ def test_coordinates_at_the_ends_of_int64_reach_nothing(hopper, at):
     hopper(far_away, x, y, at)
     assert_array_equal(x, 1)
     assert_array_equal(y, 7)
+
+
+@pytest.mark.parametrize(("dtype", "side"), [(tj.int8, 128), (tj.float16, 64), (tj.float32, 64)])
+def test_a_transposing_copy_stays_in_registers(hopper, dtype, side):
+    @tj.kernel
+    def copy(x, y):
+        for at in tj.tiles(y.shape, (side, side)):
+            tj.store(y, at, tj.load(x, at, (side, side)))
+
+    x, y = integers((144, 80), dtype), np.full((80, 144), 9, dtype)
+    hopper(copy, x.T, y)
+    assert_array_equal(y, x.T)
+    assert hopper.built.program.shared_bytes == 0
+    assert hopper.ran("ld.global") == hopper.ran("ld.global.v") and not hopper.ran("st.global.u")
