@@ -77,8 +77,9 @@ def _check_tensor_memory(kernel: Kernel, structure: Structure, warps: dict[Op | 
             loc=dots[0].loc,
         )
     releases = kernel.find("tmem_release")
-    for op in kernel.find(*_TMEM_ACCESSES, "tcgen05_mma", "tmem_release") + dots * bool(releases):
-        if not kernel.find("tmem"):
+    is_allocated = bool(kernel.find("tmem"))
+    for op in kernel.find(*_TMEM_ACCESSES, "tcgen05_mma", "tmem_release") + dots:
+        if not is_allocated and op.name != "dot":
             raise CompileError(
                 "this uses tensor memory, and the kernel allocates none",
                 fix="take the address from hw.tmem_allocate, or make a hw.TMemTile without one",

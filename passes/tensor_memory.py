@@ -21,6 +21,7 @@ from tmajit.passes.rewrite import Replacement
 from tmajit.passes.select import Selector
 from tmajit.passes.tma import boxes_of, buffer_for, doubts
 
+_LOAD_COLUMNS = 8  # the least that one tcgen05.ld reads
 _I32 = scalar(int32)
 
 
@@ -108,7 +109,7 @@ class TensorMemorySelector(Selector):
             return None
         starts = [dot for dot in dots if _is_zero(dot.operands[2])]
         for value in values:
-            sources = structure.inflows.get(value, ())
+            sources = structure.inflows.get(value, [])
             if value.op and any(map(_is_zero, sources)):
                 starts += [value.op] if value.op.name == "for" and not _is_zero(sources[1]) else [value.op] * 2
         results = [
@@ -222,10 +223,27 @@ class TensorMemorySelector(Selector):
         b.op("publish", [channel, filled], by="commit", side=MMA)
         slot = b.value("wait", [channel], _I32)
         b.op("tcgen05_fence", when="after")
-        last = self.last_store(result)
+        wanted = self.unpadded(result)
+        last = self.last_store(wanted)
         operands = [self.address(chain, slot), self[result]]
-        self.values[result] = b.value("tmem_load", operands, result.type, width=result.shape[1], late=bool(last))
+        self.values[wanted] = b.value("tmem_load", operands, wanted.type, width=result.shape[1], late=bool(last))
         self.releases.setdefault(last or result.source, []).append((channel, slot))
+
+    def unpadded(self, tile: Value) -> Value:
+        """If only the top left corner of a tile is used, that corner: it can be loaded by itself."""
+        users = self.structure.users[tile]
+        if (
+            len(users) != 1
+            or users[0].name != "slice"
+            or self.structure.block[users[0]] is not self.structure.block[tile.source]
+        ):
+            return tile
+        cut = users[0]
+        is_corner = (cut["start"], cut["step"]) == ((0, 0), (1, 1))
+        return cut.result if is_corner and cut.result.shape[1] % _LOAD_COLUMNS == 0 else tile
+
+    def visit_slice(self, op: Op) -> Replacement:
+        return self.values.get(op.result) or self.copy(op)
 
     def last_store(self, tile: Value) -> Op | None:
         """If the tile only flows elementwise into stores, which can load it chunk by chunk: the last of them."""

@@ -121,7 +121,9 @@ def _transfers(e: Emitter, op: Op, tile: Value) -> list[tuple[str, Reg, list[Ind
         while column < columns:
             repeats = min(_MOST_REPEATS, 1 << ((columns - column) // 8).bit_length() - 1)
             offset = lane << LANE_SHIFT | (slab * op.get("width", columns) + left + column) // packing
-            elements = [(row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(4 * repeats)]
+            elements: list[Index] = [
+                (row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(4 * repeats)
+            ]
             address = code.op("add", code.op("add", e[op.operands[0]], own_lanes), offset)
             transfers.append((f"16x{256 // packing}b.x{repeats}", address, elements))
             column += 8 * repeats

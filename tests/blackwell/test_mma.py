@@ -9,6 +9,8 @@ from hw_matmul_blackwell import pair_matmul
 
 import tmajit as tj
 from tmajit import hw
+from tmajit.ir.parser import parse_kernel
+from tmajit.ir.printer import print_kernel
 
 f16, bf16, e4m3, e5m2 = tj.float16, tj.bfloat16, tj.float8_e4m3fn, tj.float8_e5m2
 
@@ -107,7 +109,7 @@ def constants_in(ptx):
     return {int(number) % 2**64 for number in re.findall(r"[ ,](-?\d+);", ptx)}
 
 
-# The fields of CUTLASS's UMMA::InstrDescriptor and UMMA::SmemDescriptor (cute/arch/mma_sm100_desc.hpp), less the address.
+# The fields of CUTLASS's UMMA::InstrDescriptor and UMMA::SmemDescriptor (mma_sm100_desc.hpp), less the address.
 @pytest.mark.parametrize(
     ("options", "instruction", "matrix"),
     [
@@ -168,3 +170,11 @@ def test_the_hand_written_pair_matmul(blackwell, m, n, k, options):
     assert_close(c, a.astype(np.float64) @ w.astype(np.float64).T)
     assert blackwell.ran("tcgen05.mma.cta_group::2") and blackwell.ran("cp.async.bulk.tensor", "cta_group::2")
     assert_clean(blackwell.built)
+
+
+def test_the_ir_of_a_pair_parses_back():
+    """The cache is keyed on this text, so it must hold the group too."""
+    specs = [tj.TensorSpec((256, 256), bf16)] * 3
+    text = pair_matmul.compile(*specs, BN=64, target="sm_100a").ir(after="trace")
+    parsed = parse_kernel(text)
+    assert parsed.attrs["cta_group"] == 2 and print_kernel(parsed) == text

@@ -1,0 +1,71 @@
+"""Tile programs on each Blackwell target, assembled and simulated."""
+
+import numpy as np
+import pytest
+from convolution import numpy_im2col
+from harness import Runner
+
+import tmajit as tj
+
+OTHERS = ["sm_103a", "sm_120a"]
+KINDS = {
+    tj.float16: "f16",
+    tj.bfloat16: "f16",
+    tj.float32: "tf32",
+    tj.float8_e4m3fn: "f8f6f4",
+    tj.float8_e5m2: "f8f6f4",
+    tj.int8: "i8",
+    tj.uint8: "i8",
+    tj.float64: None,
+}
+
+
+def small(shape, dtype, seed=0):
+    return np.random.default_rng(seed).integers(0 if dtype is tj.uint8 else -4, 5, shape).astype(dtype)
+
+
+@tj.kernel
+def one_dot(a, w, c):
+    for m, n in tj.tiles(c.shape, (16, 16)):
+        rows, columns = tj.load(a, (m, 0), (16, 32)), tj.load(w, (n, 0), (16, 32)).T
+        tj.store(c, (m, n), tj.dot(rows, columns, precision="tf32" if a.dtype is tj.float32 else None))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [("sm_100a", tj.int8), ("sm_100a", tj.float32), *((target, dtype) for target in OTHERS for dtype in KINDS)],
+    ids=str,
+)
+def test_a_dot_of_each_type(target, dtype):
+    a, w, c = small((20, 32), dtype, 1), small((16, 32), dtype, 2), np.zeros((20, 16), np.float64)
+    run = Runner(target)(one_dot, a, w, c)
+    np.testing.assert_array_equal(c, a.astype(np.float64) @ w.astype(np.float64).T)
+    kind = KINDS[dtype]
+    if kind and target != "sm_120a" and (kind, target) != ("i8", "sm_103a"):
+        assert run.ran(f"kind::{kind}")
+    else:
+        assert not run.ran("mma") and "without tensor cores" in run.built.explain()
+
+
+@tj.kernel
+def move(table, index, permuted, total, image, patches):
+    taps = tj.im2col(image, 2)
+    for first in tj.tiles(index.shape[0], 32):
+        rows = tj.load(index, first, 32, fill=-1)
+        gathered = tj.gather(table, rows, 0, 64)
+        tj.scatter(permuted, 63 - rows, 0, gathered)
+        tj.store(total, (0, 0), gathered, reduce="add")
+        tj.store(patches, (first, 0), tj.load(taps[3], (first, 0), (32, 64)))
+
+
+@pytest.mark.parametrize("target", OTHERS)
+def test_gather_scatter_reduce_and_im2col(target):
+    table, image = small((64, 64), tj.float16), small((1, 9, 9, 64), tj.float16, 1)
+    index = np.random.default_rng(0).permutation(64).astype(np.int32)
+    permuted, total, patches = (np.zeros((rows, 64), np.float16) for rows in (64, 32, 64))
+    run = Runner(target)(move, table, index, permuted, total, image, patches, schedule=tj.Schedule(plan="tuned"))
+    np.testing.assert_array_equal(permuted, table[::-1])
+    np.testing.assert_array_equal(total, table[index[:32]] + table[index[32:]])
+    np.testing.assert_array_equal(patches, numpy_im2col(image, (2, 2), (1, 1), [(0, 0)] * 2, (1, 1))[3])
+    assert run.ran("gather4") and run.ran("im2col") and run.ran("cp.reduce.async.bulk")
+    assert bool(run.ran("scatter4")) == (target == "sm_103a")
