@@ -9,6 +9,7 @@ from cases import Case, normal
 from convolution import conv
 from embedding import lookup, lookup_gradient
 from hw_matmul import hw_matmul
+from hw_matmul_blackwell import pair_matmul
 from matmul import matmul
 from split_k import split_k_matmul
 from timing import input_sets
@@ -78,7 +79,8 @@ class Product:
         return c
 
     def by_hand(self, i):
-        hw_matmul(*self.data[i])
+        on_hopper = torch.cuda.get_device_capability()[0] == 9
+        (hw_matmul if on_hopper else pair_matmul)(*self.data[i])
         return self.data[i][2]
 
 

@@ -15,9 +15,10 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import library
 import programs
 import torch
+import user_kernels
 from cases import measure
 
-SUITES = {suite.__name__: suite for suite in programs.SUITES + library.SUITES}
+SUITES = {suite.__name__: suite for suite in programs.SUITES + library.SUITES + user_kernels.SUITES}
 
 
 def ratios(row, name, kinds):

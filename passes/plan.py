@@ -8,6 +8,7 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Kernel, Op
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, WARPGROUP, round_up
+from tmajit.ir.ops import OPS
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import MAX_THREADS, REGISTERS_PER_SM, Target
 from tmajit.ir.types import Tile
@@ -138,6 +139,8 @@ def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule)
         return min(schedule.consumers * WARPGROUP, most)
     if schedule.warps:
         return min(round_up(schedule.warps * WARP, WARPGROUP if dots else WARP), most)
+    if dots and target.mma == "tcgen05":  # rows are padded to 128, and one warpgroup would run out of registers
+        return most
     if dots:
         rows = max(dot.result.shape[0] for dot in dots)
         slabs = -(-rows // 64)
@@ -185,7 +188,8 @@ def check_registers(kernel: Kernel) -> Kernel:
     plan = plan_of(kernel)
     for op in kernel.walk():
         for result in op.results:
-            if not result.is_tile or op.name in ("const", "broadcast"):
+            is_index = OPS[op.name].elementwise and result.dtype is dt.int64  # used up as it is made
+            if not result.is_tile or op.name in ("const", "broadcast") or is_index:
                 continue
             assert isinstance(result.type, Tile)
             needed = result.type.size * result.dtype.itemsize // 4

@@ -22,6 +22,7 @@ from tmajit.passes.producer import Producer
 from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, why_not_tma
 
+_REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast")
 _SMALL_STORE_BYTES = 2048  # beside a dot, smaller tiles go straight from registers
 
 
@@ -123,7 +124,9 @@ class Selector(Rewriter):
         outer, self.b.loc = self.b.loc, ring.last.loc or ring.feeds[0].access.op.loc
         if by_threads:  # TMA writes through the async proxy, and could overtake these reads
             self.b.op("fence_proxy", space="shared")
-        self.b.op("release", [self.channels[ring], self.slots[ring]], by="warp" if by_threads else "warpgroup")
+        # One thread can speak for its warpgroup only after a dot that is sure to have run.
+        by = "warp" if by_threads or ring.last.blocks else "warpgroup"
+        self.b.op("release", [self.channels[ring], self.slots[ring]], by=by)
         self.b.loc = outer
 
     def visit(self, op: Op) -> Replacement:
@@ -200,7 +203,7 @@ class Selector(Rewriter):
             if value.is_tile and value not in seen:
                 seen.add(value)
                 pending += self.structure.inflows.get(value, ())
-                if value.op and (OPS[value.op.name].elementwise or value.op.name in ("slice", "pad")):
+                if value.op and (OPS[value.op.name].elementwise or value.op.name in _REARRANGEMENTS):
                     pending += value.op.operands
         return False
 

@@ -48,7 +48,7 @@ class _Subtiler(Rewriter):
         self.chunk_bytes = _STAGING_BYTES // (2 * TEAMS if plan.pingpong else 2)
         self.declare = Builder(Block())
         self.prologue = Builder(Block())  # of the role being rewritten
-        self.rings: dict[tuple[Shared, Layout], _Staging] = {}
+        self.rings: dict[tuple[Shared, Layout, str], _Staging] = {}
         self.sinkable: dict[Value, int] = {}  # with the length of the longest chain to a store
         for op in reversed(list(kernel.walk())):
             if self.can_recompute(op) and all(self.is_sink(op, user) for user in self.structure.users[op.result]):
@@ -164,7 +164,7 @@ class _Subtiler(Rewriter):
         # A reduction takes one copy per row, so each row must start where a copy may.
         buffer = unswizzled(shape, access.dtype, 1, TMA_SHARED_ALIGN) if reduce else buffer_for(shape, access.dtype, 1)
         TmaAccess(self, access, self.facts).move_rows(
-            self.stage(self[access.tile], buffer, "role", 1), None, reduce=reduce
+            self.stage(self[access.tile], buffer, "threads", 1), None, reduce=reduce
         )
         self.b.op("bulk_commit")
         return None
@@ -177,16 +177,20 @@ class _Subtiler(Rewriter):
             row = b.add(row, b.mul(value, digit.stride))
         return row
 
-    def stage(self, chunk: Value, buffer: Shared, scope: str, chunks: int) -> Value:
-        """Writes a chunk to the ring's next slot, once the copy that last read that slot is done."""
-        b = self.b
-        if (buffer, chunk.layout) not in self.rings:
+    def stage(self, chunk: Value, buffer: Shared, issuers: str, chunks: int) -> Value:
+        """Writes a chunk to the ring's next slot, once the copy that last read that slot is done.
+
+        One thread of each "warp" or of the "role" issues the copy, or all "threads" do. Each waits only for its own
+        copies, so only stores with the same issuers share a ring.
+        """
+        b, key, scope = self.b, (buffer, chunk.layout, issuers), "warp" if issuers == "warp" else "role"
+        if key not in self.rings:
             slots = 2 if buffer.nbytes <= self.chunk_bytes and (self.persistent or chunks > 1) else 1
             self.declare.loc = b.loc
             ring = self.declare.value("shared", [], buffer, name="staging", slots=slots)
             cursor = self.prologue.value("variable", [self.prologue.const(0, int32)], VARIABLE)
-            self.rings[buffer, chunk.layout] = _Staging(ring, cursor, slots)
-        staging = self.rings[buffer, chunk.layout]
+            self.rings[key] = _Staging(ring, cursor, slots)
+        staging = self.rings[key]
         index = b.apply("xor", b.value("get", [staging.cursor], scalar(int32)), staging.slots - 1)
         b.op("set", [staging.cursor, index])
         slot = b.value("slot", [staging.buffer, index], buffer)

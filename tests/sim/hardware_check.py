@@ -108,6 +108,11 @@ def run_on_gpu(ptx, args, grid=1, block=THREADS, shared_bytes=0):
         call(driver.cuMemcpyDtoH, array.ctypes.data, pointer, array.nbytes)
 
 
+def is_nan(results, statement):
+    is_double = statement.split()[1].startswith("%d")
+    return np.isnan(results.view(np.float64) if is_double else results.astype(np.uint32).view(np.float32))
+
+
 def compare_instructions():
     floats = np.array([0, -0.0, 1, -2.5, 65520, np.inf, np.nan, 1e-45, 3e38], np.float32).view(np.uint32)
     edges = np.array([*floats, 0x7FF8_0000_0000_001F], np.uint64)
@@ -117,7 +122,10 @@ def compare_instructions():
     for statement in STATEMENTS:
         simulated, measured = evaluate(statement, inputs), np.zeros(THREADS, np.uint64)
         run_on_gpu(probe_ptx(statement, THREADS).replace(".version 8.6", ".version 8.3"), [measured, inputs])
-        if len(wrong := np.flatnonzero(simulated != measured)):
+        wrong = np.flatnonzero(simulated != measured)
+        if len(wrong) and all(is_nan(results[wrong], statement).all() for results in (simulated, measured)):
+            print(f"{statement}: only the bits of some NaNs differ")
+        elif len(wrong):
             differing += 1
             operands, first = " ".join(f"{value:x}" for value in inputs[:, wrong[0]]), wrong[0]
             print(f"{statement}: {len(wrong)} differ; {operands} gives {measured[first]:x}, not {simulated[first]:x}")

@@ -9,7 +9,6 @@ from tmajit.ops._arguments import Arguments, merged, permuted, plane
 from tmajit.runtime.arrays import Array
 
 _TILE_BYTES = 8192
-_TRANSPOSED_ROW_BYTES = 128
 
 
 @tj.kernel
@@ -45,7 +44,7 @@ def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
     if fastest != rank - 1:  # a transpose: the tile spans the contiguous axis of each
         order = [*(axis for axis in range(rank - 1) if axis != fastest), fastest, rank - 1]
         source, target = permuted(source, order), permuted(target, order)
-        tile = (max(32, _TRANSPOSED_ROW_BYTES // itemsize),) * 2
+        tile = (32 if itemsize == 8 else 64, 64)
     copy_kernel(source, target, reduce=reduce, tile=tile)
     return dst
 

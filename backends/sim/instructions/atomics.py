@@ -12,7 +12,7 @@ from ..decode import Form, Run, decodes, interleaved
 from ..formats import BITS, FLOATS, INTEGERS, STORAGE, UNSIGNED, combine
 from ..lanes import WARP_SIZE, Lanes, lanes_of
 from ..machine import Warp
-from ..memory import Memory, PlainMemory, check_alignment
+from ..memory import GlobalMemory, Memory, PlainMemory, check_alignment
 from ..shadow import Kind
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -114,6 +114,7 @@ def _track_swap(warp: Warp, target: Target, lane_ids: np.ndarray, changed: np.nd
     memory, addresses, _, owner = target
     pieces, offsets = np.nonzero(changed)
     if len(pieces):
+        memory.check(addresses[pieces] + offsets, 1, True)
         access = thread_access(warp, Kind.UPDATE, lane_ids[pieces], owner)
         track(warp, memory, access, addresses[pieces] + offsets, 1)
 
@@ -165,7 +166,10 @@ def _atomic(form: Form) -> Run:
             memory, places, chosen, owner = target
             if isinstance(memory, PlainMemory):
                 raise KernelFault(f"atomics work on global and shared memory, not on {memory.space} memory")
-            memory.check(places, size, True)
+            if op == "cas" and size == 2 and isinstance(memory, GlobalMemory):  # it may stand for either byte alone
+                memory.check(places + ~memory.writable.contain(places, 1), 1, True)
+            else:
+                memory.check(places, size, True)
             team = lanes if isinstance(chosen, slice) else lanes_of(sum({1 << int(i) for i in lane_ids[chosen]}))
             old[chosen] = update(memory, places, values[chosen], replacements[chosen])
             if returns:

@@ -127,6 +127,20 @@ def _through_float64(form: Form, function: Function, type_name: str, arity: int,
     return form.elementwise(compute, *[type_name] * (1 + arity))
 
 
+def _mixed_precision(form: Form, name: str, narrow: str, rounding: str) -> Run:
+    """All operands but the last have 16 bits (PTX ISA, "Mixed Precision Floating Point Instructions")."""
+    form.needs_target(f"`{name}` in mixed precision", "sm_10", "sm_11", "sm_12")
+    function, saturates = _for_narrow_formats(name, rounding), form.flag("sat")
+
+    def compute(*operands: np.ndarray) -> np.ndarray:
+        result = function(*map(FLOATS[narrow].decode, operands[:-1]), F32.decode(operands[-1]))
+        if saturates:
+            result = np.where(result > 0, np.minimum(result, 1), 0.0)
+        return F32.encode(result, rounding).view(np.float32)
+
+    return form.elementwise(compute, "f32", *[narrow] * (_OPERATIONS[name][0] - 1), "f32")
+
+
 @decodes("fma", "rcp", "sqrt", *_ALWAYS_APPROXIMATE)
 def decode_float_arithmetic(form: Form) -> Run:
     name = "fma" if form.name == "mad" else form.name
@@ -141,6 +155,8 @@ def decode_float_arithmetic(form: Form) -> Run:
         mode = form.take(*ROUNDINGS, *(("approx", "full") if name in ("div", "rcp", "sqrt") else ()))
     rounding = mode if mode in ROUNDINGS else "rn"
     arity, operation = _OPERATIONS[name]
+    if type_name == "f32" and name in ("add", "sub", "fma") and not flush and (narrow := form.take("f16", "bf16")):
+        return _mixed_precision(form, name, narrow, rounding)
     if type_name == "f64":
         return _through_float64(form, _for_float64(name, rounding), type_name, arity, rounding, flush)
     if name == "div" and mode == "approx":  # a times the reciprocal of b, which flushes to zero
