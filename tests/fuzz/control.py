@@ -110,36 +110,57 @@ def accumulated(w, shape):
     return _summed(w, shape, dtype, tiles.operand_dtype(w, dtype))
 
 
-def _summed(w, shape, dtype, operands):
+class _Sum:
     """A running sum of dots on that type of operand, or of plain tiles."""
-    limit = tiles.FLOAT8_SUM_LIMIT if operands in tiles.FLOAT8 else EXACT // 2
-    start = w.within(tiles.tile(w, shape, dtype), limit // 4) if w.chance(0.2) else None
-    total = Var(w.name("acc"), shape, dtype, limit if dtype.is_float else 2**dtype.bits)
-    w.emit(f"{total} = {start or f'tj.zeros({tupled(shape)}, {spelled(dtype)})'}")
-    outside, bound = w.executions, start.bound if start else 0
-    if w.chance(0.25):
-        w.tiles.append(total)
 
-    def add_term():
-        nonlocal bound
-        if operands and w.chance(0.9):
-            call, term_bound = tiles.dot_call(w, shape, operands)
-            start = total if w.chance(0.85) else f"tj.where({tiles.tile(w, (shape[0], 1), tj.bool_)}, {total}, 0)"
-            update = call.format(f", {start}") if w.chance(0.9) else f"{start} + {call.format('')}"
+    def __init__(self, w, shape, dtype, operands):
+        self.w, self.operands, self.outside = w, operands, w.executions
+        self.limit = tiles.FLOAT8_SUM_LIMIT if operands in tiles.FLOAT8 else EXACT // 4
+        start = w.within(tiles.tile(w, shape, dtype), self.limit // 4) if w.chance(0.2) else None
+        self.bound = start.bound if start else 0
+        self.total = Var(w.name("acc"), shape, dtype, self.limit)
+        w.emit(f"{self.total} = {start or f'tj.zeros({tupled(shape)}, {spelled(dtype)})'}")
+        if w.chance(0.25):
+            w.tiles.append(self.total)
+
+    def add_term(self):
+        w, total = self.w, self.total
+        if self.operands and w.chance(0.9):
+            call, bound = tiles.dot_call(w, total.shape, self.operands)
+            kept = total if w.chance(0.88) else f"tj.where({tiles.tile(w, (total.shape[0], 1), tj.bool_)}, {total}, 0)"
+            update = call.format(f", {kept}") if w.chance(0.9) else f"{kept} + {call.format('')}"
         else:
-            term = w.within(tiles.tile(w, shape, dtype), limit // 256)
-            update, term_bound = f"{total} + {term}", term.bound
-        growth = term_bound * w.executions // outside
-        if bound + growth <= limit:
-            bound += growth
-            w.emit(f"{total} = {update}")
+            term = w.within(tiles.tile(w, total.shape, total.dtype), self.limit // 256)
+            update, bound = f"{total} + {term}", term.bound
+        if w.depth < _MOST_DEPTH and w.chance(0.15):  # the operands are loaded whether or not they are used
+            structure(w, lambda: self.assign(update, bound))
+        else:
+            self.assign(update, bound)
 
-    structure(w, add_term)
+    def assign(self, update, bound):
+        growth = bound * self.w.executions // self.outside
+        if self.bound + growth <= self.limit:
+            self.bound += growth
+            self.w.emit(f"{self.total} = {update}")
+
+
+def _summed(w, shape, dtype, operands):
+    if operands and w.chance(0.15):  # one that the loop may use on every trip
+        memory.load(w, (shape[0], tiles.dot_depth(w, shape, operands)), operands)
+    sums = [_Sum(w, shape, dtype, operands) for _ in range(1 + w.chance(0.12))]
+
+    def add_terms():
+        for each in sums:
+            each.add_term()
+
+    structure(w, add_terms)
     if w.chance(0.12):
-        w.pick(add_term, lambda: structure(w, add_term))()
-    total = total._replace(bound=bound)
-    w.tiles.append(total)
-    return total
+        w.pick(add_terms, lambda: structure(w, add_terms))()
+    totals = [each.total._replace(bound=each.bound) for each in sums]
+    w.tiles += totals
+    if len(totals) == 1:
+        return totals[0]
+    return w.define(f"{totals[0]} + {totals[1]}", shape, dtype, totals[0].bound + totals[1].bound, totals)
 
 
 def _replaced(w, shape, dtype):

@@ -13,7 +13,7 @@ def generate(seed, crowded=False):
     """A `crowded` case has more tiles than a real GPU has SMs, so that a persistent block takes several there too."""
     w = Writer(seed)
     if w.chance(0.12):
-        tiles.tile(w, w.shape(), w.dtype())
+        tiles.tile(w, w.shape(), w.pick(tj.float16, tj.bfloat16, w.dtype()))
     kind = w.weighted({_dense_loop: 16, _ragged_loop: 2, None: 0 if crowded else 2})
     if kind is None:
         w.iteration = Iteration("0", 1)
@@ -115,7 +115,7 @@ def _schedules(w, rank):
     choices = {
         "stages": (0.5, (1, 2, 2, 3, 4, 5)),
         "consumers": (0.2, (1, 1, 2, 2, 2, 3, 4)),
-        "cluster": (0.22, clusters),
+        "cluster": (0.3, clusters),
         "group": (0.2, (1, 2, 3, 8)),
         "pingpong": (0.25 if rank else 0, (True, True, False)),
     }

@@ -33,6 +33,22 @@ def test_no_producer_warp_falls_behind_on_a_ring_that_one_thread_fills():
         assert_array_equal(y, [*a, np.zeros(16), b[3]])
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_no_consumer_warp_falls_behind_while_the_dots_are_skipped(run, stages):
+    @tj.kernel
+    def one_of_many(a, b, y, chosen):
+        acc = tj.zeros((64, 16))
+        for k in range(40):
+            left, right = tj.load(a, (0, 0), (64, 16)), tj.load(b, (k, 0), (16, 16))
+            if k == chosen:
+                acc = tj.dot(left, right, acc)
+        tj.store(y, (0, 0), acc)
+
+    a, b, y = integers((64, 16), tj.float16), integers((64, 16), tj.float16, 1), poisoned((64, 16))
+    run(one_of_many, a, b, y, 39, schedule=tj.Schedule(stages=stages))
+    assert_array_equal(y, product(a, b[39:55]))
+
+
 def test_producer_whose_thread_copies_fold_away(run):
     @tj.kernel
     def nested_views(x, y, which, first):

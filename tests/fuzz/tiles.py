@@ -9,6 +9,7 @@ from fuzz.writer import EXACT, SMALL, Var, float_limit, spelled, tupled
 
 FLOAT8 = (tj.float8_e4m3fn, tj.float8_e5m2)
 FLOAT8_SUM_LIMIT = 2**13  # the tensor cores keep about 14 bits of a float8 sum
+_DEEPEST = 256  # so that one float8 dot stays within that
 _DOT_OPERANDS = {
     tj.float32: {tj.float16: 8, tj.bfloat16: 8, tj.float32: 3, FLOAT8[0]: 2, FLOAT8[1]: 1},
     tj.int32: {tj.int8: 6, tj.uint8: 2, tj.int16: 1, tj.int32: 1, tj.uint32: 0.3},
@@ -220,9 +221,9 @@ def _operand(w, shape, dtype):
     shape = shape[::-1] if transposed else shape
     known = [var for var in w.tiles if (var.shape, var.dtype) == (shape, dtype)]
     make = w.weighted({memory.load: 12, memory.gather: 1.5, memory.patches: 1, tile: 6})
-    x = w.pick(*known) if known and w.chance(0.3) else w.cast(make(w, shape, dtype), dtype)
+    x = w.pick(*known) if known and w.chance(0.4) else w.cast(make(w, shape, dtype), dtype)
     x = w.within(x, SMALL)
-    return x._replace(name=f"{x}.T") if transposed else x
+    return x._replace(name=f"{x}.T", shape=shape[::-1]) if transposed else x
 
 
 def _earlier_product(w, shape, dtype):
@@ -234,12 +235,21 @@ def _earlier_product(w, shape, dtype):
     return w.within(w.cast(w.within(first, SMALL), dtype), SMALL)
 
 
+def dot_depth(w, shape, operands):
+    depth = min(w.extent(max(shape) // 2), _DEEPEST)
+    return max(depth - depth % 16, 32 // operands.itemsize) if w.tidy() else depth
+
+
 def dot_call(w, shape, operands, chained=True):
     """The text of a dot, with a gap for the accumulator, and the bound of the product."""
-    depth = w.extent(max(shape) // 2)
-    if w.tidy():
-        depth = max(depth - depth % 16, 32 // operands.itemsize)
-    left = (_earlier_product if chained and w.chance(0.15) else _operand)(w, (shape[0], depth), operands)
+    known = [var for var in w.tiles if len(var.shape) == 2 and var.dtype is operands and var.shape[1] <= _DEEPEST]
+    known = [var for var in known if var.shape[0] == shape[0] and var.shape[1] * shape[1] <= 2 * w.most_elements]
+    if known and w.chance(0.5):
+        left = w.within(known[-1], SMALL)
+    else:
+        make = _earlier_product if chained and w.chance(0.13) else _operand
+        left = make(w, (shape[0], dot_depth(w, shape, operands)), operands)
+    depth = left.shape[1]
     right = _operand(w, (depth, shape[1]), w.pick(*FLOAT8) if operands in FLOAT8 else operands)
     precision = ", precision='tf32'" if operands is tj.float32 and w.chance(0.6) else ""
     return f"tj.dot({left}, {right}{{}}{precision})", left.bound * right.bound * depth

@@ -261,3 +261,16 @@ def test_dot_of_any_shape(execute, dtype, result):
     a, b = (np.round(20 * normal(*shape)).astype(dtype) for shape in ((5, 7), (7, 3)))
     product = a.astype(result) @ b.astype(result)
     check(execute, lambda a, b: tj.dot(a, b, a @ b), a, b, expected=2 * product)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1024,), np.float32), ((3, 384), np.int8)])
+def test_a_long_running_sum_in_pieces(execute, shape, dtype):
+    def kernel(x, y):
+        origin = (0,) * len(shape)
+        tj.store(y, origin, tj.load(x, origin, shape).cumsum(-1))
+
+    x, y = np.random.default_rng(0).integers(-100, 100, shape).astype(dtype), np.empty(shape, np.float32)
+    if dtype is np.float32:
+        x[700] = np.inf  # must not reach the sums before it
+    execute(kernel, x, y)
+    np.testing.assert_array_equal(y, x.cumsum(-1))

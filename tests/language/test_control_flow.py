@@ -419,3 +419,15 @@ def test_the_loop_index_follows_the_type_rules_in_the_reference_too(evaluate):
     y = np.zeros(3, np.int32)
     evaluate(kernel, y)
     assert y.tolist() == [1, 6, 3]
+
+
+def test_a_step_that_is_known_to_be_positive_needs_no_division(execute):
+    def kernel(x):
+        for first in tj.tiles(tj.num_sms(), 1):
+            for i in range(first, x.shape[0], tj.num_sms()):
+                x[i] += i
+
+    x = np.ones(11, np.int32)
+    execute(kernel, x)
+    assert x.tolist() == list(range(1, 12))
+    assert "floordiv" not in ops_of(kernel, x)

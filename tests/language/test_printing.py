@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from harness import assert_clean, assert_close, normal, poisoned
 from language.support import ints, run_traced, traced
 
 import tmajit as tj
@@ -89,3 +90,44 @@ def test_the_log_is_not_among_the_written_arguments():
     assert trace.written == ()
     assert [op["group"] for op in trace.kernel.find("pointer")] == [0, 1]
     assert traced(lambda x: None, np.ones(1)).log is None
+
+
+def test_an_assert_on_sizes_is_checked_by_the_launcher():
+    def kernel(x, y):
+        assert x.shape == y.shape, f"{x.shape[0]} values do not fill y"
+        tj.store(y, 0, tj.load(x, 0, 8))
+
+    y = np.zeros(4, np.int32)
+    with pytest.raises(tj.ArgumentError, match=r"assertion failed: \? values do not fill y"):
+        tj.kernel(kernel)(ints(6), y)
+    assert not y.any() and traced(kernel, ints(6), y).log is None
+    tj.kernel(kernel)(ints(4), y)
+    assert y.tolist() == [1, 2, 3, 4]
+
+
+@tj.kernel
+def watched_matmul(a, b, c, limit):
+    for m, n in tj.tiles(c.shape, (128, 256)):
+        acc = tj.zeros((128, 256), tj.float32)
+        for k in range(0, a.shape[1], 64):
+            assert k < limit, f"step {k} is past the limit"
+            if m == 128 and n == 0:
+                print("step", k)
+            acc = tj.dot(tj.load(a, (m, k), (128, 64)), tj.load(b, (k, n), (64, 256)), acc)
+        assert not tj.isnan(acc).any(), f"NaN in the tile at {m}, {n}"
+        tj.store(c, (m, n), acc)
+
+
+def test_print_and_assert_leave_a_matmul_pipelined_and_its_context_alive(run, capsys):
+    a, b, c = normal((136, 128)), normal((128, 256)), poisoned((136, 256), tj.bfloat16)
+    spoiled, strict = a.copy(), tj.Schedule(strict=True)
+    spoiled[130, 5] = np.nan
+    with pytest.raises(tj.KernelFault, match="NaN in the tile at 128, 0"):
+        run(watched_matmul, spoiled, b, c, 128, schedule=strict)
+    with pytest.raises(tj.KernelFault, match="step 64 is past the limit"):
+        run(watched_matmul, a, b, c, 64, schedule=strict)
+    run(watched_matmul, a, b, c, 128, schedule=strict)
+    assert_close(c, a.astype(np.float64) @ b.astype(np.float64))
+    assert capsys.readouterr().out.splitlines() == ["step 0", "step 64"] * 3
+    assert run.ran(run.mma) and not run.ran("call") and not run.ran("trap")
+    assert_clean(run.built)

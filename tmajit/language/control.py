@@ -13,7 +13,7 @@ from tmajit.language import launch, printing
 from tmajit.language.context import is_tracing, tracer
 from tmajit.language.elementwise import maximum, minimum
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
-from tmajit.language.operands import as_tile, convert, index_value
+from tmajit.language.operands import Index, as_tile, convert, index_value
 from tmajit.language.patterns import NOT_RETURNED
 from tmajit.language.printing import formatted, joined
 from tmajit.language.reach import Reach, cell_value
@@ -122,9 +122,16 @@ def _for_tiles(tiles: Tiles, body: Callable[[Any], None], assigned: Names, loopi
     loop.emit("tiles", extents, [], steps=tiles.steps)
 
 
+def _is_positive(step: Index) -> bool:
+    """Any other step costs a division, to count the iterations."""
+    if not isinstance(step, Tile):
+        return step > 0
+    return step.value.made_by("num_sms", "block_count") is not None
+
+
 def _for_range(bounds: Range, body: Callable[[Any], None], assigned: Names, looping: str | None) -> None:
     b = tracer()
-    ascending = isinstance(bounds.step, int) and bounds.step > 0
+    ascending = _is_positive(bounds.step)
     counter = (bounds.start, bounds.stop, bounds.step) if ascending else (0, bounds.count, 1)
     start, stop, step = map(index_value, counter)
 
@@ -168,6 +175,9 @@ def assert_(test: object, message: Thunk | None) -> None:
         return
     if condition is False and all(state.is_tiles for state in tracer().states):
         raise CompileError(f"assertion failed: {message()}" if message else "assertion failed")
+    if isinstance(condition, Tile) and tracer().at_top_level and launch.known_at_launch(condition):
+        launch.require(condition, printing.failure_without_values(message))
+        return
     branch(convert(not_(condition), bool_), [partial(printing.record_failure, message), _nothing])
 
 

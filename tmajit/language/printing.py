@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tmajit.ir.core import Block
 from tmajit.ir.dtypes import DType, float64, int64
 from tmajit.ir.errors import CompileError, KernelFault, Location
 from tmajit.ir.types import Global, scalar
@@ -203,9 +204,19 @@ def record_print(*items: Any, sep: str = " ", end: str = "\n", flush: bool = Fal
         log.write(PRINTS_START + log.claim(PRINTED, log.statements[number].words), number, text)
 
 
+def _failure(message: Callable[[], Any] | None) -> Text:
+    return _as_text("assertion failed: ", formatted(message(), "s", "")) if message else _as_text("assertion failed")
+
+
+def failure_without_values(message: Callable[[], Any] | None) -> str:
+    """For an assert that the launcher checks. Its error lists the arguments, which makes up for the values."""
+    with tracer().inside(Block()):  # a block that never runs
+        return "".join(piece if isinstance(piece, str) else "?" for piece in _failure(message).pieces)
+
+
 def record_failure(message: Callable[[], Any] | None) -> None:
     log = _writer()
-    text = _as_text("assertion failed: ", formatted(message(), "s", "")) if message else _as_text("assertion failed")
+    text = _failure(message)
     number = log.register(text, PRINTS_START - FAILURE_START)
     with _once_per_launch(), tracer().when((log.claim(FAILED, 1) == 0).value):
         log.write(FAILURE_START, number, text)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tmajit.ir.errors import CompileError
-from tmajit.language.context import builder
+from tmajit.language.context import MAX_TILE_RANK, builder, is_tracing
 from tmajit.language.elementwise import isnan, where
 from tmajit.language.operands import (
     as_operand,
@@ -20,8 +20,10 @@ from tmajit.language.operands import (
     shape_of,
     tile_type,
 )
-from tmajit.language.shapes import arange, reshape
+from tmajit.language.shapes import arange, concatenate, full, reshape
 from tmajit.language.tile import Axes, Tile, describe
+
+_SCAN_PIECE = 128  # a vector of four for each lane
 
 
 def _widened(x: Tile) -> Tile:
@@ -68,8 +70,21 @@ def position_of_extreme(op: str, x: Tile, axis: int | None, keepdims: bool) -> T
 def running_total(x: Tile, axis: int | None) -> Tile:
     if axis is None:
         x, axis = reshape(x, (-1,)), 0
-    x = _widened(x)
-    return Tile(builder().value("scan", [x.value], x.value.type, axis=constant_axis(axis, x.ndim)), x.weak)
+    x, axis = _widened(x), constant_axis(axis, x.ndim)
+    is_long = x.shape[axis] > _SCAN_PIECE and x.shape[axis] % _SCAN_PIECE == 0
+    if is_tracing() and is_long and axis == x.ndim - 1 and x.ndim < MAX_TILE_RANK:
+        return _running_total_in_pieces(x)
+    return Tile(builder().value("scan", [x.value], x.value.type, axis=axis), x.weak)
+
+
+def _running_total_in_pieces(x: Tile) -> Tile:
+    """One warp runs a whole scan, so a long one is cut into pieces that the warps can share."""
+    pieces = reshape(x, (*x.shape[:-1], -1, _SCAN_PIECE))
+    totals = total(pieces, -1, keepdims=False)
+    # Shifted, because subtracting a piece's own total would lose accuracy and turn an infinity into NaN.
+    nothing = full((*x.shape[:-1], 1), -0.0 if x.dtype.is_float else 0, x.dtype)
+    before = running_total(concatenate([nothing, totals[..., :-1]], axis=-1), -1)
+    return Tile(reshape(before[..., None] + running_total(pieces, -1), x.shape).value, x.weak)
 
 
 def dot(a: Any, b: Any, acc: Any = None, *, precision: str | None = None) -> Tile:

@@ -1,0 +1,23 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LESSONS = [
+    "chunked_scan",
+    "cross_entropy",
+    "fp8_block_scales",
+    "histogram",
+    "int4_matmul",
+    "layer_norm",
+    "mixture_of_experts",
+    "paged_attention",
+    "rotary",
+]
+
+
+@pytest.mark.parametrize("name", LESSONS)
+def test_lesson_checks_itself_as_a_script(name, capsys):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert " plan\n" in capsys.readouterr().out
