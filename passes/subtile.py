@@ -22,7 +22,6 @@ from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure
 from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled
 
-_STAGING_BYTES = 32768
 _LONGEST_CHAIN = 128  # chunks are computed recursively
 
 
@@ -45,7 +44,7 @@ class _Subtiler(Rewriter):
         self.facts, self.structure = Facts(kernel), Structure(kernel)
         plan = plan_of(kernel)
         self.persistent = plan.producer
-        self.chunk_bytes = _STAGING_BYTES // (2 * TEAMS if plan.pingpong else 2)
+        self.chunk_bytes = plan.staging_bytes // (2 * TEAMS if plan.pingpong else 2)
         self.declare = Builder(Block())
         self.prologue = Builder(Block())  # of the role being rewritten
         self.rings: dict[tuple[Shared, Layout, str], _Staging] = {}

@@ -98,8 +98,8 @@ OWN_KERNELS = {
 BY_OTHER_RING = "the loader has since waited for a later slot of the inner loop's ring, which frees this slot too"
 ALWAYS_OPEN = "this barrier is always open: waiting on it only keeps ptxas from hoisting the wgmma wait"
 OWN_HARMLESS = {
-    r"<barrier.cluster> barrier.cluster tcgen05.alloc": "it waits for the peer to start; simulated blocks start together",
-    r"drop tcgen05 wait 0: .*<tcgen05.wait::ld> cp.async": "the next chunk's wait covers this load too, before the arrival",
+    r"<barrier.cluster> barrier.cluster tcgen05.alloc": "it waits for the peer; simulated blocks start together",
+    r"drop tcgen05 wait 0: .*<tcgen05.wait::ld> cp.async": "the next chunk's wait covers this load too, in time",
     r"drop mbarrier wait .*<mbarrier.try_wait> wgmma.wait_group": ALWAYS_OPEN,
     r"raise arrival count 0:": ALWAYS_OPEN,
     r"drop barrier .* cp.async <bar.sync> mbarrier.try_wait": "it takes up the last turn's arrival, and guards no data",
