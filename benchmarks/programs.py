@@ -96,7 +96,7 @@ def tuned_matmul():
     for m, n, k in MATMUL_SHAPES:
         product = Product(m, n, k)
         tiles = [(128, 64), (64, 128)] if m * n <= 2**20 else [(128, 256), (256, 160)]
-        ours = configurations(product.tile_program, tiles, [(1, 1), (2, 1), (1, 2)])
+        ours = configurations(product.tile_program, tiles, [(1, 1), (2, 1), (1, 2), (2, 2)])
         yield product.case({"cuBLAS": product.cublas, "tmajit": ours})
 
 

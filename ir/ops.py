@@ -120,16 +120,16 @@ STRUCTURE = {
     "warp_index": OpInfo("() -> int64, counted within the role"),
     "thread_index": OpInfo("() -> int64, counted within the role"),
     "resident_blocks": OpInfo("() -> int64: how many blocks of this kernel the GPU holds at once, in whole clusters"),
-    "sync": _pinned("() {scope}: a barrier over the warp, role, block or cluster"),
+    "sync": _pinned("() {scope, relaxed?}: a barrier over the warp, role, block or cluster"),
     "turn_index": OpInfo("() -> int64: the number of this warpgroup within its role, over all teams"),
     "take_turn": _pinned("() {warpgroups}: waits until the warpgroup before this one passes the turn"),
     "pass_turn": _pinned("() {warpgroups}"),
     "fence_proxy": _pinned("() {space?}: orders ordinary and asynchronous accesses to shared, global or all memory"),
     "asm": _pinned("(*scalars) {text} -> scalars: inline PTX; $0, $1, ... are the results, then the operands"),
     "marker": _pinned("(number?) {text}: a comment for the simulator"),
-    "variable": _pinned("(initial) -> variable: a mutable scalar of each thread"),
-    "get": _pinned("(variable) -> scalar"),
-    "set": _pinned("(variable, scalar)"),
+    "variable": _pinned("(initial) -> variable: a mutable scalar of each thread, or a tile with a layout"),
+    "get": _pinned("(variable) -> its value"),
+    "set": _pinned("(variable, value)"),
 }
 
 # `shared`, `barrier` and `channel` are declarations: they stand at the top level, before the roles.
@@ -201,8 +201,8 @@ COPIES = {
 # Operands are (M, K) and (K, N); a shared operand's layout says which axis is contiguous.
 TENSOR_CORES = {
     "wgmma": OpInfo(
-        "(a, b, acc) -> acc + a @ b, in flight: one committed group; a is shared or a tile; each warpgroup of the "
-        "role takes 64 rows in turn",
+        "(a, b, acc, accumulate?) -> acc + a @ b, in flight: one committed group; a is shared or a tile; each "
+        "warpgroup of the role takes 64 rows in turn; acc counts as zero if accumulate is false",
         reads="shared",
         proxy="async",
         pinned=True,
@@ -244,6 +244,7 @@ TENSOR_MEMORY = {
 }
 
 LOWERED = {
+    "undefined": OpInfo("() -> a tile whose registers hold anything"),
     "remote": OpInfo("(barrier, rank) -> barrier: the same one in another block"),
     "partial_reduce": OpInfo("(x) {op, axis} -> x reduced within each warp: one element per warp along that axis"),
     "barrier_init": _pinned("(barrier) {count}"),

@@ -94,8 +94,18 @@ class _Distributor(Rewriter):
         band, within = b.divmod(number, self.capped(b.mul(columns, group)))
         top = b.mul(band, group)
         top = self.at_most(top, MAX_TILES) if self.is_bounded else top
-        column, row = b.divmod(within, b.apply("max", b.apply("min", b.sub(rows, top), group), 1))
+        column, row = self.within_band(within, top, rows)
         return [*indices, b.add(top, row), column]
+
+    def within_band(self, number: Value, top: Value, rows: Value) -> tuple[Value, Value]:
+        """The column and the row. The last band may be lower than the others."""
+        b, group = self.b, self.plan.group
+        if not self.is_bounded:
+            return b.divmod(number, b.apply("max", b.apply("min", b.sub(rows, top), group), 1))
+        # Two divisors that the launcher knows are cheaper than one that it does not.
+        full, last = b.divmod(number, group), b.divmod(number, b.add(b.apply("mod", b.sub(rows, 1), group), 1))
+        is_full = b.apply("le", b.add(top, group), rows)
+        return b.select(is_full, full[0], last[0]), b.select(is_full, full[1], last[1])
 
     def capped(self, divisor: Value) -> Value:
         """A divisor above every tile number acts like any other such, and this one fits 32 bits."""

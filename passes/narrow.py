@@ -46,10 +46,11 @@ class _Narrower(Rewriter):
     def visit_for(self, op: Op) -> Replacement:
         start, stop, step = (self.facts[value] for value in op.operands[:3])
         reach = Fact(min(start.lo, stop.lo), max(start.hi, stop.hi - 1 + step.hi))
-        (body,) = op.blocks
+        (body,), entered = op.blocks, start.hi < stop.lo or None
         if body.args[0].dtype is not int64 or not reach.fits() or not step.fits():
-            return self.copy(op)
+            return self.copy(op, entered=entered)
         operands = [self.short(value) for value in op.operands[:3]] + self.operands(op)[3:]
         with self.b.inside(Block([Value(value.type) for value in operands[2:]])) as block:
             self.b.op("yield", self.inline(body, [self.b.cast(block.args[0], int64), *block.args[1:]]))
-        return self.b.op("for", operands, [result.type for result in op.results], [block], **op.attrs).results
+        types = [result.type for result in op.results]
+        return self.b.op("for", operands, types, [block], **op.attrs, entered=entered).results

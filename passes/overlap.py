@@ -1,13 +1,14 @@
 """Keeps the tensor cores busy across a loop's back edge.
 
 Where a loop only accumulates, each step waits for the wgmma before its own, and releases that one's slots. The last
-step's are released after the loop.
+step's are released after the loop. The first wgmma overwrites an accumulator that would have to be zeroed.
 """
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import int32
+from tmajit.ir.dtypes import bool_, int32
 from tmajit.ir.types import VARIABLE, scalar
 from tmajit.passes.accumulators import flow_groups, has_one_user, web_of
+from tmajit.passes.facts import Facts
 from tmajit.passes.plan import plan_of
 from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure
@@ -24,7 +25,8 @@ def overlap(kernel: Kernel) -> Kernel:
 class _Overlapper(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.structure = Structure(kernel)
+        self.structure, self.facts = Structure(kernel), Facts(kernel)
+        self.started: Value | None = None  # a variable: whether the loop's accumulator holds a sum yet
         self.held: dict[Value, Value] | None = None  # by channel, the variable with its unreleased slot
         self.deferred: set[Op] = set()
         self.double_buffered: set[Value] = set()
@@ -66,12 +68,37 @@ class _Overlapper(Rewriter):
         channels = [release.operands[0] for release in op.walk() if release in self.deferred]
         self.held = {channel: b.value("variable", [b.const(_NOTHING_HELD, int32)], VARIABLE) for channel in channels}
         self.double_buffered.update(self[channel] for channel in channels)
-        results = self.copy(op)
+        operands = self.operands(op)
+        if (position := self.zeroed_for_nothing(op, web)) is not None:
+            self.started = b.value("variable", [b.const(False, bool_)], VARIABLE)
+            operands[position] = b.value("undefined", [], operands[position].type)
+        results = self.copy(op, operands)
         flying = [new for old, new in zip(op.results, results, strict=True) if old in web]
         landed = dict(zip(flying, b.op("wgmma_wait", flying, [v.type for v in flying], pending=0).results, strict=True))
         self.release_held()
-        self.held = None
+        self.held = self.started = None
         return [landed.get(result, result) for result in results]
+
+    def zeroed_for_nothing(self, loop: Op, web: set[Value]) -> int | None:
+        """The position of an accumulator of zeros that one wgmma is sure to reach, and so can overwrite."""
+        products = [op for op in loop.walk() if op.name == "wgmma"]
+        positions = [position for position, value in enumerate(loop.operands) if value in web]
+        if len(products) != 1 or len(positions) != 1 or loop.operands[positions[0]].constant != 0:
+            return None
+        nest = self.structure.ancestors(products[0])
+        for op in nest[: nest.index(loop) + 1]:
+            if op.name != "for" or self.facts[op.operands[0]].hi >= self.facts[op.operands[1]].lo:
+                return None
+        # Each loop must hand on the wgmma's own tile, and not one that passed it by.
+        flow = [loop.operands[positions[0]], products[0].result, *self.structure.users[products[0].result][0].results]
+        return positions[0] if len(web) == len(flow) + 2 * (nest.index(loop) + 1) else None
+
+    def visit_wgmma(self, op: Op) -> Replacement:
+        if self.started is None:
+            return self.copy(op)
+        accumulate = self.b.value("get", [self.started], scalar(bool_))
+        self.b.op("set", [self.started, self.b.const(True, bool_)])
+        return self.copy(op, [*self.operands(op), accumulate])
 
     def follows_wgmma(self, op: Op) -> bool:
         if op.name != "release" or op["by"] != "warpgroup":

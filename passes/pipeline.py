@@ -8,7 +8,9 @@ from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
 from tmajit.ir.verifier import verify
 from tmajit.passes.allocate import allocate
+from tmajit.passes.defer import defer_stores
 from tmajit.passes.distribute import distribute
+from tmajit.passes.divide import divide_by_multiplying
 from tmajit.passes.expand_math import expand_math
 from tmajit.passes.host import split_host
 from tmajit.passes.layout import layout
@@ -21,6 +23,7 @@ from tmajit.passes.pad_dots import pad_dots
 from tmajit.passes.plan import DoesNotFit, check_registers, plans, with_plan
 from tmajit.passes.rotate import rotate
 from tmajit.passes.select import Selector
+from tmajit.passes.shadow import fill_shadows
 from tmajit.passes.simplify import simplify
 from tmajit.passes.specialize import specialize
 from tmajit.passes.subtile import subtile
@@ -40,11 +43,11 @@ def _after_planning(target: Target, timeline: int | None) -> dict[str, Pass]:
         "order": order,
         "specialize": specialize,
         "layout": layout,
-        "subtile": lambda kernel: check_registers(subtile(kernel)),
-        "overlap": lambda kernel: pingpong(overlap(rotate(kernel))),
+        "subtile": lambda kernel: check_registers(subtile(kernel, target)),
+        "overlap": lambda kernel: pingpong(defer_stores(fill_shadows(overlap(rotate(kernel))))),
         "allocate": lambda kernel: allocate(kernel, target),
         "synchronize": synchronize if timeline is None else lambda k: record_timeline(synchronize(k), timeline),
-        "expand_math": lambda kernel: rebase_masks(simplify(expand_math(kernel))),
+        "expand_math": lambda kernel: rebase_masks(simplify(divide_by_multiplying(expand_math(kernel)))),
         "host": split_host,
         "narrow": narrow,
     }

@@ -33,7 +33,6 @@ class Plan:
     threads: int  # that compute
     producer: bool = False  # whether another role loads ahead of them
     tma_stores: str = "none"  # "none", "reduce" or "all"
-    staging_bytes: int = 32768  # of the ring that TMA stores pass through
     cluster: tuple[int, ...] = ()  # blocks along each axis of `tiles`
     group: int = 1
     stages: int | None = None  # None: as many as fit
@@ -121,7 +120,6 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
                 tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
             )
         yield tuned
-        yield replace(tuned, staging_bytes=tuned.staging_bytes // 2)
         if schedule.stages is None:
             yield replace(tuned, stages=1, overlap=False)
         if asked or schedule.strict or schedule.consumers:

@@ -12,7 +12,7 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.layouts import Index, Layout, Shape, paneled
 from tmajit.ir.ops import OPS
-from tmajit.ir.targets import TMA_SHARED_ALIGN
+from tmajit.ir.targets import TMA_SHARED_ALIGN, Target
 from tmajit.ir.types import VARIABLE, Shared, Tile, scalar
 from tmajit.passes.access import Access
 from tmajit.passes.facts import Facts
@@ -22,13 +22,26 @@ from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure
 from tmajit.passes.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled
 
+_STAGING_BYTES = 32768
+_ENOUGH_STAGES = 5
+_BARRIER_ROOM = 512
 _LONGEST_CHAIN = 128  # chunks are computed recursively
 
 
-def subtile(kernel: Kernel) -> Kernel:
+def subtile(kernel: Kernel, target: Target) -> Kernel:
     if not any(op.get("tma") or op.name == "tmem_load" for op in kernel.walk()):
         return kernel
-    return remove_dead_code(_Subtiler(kernel).run())
+    return remove_dead_code(_Subtiler(kernel, _staging_bytes(kernel, target)).run())
+
+
+def _staging_bytes(kernel: Kernel, target: Target) -> int:
+    """Half the usual size, where that wins a stage for a shallow pipeline."""
+    buffers = kernel.find("shared")
+    streaming = [op for op in buffers if op.operands and op.operands[0].source.get("streaming")]
+    stage = sum(op.result.shared.nbytes for op in streaming)
+    room = target.shared_bytes - _BARRIER_ROOM - sum(op.result.shared.nbytes for op in buffers if op not in streaming)
+    usual, half = ((room - nbytes) // max(stage, 1) for nbytes in (_STAGING_BYTES, _STAGING_BYTES // 2))
+    return _STAGING_BYTES // 2 if usual < min(half, plan_of(kernel).stages or _ENOUGH_STAGES) else _STAGING_BYTES
 
 
 @dataclass
@@ -39,12 +52,12 @@ class _Staging:
 
 
 class _Subtiler(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, staging_bytes: int) -> None:
         super().__init__(kernel)
         self.facts, self.structure = Facts(kernel), Structure(kernel)
         plan = plan_of(kernel)
         self.persistent = plan.producer
-        self.chunk_bytes = plan.staging_bytes // (2 * TEAMS if plan.pingpong else 2)
+        self.chunk_bytes = staging_bytes // (2 * TEAMS if plan.pingpong else 2)
         self.declare = Builder(Block())
         self.prologue = Builder(Block())  # of the role being rewritten
         self.rings: dict[tuple[Shared, Layout, str], _Staging] = {}

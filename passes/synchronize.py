@@ -12,7 +12,7 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import BARRIER, VARIABLE, scalar
 from tmajit.passes.allocate import BARRIER_BYTES
-from tmajit.passes.plan import compute_threads, plan_of
+from tmajit.passes.plan import LOAD, compute_threads, plan_of
 from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import DECLARATIONS, Structure
 
@@ -22,6 +22,10 @@ _I32, _I64 = scalar(int32), scalar(int64)
 
 def synchronize(kernel: Kernel) -> Kernel:
     return _Synchronizer(kernel).run()
+
+
+def _is_one_thread(role: Op) -> bool:
+    return [op.name for op in role.blocks[0].ops] == ["elected", "yield"]
 
 
 @dataclass
@@ -38,7 +42,9 @@ class _Synchronizer(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.structure = Structure(kernel)
-        self.cluster = plan_of(kernel).cluster_size
+        plan = plan_of(kernel)
+        self.cluster = plan.cluster_size
+        self.only_rings_span_blocks = self.cluster > 1 and not plan.explicit and not kernel.find("tmem")
         self.rings: dict[Value, _Ring] = {}
         self.prologue = Builder(Block())  # of the role being rewritten
         self.cursors: dict[tuple[Value, str], tuple[Value, Value]] = {}
@@ -53,7 +59,9 @@ class _Synchronizer(Rewriter):
         if barriers:
             self.initialise(barriers)
         if barriers or columns or self.cluster > 1:
-            b.op("sync", scope="cluster" if self.cluster > 1 else "block")
+            # A release at cluster scope takes half a microsecond. The barriers' own fence needs none.
+            relaxed = self.only_rings_span_blocks or None
+            b.op("sync", scope="cluster" if self.cluster > 1 else "block", relaxed=relaxed)
         base = b.value("tmem_base", [], _I32) if columns else None
         for op in self.kernel.find("tmem") if base else ():
             self.values[op.result] = b.add(base or 0, op["offset"])
@@ -64,7 +72,7 @@ class _Synchronizer(Rewriter):
         b.block.ops[start:start] = self.prologue.block.ops
         if base:
             b.op("tcgen05_fence", when="before")
-        if base or self.cluster > 1:  # no block may leave while another can still reach it
+        if base or (self.cluster > 1 and not self.only_rings_span_blocks):  # no block may leave while within reach
             b.op("sync", scope="cluster" if self.cluster > 1 else "block")
         if base:
             b.op("tcgen05_fence", when="after")
@@ -129,8 +137,28 @@ class _Synchronizer(Rewriter):
         self.prologue, self.cursors = Builder(Block()), {}
         with self.b.region("role", **op.attrs):
             self.emit_all(op.blocks[0].ops[:-1])
+            if self.only_rings_span_blocks and op["name"] == LOAD and not _is_one_thread(op):
+                self.await_releases()
             self.b.block.ops[:0] = self.prologue.block.ops
         self.prologue, self.cursors = outer
+
+    def visit_elected(self, op: Op) -> None:
+        role = self.structure.parent[op]
+        is_producer = role is not None and role.name == "role" and role["name"] == LOAD and _is_one_thread(role)
+        with self.b.region("elected", **op.attrs):
+            self.emit_all(op.blocks[0].ops[:-1])
+            if self.only_rings_span_blocks and is_producer:
+                self.await_releases()
+
+    def await_releases(self) -> None:
+        """A block may leave once its peers have released every slot, since they then have nothing more to send it."""
+        acquires = {op.operands[0]: op for op in self.kernel.find("acquire")}
+        for channel, acquire in acquires.items():
+            if len(self.rings[channel].peers) > 1:
+                with self.b.inside(Block([Value(_I64)])) as body:
+                    self.take_slot(acquire)
+                    self.b.op("yield")
+                self.b.op("for", [0, self.rings[channel].stages, 1], [], [body])
 
     def barrier(self, first: Value, slot: Value) -> Value:
         return self.b.value("slot", [first, slot], BARRIER)

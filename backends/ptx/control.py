@@ -79,6 +79,8 @@ def _run(e: Emitter, block: Block, args: Sequence[Reg] = ()) -> list[Reg]:
 @emits("for")
 def for_(e: Emitter, op: Op) -> list[object]:
     start, stop, step, *initial = op.operands
+    if op.get("entered"):  # or else the initial values are made twice, once for a loop of no trips
+        e.code.statement(f"call void @llvm.assume({e.code.op('icmp slt', e[start], e[stop])})")
 
     def body(state: list[Reg]) -> list[Reg]:
         carried = _run(e, op.blocks[0], state)
@@ -174,7 +176,7 @@ def elected(e: Emitter, op: Op) -> None:
 def sync(e: Emitter, op: Op) -> None:
     scope = op["scope"]
     if scope == "cluster" and e.kernel.attrs["cluster"] > 1:
-        e.code.asm("barrier.cluster.arrive;\nbarrier.cluster.wait;")
+        e.code.asm(f"barrier.cluster.arrive{'.relaxed' if op.get('relaxed') else ''};\nbarrier.cluster.wait;")
     elif scope == "warp" or (scope == "role" and e.role.threads == WARP):
         e.code.asm("bar.warp.sync 0xffffffff;")
     elif scope == "role":
@@ -228,22 +230,26 @@ def param_type(value: Value) -> str:
 
 
 @emits("variable")
-def variable(e: Emitter, op: Op) -> Reg:
-    initial, place = e[op.operands[0]], Reg("ptr", e.code.fresh())
-    e.code.allocas.append(f"{place.name} = alloca {initial.type}")
-    e.code.statement(f"store {initial}, {place}")
-    return place
+def variable(e: Emitter, op: Op) -> tuple[tuple[str, str], ...]:
+    """The type and the stack slot of each register. LLVM turns the slots back into registers."""
+    initial = _flatten(e, op.operands)
+    places = tuple((word.type, e.code.fresh()) for word in initial)
+    for word, (type_, place) in zip(initial, places, strict=True):
+        e.code.allocas.append(f"{place} = alloca {type_}")
+        e.code.statement(f"store {word}, ptr {place}")
+    return places
 
 
 @emits("get")
-def get(e: Emitter, op: Op) -> Reg:
-    type_ = storage(op.result.dtype)
-    return e.code.effect(type_, f"load {type_}, {e[op.operands[0]]}")
+def get(e: Emitter, op: Op) -> list[object]:
+    words = [e.code.effect(type_, f"load {type_}, ptr {place}") for type_, place in e[op.operands[0]]]
+    return _unflatten(e, op.results, iter(words))
 
 
 @emits("set")
 def set_(e: Emitter, op: Op) -> None:
-    e.code.statement(f"store {e[op.operands[1]]}, {e[op.operands[0]]}")
+    for word, (_, place) in zip(_flatten(e, op.operands[1:]), e[op.operands[0]], strict=True):
+        e.code.statement(f"store {word}, ptr {place}")
 
 
 @emits("marker")

@@ -24,6 +24,11 @@ def const(e: Emitter, op: Op) -> Registers:
     return dict.fromkeys(registers_of(op.result), literal(op["value"], op.result.dtype))
 
 
+@emits("undefined")
+def undefined(e: Emitter, op: Op) -> Registers:
+    return dict.fromkeys(registers_of(op.result), Reg(storage(op.result.dtype), "undef"))
+
+
 @emits("arange")
 def arange(e: Emitter, op: Op) -> Registers:
     first, type_ = e.thread_offset(op.result.layout, 0), storage(op.result.dtype)

@@ -4,11 +4,10 @@ from tmajit.backends.ptx.code import Reg
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders, storage
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
-from tmajit.ir.layouts import WARPGROUP, Index
+from tmajit.ir.layouts import WARP, WARPGROUP, Index
 
 K_BYTES = 32
 _ROWS = 64
-_MOST_COLUMNS = 256
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _TYPE_NAMES = {dt.float32: "tf32", dt.int8: "s8"}
 
@@ -44,9 +43,15 @@ def _a_words(e: Emitter, a: Value, row: int, k: int) -> list[Reg]:
     return e.pack([e[a][down, across + step] for down, across in corners for step in range(run)])
 
 
+def _most_columns(e: Emitter) -> int:
+    """ptxas holds each instruction to the registers that a thread has at launch, whatever setmaxnreg adds."""
+    warpgroups = e.kernel.attrs["warps"] * WARP / WARPGROUP
+    return 256 if warpgroups <= 3 else 192 if warpgroups <= 4 else 128
+
+
 @emits("wgmma")
 def wgmma(e: Emitter, op: Op) -> Registers:
-    a, b, acc = op.operands
+    a, b, acc, *accumulate = op.operands
     code, (m, n) = e.code, acc.shape
     depth = K_BYTES // a.dtype.itemsize
     slabs, steps = range(0, m, _ROWS * e.role.threads // WARPGROUP), range(0, a.shape[1], depth)
@@ -65,18 +70,24 @@ def wgmma(e: Emitter, op: Op) -> Registers:
         ["s32" if acc.dtype.is_integer else "f32", *(_TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))]
     )
 
+    most_columns = _most_columns(e)
     from_zero = acc.constant == 0
     sums = _through(e, "wgmma.fence.sync.aligned;", {} if from_zero else e[acc])
     for k in steps:
         for row in slabs:
-            for column in range(0, n, _MOST_COLUMNS):
-                width = min(_MOST_COLUMNS, n - column)
+            for column in range(0, n, most_columns):
+                width = min(most_columns, n - column)
                 order = [(row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(width // 2)]
                 args = [left.at((row, k))] if left else [words[row, k, i] for i in range(4)]
                 first = f"${len(order)}" if left else f"{{{placeholders(len(order), 4)}}}"
                 text = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types} {{{placeholders(0, len(order))}}}, "
-                text += f"{first}, ${len(order) + len(args)}, {int(k > 0 or not from_zero)}{options};"
+                text += f"{first}, ${len(order) + len(args)}, "
                 args.append(right.at((k, column)))
+                if k == 0 and accumulate:
+                    text += f"${len(order) + len(args)}{options};"
+                    args.append(e[accumulate[0]])
+                else:
+                    text += f"{int(k > 0 or not from_zero)}{options};"
                 if k == 0 and from_zero:
                     updated = code.asm(text, args, [storage(acc.dtype)] * len(order))
                 else:

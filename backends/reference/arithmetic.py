@@ -112,6 +112,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "sin": _in_float64(np.sin),
     "cos": _in_float64(np.cos),
     "tanh": _in_float64(np.tanh),
+    "fast_tanh": _in_float64(np.tanh),
     "erf": _in_float64(np.vectorize(math.erf, otypes=[np.float64])),
     "sigmoid": _in_float64(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
 }

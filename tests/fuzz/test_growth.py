@@ -1,6 +1,5 @@
 """The compiler's work and memory grow in proportion to the program, up to ten times the usual size."""
 
-import gc
 import sys
 
 import pytest
@@ -66,7 +65,7 @@ def dots(x, y, *, repeats):
 
 
 def cost(function, repeats, plan):
-    """Calls made and blocks kept by the passes and the emitter. Unlike seconds, neither depends on the machine."""
+    """Calls made, ops kept and lines emitted. Unlike seconds and bytes, none depends on the machine."""
     classes = [TensorClass(tj.float16, 2, 1, True, True, True, False, "small", group) for group in range(2)]
     traced = trace(function, classes, {"repeats": repeats}, statics=None).kernel
     calls = 0
@@ -75,15 +74,14 @@ def cost(function, repeats, plan):
         nonlocal calls
         calls += 1
 
-    gc.collect()
-    blocks, tracer = sys.getallocatedblocks(), sys.gettrace()
+    tracer = sys.gettrace()
     sys.settrace(count)
     try:
         stages = run_passes(traced, TARGETS["sm_90a"], tj.Schedule(plan=plan))
         lines = emit_llvm(stages["narrow"]).count("\n")
     finally:
         sys.settrace(tracer)
-    return calls, sys.getallocatedblocks() - blocks, lines
+    return calls, sum(len(list(kernel.walk())) for kernel in stages.values()), lines
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_transposed_operands(run, flipped):
 
 
 @pytest.mark.parametrize(
-    "tile", [(128, 192, 64), (64, 64, 32), (256, 128, 64), (192, 96, 16), (128, 176, 128), (16, 24, 8)]
+    "tile", [(128, 192, 64), (64, 64, 32), (256, 128, 64), (192, 96, 16), (192, 208, 16), (128, 176, 128), (16, 24, 8)]
 )
 def test_tile_shapes(run, tile):
     bm, bn, bk = tile

@@ -71,6 +71,14 @@ def test_matmul_epilogue(call, name):
     assert_close(c, ACTIVATIONS[name](wide(a) @ wide(b) / 2 + wide(bias)))
 
 
+def test_gelu_into_bfloat16_is_within_its_rounding(call):
+    x = np.linspace(-9, 9, 64 * 16).reshape(64, 16).astype(tj.bfloat16)
+    identity, out = np.eye(16, dtype=tj.bfloat16), poisoned(x.shape, tj.bfloat16)
+    call(ops.matmul, x, identity, out, names=["out"], activation="gelu_tanh")
+    expected = ACTIVATIONS["gelu_tanh"](wide(x))
+    assert (abs(wide(out) - expected) <= 2**-8 * abs(expected) + 2**-12 * abs(wide(x))).all()
+
+
 def test_scaled_float8_matmul(call):
     a, w = normal((136, 272), tj.float8_e4m3fn), normal((72, 272), tj.float8_e5m2)
     rows, whole = normal((136, 1), tj.float32), np.array(3, np.float32)
@@ -117,7 +125,7 @@ def numpy_attention(q, k, v, causal, scale):
 @pytest.mark.parametrize(
     ("queries", "keys", "dim", "causal", "scale"),
     [
-        (300, 300, 64, True, None),
+        (380, 380, 64, True, None),
         (70, 400, 128, False, None),
         (200, 50, 40, True, -0.2),
         (1, 130, 32, True, 0),
@@ -140,10 +148,15 @@ def test_grouped_matmul(call, gathered):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("shape", [(3, 70, 136), (1001,)])
+@pytest.mark.parametrize("shape", [(2, 70, 72), (1001,)])
 def test_copy(call, view, shape):
     src = VIEWS[view](normal(shape))
     np.testing.assert_array_equal(call(ops.copy, src, poisoned(shape, tj.bfloat16)), src)
+
+
+def test_large_transpose(call):
+    src = normal((1032, 1040), tj.float32).T
+    np.testing.assert_array_equal(call(ops.copy, src, poisoned(src.shape)), src)
 
 
 def test_reducing_copy_broadcasts(call):

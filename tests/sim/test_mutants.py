@@ -112,6 +112,7 @@ OWN_HARMLESS = {
     r"<tcgen05.fence::after\w+> mbarrier.try_wait tcgen05.fence::after": "the next fence comes before the next MMA",
     r"<tcgen05.fence::after\w+> tcgen05.mma": "this wait is for TMA's data; an earlier fence covers the accumulator",
     r"<(tcgen05.wait::\w+)>.* \1": "the next wait comes before the arrival, and covers this access too",
+    r"wgmma.wait_group mbarrier.arrive <bar.warp>": "the whole warp has just waited for the slot's last reader",
     r"tcgen05.fence::before\w+ <bar.warp>": "the whole warp has just waited for its tensor-memory accesses together",
 }
 

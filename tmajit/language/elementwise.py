@@ -252,9 +252,10 @@ def cos(x: Any) -> Tile:
     return _math("cos", x)
 
 
-def tanh(x: Any) -> Tile:
-    """The hyperbolic tangent."""
-    return _math("tanh", x)
+def tanh(x: Any, *, approximate: bool = False) -> Tile:
+    """The hyperbolic tangent. If `approximate`, it takes one instruction, and is right to 11 bits."""
+    is_double = as_float_kind(kind_of(as_operand(x))).dtype.bits == 64
+    return _math("fast_tanh" if approximate and not is_double else "tanh", x)
 
 
 def erf(x: Any) -> Tile:

@@ -16,7 +16,7 @@ from tmajit.language.tensor import Tensor, as_tensor
 from tmajit.language.tile import Tile
 
 # A tile finds its group by scanning one run of groups. More runs shorten the scan, but each costs a register.
-RUNS = 8
+RUNS = 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,12 @@ from typing import Any
 
 import tmajit as tj
 from tmajit.ops._arguments import REAL, Arguments
+from tmajit.runtime.arrays import Array
 
 _LOWEST = -1e30  # a finite start, so that a row with no keys gives no NaN
 _SMALLEST_SCALE = 1e-30  # a masked score is -inf, which must not meet a zero
 _MOST_DIM = 256
+_THIRD_WARPGROUP_COST = 1.35  # in time per tile; with narrow heads, two leave the tensor cores waiting for the softmax
 
 
 @tj.function
@@ -52,13 +54,20 @@ def attention_kernel(
             _attend(q[b, h], k[b, shared], v[b, shared], o[b, h], m, scale, causal, negate, tile)
 
 
-def _tile(queries: int, keys: int, dim: int, value_dim: int, itemsize: int) -> tuple[int, int, int, int]:
+def _tile(queries: Array, values: Array, sms: int, on_hopper: bool) -> tuple[int, int, int, int]:
     """Scores, their 16-bit copy and the output must all fit the registers, and two stages of K and V the SM."""
+    (batch, heads, length, dim), (_, _, keys, value_dim) = queries.shape, values.shape
     dim, value_dim = (max(16, -(-size // 16) * 16) for size in (dim, value_dim))
     widest = max(dim, value_dim)
-    if itemsize > 2:
+    if queries.dtype.itemsize > 2:
         return 32, 32, dim, value_dim
-    rows = 64 if queries <= 64 else 128
+
+    def waves(rows: int) -> int:
+        return math.ceil(batch * heads * math.ceil(length / rows) / sms)
+
+    rows = 64 if length <= 64 else 128
+    if on_hopper and widest <= 64 and waves(192) * _THIRD_WARPGROUP_COST < waves(128):
+        rows = 192
     columns = 64 if widest > 128 or keys <= 64 else 128
     return rows, columns, dim, value_dim
 
@@ -86,7 +95,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
     scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
     written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
-    tile = _tile(length, keys.shape[2], dim, values.shape[3], queries.dtype.itemsize)
+    tile = _tile(queries, values, *arguments.machine)
     attention_kernel(
         queries,
         keys,

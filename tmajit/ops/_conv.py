@@ -20,18 +20,17 @@ def _at_tap(w: Any, tap: Any, window: tuple[int, ...]) -> Any:
 
 @tj.kernel
 def conv_kernel(x: Any, w: Any, y: Any, bias: Any, *, settings: Any, activation: Any, tile: Any) -> None:
-    """Filters are the dot's rows and pixels its columns, since the tensor cores like wide tiles best."""
-    FILTERS, PIXELS, BK = tile
+    PIXELS, FILTERS, BK = tile
     patches = tj.im2col(x, *settings)
     for p, f in tj.tiles(y.shape, (PIXELS, FILTERS)):
-        acc = tj.zeros((FILTERS, PIXELS), tj.float32)
+        acc = tj.zeros((PIXELS, FILTERS), tj.float32)
         for tap in range(patches.shape[0]):
             for c in range(0, x.shape[-1], BK):
                 filters = tj.load(_at_tap(w, tap, settings[0]), (f, c), (FILTERS, BK))
-                acc = tj.dot(filters, tj.load(patches[tap], (p, c), (PIXELS, BK)).T, acc)
+                acc = tj.dot(tj.load(patches[tap], (p, c), (PIXELS, BK)), filters.T, acc)
         if bias is not None:
-            acc = acc + tj.load(bias, f, FILTERS)[:, None]
-        tj.store(y.T, (f, p), activation(acc) if activation else acc)
+            acc = acc + tj.load(bias, f, FILTERS)
+        tj.store(y, (p, f), activation(acc) if activation else acc)
 
 
 def _per_axis(arguments: Arguments, name: str, setting: Any, count: int, least: int) -> tuple[Any, ...]:
@@ -79,15 +78,16 @@ def conv(
     if min(sizes) < 1:
         raise arguments.refuse(f"the window {tuple(window)} is larger than `x` {image} with its padding", "pad more")
     offsets = None if bias is None else arguments.shaped("bias", bias, (filters,))
-    function = activation_named(arguments, activation)
     written, result = arguments.output(out, (batch, *sizes, filters), image.dtype)
+    function = activation_named(arguments, activation, result.dtype)
     (rows,) = merged([result], keep=1)
     if len(rows.shape) > 2:  # the pixels of this `out` are not evenly spaced
         settings = {"stride": strides, "padding": paddings, "dilation": dilations}
         return copy(conv(x, w, bias=bias, activation=activation, **settings), out)
-    pitches = (max(map(abs, weights.strides)), abs(image.strides[-2]))
-    product = Product(1, filters, rows.shape[0], channels, image.dtype, pitches, taps=math.prod(window))
-    choice = choose(product, *arguments.machine, transposed=True)
+    pitches = (abs(image.strides[-2]), max(map(abs, weights.strides)))
+    taps, spread = math.prod(window), math.prod(map(min, strides, window))
+    product = Product(1, rows.shape[0], filters, channels, image.dtype, pitches, taps=taps, spread=spread)
+    choice = choose(product, *arguments.machine)
     conv_kernel(
         image,
         weights,

@@ -29,6 +29,14 @@ def _row_tile(width: int, itemsize: int, nbytes: int = _TILE_BYTES) -> tuple[int
     return min(nbytes // itemsize // columns, 1024), columns
 
 
+def _suits_long_runs(source: Array, target: Array, sms: int) -> bool:
+    """Memory is quickest in long runs, but a transpose in such tiles must fill them, and load them in vectors."""
+    itemsize = target.dtype.itemsize
+    pitches = (source.strides[-1], target.strides[-2])
+    in_vectors = source.dtype.itemsize == itemsize > 1 and all(pitch * itemsize % 16 == 0 for pitch in pitches)
+    return in_vectors and min(target.shape[-2:]) >= 1024 and target.size * itemsize >= 4 * sms * 128 * 512
+
+
 def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
     """Copies `src` into `dst`, or reduces it into `dst`, converting its type. Returns `dst`."""
     arguments = Arguments("copy")
@@ -41,11 +49,14 @@ def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
     rank, itemsize = len(target.shape), max(source.dtype.itemsize, target.dtype.itemsize)
     fastest = min(reversed(range(rank)), key=lambda axis: abs(source.strides[axis]) or float("inf"))
     tile: tuple[int, ...] = _row_tile(target.shape[-1], itemsize) if rank > 1 else (_TILE_BYTES // itemsize,)
+    schedule = tj.Schedule()
     if fastest != rank - 1:  # a transpose: the tile spans the contiguous axis of each
         order = [*(axis for axis in range(rank - 1) if axis != fastest), fastest, rank - 1]
         source, target = permuted(source, order), permuted(target, order)
         tile = (32 if itemsize == 8 else 64, 64)
-    copy_kernel(source, target, reduce=reduce, tile=tile)
+        if _suits_long_runs(source, target, arguments.machine[0]):
+            tile, schedule = (128, 512 // itemsize), tj.Schedule(warps=16)
+    copy_kernel(source, target, reduce=reduce, tile=tile, schedule=schedule)
     return dst
 
 

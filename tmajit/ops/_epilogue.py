@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tmajit as tj
+from tmajit.ir import dtypes as dt
 from tmajit.ops._arguments import Arguments
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -24,6 +25,12 @@ def _gelu_tanh(x: Any) -> Any:
     return x * tj.sigmoid(x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * (x * x)))
 
 
+def _coarse_gelu_tanh(x: Any) -> Any:
+    """Within 2^-12 of x, which a bfloat16 result hides."""
+    half, slope = 0.5 * x, _GELU_SLOPE / 2
+    return half + half * tj.tanh(x * (slope + slope * 0.044715 * (x * x)), approximate=True)
+
+
 def _silu(x: Any) -> Any:
     return x * tj.sigmoid(x)
 
@@ -31,11 +38,11 @@ def _silu(x: Any) -> Any:
 _ACTIVATIONS = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
 
 
-def activation_named(arguments: Arguments, activation: Any) -> Callable[[Any], Any] | None:
+def activation_named(arguments: Arguments, activation: Any, result: dt.DType) -> Callable[[Any], Any] | None:
     if activation is None or callable(activation):
         return activation
     if not isinstance(activation, str) or activation not in _ACTIVATIONS:
         raise arguments.refuse(
             f"there is no activation {activation!r}", f"use one of {', '.join(_ACTIVATIONS)}, or a function of a tile"
         )
-    return _ACTIVATIONS[activation]
+    return _coarse_gelu_tanh if activation == "gelu_tanh" and result is dt.bfloat16 else _ACTIVATIONS[activation]

@@ -112,11 +112,11 @@ def matmul(
     row_scale, row_number = _scale(arguments, "scale_a", scale_a, [(m,), (m, 1)])
     column_scale, column_number = _scale(arguments, "scale_b", scale_b, [(n,), (1, n)])
     offsets = None if bias is None else arguments.shaped("bias", bias, (n,))
-    function = activation_named(arguments, activation)
     scaled = scale_a is not None or scale_b is not None
     written, result = arguments.output(out, (*batch, m, n), out_dtype or _result_type(left.dtype, scaled))
     if out_dtype is not None and result.dtype is not as_dtype(out_dtype):
         raise arguments.refuse(f"`out` is {result}, but `out_dtype` is {as_dtype(out_dtype)}", "pass only one of them")
+    function = activation_named(arguments, activation, result.dtype)
     number = None if row_number * column_number == 1 else row_number * column_number
     product = Product(math.prod(batch), m, n, k, left.dtype, _pitches(left, right), activation=function is not None)
     choice = choose(product, *arguments.machine)
