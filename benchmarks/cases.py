@@ -29,6 +29,7 @@ class Case:
     reset: Callable[[], object] = lambda: None  # poisons the output, or restores what a call updates in place
     tolerance: float = TOLERANCE
     unchecked: tuple = field(default_factory=tuple)  # contenders that do other work, as a ceiling does
+    then: dict = field(default_factory=dict)  # by contender, what it does to the expected result besides
 
 
 def _error(case, launch, expected):
@@ -46,7 +47,7 @@ def measure(case, kinds, verbose=False):
         configurations = contender if isinstance(contender, dict) else {"": contender}
         for configuration, launch in configurations.items():
             if name not in case.unchecked:
-                errors[name] = _error(case, launch, expected)
+                errors[name] = _error(case, launch, case.then.get(name, torch.clone)(expected))
                 if not errors[name] < case.tolerance:
                     raise SystemExit(f"{case.label}: {name} {configuration} is wrong, by {errors[name]:.2g}")
         tried = {key: timing.Recording(launch, case.sets) for key, launch in configurations.items()}

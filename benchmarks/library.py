@@ -1,11 +1,11 @@
-"""Suites for tmajit.ops, through the public calls with their defaults."""
+"""Suites for tmajit.ops. The contender "tmajit" is the public call with its defaults."""
 
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from cases import Case, normal
-from programs import CONV_SHAPES, MATMUL_SHAPES, ROW_WIDTHS, Convolution, Product, Rows
+from programs import CONV_SHAPES, EXAMPLE, MATMUL_SHAPES, ROW_WIDTHS, TUNED, Convolution, Product, Rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tmajit import ops
@@ -13,6 +13,16 @@ from tmajit import ops
 ATTENTION_SHAPES = [(4, 16, 4096, 128), (1, 16, 16384, 128), (4, 32, 4096, 64)]
 GROUPED_SHAPES = [(8, 4096, 4096), (64, 1536, 2048)]
 GROUPED_ROWS = 32768
+# The choice of tiles was not fitted to these.
+OTHER_MATMUL_SHAPES = [(1, 8192, 8192), (32, 6144, 4096), (768, 3072, 1024), (2500, 2504, 1200), (6144, 7168, 3072)]
+OTHER_CONV_SHAPES = [
+    (128, 56, 256, 1, 1, 64),
+    (128, 14, 256, 1, 1, 1024),
+    (32, 28, 128, 1, 7, 128),
+    (32, 224, 8, 2, 7, 64),
+    (32, 224, 3, 2, 7, 64),
+]
+OTHER_ATTENTION_SHAPES = [(8, 16, 1000, 128), (16, 12, 577, 64), (2, 8, 5000, 256), (32, 12, 256, 32)]
 SIDE = 16384
 
 
@@ -22,14 +32,16 @@ def _matmul(product, i, **options):
 
 
 def matmul():
+    """The example is the README's program: with no options, and with its tile and cluster chosen per shape."""
     for shape in MATMUL_SHAPES:
         product = Product(*shape)
-        yield product.case({"cuBLAS": product.cublas, "Triton": product.triton(), "tmajit": partial(_matmul, product)})
+        peers = {"cuBLAS": product.cublas, "Triton": product.triton()}
+        examples = {EXAMPLE: product.tile_program, TUNED: product.tuned_tile_program()}
+        yield product.case(peers | examples | {"tmajit": partial(_matmul, product)})
 
 
 def other_matmuls():
-    """Shapes that the choice of tiles was not fitted to."""
-    for shape in [(16, 4096, 4096), (64, 14336, 4096), (512, 3072, 768), (1536, 2560, 1000), (5120, 5120, 2560)]:
+    for shape in OTHER_MATMUL_SHAPES:
         product = Product(*shape)
         yield product.case({"cuBLAS": product.cublas, "tmajit": partial(_matmul, product)})
 
@@ -64,14 +76,23 @@ def float8():
         yield product.case({"PyTorch": scaled_mm, "tmajit": partial(_matmul, product, scale_a=one, scale_b=one)})
 
 
+def _conv(convolution, i):
+    return ops.conv(convolution.xs[i], convolution.w, **convolution.settings, out=convolution.ys[i])
+
+
 def conv():
     for shape in CONV_SHAPES:
-        c = Convolution(*shape)
-        yield c.case(lambda i: ops.conv(c.xs[i], c.w, stride=c.stride, padding=1, out=c.ys[i]))
+        convolution = Convolution(*shape)
+        yield convolution.case({TUNED: convolution.tuned_tile_program(), "tmajit": partial(_conv, convolution)})
 
 
-def attention_case(shape, causal, ours):
-    """`ours(q, k, v, out)`"""
+def other_convs():
+    for shape in OTHER_CONV_SHAPES:
+        convolution = Convolution(*shape)
+        yield convolution.case({"tmajit": partial(_conv, convolution)})
+
+
+def attention_case(shape, causal):
     batch, heads, length, dim = shape
     data, out = [[normal(*shape) for _ in "qkv"] for _ in range(2)], normal(*shape)
 
@@ -79,12 +100,9 @@ def attention_case(shape, causal, ours):
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(*data[i], is_causal=causal)
 
-    def bound(function):
-        return lambda i: function(*data[i], out)
-
     contenders = {
         "cuDNN": partial(pytorch, SDPBackend.CUDNN_ATTENTION),
-        "tmajit": {key: bound(each) for key, each in ours.items()} if isinstance(ours, dict) else bound(ours),
+        "tmajit": lambda i: ops.attention(*data[i], causal=causal, out=out),
     }
     label, work = ", ".join(map(str, shape)), 4 * batch * heads * length**2 * dim // (1 + causal)
     expected = partial(pytorch, SDPBackend.FLASH_ATTENTION, 0)
@@ -92,74 +110,62 @@ def attention_case(shape, causal, ours):
 
 
 def attention():
-    for shape in ATTENTION_SHAPES:
-        yield attention_case(shape, False, lambda q, k, v, out: ops.attention(q, k, v, out=out))
+    return (attention_case(shape, False) for shape in ATTENTION_SHAPES)
+
+
+def other_attention():
+    return (attention_case(shape, False) for shape in OTHER_ATTENTION_SHAPES)
 
 
 def causal_attention():
-    for shape in ATTENTION_SHAPES:
-        yield attention_case(shape, True, lambda q, k, v, out: ops.attention(q, k, v, causal=True, out=out))
+    return (attention_case(shape, True) for shape in ATTENTION_SHAPES)
 
 
-def grouped_case(shape, gathered, ours):
-    """`ours(x, w, offsets, index, out)`"""
+def grouped_case(shape, gathered):
     groups, n, k = shape
     shares = torch.rand(groups, generator=torch.Generator().manual_seed(0)) + 0.25
     offsets = F.pad(shares.cumsum(0) / shares.sum() * GROUPED_ROWS, (1, 0)).round().int().cuda()
     x, w, out = normal(GROUPED_ROWS, k), normal(groups, n, k).transpose(1, 2), normal(GROUPED_ROWS, n)
-    index, ends = (
-        torch.randint(GROUPED_ROWS // 4, (GROUPED_ROWS,), device="cuda") if gathered else None,
-        offsets[1:].clone(),
-    )
+    index = torch.randint(GROUPED_ROWS // 4, (GROUPED_ROWS,), device="cuda") if gathered else None
+    ends = offsets[1:].clone()
 
     def pytorch(i):
         return torch._grouped_mm(x[index] if gathered else x, w, ends)
 
-    def bound(function):
-        return lambda i: function(x, w, offsets, index, out)
-
-    contenders = {
-        "PyTorch": pytorch,
-        "tmajit": {key: bound(each) for key, each in ours.items()} if isinstance(ours, dict) else bound(ours),
-    }
+    contenders = {"PyTorch": pytorch, "tmajit": lambda i: ops.grouped_matmul(x, w, offsets, index=index, out=out)}
     work, poison = 2 * GROUPED_ROWS * n * k, partial(out.fill_, float("nan"))
     return Case(f"{groups}, {n} x {k}", work, "TFLOP/s", 1, lambda: pytorch(0).float(), contenders, poison)
 
 
-def _grouped(x, w, offsets, index, out):
-    return ops.grouped_matmul(x, w, offsets, index=index, out=out)
-
-
 def grouped():
-    return (grouped_case(shape, False, _grouped) for shape in GROUPED_SHAPES)
+    return (grouped_case(shape, False) for shape in GROUPED_SHAPES)
 
 
 def grouped_with_index():
-    return (grouped_case(shape, True, _grouped) for shape in GROUPED_SHAPES)
+    return (grouped_case(shape, True) for shape in GROUPED_SHAPES)
 
 
 def square_case(label, pytorch, ours):
     """Both are functions of (x, out)."""
     x, out = normal(SIDE, SIDE), normal(SIDE, SIDE)
     addend, total = (normal(SIDE * SIDE * 2 // 3 // 4096 * 4096) for _ in range(2))
-
-    def bound(function):
-        return lambda i: function(x, out)
-
     contenders = {
         "ceiling": lambda i: total.add_(addend),
-        "PyTorch": bound(pytorch),
-        "tmajit": {key: bound(each) for key, each in ours.items()} if isinstance(ours, dict) else bound(ours),
+        "PyTorch": lambda i: pytorch(x, out),
+        "tmajit": lambda i: ours(x, out),
     }
     expected, poison = lambda: pytorch(x, out).float(), partial(out.fill_, float("nan"))
     return Case(label, 2 * x.nbytes, "TB/s", 1, expected, contenders, poison, unchecked=("ceiling",))
 
 
-def memory():
+def rows_by_index():
     for width in ROW_WIDTHS:
         rows = Rows(width)
         yield rows.gather(lambda i: ops.gather_rows(rows.table, rows.index, out=rows.rows))
         yield rows.scatter_add(lambda i: ops.scatter_rows(rows.table, rows.index, rows.rows, reduce="add"))
+
+
+def square():
     weight = normal(SIDE)
     yield square_case("transposing copy", lambda x, out: out.copy_(x.T), lambda x, out: ops.copy(x.T, out))
     yield square_case("softmax", lambda x, out: torch.softmax(x, 1), lambda x, out: ops.softmax(x, out=out))
@@ -170,7 +176,6 @@ def memory():
 
 SUITES = [
     matmul,
-    other_matmuls,
     bias_gelu,
     float8,
     conv,
@@ -178,5 +183,7 @@ SUITES = [
     causal_attention,
     grouped,
     grouped_with_index,
-    memory,
+    rows_by_index,
+    square,
 ]
+OTHER_SUITES = [other_matmuls, other_convs, other_attention]

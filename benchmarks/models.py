@@ -11,6 +11,7 @@ MODEL.safetensors; `--save` writes such files, in bfloat16 and with only what is
 import argparse
 import itertools
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -212,7 +213,13 @@ def measure(model, published, with_compile):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; all by default")
-    parser.add_argument("--weights", type=Path, metavar="FOLDER", help="read MODEL.safetensors from here")
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        default=os.environ.get("TMAJIT_MODEL_WEIGHTS"),
+        metavar="FOLDER",
+        help="read MODEL.safetensors from here; default: $TMAJIT_MODEL_WEIGHTS",
+    )
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write the weights here, and run nothing")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which is slow to start")
     parser.add_argument("--json", type=Path, help="write all results to this file")

@@ -1,4 +1,4 @@
-"""Suites for the tile programs of examples/, as a user would call them."""
+"""The inputs and peers of each kind of case, and the tile programs of examples/ as a user would call them."""
 
 from functools import partial
 
@@ -27,7 +27,6 @@ MATMUL_SHAPES = [
     (128, 8192, 8192),
     (3000, 5000, 2008),
 ]
-DEFAULT_SHAPES = [MATMUL_SHAPES[index] for index in (1, 2, 4)]
 CONV_SHAPES = [
     (128, 56, 64, 1),
     (128, 28, 128, 1),
@@ -38,14 +37,14 @@ CONV_SHAPES = [
 ]
 ROW_WIDTHS = [128, 512, 4096]
 TABLE_ELEMENTS = 2**28
+EXAMPLE, TUNED = "example", "example, tuned"
 
 
-def configurations(launch, tiles, clusters):
+def configurations(launch, choices):
     """`launch(i, **options)` for each tile and cluster."""
     return {
         f"{bm}x{bn}, {cluster[0]}x{cluster[1]}": partial(launch, BM=bm, BN=bn, schedule=tj.Schedule(cluster=cluster))
-        for bm, bn in tiles
-        for cluster in clusters
+        for bm, bn, cluster in choices
     }
 
 
@@ -78,26 +77,15 @@ class Product:
         matmul(a, w.T, c, **options)
         return c
 
+    def tuned_tile_program(self):
+        small = [(64, 128, (1, 1)), (64, 128, (2, 1)), (128, 64, (1, 2))]
+        large = [(128, 256, (2, 1)), (256, 160, (1, 2)), (128, 256, (2, 2))]
+        return configurations(self.tile_program, small if self.shape[0] * self.shape[1] <= 2**20 else large)
+
     def by_hand(self, i):
         on_hopper = torch.cuda.get_device_capability()[0] == 9
         (hw_matmul if on_hopper else pair_matmul)(*self.data[i])
         return self.data[i][2]
-
-
-def default_matmul():
-    """The seven-line matmul with no options."""
-    for shape in DEFAULT_SHAPES:
-        product = Product(*shape)
-        yield product.case({"cuBLAS": product.cublas, "Triton": product.triton(), "tmajit": product.tile_program})
-
-
-def tuned_matmul():
-    """The same program, with its tile and cluster chosen per shape."""
-    for m, n, k in MATMUL_SHAPES:
-        product = Product(m, n, k)
-        tiles = [(128, 64), (64, 128)] if m * n <= 2**20 else [(128, 256), (256, 160)]
-        ours = configurations(product.tile_program, tiles, [(1, 1), (2, 1), (1, 2), (2, 2)])
-        yield product.case({"cuBLAS": product.cublas, "tmajit": ours})
 
 
 def hand_scheduled():
@@ -121,42 +109,38 @@ def split_k():
 
 
 class Convolution:
-    """Input sets for a 3x3 convolution with padding 1, channels last."""
+    """Input sets for a square convolution that is padded by half its window, channels last."""
 
-    def __init__(self, batch, side, channels, stride):
-        self.label, self.stride = f"{batch}, {side}, {channels}, {stride}", stride
+    def __init__(self, batch, side, channels, stride, window=3, filters=None):
+        self.label = f"{batch}, {side}, {channels}, {stride}" + (f", {window}x{window} to {filters}" if filters else "")
+        self.settings, filters = {"stride": stride, "padding": window // 2}, filters or channels
         sets = input_sets(4 * batch * side * side * channels)
         self.xs = [normal(batch, side, side, channels) for _ in range(sets)]
-        self.ys = [normal(batch, side // stride, side // stride, channels) for _ in range(sets)]
-        self.w = normal(channels, 3, 3, channels)
+        self.ys = [normal(batch, side // stride, side // stride, filters) for _ in range(sets)]
+        self.w = normal(filters, window, window, channels)
         torch.backends.cudnn.benchmark = True
 
     def cudnn(self, i):
-        return F.conv2d(self.xs[i].permute(0, 3, 1, 2), self.w.permute(0, 3, 1, 2), None, self.stride, 1).permute(
-            0, 2, 3, 1
-        )
+        x, w = (each.permute(0, 3, 1, 2) for each in (self.xs[i], self.w))
+        return F.conv2d(x, w, **self.settings).permute(0, 2, 3, 1)
 
-    def case(self, ours, activation=lambda y: y):
-        """cuDNN is timed without the activation, and is the source of the expected result."""
+    def case(self, contenders):
+        """The tile program ends in a ReLU, which cuDNN is not charged for."""
         work = 2 * self.ys[0].numel() * self.w[0].numel()
         poison = partial(self.ys[0].fill_, float("nan"))
-        contenders = {"cuDNN": self.cudnn, "tmajit": ours}
-        expected = lambda: activation(self.cudnn(0).float())  # noqa: E731
-        return Case(self.label, work, "TFLOP/s", len(self.xs), expected, contenders, poison, unchecked=("cuDNN",))
+        contenders, expected = {"cuDNN": self.cudnn, **contenders}, lambda: self.cudnn(0).float()
+        return Case(self.label, work, "TFLOP/s", len(self.xs), expected, contenders, poison, then={TUNED: torch.relu})
 
     def tile_program(self, i, **options):
         y = self.ys[i]
-        conv(self.xs[i], self.w.flatten(1, 2), y.flatten(0, 2), window=3, stride=self.stride, padding=1, **options)
+        conv(self.xs[i], self.w.flatten(1, 2), y.flatten(0, 2), window=self.w.shape[1], **self.settings, **options)
         return y
 
-
-def tuned_conv():
-    """The convolution of examples/convolution.py, ReLU included, with its tile and cluster chosen per shape."""
-    for shape in CONV_SHAPES:
-        convolution, channels = Convolution(*shape), shape[2]
-        tiles = [(bm, bn) for bm in (128, 256) for bn in (64, 128, 256) if channels <= 4 * bn <= 4 * channels]
-        tiles = [(bm, bn) for bm, bn in tiles if 2**14 <= bm * bn <= 2**15]
-        yield convolution.case(configurations(convolution.tile_program, tiles, [(1, 1), (2, 1)]), torch.relu)
+    def tuned_tile_program(self):
+        filters = len(self.w)
+        narrow = [(256, min(filters, 128), (1, 1)), (128, min(filters, 128), (1, 1))]
+        wide = [(192, 128, (1, 2)), (128, 256, (2, 1))]
+        return configurations(self.tile_program, narrow if filters <= 128 else wide)
 
 
 class Rows:
@@ -176,30 +160,19 @@ class Rows:
         return Case(f"{name}, {self.width} wide", work, "TB/s", 1, expected, contenders, reset, unchecked=("ceiling",))
 
     def gather(self, ours):
-        contenders = {"PyTorch": lambda i: torch.index_select(self.table, 0, self.index, out=self.rows), "tmajit": ours}
+        contenders = {EXAMPLE: self.lookup, "tmajit": ours}
         poison = partial(self.rows.fill_, float("nan"))
         return self.case("gather", 2, lambda: self.table[self.index].float(), contenders, poison)
 
     def scatter_add(self, ours):
-        contenders = {"PyTorch": lambda i: self.table.index_add_(0, self.index, self.rows), "tmajit": ours}
+        contenders = {EXAMPLE: self.lookup_gradient, "tmajit": ours}
         expected = lambda: self.table.float().index_add_(0, self.index, self.rows.float())  # noqa: E731
         return self.case("scatter-add", 3, expected, contenders, partial(self.table.fill_, 1))
 
-    def embedding(self, kernel, result):
-        def launch(i, **options):
-            kernel(self.table, self.index, self.rows, **options)
-            return result
+    def lookup(self, i):
+        lookup(self.table, self.index, self.rows)
+        return self.rows
 
-        widths = {min(self.width, width) for width in (256, 1024)}
-        return {f"{n // w}x{w}": partial(launch, ROWS=n // w, WIDTH=w) for w in widths for n in (1024, 2048, 4096)}
-
-
-def embedding():
-    """The lookup and its gradient, with the tile chosen per width."""
-    for width in ROW_WIDTHS:
-        rows = Rows(width)
-        yield rows.gather(rows.embedding(lookup, rows.rows))
-        yield rows.scatter_add(rows.embedding(lookup_gradient, rows.table))
-
-
-SUITES = [default_matmul, tuned_matmul, hand_scheduled, split_k, tuned_conv, embedding]
+    def lookup_gradient(self, i):
+        lookup_gradient(self.table, self.index, self.rows)
+        return self.table

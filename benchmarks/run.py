@@ -1,12 +1,12 @@
-"""Checks and times the suites on a GPU, each contender beside its peers. Needs PyTorch and Triton.
+"""Checks and times every benchmark on a GPU, each contender beside its peers. Needs the `benchmark` extra.
 
-python benchmarks/run.py [SUITE ...] [--burst] [--json FILE]
+python benchmarks/run.py [NAME ...] [--burst] [-o FOLDER]
 """
 
 import argparse
 import importlib.metadata
 import json
-import statistics
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,66 +14,63 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import library
 import programs
+import report
 import torch
 import user_kernels
 from cases import measure
 
-SUITES = {suite.__name__: suite for suite in programs.SUITES + library.SUITES + user_kernels.SUITES}
+# These only show how the choices carry over to other cases, and skip the sustained samples.
+BURST_ONLY = [programs.split_k, *library.OTHER_SUITES, user_kernels.user_kernels]
+SUITES = {suite.__name__: suite for suite in [*library.SUITES, programs.hand_scheduled, *BURST_ONLY]}
+# Each of these needs a process of its own.
+SCRIPTS = {
+    "models": ["models.py", "--compile"],
+    "checks": ["user_kernels.py"],
+    "host_costs": ["host_costs.py"],
+    "compile_cost": ["compile_cost.py"],
+    "simulator": ["simulator.py"],
+}
 
 
-def ratios(row, name, kinds):
-    """Speed over the baseline's, which is the row's first contender."""
-    return [next(iter(row[kind].values())) / row[kind][name] for kind in kinds]
+def options():
+    names = [*SUITES, *SCRIPTS]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}; all by default")
+    parser.add_argument("--burst", action="store_true", help="skip the sustained samples, which take most of the time")
+    parser.add_argument("--verbose", action="store_true", help="print the microseconds of every configuration tried")
+    parser.add_argument("-o", "--output", type=Path, default=Path("results"), metavar="FOLDER", help="default: results")
+    parsed = parser.parse_args()
+    if unknown := [name for name in parsed.names if name not in names]:
+        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(names)}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    parsed.names = parsed.names or names
+    return parsed
 
 
-def table_row(row, kinds):
-    baseline, *others = row["chosen"]
-    rates = [row["work"] / row[kind][baseline] / 1e6 for kind in kinds]
-    cells = [row["label"], " / ".join(f"{rate:.3g}" if rate < 100 else f"{rate:.0f}" for rate in rates)]
-    for name in others:
-        choice = f" ({row['chosen'][name]})" if row["chosen"][name] else ""
-        cells.append(" / ".join(f"{ratio:.3f}" for ratio in ratios(row, name, kinds)) + choice)
-    return "| " + " | ".join(cells) + " |"
-
-
-def run_suite(name, kinds, verbose):
-    rows = []
-    for case in SUITES[name]():
-        rows.append(measure(case, kinds, verbose))
-        baseline, *others = case.contenders
-        if len(rows) == 1:
-            print(f"\n{name}, {' / '.join(kinds)}\n\n| Case | {baseline}, {case.unit} | {' | '.join(others)} |")
-            print("|---" * (2 + len(others)) + "|")
-        print(table_row(rows[-1], kinds), flush=True)
-    columns = [zip(*(ratios(row, name, kinds) for row in rows), strict=True) for name in others]
-    means = [" / ".join(f"{statistics.geometric_mean(values):.3f}" for values in column) for column in columns]
-    print(f"| Geometric mean | | {' | '.join(means)} |")
-    return rows
+def script_output(name):
+    script, *arguments = SCRIPTS[name]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.rstrip()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
-    parser.add_argument("--burst", action="store_true", help="skip the sustained samples, which take most of the time")
-    parser.add_argument("--verbose", action="store_true", help="print the microseconds of every configuration tried")
-    parser.add_argument("--json", type=Path, help="write all results to this file")
-    options = parser.parse_args()
-    if unknown := [name for name in options.suites if name not in SUITES]:
-        parser.error(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a GPU")
-    results = {
-        "card": torch.cuda.get_device_name(),
-        "versions": {name: importlib.metadata.version(name) for name in ("torch", "triton", "llvmlite")},
-        "suites": {},
-    }
-    print(results["card"], results["versions"], "cuDNN", torch.backends.cudnn.version())
-    for name in options.suites or SUITES:
-        results["suites"][name] = run_suite(
-            name, ["burst"] if options.burst else ["sustained", "burst"], options.verbose
-        )
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1))
+    chosen, card = options(), torch.cuda.get_device_name()
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "llvmlite")]
+    sections, suites = [f"{card}; {', '.join(versions)}, cuDNN {torch.backends.cudnn.version()}"], {}
+    print(sections[0])
+    chosen.output.mkdir(parents=True, exist_ok=True)
+    for name in chosen.names:
+        if name in SUITES:
+            kinds = ["burst"] if chosen.burst or SUITES[name] in BURST_ONLY else report.KINDS
+            suites[name] = [measure(case, kinds, chosen.verbose) for case in SUITES[name]()]
+            torch.cuda.empty_cache()
+        sections.append(f"## {name}\n\n{report.table(suites[name]) if name in SUITES else script_output(name)}")
+        print(f"\n{sections[-1]}", flush=True)
+        (chosen.output / "tables.md").write_text("\n\n".join(sections) + "\n")
+        (chosen.output / "timings.json").write_text(json.dumps(suites, indent=1))
+    if suites.keys() & report.CHARTED.keys():
+        report.draw_chart(suites, card, chosen.output / "speed.svg")
 
 
 if __name__ == "__main__":

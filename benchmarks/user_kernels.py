@@ -197,9 +197,6 @@ def user_kernels():
     yield from int4_weights()
 
 
-SUITES = [user_kernels]
-
-
 @tj.kernel
 def checked_matmul(a, b, c, limit, *, BM=128, BN=256, BK=64):
     for m, n in tj.tiles(c.shape, (BM, BN)):

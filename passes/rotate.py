@@ -16,7 +16,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import BARRIER, Tile
 from tmajit.passes.plan import COMPUTE, note, plan_of
 from tmajit.passes.rewrite import Replacement, Rewriter
-from tmajit.passes.structure import Structure
+from tmajit.passes.structure import GLOBAL_READS, Structure
 from tmajit.passes.turns import finish_turns, start_turns
 
 _MOVABLE_EFFECTS = ("wgmma", "wgmma_wait", "wait", "release", "fence_proxy")
@@ -176,8 +176,18 @@ class _Rotator(Rewriter):
         finished = self[stages.second_wait.result]
         return [finished if at == stages.accumulator else value for at, value in enumerate(last[:count])]
 
+    def visit_wgmma_wait(self, op: Op) -> Replacement:
+        """In a loop that is not rotated, a load ahead of the dot must not be waited for until the dot is done."""
+        results, block = self.copy(op), self.structure.block[op]
+        loop = self.structure.parent[op]
+        is_used_here = any(user.name not in ("yield", "wgmma") for x in op.results for user in self.structure.users[x])
+        has_load = any(other.name in GLOBAL_READS for other in block.ops[: block.ops.index(op)])
+        if loop and loop.name == "for" and not loop.get("parallel") and is_used_here and has_load:
+            self.hold_order()
+        return results
+
     def hold_order(self) -> None:
-        """ptxas would hoist a wgmma wait above the arithmetic that it should follow, unless a branch lies between.
+        """ptxas moves arithmetic across a wgmma wait, either way, unless a branch lies between them.
 
         A wait for parity 1 of a barrier that nothing arrives on is such a branch, and always passes at once.
         """

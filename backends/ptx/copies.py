@@ -172,6 +172,9 @@ def tma_rows(e: Emitter, op: Op) -> None:
                 _load(e, op, ".2d", "gather4", [address, e[barrier[0]], e[tensor_map]], coordinates, [], when)
             elif op.get("reduce"):  # the ISA has no reducing scatter4
                 for step, row in enumerate(coordinates[1:]):
+                    # The L2 fetches a line faster for this than for a reduction.
+                    text = "cp.async.bulk.prefetch.tensor.2d.L2.global.tile [$0, {$1, $2}];"
+                    code.asm(text, [e[tensor_map], coordinates[0], row], when=when)
                     places = [code.op("add", address, step * row_bytes), e[tensor_map]]
                     _store(e, op, ".2d", _MODES["tile"], places, [coordinates[0], row], when)
             else:

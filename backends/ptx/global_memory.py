@@ -81,6 +81,9 @@ def store(e: Emitter, op: Op) -> None:
     hint, policy = cache_policy(op)
 
     def emit(runs: Runs) -> list[Reg]:
+        if op.name == "scatter" and op.get("reduce"):  # the L2 fetches a line faster for this than for a reduction
+            for _, place in runs:
+                code.asm(f"prefetch.global.L2 [$0+{place.offset}];", [place.address], when=place.valid)
         for run, place in runs:
             place, elements = place._replace(valid=code.all(place.valid, first_copy)), [registers[at] for at in run]
             if op.get("reduce"):
