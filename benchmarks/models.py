@@ -61,8 +61,6 @@ class TmajitOps:
 
     @staticmethod
     def conv(x, w, bias, stride, activation=None):
-        if missing := -x.shape[3] % 8:  # TMA needs pixels of a multiple of 16 bytes
-            x, w = F.pad(x, (0, missing)), F.pad(w, (0, missing))
         return ops.conv(x, w, bias=bias, stride=stride, padding=w.shape[1] // 2, activation=activation)
 
 

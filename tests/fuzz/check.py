@@ -33,6 +33,7 @@ _FEATURES = {
     "cluster": "clusters of",
     "multicast or pair": r"multicast to|pair of blocks",
     "ping-pong": "ping-pong:",
+    "deferred store": "during the next tile's dots",
     "rotated loop": "loop is rotated",
 }
 

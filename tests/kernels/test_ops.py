@@ -98,6 +98,8 @@ def test_result_is_allocated():
     [
         ((2, 9, 10, 72), (3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1)),
         ((1, 12, 12, 3), (7, 7), (2, 2), ((3, 3), (3, 3)), (1, 1)),
+        ((2, 7, 9, 3), (2, 3), (1, 1), ((0, 1), (2, 0)), (2, 1)),
+        ((2, 31, 5), (4,), (4,), ((1, 3),), (1,)),
         ((3, 30, 16), (3,), (2,), ((4, 0),), (2,)),
         ((1, 4, 5, 4, 8), (2, 1, 2), (1, 2, 1), ((0, 1), (0, 0), (1, 1)), (1, 1, 2)),
     ],
@@ -112,6 +114,16 @@ def test_conv(call, shape, window, stride, padding, dilation):
     settings = {"stride": stride, "padding": padding, "dilation": dilation}
     call(ops.conv, x, w, bias, out, names=["bias", "out"], activation="relu", **settings)
     assert_close(out.reshape(-1, 24), expected)
+
+
+def test_a_three_channel_stem_goes_by_tma_and_keeps_an_infinity_to_its_windows():
+    x, w = np.ones((1, 16, 16, 3), tj.bfloat16), np.ones((64, 7, 7, 3), tj.bfloat16)
+    x[0, 8, 8, 0] = np.inf
+    with tj.simulate() as simulation:
+        y = ops.conv(x, w, stride=2, padding=3)
+    reached = abs(2 * np.arange(8) - 8) <= 3
+    np.testing.assert_array_equal(np.isfinite(wide(y[0, :, :, 0])), ~np.outer(reached, reached))
+    assert any("im2col" in opcode for opcode in simulation.counts)
 
 
 def numpy_attention(q, k, v, causal, scale):

@@ -61,6 +61,9 @@ class Arguments:
         self.check_apart("out", array, inputs, in_place)
         return out, array
 
+    def temporary(self, shape: Sequence[int], dtype: dt.DType) -> Array:
+        return self.array("temporary", empty_like(self.like, shape, dtype))
+
     def check_apart(self, name: str, array: Array, inputs: dict[str, Array], in_place: str | None = None) -> None:
         for other_name, other in inputs.items():
             if not (other_name == in_place and other[:4] == array[:4]) and overlaps(array, other):

@@ -8,6 +8,7 @@ import tmajit as tj
 from tmajit.ops._arguments import REAL, Arguments, merged
 from tmajit.ops._copy import copy
 from tmajit.ops._epilogue import activation_named
+from tmajit.ops._stem import Settings, with_rows_as_channels
 from tmajit.ops._tiles import Product, choose
 
 
@@ -82,20 +83,15 @@ def conv(
     function = activation_named(arguments, activation, result.dtype)
     (rows,) = merged([result], keep=1)
     if len(rows.shape) > 2:  # the pixels of this `out` are not evenly spaced
-        settings = {"stride": strides, "padding": paddings, "dilation": dilations}
-        return copy(conv(x, w, bias=bias, activation=activation, **settings), out)
+        dense = conv(x, w, bias=bias, stride=strides, padding=paddings, dilation=dilations, activation=activation)
+        return copy(dense, out)
+    settings = Settings(tuple(window), strides, paddings, dilations)
+    image, weights, settings = with_rows_as_channels(arguments, image, weights, settings, result)
     pitches = (abs(image.strides[-2]), max(map(abs, weights.strides)))
-    taps, spread = math.prod(window), math.prod(map(min, strides, window))
-    product = Product(1, rows.shape[0], filters, channels, image.dtype, pitches, taps=taps, spread=spread)
-    choice = choose(product, *arguments.machine)
+    taps, spread = math.prod(settings.window), math.prod(map(min, settings.strides, settings.window))
+    product = Product(1, rows.shape[0], filters, image.shape[-1], image.dtype, pitches, taps=taps, spread=spread)
+    tile, schedule = choose(product, *arguments.machine)
     conv_kernel(
-        image,
-        weights,
-        rows,
-        offsets,
-        settings=(tuple(window), strides, paddings, dilations),
-        activation=function,
-        tile=choice.tile,
-        schedule=choice.schedule,
+        image, weights, rows, offsets, settings=tuple(settings), activation=function, tile=tile, schedule=schedule
     )
     return arguments.result(written, out)
