@@ -13,7 +13,7 @@ from tmajit import ops
 ATTENTION_SHAPES = [(4, 16, 4096, 128), (1, 16, 16384, 128), (4, 32, 4096, 64)]
 GROUPED_SHAPES = [(8, 4096, 4096), (64, 1536, 2048)]
 GROUPED_ROWS = 32768
-# The choice of tiles was not fitted to these.
+# These have no target. They show how the choice of tiles carries over.
 OTHER_MATMUL_SHAPES = [(1, 8192, 8192), (32, 6144, 4096), (768, 3072, 1024), (2500, 2504, 1200), (6144, 7168, 3072)]
 OTHER_CONV_SHAPES = [
     (128, 56, 256, 1, 1, 64),

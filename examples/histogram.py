@@ -13,7 +13,7 @@ import tmajit as tj
 
 
 @tj.kernel
-def histogram(x, counts, low, high, *, BLOCK=4096):
+def histogram(x, counts, low, high, *, BLOCK=2048):
     """Adds to counts: [copies, bins]. The range is `low <= x < high`, and NaN is outside it."""
     copies, bins = counts.shape
     for i in tj.tiles(x.shape[0], BLOCK):

@@ -71,6 +71,13 @@ def test_matmul_epilogue(call, name):
     assert_close(c, ACTIVATIONS[name](wide(a) @ wide(b) / 2 + wide(bias)))
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(1, tj.bfloat16), (19, tj.float16), (9, tj.float8_e4m3fn), (5, tj.int8)])
+def test_matmul_of_a_few_rows(call, rows, dtype):
+    a, w, bias, scale = normal((rows, 528), dtype), normal((200, 528), dtype), normal(200), normal((rows, 1))
+    c = call(ops.matmul, a, w.T, bias, scale, poisoned((rows, 200)), names=["bias", "scale_a", "out"])
+    assert_close(c, wide(a) @ wide(w).T * wide(scale) + wide(bias), 1e-3)
+
+
 def test_gelu_into_bfloat16_is_within_its_rounding(call):
     x = np.linspace(-9, 9, 64 * 16).reshape(64, 16).astype(tj.bfloat16)
     identity, out = np.eye(16, dtype=tj.bfloat16), poisoned(x.shape, tj.bfloat16)
@@ -91,6 +98,13 @@ def test_result_is_allocated():
     with tj.simulate():
         c = ops.matmul(a, a.T)
     assert c.dtype == np.int32 and (c == a.astype(int) @ a.T.astype(int)).all()
+
+
+def test_an_integer_product_keeps_a_fractional_bias():
+    a = np.arange(64, dtype=np.int8).reshape(8, 8)
+    with tj.simulate():
+        c = ops.matmul(a, a.T, bias=np.full(8, 0.5, tj.bfloat16))
+    np.testing.assert_array_equal(c, a.astype(int) @ a.T.astype(int) + 0.5)
 
 
 @pytest.mark.parametrize(
@@ -176,9 +190,10 @@ def test_reducing_copy_broadcasts(call):
     np.testing.assert_array_equal(call(ops.copy, src, np.ones((5, 24), np.int32), reduce="add"), src + 1)
 
 
-def test_rows_by_index(call):
-    table, index = normal((30, 201), tj.float32), np.array([4, 4, 29, 30, -1, 0])
-    rows = call(ops.gather_rows, table, index, poisoned((6, 201)), names=["out"])
+@pytest.mark.parametrize(("width", "dtype"), [(201, tj.float32), (128, tj.bfloat16)])
+def test_rows_by_index(call, width, dtype):
+    table, index = normal((30, width), dtype), np.array([4, 4, 29, 30, -1, 0])
+    rows = call(ops.gather_rows, table, index, poisoned((6, width), dtype), names=["out"])
     np.testing.assert_array_equal(rows, table[index.clip(0, 29)] * np.array([1, 1, 1, 0, 0, 1])[:, None])
     total = np.zeros_like(table)
     call(ops.scatter_rows, total, index, rows, reduce="add")

@@ -25,10 +25,10 @@ def conv_kernel(x: Any, w: Any, y: Any, bias: Any, *, settings: Any, activation:
     patches = tj.im2col(x, *settings)
     for p, f in tj.tiles(y.shape, (PIXELS, FILTERS)):
         acc = tj.zeros((PIXELS, FILTERS), tj.float32)
-        for tap in range(patches.shape[0]):
-            for c in range(0, x.shape[-1], BK):
+        for c in range(0, x.shape[-1], BK):
+            for tap in range(patches.shape[0]):  # innermost, since neighbouring taps read the same cache lines
                 filters = tj.load(_at_tap(w, tap, settings[0]), (f, c), (FILTERS, BK))
-                acc = tj.dot(tj.load(patches[tap], (p, c), (PIXELS, BK)), filters.T, acc)
+                acc = tj.dot(tj.load(patches[tap], (p, c), (PIXELS, BK), l2_promotion=128), filters.T, acc)
         if bias is not None:
             acc = acc + tj.load(bias, f, FILTERS)
         tj.store(y, (p, f), activation(acc) if activation else acc)

@@ -92,5 +92,9 @@ def scatter_rows(table: Any, index: Any, rows: Any, *, reduce: str | None = None
     source = arguments.shaped("rows", rows, (picked.shape[0], target.shape[1]))
     arguments.check_apart("table", target, {"index": picked, "rows": source})
     _check_reduce(arguments, reduce, target)
-    scatter_kernel(target, picked, source, reduce=reduce, tile=_row_tile(target.shape[1], target.dtype.itemsize))
+    # Hopper's threads add narrow floats a little faster than its TMA does, and as exactly.
+    by_threads = reduce == "add" and target.dtype in (dt.float16, dt.bfloat16) and arguments.machine[1]
+    schedule = tj.Schedule(plan="plain" if by_threads else None)
+    tile = _row_tile(target.shape[1], target.dtype.itemsize)
+    scatter_kernel(target, picked, source, reduce=reduce, tile=tile, schedule=schedule)
     return table

@@ -9,7 +9,7 @@ import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ops._arguments import REAL, Arguments, view
 from tmajit.ops._epilogue import activation_named
-from tmajit.ops._tiles import Product, choose
+from tmajit.ops._tiles import SLAB, Product, choose, choose_for_few_rows
 from tmajit.runtime.arrays import Array, as_dtype
 
 _FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
@@ -38,11 +38,18 @@ def matmul_kernel(
     a: Any, b: Any, c: Any, bias: Any, row_scale: Any, column_scale: Any, scale: Any, *, activation: Any, tile: Any
 ) -> None:
     BM, BN, BK = tile
+    few_rows = BM < SLAB  # the tensor cores take as few as 8 columns, so the product is transposed
     for *batch, m, n in tj.tiles(c.shape, (1,) * (c.ndim - 2) + (BM, BN)):
         left, right = _matrix(a, batch), _matrix(b, batch)
-        acc = tj.zeros((BM, BN), _accumulator(a.dtype))
+        acc = tj.zeros((BN, BM) if few_rows else (BM, BN), _accumulator(a.dtype))
         for k in range(0, a.shape[-1], BK):
-            acc = _step(tj.load(left, (m, k), (BM, BK)), tj.load(right, (k, n), (BK, BN)), acc)
+            rows, columns = tj.load(left, (m, k), (BM, BK)), tj.load(right, (k, n), (BK, BN))
+            acc = _step(columns.T, rows.T, acc) if few_rows else _step(rows, columns, acc)
+        if few_rows:
+            acc = acc.T
+        factors = (each for each in (bias, row_scale, column_scale) if each is not None)
+        if a.dtype.is_integer and any(each.dtype.is_float for each in factors):
+            acc = acc.astype(tj.float32)  # or a narrow factor's type would be the sum's
         if scale is not None:
             acc = acc * scale
         if row_scale is not None:
@@ -69,9 +76,9 @@ def _pitches(*operands: Array) -> tuple[int, ...]:
     return tuple(max(map(abs, operand.strides[-2:])) for operand in operands)
 
 
-def _result_type(operand: dt.DType, scaled: bool = False) -> dt.DType:
+def _result_type(operand: dt.DType, has_fractions: bool = False) -> dt.DType:
     if operand.is_integer:
-        return dt.float32 if scaled else dt.int32
+        return dt.float32 if has_fractions else dt.int32
     return dt.bfloat16 if operand in _FLOAT8 else operand
 
 
@@ -112,14 +119,15 @@ def matmul(
     row_scale, row_number = _scale(arguments, "scale_a", scale_a, [(m,), (m, 1)])
     column_scale, column_number = _scale(arguments, "scale_b", scale_b, [(n,), (1, n)])
     offsets = None if bias is None else arguments.shaped("bias", bias, (n,))
-    scaled = scale_a is not None or scale_b is not None
-    written, result = arguments.output(out, (*batch, m, n), out_dtype or _result_type(left.dtype, scaled))
+    is_scaled = scale_a is not None or scale_b is not None
+    has_fractions = is_scaled or (offsets is not None and offsets.dtype.is_float) or activation not in (None, "relu")
+    written, result = arguments.output(out, (*batch, m, n), out_dtype or _result_type(left.dtype, has_fractions))
     if out_dtype is not None and result.dtype is not as_dtype(out_dtype):
         raise arguments.refuse(f"`out` is {result}, but `out_dtype` is {as_dtype(out_dtype)}", "pass only one of them")
     function = activation_named(arguments, activation, result.dtype)
     number = None if row_number * column_number == 1 else row_number * column_number
     product = Product(math.prod(batch), m, n, k, left.dtype, _pitches(left, right), activation=function is not None)
-    choice = choose(product, *arguments.machine)
+    choice = choose_for_few_rows(product, *arguments.machine) or choose(product, *arguments.machine)
     matmul_kernel(
         left,
         right,

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from tmajit.ir.dtypes import DType
 from tmajit.ir.schedule import Schedule
 
+SLAB = 64  # rows of one wgmma
+
 _MACS_PER_CYCLE = 4096  # of 8-bit elements; half as many of 16 bits
 _SHARED_BYTES_PER_CYCLE = 128
 _L2_BYTES_PER_CYCLE = 43  # that one SM can ask for while all others do
@@ -27,7 +29,6 @@ _STORED_PER_CYCLE = 14  # elements
 _EXPOSED_SHARE = 0.3  # of a store, when another tile follows
 _ACTIVATED_PER_CYCLE = 24
 _SMS_IN_FOURS = 10 / 11  # clusters of four leave over some SMs of each group
-_SLAB = 64  # rows of one wgmma
 
 # Rows, columns, and whether two warpgroups take such tiles in turn.
 _TILES = [
@@ -85,8 +86,21 @@ def choose(product: Product, sms: int, on_hopper: bool) -> Choice:
     return Choice((best.rows, best.columns, depth), schedule)
 
 
+def choose_for_few_rows(product: Product, sms: int, on_hopper: bool) -> Choice | None:
+    """A tile lower than a slab. TMA takes longer to fill in missing rows than to load real ones."""
+    itemsize = product.dtype.itemsize
+    if not on_hopper or itemsize > 2 or product.m > SLAB // 2 or product.k < 512 or not _goes_by_tma(product):
+        return None
+    columns = SLAB if product.batch * product.n <= SLAB * sms else 2 * SLAB
+    return Choice((max(8, 1 << (product.m - 1).bit_length()), columns, 256 // itemsize), Schedule())
+
+
+def _goes_by_tma(product: Product) -> bool:
+    return all(pitch * product.dtype.itemsize % 16 == 0 for pitch in product.pitches)
+
+
 def _candidates(product: Product) -> list[Candidate]:
-    by_tma = all(pitch * product.dtype.itemsize % 16 == 0 for pitch in product.pitches)
+    by_tma = _goes_by_tma(product)
     # Loads by threads, or the partial sums of 8-bit products, need registers too.
     most = 128 * 128 if not by_tma else 128 * 192 if product.dtype.itemsize == 1 else math.inf
     candidates = []
@@ -113,7 +127,7 @@ def _step_cycles(product: Product, depth: int, candidate: Candidate) -> float:
     left, right = line_bytes * rows * left_cost / cluster[1], line_bytes * columns * right_cost / cluster[0]
     # Neighbouring blocks ask for the same right operand at once, and the L2 merges some of those requests.
     merged = right / 2 if cluster[0] == right_cost == 1 else right
-    reading = line_bytes * rows // _SLAB * (_SLAB + columns) / _SHARED_BYTES_PER_CYCLE
+    reading = line_bytes * rows // SLAB * (SLAB + columns) / _SHARED_BYTES_PER_CYCLE
     bottleneck = max(
         rows * columns * line_bytes / _MACS_PER_CYCLE,
         reading,
