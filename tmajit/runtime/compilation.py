@@ -1,9 +1,11 @@
 """From a traced kernel to a program: out of the disk cache, or else through the compiler."""
 
+import gc
 import hashlib
 import importlib.util
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -39,6 +41,18 @@ def digest_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Every stage of the IR stays alive, so a collection frees little, and it scans all of PyTorch's objects too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclass
 class Job:
     """Everything that decides a program."""
@@ -54,9 +68,10 @@ class Job:
         return digest_of(compiler_digest(), print_kernel(self.kernel), repr(self.target), repr(self.schedule))
 
     def compile(self) -> Any:
-        from tmajit.compiler import compile_kernel
+        with _collector_paused():
+            from tmajit.compiler import compile_kernel
 
-        return compile_kernel(self.kernel, self.target, self.schedule)
+            return compile_kernel(self.kernel, self.target, self.schedule)
 
     def cached(self) -> Program | None:
         stored = disk_cache.load("program", self.key)
