@@ -155,7 +155,10 @@ def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, .
     asked = schedule.cluster or ()
     if math.prod(asked) == 1:
         return ()
-    rank = len(loops[0].operands) if loops else 0
+    if not loops:  # the user may have written one that turned out to do nothing
+        note(kernel, None, "no cluster: the kernel has no `tiles` loop with any effect")
+        return ()
+    rank = len(loops[0].operands)
     while len(asked) > rank and asked[-1] == 1:
         asked = asked[:-1]
     if len(asked) > rank:

@@ -60,7 +60,7 @@ class _Synchronizer(Rewriter):
             self.initialise(barriers)
         if barriers or columns or self.cluster > 1:
             # A release at cluster scope takes half a microsecond. The barriers' own fence needs none.
-            relaxed = self.only_rings_span_blocks or None
+            relaxed = (self.cluster > 1 and not columns) or None
             b.op("sync", scope="cluster" if self.cluster > 1 else "block", relaxed=relaxed)
         base = b.value("tmem_base", [], _I32) if columns else None
         for op in self.kernel.find("tmem") if base else ():
@@ -122,7 +122,7 @@ class _Synchronizer(Rewriter):
         for op in self.structure.users[channel.result]:
             if op.name == name:
                 threads = compute_threads(self.kernel, self.structure, op)
-                count = threads // _SIGNALLERS.get(op["by"], threads) * op.get("teams", 1)
+                count = threads // _SIGNALLERS.get(op["by"], threads) * op.get("teams", 1) + (op["by"] == "copies")
                 if by_role.setdefault(self.structure.role_of(op), count) != count:
                     raise CompileError(
                         f"a role must {name} a channel in the same way each time", fix="use one form", loc=op.loc
@@ -196,17 +196,19 @@ class _Synchronizer(Rewriter):
         elif ring.paired:
             with b.when(b.apply("eq", b.value("cluster_rank", [], _I64), 0)), b.region("elected"):
                 b.op("barrier_expect", [full, b.mul(nbytes, 2)], arrive=True)
-        elif by == "thread":
+        elif by in ("thread", "copies"):
+            # Nothing keeps the asynchronous arrivals behind the byte count, so that is an arrival of its own.
             with b.region("elected"):
                 b.op("barrier_expect", [full, nbytes], arrive=True)
+            if by == "copies":
+                b.op("copies_arrive", [full], counted=True)
         else:
             if nbytes.constant != 0:
                 with b.region("elected"):
                     b.op("barrier_expect", [full, nbytes], arrive=False)
-            if by in ("copies", "threads"):
-                b.op("copies_arrive", [full], counted=by == "copies")
-            if by != "copies":
-                self.arrive(full, by, (0,))
+            if by == "threads":
+                b.op("copies_arrive", [full], counted=False)
+            self.arrive(full, by, (0,))
 
     def visit_release(self, op: Op) -> None:
         ring = self.rings[op.operands[0]]

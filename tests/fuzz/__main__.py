@@ -58,7 +58,7 @@ def _campaign(seeds, options):
         counts.update(["programs", options.on[seed % len(options.on)], *outcome.features])
         if outcome.kind:
             failures[outcome.kind].append(seed)
-            print(f"seed {seed}: {outcome.kind} ({outcome.plan})", flush=True)
+            print(f"seed {seed}: {outcome.kind} ({outcome.plan})\n{outcome.detail}", flush=True)
         if counts["programs"] % _REPORT_EVERY == 0:
             report()
     for kind, failed in failures.items():

@@ -150,3 +150,38 @@ def test_a_transposing_copy_stays_in_registers(hopper, dtype, side):
     assert_array_equal(y, x.T)
     assert hopper.built.program.shared_bytes == 0
     assert hopper.ran("ld.global") == hopper.ran("ld.global.v") and not hopper.ran("st.global.u")
+
+
+def test_a_cluster_for_a_tiles_loop_that_does_nothing(hopper):
+    @tj.kernel
+    def never(y):
+        for i in tj.tiles(20, 20):
+            if i > 2:
+                y[1] = 6
+
+    y = np.zeros(2, np.int32)
+    hopper(never, y, schedule=tj.Schedule(cluster=(2,)))
+    assert not y.any() and "no cluster" in hopper.built.explain()
+
+
+def test_a_ring_that_tma_and_threads_share_expects_its_bytes_with_an_arrival(hopper):
+    """On a GPU, many small blocks start at once, and the arrivals of cp.async have no copies to wait for."""
+
+    @tj.kernel
+    def products(x, w, y, tap, steps):
+        for m in tj.tiles(y.shape[0], 12):
+            acc = tj.zeros((12, 24), tj.float32)
+            for k in range(steps):
+                patch = tj.load(tj.im2col(x, (1,))[tap], (0, k % 2 * 32 - 16), (12, 32))
+                acc = tj.dot(patch, tj.load(w, (0, 0), (32, 24)), acc)
+            tj.store(y, (m, 0), acc)
+
+    tiles = 560 if hopper.on_gpu else 4
+    x, w = integers((3, 30, 64), tj.float8_e5m2), integers((32, 24), tj.float8_e5m2)
+    expected = 2 * (product(x[0, :12, :16], w[16:]) + product(x[0, :12, 16:48], w))
+    for _ in range(50 if hopper.on_gpu else 1):
+        y = poisoned((12 * tiles, 24))
+        hopper(products, x, w, y, 0, 4, schedule=tj.Schedule(stages=3, cluster=(4,)))
+        assert_array_equal(y, np.tile(expected, (tiles, 1)))
+    assert hopper.ran("cp.async.mbarrier.arrive.noinc") and hopper.ran("im2col")
+    assert not hopper.ran("mbarrier.expect_tx")

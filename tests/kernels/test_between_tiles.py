@@ -1,5 +1,8 @@
 """What the compiler does to keep the tensor cores busy from one tile to the next."""
 
+import os
+from random import Random
+
 import numpy as np
 import pytest
 from harness import assert_clean, assert_close, normal, poisoned
@@ -47,6 +50,43 @@ def test_deferred_chunks_of_an_update_in_place_with_empty_loops_and_a_skipped_st
     hopper(accumulate, a, b, c, steps, 3, sms=1)
     assert_close(c, expected)
     assert DEFERRED in hopper.built.explain()
+
+
+@tj.kernel
+def with_epilogue(a, b, bias, c, extra, top, *, tile, reduce, also):
+    BM, BN = tile
+    for m, n in tj.tiles(c.shape, tile):
+        offsets = tj.load(bias, n, BN)
+        acc = tj.zeros(tile, tj.float32)
+        for half in range(2):
+            for k in range(0, a.shape[2], 16):
+                acc = tj.dot(tj.load(a[half], (m, k), (BM, 16)), tj.load(b, (k, n), (16, BN)), acc)
+        if also == "before":
+            tj.store(extra, (m, n), acc)
+        tj.store(c[:top], (m, n), acc + offsets, reduce=reduce)
+        if also == "after":
+            tj.store(extra, (m, n), acc)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TMAJIT_EPILOGUE_SEEDS", "4"))))
+def test_random_epilogues(hopper, seed):
+    random = Random(seed)
+    tile = random.choice([(128, 256), (128, 192), (256, 128), (192, 128), (64, 256), (256, 160), (128, 128)])
+    rows = tile[0] * (150 if hopper.on_gpu else 2) + random.choice([8, tile[0]])
+    columns, depth = tile[1] + random.choice([-8, 0, 72]), random.choice([8, 16, 40])
+    dtype, order = random.choice([tj.float16, tj.float32]), random.choice("CCF")
+    reduce, also = random.choice([None, None, "add"]), random.choice([None, None, "before", "after"])
+    schedule = tj.Schedule(cluster=random.choice([None, (2, 1), (1, 2)]), stages=random.choice([None, 2, 3]))
+    top = rows - random.choice([0, 5, tile[0] + 3])
+
+    numbers = np.random.default_rng(seed)
+    a, b, bias = (numbers.integers(-3, 4, s).astype(tj.float16) for s in ((2, rows, depth), (depth, columns), columns))
+    c, extra = (np.full((rows, columns), 7, dtype, order) for _ in range(2))
+    hopper(with_epilogue, a, b, bias, c, extra, top, tile=tile, reduce=reduce, also=also, schedule=schedule, sms=2)
+    total = product(a[0], b) + product(a[1], b)
+    np.testing.assert_array_equal(c[:top], (total + bias + (7 if reduce else 0))[:top])
+    np.testing.assert_array_equal(c[top:], 7)
+    np.testing.assert_array_equal(extra, total if also else 7)
 
 
 @tj.kernel
