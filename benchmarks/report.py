@@ -62,7 +62,7 @@ def draw_chart(suites, card, path):
     bars = [(title, suites[name], OURS) for name, title in CHARTED.items() if name in suites]
     if "matmul" in suites:
         bars.insert(1, ("the same in Triton", suites["matmul"], "Triton"))
-    figure = Figure(figsize=(9, 1.2 + 0.36 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(9.5, 1.4 + 0.36 * len(bars)), layout="constrained")
     axes = figure.subplots()
     for position, (_, rows, name) in enumerate(bars):
         colours = ("#1f5fa8", "#8ab6e6") if name == OURS else ("#777777", "#c4c4c4")
@@ -70,12 +70,13 @@ def draw_chart(suites, card, path):
             if kind in rows[0]:
                 label = None if position else kind
                 bar = axes.barh(position + shift, _mean(rows, name, kind), 0.38, color=colour, label=label)
-                axes.bar_label(bar, fmt="%.2f", padding=-24, fontsize=7.5, color="white" if shift < 0 else "black")
+                ink = "white" if shift < 0 else "black"
+                axes.bar_label(bar, fmt="%.3f", label_type="center", fontsize=8, color=ink)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(bars)), [title for title, _, _ in bars])
     axes.invert_yaxis()
-    axes.set_xlabel(f"Speed over the baseline in brackets, geometric mean, {card}")
+    axes.set_xlabel(f"Speed over the baseline in brackets, geometric mean\n{card}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
