@@ -13,21 +13,13 @@ import ml_dtypes
 import numpy as np
 
 import tmajit as tj
+from tmajit.cli.demo_kernels import matmul
 
 BASE = (512, 512, 512)
 TENFOLD = ((1280, 1024, 1024), (5120, 512, 512))
 MAX_SECONDS = 3.0
 MAX_RATIO = 12.0
 MAX_MEGABYTES = 1024
-
-
-@tj.kernel
-def matmul(a, b, c, *, BM=128, BN=256, BK=64):
-    for m, n in tj.tiles(c.shape, (BM, BN)):
-        acc = tj.zeros((BM, BN), tj.float32)
-        for k in range(0, a.shape[1], BK):
-            acc = tj.dot(tj.load(a, (m, k), (BM, BK)), tj.load(b, (k, n), (BK, BN)), acc)
-        tj.store(c, (m, n), acc)
 
 
 def seconds(target: str, m: int, n: int, k: int) -> float:

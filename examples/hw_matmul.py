@@ -34,7 +34,7 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
     w_tiles = ring.shared((BN, BK), w.dtype, swizzle=128)
     staging = hw.shared((BM, CHUNK), c.dtype, swizzle=128, slots=2)
 
-    # Unsigned 32-bit numbers divide fastest, and the tensor cores idle while a consumer works out its next tile.
+    # Unsigned 32-bit numbers divide fastest.
     rows, columns = rows.astype(tj.uint32), columns.astype(tj.uint32)
     first, clusters = (block // CLUSTER).astype(tj.uint32), (hw.block_count() // CLUSTER).astype(tj.uint32)
 
@@ -62,8 +62,6 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
     with hw.role(CONSUMER_WARPS, registers=232, name="multiply"):
         tile, warp, turn = first, hw.warp_index(), 0
         while tile < rows * columns:
-            m, n = origin(tile)
-            tile += clusters
             acc, held = tj.zeros((BM, BN), tj.float32), 0
             for k in range(0, a.shape[1], BK):
                 slot = ring.wait()
@@ -72,6 +70,8 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
                 if k > 0:
                     ring.release(held, by="warpgroup")
                 held = slot
+            m, n = origin(tile)  # while the last step runs
+            tile += clusters
             acc = hw.wgmma_wait(acc)
             ring.release(held, by="warpgroup")
 
