@@ -70,7 +70,7 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
                 if k > 0:
                     ring.release(held, by="warpgroup")
                 held = slot
-            m, n = origin(tile)  # while the last step runs
+            m, n = origin(tile)  # before the loop, its divisions would delay the first dot
             tile += clusters
             acc = hw.wgmma_wait(acc)
             ring.release(held, by="warpgroup")
