@@ -100,6 +100,13 @@ def test_result_is_allocated():
     assert c.dtype == np.int32 and (c == a.astype(int) @ a.T.astype(int)).all()
 
 
+@pytest.mark.parametrize(("activation", "expected"), [("gelu_tanh", 48000), (lambda x: x * x, 48000**2)])
+def test_an_integer_sum_is_activated_in_float32(activation, expected):
+    a, b = np.full((8, 16), 30, np.int8), np.full((16, 8), 100, np.int8)
+    with tj.simulate():
+        np.testing.assert_array_equal(ops.matmul(a, b, activation=activation), expected)
+
+
 def test_an_integer_product_keeps_a_fractional_bias():
     a = np.arange(64, dtype=np.int8).reshape(8, 8)
     with tj.simulate():
@@ -128,6 +135,12 @@ def test_conv(call, shape, window, stride, padding, dilation):
     settings = {"stride": stride, "padding": padding, "dilation": dilation}
     call(ops.conv, x, w, bias, out, names=["bias", "out"], activation="relu", **settings)
     assert_close(out.reshape(-1, 24), expected)
+
+
+def test_conv_into_unevenly_spaced_pixels_of_a_wider_type(call):
+    x, w, out = np.full((1, 3, 3, 8), 100, tj.float16), np.full((8, 1, 1, 8), 100, tj.float16), poisoned((1, 3, 4, 8))
+    call(ops.conv, x, w, out[:, :, :3], names=["out"])
+    assert (out[:, :, :3] == 80000).all() and np.isnan(out[:, :, 3]).all()
 
 
 def test_a_three_channel_stem_goes_by_tma_and_keeps_an_infinity_to_its_windows():

@@ -12,6 +12,7 @@ from runtime import programs, stub_driver
 from runtime.test_arguments import OnlyDLPack
 
 import tmajit as tj
+from tmajit import ops
 from tmajit.backends import cuda
 from tmajit.backends.cuda import driver
 from tmajit.cli import demo_kernels
@@ -234,6 +235,13 @@ def test_streams(stub):
         assert stub.state.launches[-1].stream == stream and not stub.state.waits
     add_one(on(0x70, x), OnlyInterface(y, stream=0x80))
     assert stub.state.launches[-1].stream == 0x70 and stub.state.waits == [(0x70, 0x80), (0x80, 0x70)]
+
+
+def test_an_ops_temporaries_stay_on_the_callers_stream(stub):
+    image, w = tj.to_device(np.ones((1, 8, 8, 3), np.float16)), tj.to_device(np.ones((32, 3, 3, 3), np.float16))
+    y = ops.conv(tj.from_pointer(image.address, image.shape, image.dtype, stream=0x70), w)
+    assert [launch.stream for launch in stub.state.launches] == [0x70] * 3
+    assert (y.to_host() == 27).all()
 
 
 def test_calls_that_must_wait_cannot_be_captured(stub):

@@ -62,7 +62,13 @@ class Arguments:
         return out, array
 
     def temporary(self, shape: Sequence[int], dtype: dt.DType) -> Array:
-        return self.array("temporary", empty_like(self.like, shape, dtype))
+        """An array that is written and read on the call's stream."""
+        array = read_array(empty_like(self.like, shape, dtype))
+        assert array
+        if array.device is None or array.stream:  # a framework frees its memory in stream order
+            return array
+        stream = next((each.stream for each in self.arrays.values() if each.stream), None)
+        return array._replace(stream=stream, needs_wait=True)
 
     def check_apart(self, name: str, array: Array, inputs: dict[str, Array], in_place: str | None = None) -> None:
         for other_name, other in inputs.items():

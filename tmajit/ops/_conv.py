@@ -83,7 +83,8 @@ def conv(
     function = activation_named(arguments, activation, result.dtype)
     (rows,) = merged([result], keep=1)
     if len(rows.shape) > 2:  # the pixels of this `out` are not evenly spaced
-        dense = conv(x, w, bias=bias, stride=strides, padding=paddings, dilation=dilations, activation=activation)
+        dense = arguments.temporary(result.shape, result.dtype)
+        conv(x, w, bias=bias, stride=strides, padding=paddings, dilation=dilations, activation=activation, out=dense)
         return copy(dense, out)
     settings = Settings(tuple(window), strides, paddings, dilations)
     image, weights, settings = with_rows_as_channels(arguments, image, weights, settings, result)

@@ -11,7 +11,7 @@ from tmajit.ops._arguments import Arguments
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
-def _relu(x: Any) -> Any:
+def relu(x: Any) -> Any:
     return tj.maximum(x, 0)
 
 
@@ -35,7 +35,7 @@ def _silu(x: Any) -> Any:
     return x * tj.sigmoid(x)
 
 
-_ACTIVATIONS = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
+_ACTIVATIONS = {"relu": relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
 
 
 def activation_named(arguments: Arguments, activation: Any, result: dt.DType) -> Callable[[Any], Any] | None:

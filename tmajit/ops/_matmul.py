@@ -8,7 +8,7 @@ import numpy as np
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ops._arguments import REAL, Arguments, view
-from tmajit.ops._epilogue import activation_named
+from tmajit.ops._epilogue import activation_named, relu
 from tmajit.ops._tiles import SLAB, Product, choose, choose_for_few_rows
 from tmajit.runtime.arrays import Array, as_dtype
 
@@ -24,6 +24,12 @@ def _accumulator(dtype: Any) -> Any:
 def _step(a: Any, b: Any, acc: Any) -> Any:
     """The tensor cores sum float8 products coarsely, so those are added to the total a step at a time."""
     return acc + tj.dot(a, b) if a.dtype in _FLOAT8 else tj.dot(a, b, acc)
+
+
+def _has_fractions(scales: Any, bias: Any, activation: Any) -> bool:
+    """Whether an epilogue takes an integer sum out of the integers."""
+    is_scaled = any(scale is not None for scale in scales)
+    return is_scaled or (bias is not None and bias.dtype.is_float) or activation not in (None, "relu", relu)
 
 
 def _matrix(operand: Any, batch: list[Any]) -> Any:
@@ -47,9 +53,8 @@ def matmul_kernel(
             acc = _step(columns.T, rows.T, acc) if few_rows else _step(rows, columns, acc)
         if few_rows:
             acc = acc.T
-        factors = (each for each in (bias, row_scale, column_scale) if each is not None)
-        if a.dtype.is_integer and any(each.dtype.is_float for each in factors):
-            acc = acc.astype(tj.float32)  # or a narrow factor's type would be the sum's
+        if a.dtype.is_integer and _has_fractions((scale, row_scale, column_scale), bias, activation):
+            acc = acc.astype(tj.float32)
         if scale is not None:
             acc = acc * scale
         if row_scale is not None:
@@ -119,8 +124,7 @@ def matmul(
     row_scale, row_number = _scale(arguments, "scale_a", scale_a, [(m,), (m, 1)])
     column_scale, column_number = _scale(arguments, "scale_b", scale_b, [(n,), (1, n)])
     offsets = None if bias is None else arguments.shaped("bias", bias, (n,))
-    is_scaled = scale_a is not None or scale_b is not None
-    has_fractions = is_scaled or (offsets is not None and offsets.dtype.is_float) or activation not in (None, "relu")
+    has_fractions = _has_fractions((scale_a, scale_b), offsets, activation)
     written, result = arguments.output(out, (*batch, m, n), out_dtype or _result_type(left.dtype, has_fractions))
     if out_dtype is not None and result.dtype is not as_dtype(out_dtype):
         raise arguments.refuse(f"`out` is {result}, but `out_dtype` is {as_dtype(out_dtype)}", "pass only one of them")
