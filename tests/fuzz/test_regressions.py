@@ -185,3 +185,16 @@ def test_a_ring_that_tma_and_threads_share_expects_its_bytes_with_an_arrival(hop
         assert_array_equal(y, np.tile(expected, (tiles, 1)))
     assert hopper.ran("cp.async.mbarrier.arrive.noinc") and hopper.ran("im2col")
     assert not hopper.ran("mbarrier.expect_tx")
+
+
+@pytest.mark.parametrize("plan", ["plain", "tuned"])
+def test_an_operand_that_is_made_through_shared_memory_as_it_is_staged(run, plan):
+    @tj.kernel
+    def unpacked(y):
+        for m in tj.tiles(y.shape[0], 16):
+            right = tj.full((32, 12), 0x04030201, tj.int32).view(tj.int8).astype(tj.bfloat16)
+            tj.store(y, (m, 0), tj.dot(tj.full((16, 32), 1, tj.bfloat16), right))
+
+    y = poisoned((32, 48))
+    run(unpacked, y, schedule=tj.Schedule(plan=plan))
+    assert_array_equal(y, np.tile([32, 64, 96, 128], (32, 12)))
