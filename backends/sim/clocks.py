@@ -9,6 +9,7 @@ that knowledge which has also passed through one kind of fence. Clocks are never
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -189,11 +190,19 @@ class Knowledge:
 
     def of_all(self, bits: int) -> Clock:
         """What every one of these lanes knows, leaving out each one's own accesses."""
-        clock = self.common
+        clock, reached, partial_groups = self.common, 0, []
         for group, known in self.private.items():
             if not bits & ~group:
                 clock = join(clock, known)
-        return clock
+            elif bits & group:
+                reached |= group
+                partial_groups.append(group)
+        if not partial_groups or bits & ~reached:
+            return clock
+        parts = [bits]  # lanes that have learnt apart may have learnt the same thing
+        for group in partial_groups:
+            parts = [piece for part in parts for piece in (part & group, part & ~group) if piece]
+        return reduce(meet, map(self.of_all, parts))
 
     def of_any(self, lanes: Lanes) -> Clock:
         """What these lanes know between them, their own accesses included: what a release by them publishes."""

@@ -1,5 +1,7 @@
 """wgmma and tcgen05, with operands placed by hand and results read by the ISA's tables."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -88,6 +90,18 @@ def test_an_unfinished_wgmma_owns_its_registers_and_operands(between, message):
     program, image = wgmma_program("f32", "f16", "f16", True, between), operands(64, "f16", "f16")[2]
     with pytest.raises(RaceError, match=message):
         run(program, image, out=np.zeros(1024, np.float32), parameters=IMAGE, block=128)
+
+
+def test_lanes_that_wait_on_separate_paths_may_then_multiply_together():
+    def attempt(first_lane_does):
+        apart = f"@%first bra alone; {wait()} bra together; alone: {first_lane_does} together:"
+        program = wgmma_program("f32", "f16", "f16").replace(wait(), apart)
+        program = re.sub(r"ld\.shared[^;]*;", "", program)
+        run(program, operands(64, "f16", "f16")[2], out=np.zeros(1024, np.float32), parameters=IMAGE, block=128)
+
+    attempt(wait())
+    with pytest.raises(RaceError, match="MMA"):
+        attempt("")
 
 
 ALLOCATE = """@%low tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%bar+16], 64; bar.sync 0;
