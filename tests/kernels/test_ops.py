@@ -3,10 +3,11 @@ import math
 import numpy as np
 import pytest
 from convolution import numpy_im2col
-from harness import assert_close, normal, poisoned, run_on_gpu
+from harness import assert_clean, assert_close, normal, poisoned, run_on_gpu
 
 import tmajit as tj
 from tmajit import ops
+from tmajit.ops._attention import attention_kernel
 
 
 @pytest.fixture
@@ -175,6 +176,13 @@ def test_attention(call, queries, keys, dim, causal, scale):
     q, k, v = normal((1, 2, queries, dim)), normal((1, 1, keys, dim), seed=1), normal((1, 1, keys, dim), seed=2)
     out = call(ops.attention, q, k, v, poisoned(q.shape, tj.bfloat16), names=["out"], causal=causal, scale=scale)
     assert_close(out, numpy_attention(q, k, v, causal, dim**-0.5 if scale is None else scale))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_causal_attention_does_not_spill_on_blackwell(dim):
+    q = tj.TensorSpec((4, 16, 4096, dim), tj.bfloat16)
+    options = {"causal": True, "negate": False, "folded": False, "tile": (128, 128, dim, dim)}
+    assert_clean(attention_kernel.compile(q, q, q, q, 0.1, target="sm_100a", **options))
 
 
 @pytest.mark.parametrize("gathered", [False, True])

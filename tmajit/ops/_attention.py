@@ -95,7 +95,10 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
     scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
     written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
-    tile = _tile(queries, values, *arguments.machine)
+    sms, on_hopper = arguments.machine
+    tile = _tile(queries, values, sms, on_hopper)
+    # Blackwell has no registers to spare for the loop over two tiles.
+    folded = bool(causal) and on_hopper and batch * heads * -(-length // tile[0]) > 2 * sms
     attention_kernel(
         queries,
         keys,
@@ -104,7 +107,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         max(abs(scale) * math.log2(math.e), _SMALLEST_SCALE),
         causal=bool(causal),
         negate=scale < 0,
-        folded=bool(causal) and batch * heads * -(-length // tile[0]) > 2 * arguments.machine[0],
+        folded=folded,
         tile=tile,
     )
     return arguments.result(written, out)
