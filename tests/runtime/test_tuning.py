@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,6 +62,23 @@ def test_the_fastest_wins_and_is_kept_by_shape_class(stub, cold_cache, capsys):
     assert [launch.grid[0] for launch in stub.state.launches] == [4, 4]
     assert double.tune(ones(2048))[0].options["BLOCK"] == 512
     assert [trial.options["BLOCK"] for trial in double.tune(ones(), BLOCK=128)] == [128]
+
+
+def recorded(x, *, BLOCK):
+    for i in tj.tiles(x.shape[0], BLOCK):
+        tj.store(x, i, tj.load(x, i, BLOCK) * 2)
+
+
+def test_a_record_of_version_1_is_used_by_any_compiler(stub, cold_cache, monkeypatch):
+    """The record's name depends on the text of `recorded`, which must stay as it is."""
+    stub.state.executes = False
+    cold_cache.mkdir(mode=0o700)
+    (fixture,) = Path(__file__).with_name("tuning_v1").iterdir()
+    (cold_cache / fixture.name).touch(mode=0o600)
+    (cold_cache / fixture.name).write_bytes(fixture.read_bytes())
+    monkeypatch.setattr(compilation, "compiler_digest", lambda: "a later release")
+    trials = tuned(recorded, BLOCK=[128, 256, 512], schedule=[tj.Schedule(warps=2)]).tune(ones())
+    assert [trial.options["BLOCK"] for trial in trials] == [256, 512, 128] and not stub.state.launches
 
 
 def test_a_winner_that_refuses_a_size_gives_way(stub, cold_cache):

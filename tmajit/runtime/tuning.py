@@ -13,14 +13,14 @@ from tmajit.backends.cuda.driver import Device
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.targets import Target
-from tmajit.runtime import batch, disk_cache, gpu, trials
+from tmajit.runtime import batch, gpu, trials
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call, constant_key
-from tmajit.runtime.compilation import Job, digest_of
+from tmajit.runtime.compilation import Job
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.kernel import MAX_TRACED_CLASSES, Kernel, Variant
-from tmajit.runtime.programs import MALFORMED
 from tmajit.runtime.search_space import Config, SearchSpace
+from tmajit.runtime.tuning_records import Record, shape_class
 
 
 class Trial(NamedTuple):
@@ -83,7 +83,7 @@ class TunedKernel(Kernel):
     def _ranking(self, call: Call, device: Device) -> list[Trial]:
         constants = frozenset((name, constant_key(value)) for name, value in call.constants.items())
         pinned_schedule = None if call.schedule is DEFAULT_SCHEDULE else call.schedule
-        key = device.name, call.classes, _shape_class(call), constants, pinned_schedule
+        key = device.name, call.classes, shape_class(call), constants, pinned_schedule
         with self._lock:
             if key not in self._rankings:
                 if len(self._rankings) >= MAX_TRACED_CLASSES:
@@ -103,14 +103,13 @@ class TunedKernel(Kernel):
                 call.check_written(variant.traced.written)
                 job = Job(variant.traced.kernel, device.target, configured.schedule)
                 candidates.append(_Candidate(config, variant, job))
-        # The jobs' keys stand for the kernel's source, its constants, the schedules and the compiler.
-        key = digest_of(device.name, device.sms, _shape_class(call), [each.job.key for each in candidates])
-        found = _stored_trials(key, candidates)
-        if found is None:
+        record = Record(self.fn, call, device, [each.options for each in candidates])
+        if stored := record.load():
+            found = [Trial(each.options, *outcome) for each, outcome in zip(candidates, stored, strict=True)]
+        else:
             found = self._timed_trials(call, device, candidates)
             if any(trial.seconds is not None for trial in found):
-                results = [(trial.seconds, trial.skipped) for trial in found]
-                disk_cache.store("tuning", key, f"{call} on {device.name}", results)
+                record.store([(trial.seconds, trial.skipped) for trial in found])
         return found + untraceable
 
     def _timed_trials(self, call: Call, device: Device, candidates: list[_Candidate]) -> list[Trial]:
@@ -175,25 +174,8 @@ def _check_accepts(executable: Executable, call: Call, device: Device | None) ->
     executable.host.evaluate(call, log, device.sms if device else 1, executable.host.program.cluster)
 
 
-def _shape_class(call: Call) -> tuple[tuple[int, ...], ...]:
-    """Each size and int argument, by the power of two that it rounds up to."""
-    numbers = [
-        each.shape if isinstance(each, Array) else (each,) if isinstance(each, int) else () for each in call.arguments
-    ]
-    return tuple(tuple(max(abs(number) - 1, 0).bit_length() for number in each) for each in numbers)
-
-
 def _slowness(trial: Trial) -> float:
     return math.inf if trial.seconds is None else trial.seconds
-
-
-def _stored_trials(key: str, candidates: list[_Candidate]) -> list[Trial] | None:
-    with suppress(*MALFORMED):
-        return [
-            Trial(candidate.options, None if seconds is None else float(seconds), skipped and str(skipped))
-            for candidate, (seconds, skipped) in zip(candidates, disk_cache.load("tuning", key), strict=True)
-        ]
-    return None
 
 
 def _none_fits(call: Call, first: CompileError | ArgumentError, count: int) -> CompileError | ArgumentError:
