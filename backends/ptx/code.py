@@ -19,7 +19,7 @@ class Reg(NamedTuple):
         return int(self.name) if self.type[0] == "i" and self.name[0] != "%" else None
 
 
-TRUE, FALSE = Reg("i1", "1"), Reg("i1", "0")
+TRUE = Reg("i1", "1")
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d", "ptr": "l"}
 _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "mul": 1, "udiv": 1}
 

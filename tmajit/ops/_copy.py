@@ -9,6 +9,7 @@ from tmajit.ops._arguments import Arguments, merged, permuted, plane
 from tmajit.runtime.arrays import Array
 
 _TILE_BYTES = 8192
+_DEFAULT, _PLAIN, _SIXTEEN_WARPS = tj.Schedule(), tj.Schedule(plan="plain"), tj.Schedule(warps=16)
 
 
 @tj.kernel
@@ -24,9 +25,9 @@ def _check_reduce(arguments: Arguments, reduce: Any, target: Array) -> None:
         raise arguments.refuse(f"{target} cannot be reduced by {reduce!r}", f"use one of {', '.join(allowed)}")
 
 
-def _row_tile(width: int, itemsize: int, nbytes: int = _TILE_BYTES) -> tuple[int, int]:
-    columns = min(tj.next_power_of_2(max(width, 1)), nbytes // itemsize)
-    return min(nbytes // itemsize // columns, 1024), columns
+def _row_tile(width: int, itemsize: int) -> tuple[int, int]:
+    columns = min(tj.next_power_of_2(max(width, 1)), _TILE_BYTES // itemsize)
+    return min(_TILE_BYTES // itemsize // columns, 1024), columns
 
 
 def _suits_long_runs(source: Array, target: Array, sms: int) -> bool:
@@ -49,13 +50,13 @@ def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
     rank, itemsize = len(target.shape), max(source.dtype.itemsize, target.dtype.itemsize)
     fastest = min(reversed(range(rank)), key=lambda axis: abs(source.strides[axis]) or float("inf"))
     tile: tuple[int, ...] = _row_tile(target.shape[-1], itemsize) if rank > 1 else (_TILE_BYTES // itemsize,)
-    schedule = tj.Schedule()
+    schedule = _DEFAULT
     if fastest != rank - 1:  # a transpose: the tile spans the contiguous axis of each
         order = [*(axis for axis in range(rank - 1) if axis != fastest), fastest, rank - 1]
         source, target = permuted(source, order), permuted(target, order)
         tile = (32 if itemsize == 8 else 64, 64)
         if _suits_long_runs(source, target, arguments.machine[0]):
-            tile, schedule = (128, 512 // itemsize), tj.Schedule(warps=16)
+            tile, schedule = (128, 512 // itemsize), _SIXTEEN_WARPS
     copy_kernel(source, target, reduce=reduce, tile=tile, schedule=schedule)
     return dst
 
@@ -94,7 +95,6 @@ def scatter_rows(table: Any, index: Any, rows: Any, *, reduce: str | None = None
     _check_reduce(arguments, reduce, target)
     # Hopper's threads add narrow floats a little faster than its TMA does, and as exactly.
     by_threads = reduce == "add" and target.dtype in (dt.float16, dt.bfloat16) and arguments.machine[1]
-    schedule = tj.Schedule(plan="plain" if by_threads else None)
     tile = _row_tile(target.shape[1], target.dtype.itemsize)
-    scatter_kernel(target, picked, source, reduce=reduce, tile=tile, schedule=schedule)
+    scatter_kernel(target, picked, source, reduce=reduce, tile=tile, schedule=_PLAIN if by_threads else _DEFAULT)
     return table

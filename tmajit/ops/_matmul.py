@@ -131,7 +131,8 @@ def matmul(
     function = activation_named(arguments, activation, result.dtype)
     number = None if row_number * column_number == 1 else row_number * column_number
     product = Product(math.prod(batch), m, n, k, left.dtype, _pitches(left, right), activation=function is not None)
-    choice = choose_for_few_rows(product, *arguments.machine) or choose(product, *arguments.machine)
+    machine = arguments.machine
+    choice = choose_for_few_rows(product, *machine) or choose(product, *machine)
     matmul_kernel(
         left,
         right,

@@ -86,6 +86,7 @@ def choose(product: Product, sms: int, on_hopper: bool) -> Choice:
     return Choice((best.rows, best.columns, depth), schedule)
 
 
+@lru_cache(maxsize=1024)
 def choose_for_few_rows(product: Product, sms: int, on_hopper: bool) -> Choice | None:
     """A tile lower than a slab. TMA takes longer to fill in missing rows than to load real ones."""
     itemsize = product.dtype.itemsize

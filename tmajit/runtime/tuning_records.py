@@ -23,7 +23,7 @@ from tmajit.runtime.programs import MALFORMED
 from tmajit.runtime.search_space import Config
 
 VERSION = 1
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # part of the keys, so it must not follow the compiler's
 
 Outcome = tuple[float | None, str | None]  # the seconds, or why the candidate was skipped
 
