@@ -59,7 +59,7 @@ class _Synchronizer(Rewriter):
         if barriers:
             self.initialise(barriers)
         if barriers or columns or self.cluster > 1:
-            # A release at cluster scope takes half a microsecond. The barriers' own fence needs none.
+            # A release at cluster scope fences the whole GPU. The barriers' own fence needs none.
             relaxed = (self.cluster > 1 and not columns) or None
             b.op("sync", scope="cluster" if self.cluster > 1 else "block", relaxed=relaxed)
         base = b.value("tmem_base", [], _I32) if columns else None
