@@ -233,14 +233,17 @@ class FeedPlanner:
         elif axes:
             note(self.output, load, "no multicast: the tile is too small to divide among the blocks")
 
+    def writes_after(self, load: Op) -> list[Op]:
+        """Those that may overtake the load's copy, unless their role knows that it has landed."""
+        if self.structure.is_read_only(load):
+            return []
+        position = self.structure.position
+        return [write for write in self.writes if self.orders(write, load) and position[write] > position[load]]
+
     def ring_for(self, feed: Feed) -> Ring:
         structure, load = self.structure, feed.access.op
         block, position = structure.block[load], structure.position.__getitem__
-        # A store may overtake the copy unless the consumer has waited for it.
-        later = [write for write in self.writes if self.orders(write, load) and position(write) > position(load)]
-        waiters = [structure.within(block, op) for op in feed.dots + feed.users]
-        if not structure.is_read_only(load):
-            waiters += [structure.within(block, op) for op in later]
+        waiters = [structure.within(block, op) for op in feed.dots + feed.users + self.writes_after(load)]
         first = min(filter(None, waiters), key=position)
         readers = filter(None, (structure.within(block, dot) for dot in feed.dots))
         return Ring([feed], first, max(readers, key=position, default=first))

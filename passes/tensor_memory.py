@@ -5,6 +5,7 @@ compute role through a channel, so one tile's epilogue overlaps the next tile's 
 compute role, which stores the accumulator to tensor memory, waits, and loads the result.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from tmajit.ir.builder import Builder
@@ -90,13 +91,23 @@ class TensorMemorySelector(Selector):
             stuck = {
                 dot
                 for ring in self.rings
-                if any(feed.users or not moved.issuperset(feed.dots) for feed in ring.feeds)
+                if not all(self.can_move(feed, chains) for feed in ring.feeds)
                 for feed in ring.feeds
                 for dot in feed.dots
             }
             if not moved & stuck:
                 return chains
             chains = [chain for chain in chains if not stuck.intersection(chain.dots)]
+
+    def can_move(self, feed: Feed, chains: list[_Chain]) -> bool:
+        """The compute role learns that the MMA role's slot has landed only from an accumulator that follows it."""
+        structure, load = self.structure, feed.access.op
+        if feed.users or not {dot for chain in chains for dot in chain.dots}.issuperset(feed.dots):
+            return False
+        ends = [chain.result.source for chain in chains if set(chain.dots) & set(feed.dots)]
+        certain = [end for end in ends if structure.within(structure.block[end], load)]
+        landed = min((max(map(structure.position.__getitem__, end.walk())) for end in certain), default=math.inf)
+        return all(landed < structure.position[write] for write in self.planner.writes_after(load))
 
     def chain(self, values: set[Value], dots: list[Op]) -> _Chain | None:
         structure = self.structure

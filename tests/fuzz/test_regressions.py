@@ -198,3 +198,49 @@ def test_an_operand_that_is_made_through_shared_memory_as_it_is_staged(run, plan
     y = poisoned((32, 48))
     run(unpacked, y, schedule=tj.Schedule(plan=plan))
     assert_array_equal(y, np.tile([32, 64, 96, 128], (32, 12)))
+
+
+@pytest.mark.parametrize("trips", [0, 2])
+def test_a_store_waits_for_a_load_whose_dots_never_run(run, trips):
+    @tj.kernel
+    def in_place(x, w, trips):
+        left, peak = tj.load(x, (0, 0), (128, 32)), tj.zeros((128, 32))
+        for _ in range(trips):
+            peak = tj.maximum(peak, tj.dot(left, tj.load(w, (0, 0), (32, 32))))
+        tj.store(x, (0, 0), peak)
+
+    x, w = integers((128, 32), tj.float16), integers((32, 32), tj.float16)
+    expected = np.maximum(product(x, w), 0) * (trips > 0)
+    run(in_place, x, w, trips)
+    assert_array_equal(x, expected)
+
+
+def test_a_store_between_two_dots_of_one_sum_waits_for_the_load_before_it(run):
+    @tj.kernel
+    def clear_after_use(x, w, y):
+        right = tj.load(w, (0, 0), (32, 32))
+        acc = tj.dot(tj.load(x, (0, 0), (128, 32)), right)
+        tj.store(x, (0, 0), tj.zeros((128, 32)))
+        tj.store(y, (0, 0), tj.dot(tj.load(w, (0, 0), (128, 32)), right, acc))
+
+    x, w, y = integers((128, 32), tj.float16), integers((128, 32), tj.float16, 1), poisoned((128, 32))
+    expected = product(x + w, w[:32])
+    run(clear_after_use, x, w, y)
+    assert_array_equal(y, expected)
+    assert not x.any()
+
+
+def test_a_product_in_place_keeps_its_mma_role():
+    @tj.kernel
+    def in_place(x, w):
+        acc = tj.zeros((128, 64))
+        for k in range(0, 64, 32):
+            acc = tj.dot(tj.load(x, (0, k), (128, 32)), tj.load(w, (k, 0), (32, 64)), acc)
+        tj.store(x, (0, 0), acc)
+
+    x, w = integers((128, 64), tj.float16), integers((64, 64), tj.float16)
+    expected = product(x, w)
+    with tj.simulate(target="sm_100a"):
+        in_place(x, w)
+    assert_array_equal(x, expected)
+    assert "the MMA role issues it" in in_place.compile(x, w, target="sm_100a").explain()
