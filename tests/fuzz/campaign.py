@@ -8,16 +8,17 @@ from multiprocessing.connection import wait
 from harness import GPU
 
 from fuzz.check import Outcome, check
-from fuzz.generator import generate
+from fuzz.generator import generate, is_pipeline
 
 SIMULATED = ("sm_90a", "sm_100a")
-_CROWDED_EVERY = 25  # on a GPU
+_CROWDED_EVERY, _PIPELINES_CROWDED_EVERY = 25, 3  # on a GPU
 
 
 def case_for(seed, places):
     """The case of a seed, and where it runs."""
     place = places[seed % len(places)]
-    return generate(seed, crowded=place == GPU and seed % _CROWDED_EVERY == 0), place
+    every = _PIPELINES_CROWDED_EVERY if is_pipeline(seed) else _CROWDED_EVERY
+    return generate(seed, crowded=place == GPU and seed % every == 0), place
 
 
 def _serve(connection, places, assemble_every):

@@ -11,7 +11,8 @@ _MOST_DEPTH = 3
 def structure(w, leaf):
     """A loop or a branch around calls of `leaf`."""
     affordable = w.executions < _MOST_TRIPS**2
-    w.weighted({_for: 7 * affordable, _while: 1.2 * affordable, _unrolled: 0.3 * affordable, _if: 2})(w, leaf)
+    loops = {counted_loop: 7 * affordable, _while: 1.2 * affordable, _unrolled: 0.3 * affordable}
+    w.weighted(loops | {_if: 2})(w, leaf)
 
 
 def _body(w, leaf):
@@ -32,7 +33,7 @@ def _maybe_jump(w):
             w.emit(w.pick("break", "continue"))
 
 
-def _for(w, leaf):
+def counted_loop(w, leaf):
     count = w.pick(0, 1, 2, 2, 3, 3, 4) if w.chance(0.3) else scalars.counter(w)
     step = w.pick(16, 32, 64)
     bounds, reach = w.pick(

@@ -3,15 +3,22 @@
 import math
 
 import tmajit as tj
-from fuzz import arrays, control, memory, scalars, tiles
+from fuzz import arrays, control, memory, pipelines, scalars, tiles
 from fuzz.case import Case
 from fuzz.memory import Iteration
 from fuzz.writer import Index, Writer, tupled
 
 
+def is_pipeline(seed):
+    """Two seeds in 32, an even and an odd one, so that each target gets its share."""
+    return seed % 32 >= 30
+
+
 def generate(seed, crowded=False):
     """A `crowded` case has more tiles than a real GPU has SMs, so that a persistent block takes several there too."""
     w = Writer(seed)
+    if is_pipeline(seed):
+        return _pipeline(w, seed, crowded)
     if w.chance(0.12):
         tiles.tile(w, w.shape(), w.pick(tj.float16, tj.bfloat16, w.dtype()))
     kind = w.weighted({_dense_loop: 16, _ragged_loop: 2, None: 0 if crowded else 2})
@@ -28,6 +35,19 @@ def generate(seed, crowded=False):
             _iteration(w)
     plain, tuned = _schedules(w, len(w.iteration.steps))
     return Case(seed, w.statements, w.parameters, w.buffers, plain, tuned, sms=w.pick(1, 1, 2, 4))
+
+
+def _pipeline(w, seed, crowded):
+    steps, compute = pipelines.choose(w)
+    header, w.iteration, indices = w.weighted({_dense_loop: 8, _ragged_loop: 1})(w, crowded, steps)
+    with w.block(header, fixed=True):
+        w.indices += indices
+        value = compute(w, steps)
+        for _ in range(w.pick(1, 1, 1, 2)):
+            memory.write(w, tiles.combined(w, value) if w.chance(0.3) else value)
+    _, tuned = _schedules(w, len(steps))
+    tuned = {name: choice for name, choice in tuned.items() if name not in ("consumers", "pingpong") or w.chance(0.3)}
+    return Case(seed, w.statements, w.parameters, w.buffers, {}, tuned, sms=w.pick(1, 1, 2))
 
 
 def _steps(w, rank):
@@ -51,9 +71,9 @@ def _extent(w, count, step):
     return count * step - (w.pick(0, 0, 8) if w.tidy() else w.rng.randrange(step)) % step
 
 
-def _dense_loop(w, crowded):
-    rank = w.weighted({1: 2, 2: 10, 3: 1})
-    steps, counts = _steps(w, rank), _tile_counts(w, rank, crowded)
+def _dense_loop(w, crowded, steps=None):
+    steps = steps or _steps(w, w.weighted({1: 2, 2: 10, 3: 1}))
+    counts = _tile_counts(w, len(steps), crowded)
     extents = [_extent(w, count, step) for count, step in zip(counts, steps, strict=True)]
     origins = [Index(w.name("o"), (count - 1) * step) for count, step in zip(counts, steps, strict=True)]
     texts = w.weighted({_from_shape: 6, _from_numbers: 2, _from_memory: 1})(w, extents)
@@ -80,8 +100,8 @@ def _tile_number(origins, steps, counts):
     return " + ".join(f"{origin} // {step} * {math.prod(counts[rest:])}" for origin, step, rest in terms)
 
 
-def _ragged_loop(w, crowded):
-    steps = _steps(w, 2)
+def _ragged_loop(w, crowded, steps=None):
+    steps = steps or _steps(w, 2)
     lengths = [w.pick(0, 1, steps[0], w.rng.randint(1, 2 * steps[0])) for _ in range(140 if crowded else w.pick(2, 3))]
     offsets = w.parameter("offsets", arrays.listed(w, [sum(lengths[:end]) for end in range(len(lengths) + 1)]))
     columns = w.pick(1, 1, 2)
