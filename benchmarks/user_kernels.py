@@ -139,13 +139,13 @@ def experts(count=64, token_count=8192, chosen=4, width=2048, inner=1536):
     yield case(label, 4 * hidden.numel() * width, "TFLOP/s", expected, theirs, ours, y)
 
 
-def histograms(size=2**26, bins=256, copies=128):
+def histograms(size=2**26, bins=256):
     x, total = floats(size), floats(bins)
-    counts = torch.zeros(copies, bins, dtype=torch.int32, device=x.device)
+    counts = torch.zeros(bins, dtype=torch.int32, device=x.device)
 
     def ours():
         histogram(x, counts.zero_(), -4.0, 4.0)
-        total.copy_(counts.sum(0))
+        total.copy_(counts)
 
     theirs = partial(torch.histc, x, bins, -4.0, 4.0)
     yield case(f"histogram, {size} into {bins}", x.nbytes, "TB/s", theirs, theirs, ours, total)

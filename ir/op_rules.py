@@ -229,6 +229,11 @@ def _reduce(op: Op) -> None:
         _need(new == old, "a scan keeps the shape")
 
 
+@_rule("bincount")
+def _bincount(op: Op) -> None:
+    _need(len(_moved(op)[1]) == 1 and op.result.dtype is dt.int32, "bincount makes a 1-D int32 tile of an int32 one")
+
+
 @_rule("dot wgmma fma_dot")
 def _dot(op: Op) -> None:
     a, b, acc = op.operands[:3]
@@ -409,7 +414,7 @@ _leading("shared", result=Shared)
 _leading("barrier", result=BARRIER)
 _leading("advance", Shared, int, result=Shared)
 _leading("shared_load", Shared, result=Tile)
-_leading("shared_store", Shared, Tile)
+_leading("shared_store shared_count", Shared, Tile)
 _leading("barrier_arrive", BARRIER)
 _leading("barrier_expect", BARRIER, int)
 _leading("barrier_wait", BARRIER, Tile)

@@ -69,6 +69,7 @@ TILES = {
     "pad": OpInfo("(x) -> a larger tile of the same rank, with zeros after x"),
     "reduce": OpInfo("(x) {op, axis} -> x with that axis of extent 1; op is add, min or max, on 32 or 64 bits"),
     "scan": OpInfo("(x) {axis} -> the running sums along that axis, on 32 or 64 bits"),
+    "bincount": OpInfo("(x) -> a 1-D int32 tile: how many elements of the int32 tile x equal each position"),
     "dot": OpInfo("(a, b, acc) {precision?} -> acc + a @ b"),
 }
 
@@ -140,6 +141,7 @@ STORAGE = {
     "advance": OpInfo("(shared, bytes) -> shared of any type: part of a buffer, or another reading of it"),
     "shared_load": OpInfo("(shared) {start?, step?} -> tile, a static slice of the buffer", reads="shared"),
     "shared_store": OpInfo("(shared, tile) {start?}", writes="shared"),
+    "shared_count": OpInfo("(shared, tile): adds 1 at each element that is a position in the buffer", writes="shared"),
     "barrier_arrive": _pinned("(barrier, rank?): one arrival per executing thread, in the block of that rank"),
     "barrier_expect": _pinned("(barrier, bytes, rank?) {arrive}: per executing thread"),
     "barrier_wait": _pinned("(barrier, parity) {cluster?}"),

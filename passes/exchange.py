@@ -72,6 +72,12 @@ class Exchange:
             first += part.shape[axis]
         return self.b.value("shared_load", [self.spill(result.shape, placed)], result)
 
+    def bincount(self, tile: Value, result: Tile) -> Value:
+        buffer = self.spill(result.shape, [(self.b.const(0, result), None)], flat=True)
+        self.b.op("shared_count", [buffer, tile])
+        self.b.op("sync", scope="role")
+        return self.b.value("shared_load", [buffer], result)
+
     def reduce(self, tile: Value, op: str, axis: int) -> Value:
         """Within each warp, then, if warps share the axis, once more over their partial results."""
         layout = tile.layout

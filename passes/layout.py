@@ -195,6 +195,9 @@ class _Layouts(Rewriter):
         warps = (Digit(digit.size) if digit.axis == op["axis"] else digit for digit in layout.warps)
         return self.settled(op.result, self.compute(op, Layout((*layout.lanes, *warps))))
 
+    def visit_bincount(self, op: Op) -> Value:
+        return self.exchange.bincount(self.current(op.operands[0]), _in(self.layouts[op.result], op.result))
+
     def visit_slice(self, op: Op) -> Value:
         tile, result = self.current(op.operands[0]), _in(self.layouts[op.result], op.result)
         free = tile.layout.sliced(op["start"], op["step"], result.shape)

@@ -93,7 +93,7 @@ class _PingPong(Rewriter):
         """Steps this team's cursors past the slots that the other team takes."""
         live = self.structure.slice(op for op in body.walk() if op.name == "wait")
         # A condition may depend on a reduction, which passes through shared memory.
-        stores = {op for op in body.walk() if op.name == "shared_store"}
+        stores = {op for op in body.walk() if op.name in ("shared_store", "shared_count")}
         while needed := [op for op in stores - live.ops if op.operands[0] in live.values]:
             syncs = [op for store in needed for op in self.structure.block[store].ops if op.name == "sync"]
             live = self.structure.slice([*live.ops, *needed, *syncs], live.values)

@@ -187,6 +187,16 @@ def shared_store(e: Emitter, op: Op) -> None:
         _store(e, buffer, address, offset, [e[tile][at] for at in run], e.code.all(valid, e.is_first_copy(tile)))
 
 
+@emits("shared_count")
+def shared_count(e: Emitter, op: Op) -> None:
+    (buffer, tile), code = op.operands, e.code
+    for at, position in e[tile].items():
+        inside = code.op("icmp ult", position, buffer.shape[0])
+        counted = code.all(inside, e.holds(tile.layout, tile.shape, at), e.is_first_copy(tile))
+        address = code.op("add", e[buffer], offset_at(e, buffer.shared, [position]))
+        code.asm("red.relaxed.cta.shared.add.u32 [$0], 1;", [address], when=counted)
+
+
 @emits("fma_dot")
 def fma_dot(e: Emitter, op: Op) -> Registers:
     a, b, acc = op.operands

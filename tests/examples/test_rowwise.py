@@ -78,10 +78,10 @@ def test_rotary_turns_only_its_slice_of_a_fused_projection(run, interleaved):
 
 
 def test_histogram_leaves_out_what_is_outside_its_range(run):
-    x, counts = np.round(normal(9000, np.float32) * 64) / 64, np.zeros((2, 32), np.int32)
+    x, counts = np.round(normal(9000, np.float32) * 64) / 64, np.zeros(32, np.int32)
     x[:6] = np.nan, np.inf, -np.inf, 2, -2, np.nextafter(np.float32(2), 0)
     run(histogram, x, counts, -2.0, 2.0)
-    np.testing.assert_array_equal(counts.sum(0), np.histogram(x[x < 2].astype(np.float64), 32, (-2, 2))[0])
+    np.testing.assert_array_equal(counts, np.histogram(x[x < 2].astype(np.float64), 32, (-2, 2))[0])
     assert_clean(run.built)
 
 

@@ -1,4 +1,4 @@
-"""Loops of dots on full-sized tiles. Only these reach rotated loops and deferred stores, and chance seldom makes one."""
+"""Loops of dots on full-sized tiles. These reach rotated loops and deferred stores, which chance seldom does."""
 
 import tmajit as tj
 from fuzz import control, memory, tiles

@@ -274,3 +274,25 @@ def test_a_long_running_sum_in_pieces(execute, shape, dtype):
         x[700] = np.inf  # must not reach the sums before it
     execute(kernel, x, y)
     np.testing.assert_array_equal(y, x.cumsum(-1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "length"),
+    [((1,), np.int32, 1), ((5, 7), np.int8, 200), ((1000,), np.uint32, 33), ((2, 3, 64), np.int64, 5)],
+)
+def test_bincount_leaves_out_what_is_outside_its_length(execute, shape, dtype, length):
+    rng = np.random.default_rng(0)
+    x = (rng.integers(-2, length + 2, shape) + 2**32 * rng.integers(-1, 2, shape)).astype(dtype)
+    expected = (x.reshape(-1, 1) == np.arange(length)).sum(0, dtype=np.int32)
+    check(execute, lambda x: tj.bincount(x, length), x, expected=expected)
+
+
+def test_bincount_of_a_scalar_a_broadcast_and_a_product(execute):
+    def counts(x, count):
+        return count(x[0, 0] * 0 + 2) + count(x[:, :1] + 0 * x) + count(x.max(1)) + count(x @ x.T)
+
+    def numpy_count(x):
+        return (np.reshape(x, (-1, 1)) == np.arange(9)).sum(0, dtype=np.int32)
+
+    x = np.random.default_rng(0).integers(-1, 2, (64, 32)).astype(np.int8)
+    check(execute, lambda x: counts(x, lambda y: tj.bincount(y, 9)), x, expected=counts(x, numpy_count))

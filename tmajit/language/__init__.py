@@ -55,7 +55,7 @@ from tmajit.language.groups import ragged
 from tmajit.language.iteration import tiles, unroll
 from tmajit.language.launch import num_sms, static
 from tmajit.language.memory import atomic, gather, load, put, scatter, store, take
-from tmajit.language.reductions import dot
+from tmajit.language.reductions import bincount, dot
 from tmajit.language.restride import im2col
 from tmajit.language.shapes import arange, broadcast_to, concatenate, full, stack, zeros
 
@@ -68,6 +68,7 @@ __all__ = [
     "arange",
     "atomic",
     "bfloat16",
+    "bincount",
     "bool",
     "bool_",
     "broadcast_to",

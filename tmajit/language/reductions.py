@@ -1,4 +1,4 @@
-"""Reductions, running sums and the matrix product."""
+"""Reductions, running sums, counts and the matrix product."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tmajit.language.operands import (
     as_tuple,
     common_kind,
     constant_axis,
+    constant_int,
     convert,
     kind_of,
     one_of,
@@ -85,6 +86,17 @@ def _running_total_in_pieces(x: Tile) -> Tile:
     nothing = full((*x.shape[:-1], 1), -0.0 if x.dtype.is_float else 0, x.dtype)
     before = running_total(concatenate([nothing, totals[..., :-1]], axis=-1), -1)
     return Tile(reshape(before[..., None] + running_total(pieces, -1), x.shape).value, x.weak)
+
+
+def bincount(x: Any, length: int) -> Tile:
+    """How many elements of an integer tile equal each of 0 to `length - 1`, as int32. Other values are left out."""
+    x, length = as_tile(x), constant_int(length, "bincount's length", least=1)
+    if not x.dtype.is_integer:
+        raise CompileError(f"bincount counts integers, got {describe(x)}", fix="cast them with .astype(tj.int32)")
+    type_ = tile_type((length,), int32)
+    if x.dtype.bits > int32.bits:  # narrowing could wrap a value into the range
+        x = where((x >= 0) & (x < length), x.astype(int32), -1)
+    return Tile(builder().value("bincount", [convert(x, int32, x.shape or (1,))], type_))
 
 
 def dot(a: Any, b: Any, acc: Any = None, *, precision: str | None = None) -> Tile:
