@@ -282,8 +282,9 @@ class TensorMemorySelector(Selector):
         note(self.output, op, "the MMA role issues it" + (", for a pair of blocks" if self.paired else ""))
         accumulate = self[acc] if acc in self.flags else self.b.const(False, bool_)
         address = self.address(chain, self.in_flight[chain][2])
-        self.b.op("tcgen05_fence", when="after", side=MMA)
-        self.b.op("tcgen05_mma", [address, a, b, accumulate], rows=op.result.shape[0], side=MMA)
+        with self.b.region("elected"):  # the whole warp runs the role if its control flow depends on a tile
+            self.b.op("tcgen05_fence", when="after", side=MMA)
+            self.b.op("tcgen05_mma", [address, a, b, accumulate], rows=op.result.shape[0], side=MMA)
         return self.b.const(True, bool_)
 
     def workspace(self, op: Op, columns: int) -> _Workspace:

@@ -244,3 +244,19 @@ def test_a_product_in_place_keeps_its_mma_role():
         in_place(x, w)
     assert_array_equal(x, expected)
     assert "the MMA role issues it" in in_place.compile(x, w, target="sm_100a").explain()
+
+
+@pytest.mark.parametrize("cluster", [None, (2, 1)])
+def test_one_thread_issues_the_dots_of_a_loop_whose_length_is_a_reduction(run, cluster):
+    @tj.kernel
+    def up_to_the_longest(lengths, a, b, c):
+        for m, n in tj.tiles(c.shape, (128, 32)):
+            acc = tj.zeros((128, 32))
+            for k in range(0, tj.load(lengths, 0, 64).max(), 16):
+                acc = tj.dot(tj.load(a, (m, k), (128, 16)), tj.load(b, (k, n), (16, 32)), acc)
+            tj.store(c, (m, n), acc)
+
+    a, b, c = integers((256, 128), tj.float16), integers((128, 64), tj.float16), poisoned((256, 64))
+    run(up_to_the_longest, np.arange(96, 32, -1, np.int32), a, b, c, schedule=tj.Schedule(stages=2, cluster=cluster))
+    assert_array_equal(c, product(a[:, :96], b[:96]))
+    assert run.target != "sm_100a" or "the MMA role issues it" in run.built.explain()
