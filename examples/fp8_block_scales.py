@@ -23,17 +23,15 @@ def quantize(x, x8, scales, *, ROWS=32):
 
 
 @tj.kernel
-def scaled_matmul(x8, x_scales, w8, w_scales, y, *, BM=128):
-    """y = x @ w.T. w8: [N, K]; w_scales: [N / BLOCK, K / BLOCK]."""
+def scaled_matmul(x8, x_scales, w8, w_scales, y, *, BM=192):
+    """y = x @ w.T. w8: [N, K]; w_scales: [N / BLOCK, K / BLOCK].
+
+    192 rows make three warpgroups, so that two can scale their products while the third multiplies.
+    """
     for m, n in tj.tiles(y.shape, (BM, BLOCK)):
-
-        def scales_at(k):
-            return tj.load(x_scales[k // BLOCK], m, BM), w_scales[n // BLOCK, k // BLOCK]
-
-        acc, upcoming = tj.zeros((BM, BLOCK), tj.float32), scales_at(0)
+        acc = tj.zeros((BM, BLOCK), tj.float32)
         for k in range(0, x8.shape[1], BLOCK):
-            # Loading a step early hides the latency. The last step reads past the end, which is harmless.
-            (row_scales, block_scale), upcoming = upcoming, scales_at(k + BLOCK)
+            row_scales, block_scale = tj.load(x_scales[k // BLOCK], m, BM), w_scales[n // BLOCK, k // BLOCK]
             product = tj.dot(tj.load(x8, (m, k), (BM, BLOCK)), tj.load(w8, (n, k), (BLOCK, BLOCK)).T)
             acc += product * (row_scales * block_scale)[:, None]
         tj.store(y, (m, n), acc)

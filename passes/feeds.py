@@ -13,6 +13,7 @@ from tmajit.passes.access import Access, tensor_parts
 from tmajit.passes.facts import Facts
 from tmajit.passes.host import host_values
 from tmajit.passes.plan import note, plan_of
+from tmajit.passes.scales import scale_loads
 from tmajit.passes.structure import GLOBAL_READS, Structure, group_of, writes_global
 from tmajit.passes.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma
 
@@ -41,6 +42,7 @@ class Ring:
     last: Op
     streaming: bool = True  # false if it is held across, or is outside, the loop that does the work
     paired: bool = False  # two blocks fill their halves for one MMA
+    beside_dot: bool = False  # `first` is a dot that does not need it, so it is read while that runs
 
 
 def untransposed(value: Value) -> tuple[Value, bool]:
@@ -101,6 +103,8 @@ class FeedPlanner:
                 twin.feeds.append(feed)
             else:
                 rings.append(ring)
+        if self.plan.feeds_scales:
+            rings += filter(None, (self.ring_for_scales(*pair) for pair in scale_loads(self.kernel).items()))
         depths = {ring: len(self.structure.loops_around(ring.first)) for ring in rings}
         for ring in rings:
             ring.streaming = depths[ring] == max(depths.values()) or (depths[ring] > 1 and not ring.last.blocks)
@@ -247,6 +251,21 @@ class FeedPlanner:
         first = min(filter(None, waiters), key=position)
         readers = filter(None, (structure.within(block, dot) for dot in feed.dots))
         return Ring([feed], first, max(readers, key=position, default=first))
+
+    def ring_for_scales(self, load: Op, dot: Op) -> Ring | None:
+        """Threads load these well enough, so anything short of plain TMA leaves them alone."""
+        access = Access.of(load)
+        if not dot.get("tensor_cores") or why_not_tma(access, self.facts, self.host) or self.why_not_ahead(load):
+            return None
+        assert access.minor is not None
+        buffer = buffer_for(load.result.shape, access.dtype, access.minor)
+        if doubts(access, self.facts) or not (boxes := boxes_of(buffer)):
+            return None
+        ring = self.ring_for(Feed(access, buffer, boxes, users=self.structure.users[load.result]))
+        if self.structure.position[ring.first] <= self.structure.position[dot]:
+            return ring
+        note(self.output, load, f"load of {name_of(access)}: read while the dot runs")
+        return Ring(ring.feeds, dot, dot, beside_dot=True)
 
     def can_merge(self, ring: Ring, other: Ring) -> bool:
         feeds = ring.feeds + other.feeds

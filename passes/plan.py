@@ -12,6 +12,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import MAX_THREADS, REGISTERS_PER_SM, Target
 from tmajit.ir.types import Tile
+from tmajit.passes.scales import scale_loads
 from tmajit.passes.structure import GLOBAL_READS, Structure
 
 LOAD, MMA, COMPUTE = "load", "mma", "compute"  # the roles, which are also the values of an op's `side`
@@ -37,6 +38,7 @@ class Plan:
     group: int = 1
     stages: int | None = None  # None: as many as fit
     overlap: bool = True  # dots may stay in flight, which costs registers and a second stage
+    feeds_scales: bool = False  # the producer also loads the small tiles that a loop combines with a dot's result
     pingpong: bool = False  # two teams of `threads` take tiles in turn
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
     strict: bool = False
@@ -119,6 +121,8 @@ def plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
             yield replace(
                 tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
             )
+        if target.mma == "wgmma" and any(dot in dots for dot in scale_loads(kernel).values()):
+            yield replace(tuned, feeds_scales=True)
         yield tuned
         if schedule.stages is None:
             yield replace(tuned, stages=1, overlap=False)

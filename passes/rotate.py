@@ -177,11 +177,12 @@ class _Rotator(Rewriter):
         return [finished if at == stages.accumulator else value for at, value in enumerate(last[:count])]
 
     def visit_wgmma_wait(self, op: Op) -> Replacement:
-        """In a loop that is not rotated, a load ahead of the dot must not be waited for until the dot is done."""
+        """In a loop that is not rotated, a tile loaded ahead of the dot must not be waited for until that is done."""
         results, block = self.copy(op), self.structure.block[op]
         loop = self.structure.parent[op]
         is_used_here = any(user.name not in ("yield", "wgmma") for x in op.results for user in self.structure.users[x])
-        has_load = any(other.name in GLOBAL_READS for other in block.ops[: block.ops.index(op)])
+        earlier = block.ops[: block.ops.index(op)]
+        has_load = any(other.name in GLOBAL_READS and other.result.is_tile for other in earlier)
         if loop and loop.name == "for" and not loop.get("parallel") and is_used_here and has_load:
             self.hold_order()
         return results

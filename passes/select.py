@@ -77,7 +77,7 @@ class Selector(Rewriter):
 
     def emit(self, op: Op) -> None:
         for ring in self.rings:
-            if ring.first is op:
+            if ring.first is op and not ring.beside_dot:
                 self.receive(ring)
         super().emit(op)
         self.finish_results(op)
@@ -245,4 +245,7 @@ class Selector(Rewriter):
 
     def multiply(self, op: Op, a: Value, b: Value) -> Replacement:
         product = self.b.value("wgmma", [a, b, self[op.operands[2]]], op.result.type)
+        for ring in self.rings:
+            if ring.first is op and ring.beside_dot:
+                self.receive(ring)
         return self.b.value("wgmma_wait", [product], op.result.type, pending=0)
