@@ -16,6 +16,7 @@ BM, BK = 128, 64
 CONSUMER_WARPS = 8
 WARP_ROWS = BM // CONSUMER_WARPS  # wgmma leaves each warp a band of 16 rows
 CHUNK = 64  # columns that leave at a time; staging the whole tile would cost a stage of the ring
+PROMPT_COLUMNS = 2 * CHUNK  # what the staging slots hold; the rest waits in registers, and leaves during the next tile
 
 
 @tj.kernel
@@ -33,6 +34,7 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
     a_tiles = ring.shared((BM, BK), a.dtype, swizzle=128)
     w_tiles = ring.shared((BN, BK), w.dtype, swizzle=128)
     staging = hw.shared((BM, CHUNK), c.dtype, swizzle=128, slots=2)
+    late_columns = list(range(PROMPT_COLUMNS, BN, CHUNK))
 
     # Unsigned 32-bit numbers divide fastest.
     rows, columns = rows.astype(tj.uint32), columns.astype(tj.uint32)
@@ -59,8 +61,31 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
                 # A block expects all that lands in it, whoever sends it.
                 ring.publish(slot, a_tiles[slot].nbytes + w_tiles[slot].nbytes)
 
+    @tj.function
+    def send(chunk, m, n, turn):
+        """Each warp stores its own rows, so none waits for another. Returns the staging slot to use next."""
+        warp = hw.warp_index()
+        hw.tma_wait(1, read=True)  # the store before last has left this slot
+        hw.sync("warp")
+        staging[turn].store(chunk)
+        hw.fence_proxy()  # TMA reads through the async proxy, and could miss these ordinary writes
+        hw.sync("warp")
+        with hw.elected(per_warp=True):
+            hw.tma_store(c_map, staging[turn].split(CONSUMER_WARPS)[warp], (m + warp * WARP_ROWS, n))
+            hw.tma_commit()
+        return turn ^ 1
+
+    @tj.function
+    def send_late(late, m, n, turn, start, stop):
+        """Of the chunks that were held back, those in this range of columns."""
+        for column, chunk in zip(late_columns, late, strict=True):
+            if start <= column < stop:
+                turn = send(chunk, m, n + column, turn)
+        return turn
+
     with hw.role(CONSUMER_WARPS, registers=232, name="multiply"):
-        tile, warp, turn = first, hw.warp_index(), 0
+        tile, m, n, turn = first, 0, 0, 0
+        late, sent = [tj.zeros((BM, CHUNK), c.dtype) for _ in late_columns], BN  # the columns before `sent` have left
         while tile < rows * columns:
             acc, held = tj.zeros((BM, BN), tj.float32), 0
             for k in range(0, a.shape[1], BK):
@@ -70,22 +95,18 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
                 if k > 0:
                     ring.release(held, by="warpgroup")
                 held = slot
+                if sent < BN:
+                    turn, sent = send_late(late, m, n, turn, sent, sent + CHUNK), sent + CHUNK
+            turn = send_late(late, m, n, turn, sent, BN)  # a short loop leaves some
             m, n = origin(tile)  # before the loop, its divisions would delay the first dot
             tile += clusters
             acc = hw.wgmma_wait(acc)
             ring.release(held, by="warpgroup")
 
-            # Each warp stores its own rows, so none waits for another.
-            for column in tj.unroll(0, BN, CHUNK):
-                turn ^= 1
-                hw.tma_wait(1, read=True)  # the store before last has left this slot
-                hw.sync("warp")
-                staging[turn].store(acc[:, column : column + CHUNK])
-                hw.fence_proxy()  # TMA reads through the async proxy, and could miss these ordinary writes
-                hw.sync("warp")
-                with hw.elected(per_warp=True):
-                    hw.tma_store(c_map, staging[turn].split(CONSUMER_WARPS)[warp], (m + warp * WARP_ROWS, n + column))
-                    hw.tma_commit()
+            for column in tj.unroll(0, min(PROMPT_COLUMNS, BN), CHUNK):
+                turn = send(acc[:, column : column + CHUNK], m, n + column, turn)
+            late, sent = [acc[:, column : column + CHUNK].astype(c.dtype) for column in late_columns], PROMPT_COLUMNS
+        send_late(late, m, n, turn, sent, BN)
         hw.tma_wait(read=True)  # shared memory must outlive the copies
 
 

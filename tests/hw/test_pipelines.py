@@ -281,6 +281,14 @@ def test_the_hand_written_matmul(hopper, m, n, k, options):
     assert_clean(hopper.built)
 
 
+@pytest.mark.parametrize(("k", "width"), [(64, 256), (192, 192)])
+def test_the_hand_written_matmul_sends_what_it_holds_back_however_short_the_loop(hopper, k, width):
+    rows = 128 * (280 if hopper.on_gpu else 3) - 8
+    a, w, c = normal((rows, k)), normal((width, k), seed=1), poisoned((rows, width), tj.bfloat16)
+    hopper(hw_matmul, a, w, c, BN=width, CLUSTER=1, sms=1)
+    assert_close(c, a.astype(np.float64) @ w.astype(np.float64).T)
+
+
 def test_the_hand_written_matmul_refuses_a_bad_pitch_after_a_good_call():
     with tj.simulate():
         hw_matmul(normal((96, 64)), normal((104, 64)), poisoned((96, 104), tj.bfloat16), BN=128)
