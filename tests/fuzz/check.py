@@ -35,6 +35,7 @@ _FEATURES = {
     "ping-pong": "ping-pong:",
     "deferred store": "during the next tile's dots",
     "rotated loop": "loop is rotated",
+    "ring of scales": "read while the dot runs",
 }
 
 

@@ -10,8 +10,8 @@ from fuzz.writer import Index, Writer, tupled
 
 
 def is_pipeline(seed):
-    """Two seeds in 32, an even and an odd one, so that each target gets its share."""
-    return seed % 32 >= 30
+    """One seed in eight, in runs, so that each target gets its share."""
+    return seed % 32 >= 28
 
 
 def generate(seed, crowded=False):
@@ -42,11 +42,13 @@ def _pipeline(w, seed, crowded):
     header, w.iteration, indices = w.weighted({_dense_loop: 8, _ragged_loop: 1})(w, crowded, steps)
     with w.block(header, fixed=True):
         w.indices += indices
+        if w.chance(0.1):
+            control.effect(w)
         value = compute(w, steps)
         for _ in range(w.pick(1, 1, 1, 2)):
             memory.write(w, tiles.combined(w, value) if w.chance(0.3) else value)
     _, tuned = _schedules(w, len(steps))
-    tuned = {name: choice for name, choice in tuned.items() if name not in ("consumers", "pingpong") or w.chance(0.3)}
+    tuned = {name: choice for name, choice in tuned.items() if name not in ("consumers", "pingpong") or w.chance(0.6)}
     return Case(seed, w.statements, w.parameters, w.buffers, {}, tuned, sms=w.pick(1, 1, 2))
 
 

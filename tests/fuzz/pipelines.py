@@ -1,7 +1,7 @@
-"""Loops of dots on full-sized tiles. These reach rotated loops and deferred stores, which chance seldom does."""
+"""Loops of dots as users write them. They reach the passes that only a tidy loop takes, which chance seldom makes."""
 
 import tmajit as tj
-from fuzz import control, memory, tiles
+from fuzz import control, memory, scalars, tiles
 from fuzz.writer import EXACT, SMALL, Var, spelled, tupled
 
 _WIDE_TILES = (128, 256), (128, 256), (128, 192), (128, 192), (256, 128), (192, 128), (64, 256), (256, 160)
@@ -11,10 +11,21 @@ _MOST_SCORE = 2**12
 def choose(w):
     """The tile of a case, and what computes it."""
     w.tidiness = w.pick(0.95, 0.98, 1, 1)
-    w.budget = w.pick(0, 0, 1, 2)
-    if w.chance(0.5):
+    if w.chance(0.25):
+        w.budget = w.pick(0, 0, 1, 2)
         return w.pick(*_WIDE_TILES), _long_product
-    return (w.pick(64, 64, 128, 128, 192), w.pick(16, 32, 48, 64)), _chained_products
+    w.budget = w.pick(0, 1, 2, 4)
+    shape = w.pick(64, 64, 128, 128, 192), w.pick(16, 32, 32, 48, 64)
+    return shape, w.weighted({_long_product: 3, _scaled_products: 2, _chained_products: 3})
+
+
+def _repeat(w, step):
+    """A loop, or a branch, whose course may follow from a tile: every role then has to compute that."""
+    if w.chance(0.25):
+        keys = memory.load(w, w.shape(w.pick(1, 2)), tj.int32)
+        counted = w.pick(f"{keys}.astype(tj.int32).max()", f"tj.bincount({keys}.astype(tj.int32), 3)[1]")
+        w.indices += [scalars.named(w, f"({counted} & 3) + 1", 4)] * 3
+    w.weighted({control.counted_loop: 4, control.structure: 1})(w, step)
 
 
 def _zeros(w, prefix, shape, bound):
@@ -23,10 +34,12 @@ def _zeros(w, prefix, shape, bound):
     return var
 
 
-def _operand(w, shape, dtype):
+def _operand(w, shape, dtype, computed=0.03):
+    """`computed` is the chance that it passes through registers."""
     transposed = w.chance(0.3)
     make = w.weighted({memory.load: 20, memory.gather: 1, memory.patches: 1})
-    x = w.within(w.cast(make(w, shape[::-1] if transposed else shape, dtype), dtype), SMALL)
+    x = w.cast(make(w, shape[::-1] if transposed else shape, dtype), dtype)
+    x = w.within(w.cast(tiles.combined(w, x), dtype) if w.chance(computed) else x, SMALL)
     return f"{x}.T" if transposed else x.name
 
 
@@ -34,11 +47,37 @@ def _long_product(w, shape):
     dtype, depth = w.pick(tj.float16, tj.bfloat16), w.pick(16, 16, 32)
     total = _zeros(w, "acc", shape, EXACT // 16)
 
+    held = _operand(w, (shape[0], depth), dtype, computed=0.5) if w.chance(0.2) else None
+
     def step():
-        left, right = _operand(w, (shape[0], depth), dtype), _operand(w, (depth, shape[1]), dtype)
+        left, right = held or _operand(w, (shape[0], depth), dtype), _operand(w, (depth, shape[1]), dtype)
         w.emit(f"{total} = tj.dot({left}, {right}, {total})")
 
-    control.counted_loop(w, step)
+    for _ in range(w.pick(1, 1, 1, 2)):
+        _repeat(w, step)
+    if shape in _WIDE_TILES or w.chance(0.85):
+        return total
+    counts = f"tj.bincount({total}.astype(tj.int32), {shape[1]})"
+    return w.define(f"{total} + {counts}", shape, total.dtype, 2 * total.bound, [total])
+
+
+def _scaled_products(w, shape):
+    """As with block scales: each step's product is multiplied by rows, columns or scalars of that step."""
+    dtype, total = w.pick(tj.float16, tj.bfloat16, tj.float8_e4m3fn), _zeros(w, "acc", shape, EXACT // 2)
+
+    def scale():
+        extents, subscript = w.pick((shape[:1], "[:, None]"), (shape[1:], ""), ((), ""), ((1, shape[1]), ""))
+        loaded = w.within(memory.load(w, extents, w.pick(tj.float32, tj.float32, tj.float16)), SMALL)
+        return f"{w.cast(loaded, tj.float32) if loaded.dtype.is_integer or w.chance(0.2) else loaded}{subscript}"
+
+    def step():
+        factors = [scale() for _ in range(w.pick(0, 1, 1))]
+        call = f"tj.dot({_operand(w, (shape[0], 32), dtype)}, {_operand(w, (32, shape[1]), dtype)})"
+        factors.insert(0, w.define(call, shape, tj.float32, 32 * SMALL**2).name)
+        factors += [scale() for _ in range(w.pick(2, 3) - len(factors))]
+        w.emit(f"{total} += {' * '.join(factors)}")
+
+    _repeat(w, step)
     return total
 
 
@@ -46,7 +85,7 @@ def _chained_products(w, shape):
     """Shaped like attention: a row's running maximum changes both the second dot's operand and its accumulator."""
     rows, dtype = shape[0], w.pick(tj.float16, tj.bfloat16)
     depth, keys = w.pick(16, 32), w.pick(16, 32, 48)
-    queries = _operand(w, (rows, depth), dtype) if w.chance(0.8) else None
+    queries = _operand(w, (rows, depth), dtype, computed=0.5) if w.chance(0.8) else None
     total, peak = _zeros(w, "acc", shape, EXACT // 16), _zeros(w, "peak", (rows, 1), _MOST_SCORE)
 
     def step():
@@ -64,5 +103,5 @@ def _chained_products(w, shape):
         w.emit(f"{total} = tj.dot({weights}, {_operand(w, (keys, shape[1]), dtype)}, {kept})")
 
     for _ in range(w.pick(1, 1, 2)):
-        control.counted_loop(w, step)
+        _repeat(w, step)
     return w.define(f"{total} + {peak}", shape, total.dtype, total.bound + peak.bound, [total])

@@ -20,13 +20,13 @@ def counter(w):
         return Index(w.parameter("sized", arrays.new_view(w, (w.rng.randrange(5),), w.index_dtype)) + ".shape[0]", 4)
     if kind == "table":
         table = w.parameter("table", arrays.new_view(w, (7,), w.index_dtype, least=0, most=4))
-        return _named(w, f"{table}[{f'{w.pick(*w.indices)} % 7' if w.indices else w.rng.randrange(8)}]", 4)
+        return named(w, f"{table}[{f'{w.pick(*w.indices)} % 7' if w.indices else w.rng.randrange(8)}]", 4)
     if kind == "tile":
-        return _named(w, f"{tiles.tile(w, (), w.dtype())}.astype({spelled(w.index_dtype)}) & 3", 3)
-    return _named(w, f"{_arithmetic(w)} % {w.pick(3, 5)}", 4)
+        return named(w, f"{tiles.tile(w, (), w.dtype())}.astype({spelled(w.index_dtype)}) & 3", 3)
+    return named(w, f"{_arithmetic(w)} % {w.pick(3, 5)}", 4)
 
 
-def _named(w, expression, reach):
+def named(w, expression, reach):
     index = Index(w.name("s"), reach)
     w.emit(f"{index} = {expression}", [f"{index} = {number}" for number in (0, 2)])
     w.indices.append(index)
