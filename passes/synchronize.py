@@ -44,7 +44,7 @@ class _Synchronizer(Rewriter):
         self.structure = Structure(kernel)
         plan = plan_of(kernel)
         self.cluster = plan.cluster_size
-        self.only_rings_span_blocks = self.cluster > 1 and not plan.explicit and not kernel.find("tmem")
+        self.awaits_releases = self.cluster > 1 and not plan.explicit
         self.rings: dict[Value, _Ring] = {}
         self.prologue = Builder(Block())  # of the role being rewritten
         self.cursors: dict[tuple[Value, str], tuple[Value, Value]] = {}
@@ -72,7 +72,7 @@ class _Synchronizer(Rewriter):
         b.block.ops[start:start] = self.prologue.block.ops
         if base:
             b.op("tcgen05_fence", when="before")
-        if base or (self.cluster > 1 and not self.only_rings_span_blocks):  # no block may leave while within reach
+        if base or (self.cluster > 1 and not self.awaits_releases):  # no block may leave while within reach
             b.op("sync", scope="cluster" if self.cluster > 1 else "block")
         if base:
             b.op("tcgen05_fence", when="after")
@@ -137,7 +137,7 @@ class _Synchronizer(Rewriter):
         self.prologue, self.cursors = Builder(Block()), {}
         with self.b.region("role", **op.attrs):
             self.emit_all(op.blocks[0].ops[:-1])
-            if self.only_rings_span_blocks and op["name"] == LOAD and not _is_one_thread(op):
+            if self.awaits_releases and op["name"] == LOAD and not _is_one_thread(op):
                 self.await_releases()
             self.b.block.ops[:0] = self.prologue.block.ops
         self.prologue, self.cursors = outer
@@ -147,11 +147,14 @@ class _Synchronizer(Rewriter):
         is_producer = role is not None and role.name == "role" and role["name"] == LOAD and _is_one_thread(role)
         with self.b.region("elected", **op.attrs):
             self.emit_all(op.blocks[0].ops[:-1])
-            if self.only_rings_span_blocks and is_producer:
+            if self.awaits_releases and is_producer:
                 self.await_releases()
 
     def await_releases(self) -> None:
-        """A block may leave once its peers have released every slot, since they then have nothing more to send it."""
+        """A block may leave once its peers have released every slot, since they then have nothing more to send it.
+
+        A cluster barrier would not do on Blackwell, where a release is a commit that arrives later.
+        """
         acquires = {op.operands[0]: op for op in self.kernel.find("acquire")}
         for channel, acquire in acquires.items():
             if len(self.rings[channel].peers) > 1:

@@ -260,3 +260,17 @@ def test_one_thread_issues_the_dots_of_a_loop_whose_length_is_a_reduction(run, c
     run(up_to_the_longest, np.arange(96, 32, -1, np.int32), a, b, c, schedule=tj.Schedule(stages=2, cluster=cluster))
     assert_array_equal(c, product(a[:, :96], b[:96]))
     assert run.target != "sm_100a" or "the MMA role issues it" in run.built.explain()
+
+
+def test_no_block_leaves_before_its_peers_release_a_slot_that_no_dot_read(run):
+    @tj.kernel
+    def peaks(x, w, y, trips):
+        for m in tj.tiles(y.shape[0], 128):
+            right, peak = tj.load(w, (0, 0), (64, 64)), tj.zeros((128, 64))
+            for _ in range(trips):
+                peak = tj.maximum(peak, tj.dot(tj.load(x, (m, 0), (128, 64)), right))
+            tj.store(y, (m, 0), peak)
+
+    x, w, y = integers((512, 64), tj.float16), integers((64, 64), tj.float16), poisoned((512, 64))
+    run(peaks, x, w, y, 0, schedule=tj.Schedule(cluster=(4,)))
+    assert not y.any() and run.ran("multicast")
