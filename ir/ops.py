@@ -203,8 +203,9 @@ COPIES = {
 # Operands are (M, K) and (K, N); a shared operand's layout says which axis is contiguous.
 TENSOR_CORES = {
     "wgmma": OpInfo(
-        "(a, b, acc, accumulate?) -> acc + a @ b, in flight: one committed group; a is shared or a tile; each "
-        "warpgroup of the role takes 64 rows in turn; acc counts as zero if accumulate is false",
+        "(a, b, acc, accumulate?) {refresh?} -> acc + a @ b, in flight: one committed group; a is shared, or a tile "
+        "that `refresh` copies first; each warpgroup of the role takes 64 rows in turn; acc counts as zero if "
+        "accumulate is false",
         reads="shared",
         proxy="async",
         pinned=True,

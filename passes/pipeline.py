@@ -21,6 +21,7 @@ from tmajit.passes.order import order
 from tmajit.passes.overlap import overlap
 from tmajit.passes.pad_dots import pad_dots
 from tmajit.passes.plan import DoesNotFit, check_registers, plans, with_plan
+from tmajit.passes.refresh import refresh_operands
 from tmajit.passes.rotate import rotate
 from tmajit.passes.select import Selector
 from tmajit.passes.shadow import fill_shadows
@@ -49,7 +50,7 @@ def _after_planning(target: Target, timeline: int | None) -> dict[str, Pass]:
         "synchronize": synchronize if timeline is None else lambda k: record_timeline(synchronize(k), timeline),
         "expand_math": lambda kernel: rebase_masks(simplify(divide_by_multiplying(expand_math(kernel)))),
         "host": split_host,
-        "narrow": narrow,
+        "narrow": lambda kernel: refresh_operands(narrow(kernel)),
     }
 
 

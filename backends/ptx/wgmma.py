@@ -43,6 +43,13 @@ def _a_words(e: Emitter, a: Value, row: int, k: int) -> list[Reg]:
     return e.pack([e[a][down, across + step] for down, across in corners for step in range(run)])
 
 
+def _copied(e: Emitter, words: Registers) -> Registers:
+    """Copies that ptxas can neither drop nor move out of a loop: the clock picks each byte from two equal sources."""
+    (clock,) = e.code.asm("mov.u32 $0, %clock;", outputs=["i32"])
+    selector = e.code.op("or", e.code.op("and", clock, 0x4444), 0x3210)
+    return {at: e.code.asm("prmt.b32 $0, $1, $1, $2;", [word, selector], ["i32"])[0] for at, word in words.items()}
+
+
 def _most_columns(e: Emitter) -> int:
     """ptxas holds each instruction to the registers that a thread has at launch, whatever setmaxnreg adds."""
     warpgroups = e.kernel.attrs["warps"] * WARP / WARPGROUP
@@ -59,7 +66,8 @@ def wgmma(e: Emitter, op: Op) -> Registers:
     left = None
     if a.is_tile:
         corners = [(row, k) for row in slabs for k in steps]
-        words = _through(e, "", {(*at, i): word for at in corners for i, word in enumerate(_a_words(e, a, *at))})
+        words = {(*at, i): word for at in corners for i, word in enumerate(_a_words(e, a, *at))}
+        words = _through(e, "", _copied(e, words) if op.get("refresh") else words)
     else:
         rows_apart = a.shared.layout.linear((_ROWS, 0), a.shape, a.dtype.itemsize)
         left = Descriptors(e, a, 1, code.op("add", e[a], code.op("mul", code.op("lshr", e.role.warp, 2), rows_apart)))

@@ -8,7 +8,7 @@ from ..decode import Form, Run, decodes
 from ..formats import BITS, FLOATS, INTEGERS, SIGNED, STORAGE, UNSIGNED
 from ..lanes import WARP_SIZE, Lanes
 from ..machine import Warp
-from ..syntax import Group
+from ..syntax import Group, Name
 from .floating import decode_float_arithmetic
 
 Function = Callable[..., np.ndarray]
@@ -316,6 +316,9 @@ def _select_by_sign(form: Form) -> Run:
 def _move(form: Form) -> Run:
     type_name = form.need("pred", *BITS, *INTEGERS, "f32", "f64")
     destination, source = form.operands(2)
+    if source == Name("%clock"):  # it counts the simulator's events, not cycles
+        write_time = form.writer(destination, "u32")
+        return lambda warp, lanes: write_time(warp, lanes, np.full(WARP_SIZE, warp.tick() % 2**32, np.uint32))
     read = form.reader(source, type_name)
     if not isinstance(destination, Group):
         write = form.writer(destination, type_name)
