@@ -90,6 +90,8 @@ def demands(op: Op, threads: int) -> dict[Value, Layout]:
     if op.name == "wgmma":
         a = op.operands[0]
         return {tile: fragment(threads, 4 // a.dtype.itemsize if tile is a else 2) for tile in tiles}
+    if op.name == "wgmma_wait":
+        return dict.fromkeys(tiles, fragment(threads))
     if op.name in ("tmem_load", "tmem_store"):
         return {tile: tensor_memory_fragment(threads) for tile in tiles}
     if op.name == "thread_copy" and tiles:
@@ -113,8 +115,6 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
     groups = [sources + receivers for sources, receivers in carried(op)]
     if OPS[op.name].elementwise or op.name in SAME_LAYOUT:
         groups.append([*op.results, *op.operands])
-    elif op.name == "wgmma_wait":
-        groups += [list(pair) for pair in zip(op.operands, op.results, strict=True)]
     for group in groups:
         tiles = [value for value in group if value.is_tile]
         hub = tiles[-1] if op.blocks and tiles else next(iter(tiles), None)

@@ -274,3 +274,14 @@ def test_no_block_leaves_before_its_peers_release_a_slot_that_no_dot_read(run):
     x, w, y = integers((512, 64), tj.float16), integers((64, 64), tj.float16), poisoned((512, 64))
     run(peaks, x, w, y, 0, schedule=tj.Schedule(cluster=(4,)))
     assert not y.any() and run.ran("multicast")
+
+
+def test_a_product_goes_straight_into_an_atomic(run):
+    @tj.kernel
+    def added(a, b, y):
+        places = tj.arange(64)[:, None], tj.arange(32)
+        tj.atomic(y, places, "add", tj.dot(tj.load(a, (0, 0), (64, 16)), tj.load(b, (0, 0), (16, 32))))
+
+    a, b, y = integers((64, 16), tj.float16), integers((16, 32), tj.float16), np.ones((64, 32), np.float32)
+    run(added, a, b, y)
+    assert_array_equal(y, 1 + product(a, b))
