@@ -66,7 +66,7 @@ def wgmma(e: Emitter, op: Op) -> Registers:
     left = None
     if a.is_tile:
         corners = [(row, k) for row in slabs for k in steps]
-        words = {(*at, i): word for at in corners for i, word in enumerate(_a_words(e, a, *at))}
+        words: Registers = {(*at, i): word for at in corners for i, word in enumerate(_a_words(e, a, *at))}
         words = _through(e, "", _copied(e, words) if op.get("refresh") else words)
     else:
         rows_apart = a.shared.layout.linear((_ROWS, 0), a.shape, a.dtype.itemsize)

@@ -22,6 +22,10 @@ def _number(w, dtype):
     return w.pick(*fitting, least, most) if w.chance(0.5) else w.pick(1, 2, 3, 4, 8, 16)
 
 
+def _affordable(w, dtype):
+    return dtype if dtype.bits <= w.widest_bits else tj.int32
+
+
 def _atom(w, shape, dtype):
     kind = w.weighted({"line": 4 * bool(shape), "index": 4, "argument": 2})
     if kind == "line":
@@ -46,7 +50,7 @@ def _expression(w, shape, dtype, depth):
     if kind == "unary":
         return w.pick("(-{})", "(~{})", "abs({})").format(operand())
     if kind == "cast":
-        return f"{operand(w.pick(*dtypes.INTEGERS))}.astype({spelled(dtype)})"
+        return f"{operand(_affordable(w, w.pick(*dtypes.INTEGERS)))}.astype({spelled(dtype)})"
     if kind == "where":
         test = f"{operand()} {w.pick('<', '<=', '==', '!=', '>', '>=')} {partner()}"
         return f"tj.where({test}, {operand()}, {partner()})"
@@ -54,6 +58,6 @@ def _expression(w, shape, dtype, depth):
 
 
 def arithmetic(w, shape, _dtype):
-    dtype = w.pick(tj.int64, tj.int64, tj.int32, w.pick(*dtypes.INTEGERS))
+    dtype = _affordable(w, w.pick(tj.int64, tj.int64, tj.int32, w.pick(*dtypes.INTEGERS)))
     expression = _expression(w, shape, dtype, w.pick(2, 3, 4) if len(shape) < 2 else 2)
     return w.define(f"tj.broadcast_to({expression}, {tupled(shape)})", shape, dtype, 2**64)

@@ -12,7 +12,7 @@ def choose(w):
     """The tile of a case, and what computes it."""
     w.tidiness = w.pick(0.95, 0.98, 1, 1)
     if w.chance(0.25):
-        w.budget = w.pick(0, 0, 1, 2)
+        w.budget, w.widest_bits = w.pick(0, 0, 1, 2), 32
         return w.pick(*_WIDE_TILES), _long_product
     w.budget = w.pick(0, 1, 2, 4)
     shape = w.pick(64, 64, 128, 128, 192), w.pick(16, 32, 32, 48, 64)
@@ -68,7 +68,7 @@ def _scaled_products(w, shape):
     def scale():
         extents, subscript = w.pick((shape[:1], "[:, None]"), (shape[1:], ""), ((), ""), ((1, shape[1]), ""))
         loaded = w.within(memory.load(w, extents, w.pick(tj.float32, tj.float32, tj.float16)), SMALL)
-        return f"{w.cast(loaded, tj.float32) if loaded.dtype.is_integer or w.chance(0.2) else loaded}{subscript}"
+        return f"{loaded if loaded.dtype is tj.float16 else w.cast(loaded, tj.float32)}{subscript}"
 
     def step():
         factors = [scale() for _ in range(w.pick(0, 1, 1))]

@@ -209,7 +209,7 @@ def _reinterpreted(w, shape, _dtype):
 
 
 def accumulator_dtype(w):
-    return w.weighted({tj.float32: 16, tj.int32: 3, tj.float64: 0.5})
+    return w.weighted({tj.float32: 16, tj.int32: 3, tj.float64: 0.5 * (w.widest_bits == 64)})
 
 
 def operand_dtype(w, dtype):

@@ -82,6 +82,7 @@ class Writer:
         self.tidiness = self.pick(0.3, 0.8, 0.95, 0.95, 1)  # the chance that a choice suits the fast paths
         self.most_elements = self.weighted({256: 8, 512: 8, 1024: 4, 2048: 1.5, 4096: 0.4, 16384: 0.1})
         self.index_dtype = self.pick(tj.int32, tj.int32, tj.int64)
+        self.widest_bits = 64  # of a tile's elements
         self._numbers = itertools.count()
         self._extents = [self._new_extent() for _ in range(3)]
 
@@ -98,7 +99,8 @@ class Writer:
         return self.rng.choices(list(weights), list(weights.values()))[0]
 
     def dtype(self):
-        return self.pick(*(_COMMON_DTYPES if self.chance(0.55) else dtypes.ALL))
+        dtype = self.pick(*(_COMMON_DTYPES if self.chance(0.55) else dtypes.ALL))
+        return dtype if dtype.bits <= self.widest_bits else tj.float32
 
     def _new_extent(self):
         extent = self.pick(*(_ROUND_EXTENTS if self.tidy() else _ODD_EXTENTS))
