@@ -1,7 +1,7 @@
 """Marks the wgmmas whose register operand must be copied afresh each time, for ptxas before 13.3 miscompiles them.
 
-It may hand the registers of an operand that was made before the loop to another wgmma inside it. It may also drop the
-copy that protects a carried operand while the wgmma is in flight. The driver holds its own ptxas, of any age.
+It may hand the registers of an operand that is needed again, as on the next trip, to another wgmma. It may also drop
+the copy that protects a carried operand while the wgmma is in flight. The driver holds its own ptxas, of any age.
 """
 
 from tmajit.ir.core import Kernel, Op, Value
@@ -18,10 +18,20 @@ def refresh_operands(kernel: Kernel) -> Kernel:
     kernel = Rewriter(kernel).run()
     structure = Structure(kernel)
     for op in kernel.find("wgmma"):
-        operand, loops = op.operands[0], structure.loops_around(op)
-        if operand.is_tile and loops and not (operand in _fresh(loops[0]) or _is_handed_over(operand, loops[0])):
+        if op.operands[0].is_tile and _outlives(op, structure):
             op.attrs["refresh"] = True
     return kernel
+
+
+def _outlives(product: Op, structure: Structure) -> bool:
+    """Whether the operand's registers may matter beyond this one run of the wgmma."""
+    source = operand = product.operands[0]
+    while len(structure.users[source]) == 1 and source.made_by(*_RENAMINGS):
+        source = source.source.operands[0]
+    if len(structure.users[source]) > 1:
+        return True
+    loops = structure.loops_around(product)
+    return bool(loops) and operand not in _fresh(loops[0]) and not _is_handed_over(operand, loops[0])
 
 
 def _fresh(loop: Op) -> set[Value]:
