@@ -167,7 +167,7 @@ def block_scales(m=4096, n=7168, k=7168):
         return x @ (w8.float() * w_scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)).T
 
     theirs = partial(torch._scaled_mm, x8, w8.T, x_scales.T, w_scales.T, out_dtype=y.dtype)
-    ours = partial(scaled_matmul, x8, x_scales, w8, w_scales, y, schedule=tj.Schedule(cluster=(1, 2)))
+    ours = partial(scaled_matmul, x8, x_scales, w8, w_scales, y, BM=192, schedule=tj.Schedule(cluster=(1, 2)))
     yield case(f"fp8 with block scales, {m} x {n} x {k}", 2 * m * n * k, "TFLOP/s", expected, theirs, ours, y)
 
 

@@ -23,10 +23,10 @@ def quantize(x, x8, scales, *, ROWS=32):
 
 
 @tj.kernel
-def scaled_matmul(x8, x_scales, w8, w_scales, y, *, BM=192):
+def scaled_matmul(x8, x_scales, w8, w_scales, y, *, BM=128):
     """y = x @ w.T. w8: [N, K]; w_scales: [N / BLOCK, K / BLOCK].
 
-    192 rows make three warpgroups, so that two can scale their products while the third multiplies.
+    On Hopper, BM=192 is a little faster: two warpgroups then scale their products while a third multiplies.
     """
     for m, n in tj.tiles(y.shape, (BM, BLOCK)):
         acc = tj.zeros((BM, BLOCK), tj.float32)

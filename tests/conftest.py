@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,11 +9,20 @@ from tmajit.backends import cuda
 _ON_GPU = [pytest.param(GPU, marks=pytest.mark.gpu)]
 HAS_GPU = cuda.available()
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or one worker's idle threads spin on the others' cores
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rare_collections():
+    """The IR is cyclic, and collecting it at the usual pace is slow in a process that holds every test."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
