@@ -105,6 +105,6 @@ def _by_swapping(e: Emitter, name: str, dtype: dt.DType, place: Place, value: Re
         return [found, code.op("icmp ne", found, expected)]
 
     # The first attempt guesses zero, and a wrong guess returns what is there.
-    with code.rejoining():
-        word, _ = code.loop([integer(word_type, 0), place.valid], lambda state: state[1], attempt)
+    word, _ = code.loop([integer(word_type, 0), place.valid], lambda state: state[1], attempt)
+    e.rejoin()
     return element_of(word)

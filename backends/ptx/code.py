@@ -170,13 +170,6 @@ class Code:
         self.statement(f"br label %{end}")
         self.start(end)
 
-    @contextmanager
-    def rejoining(self) -> Iterator[None]:
-        """Lanes that part ways inside meet again after it: the aligned instructions that follow need a whole warp."""
-        (lanes,) = self.asm("activemask.b32 $0;", outputs=["i32"])
-        yield
-        self.asm("bar.warp.sync $0;", [lanes])
-
     def loop(
         self, initial: Sequence[Reg], test: Callable[[list[Reg]], Reg], body: Callable[[list[Reg]], Sequence[Reg]]
     ) -> list[Reg]:

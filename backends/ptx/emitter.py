@@ -135,6 +135,14 @@ class Emitter:
             return TRUE
         return self.code.op("icmp eq", self.digit_sum(tile.layout, lambda digit: digit.axis is None), 0)
 
+    def rejoin(self) -> None:
+        """Ends a loop in which lanes part ways: the aligned instructions that follow need a whole warp.
+
+        The mask is constant. One from `activemask` may be part of a warp, and an H100 has deadlocked on such parts.
+        """
+        if not self.role.elected:
+            self.code.asm("bar.warp.sync 0xffffffff;")
+
     def as_bits(self, element: Reg) -> Reg:
         if element.type == "i1":
             return self.code.resize(element, "i8")

@@ -159,5 +159,5 @@ def _copy_elements(e: Emitter, op: Op) -> None:
         store_shared(e, buffer, index, load_run(e, op, buffer.dtype, 1, place)[0])
         return [code.op("add", state[0], e.role.threads)]
 
-    with code.rejoining():
-        code.loop([e.role.thread], lambda state: code.op("icmp ult", state[0], math.prod(shape)), copy_one)
+    code.loop([e.role.thread], lambda state: code.op("icmp ult", state[0], math.prod(shape)), copy_one)
+    e.rejoin()

@@ -122,7 +122,27 @@ def test_lanes_rejoin_after_a_compare_and_swap_loop(run):
     x, y = integers((12, 16), tj.float32), poisoned((4, 12, 16))
     run(running_minimum, x, y, 4, schedule=TUNED, sms=1)
     assert_array_equal(y, [np.concatenate([x[:4], np.minimum(x[4:], -1)])] * 4)
-    assert run.ran("activemask")
+    assert run.ran("atom.relaxed.gpu.global.cas") and run.ran("bar.warp.sync")
+
+
+def test_warps_stay_whole_through_contended_swaps_and_slow_divisions(hopper):
+    """On a GPU, this parts a warp's lanes before a loop as well as within it."""
+
+    @tj.kernel
+    def maxima(a, b, y, tiles):
+        for m in tj.tiles(128 * tiles, 128):
+            acc = tj.zeros((128, 32))
+            for k in range(0, 96, 32):
+                acc = tj.dot(tj.load(a, (0, k), (128, 32)), tj.load(b, (k, 0), (32, 32)), acc)
+            tj.store(y, (m % 240, 0), acc, reduce="max")
+            tj.store(y, (16, 0), tj.floor(acc / 3), reduce="max")
+
+    arguments = integers((128, 96), tj.bfloat16), integers((96, 32), tj.bfloat16)
+    y, expected, tiles = np.zeros((240, 24), np.uint16), np.zeros((240, 24), np.uint16), 280 if hopper.on_gpu else 2
+    maxima.reference(*arguments, expected, tiles)
+    hopper(maxima, *arguments, y, tiles, sms=1)
+    assert_array_equal(y, expected)
+    assert y.any() and not hopper.ran("activemask")
 
 
 @pytest.mark.parametrize("at", [5 - 2**63, 2**63 - 5, -(2**32), 2**32])
