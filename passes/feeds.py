@@ -94,7 +94,9 @@ class FeedPlanner:
         loads = [op for op in self.kernel.find("load", "gather") if op.result.is_tile]
         if self.kernel.find("dot"):
             loads = [op for op in loads if op.result in operands]
-        addressing = self.structure.slice(values=[value for op in loads for value in op.operands]).ops
+        # A ring has one consumer, so what tells the producer where or whether to load must not come through one.
+        parents = filter(None, map(self.structure.parent.get, loads))
+        addressing = self.structure.slice(parents, [value for op in loads for value in op.operands]).ops
         rings: list[Ring] = []
         for feed in filter(None, (self.feed(load) for load in loads if load not in addressing)):
             ring = self.ring_for(feed)

@@ -8,7 +8,7 @@ from tmajit.ir.dtypes import int64
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.targets import REGISTERS_PER_SM
 from tmajit.ir.types import scalar
-from tmajit.passes.plan import COMPUTE, LOAD, MMA, consumer_registers, plan_of, with_plan
+from tmajit.passes.plan import COMPUTE, LOAD, MMA, DoesNotFit, consumer_registers, plan_of, with_plan
 from tmajit.passes.prune import Pruner, is_root
 from tmajit.passes.structure import DECLARATIONS, Structure
 
@@ -32,6 +32,8 @@ def specialize(kernel: Kernel) -> Kernel:
         own = [op for op in roots if op not in common and (op.get("side", COMPUTE) == side or _marks_tile(op))]
         live = structure.slice(own)
         live.ops -= set(common)
+        if borrowed := sorted(filter(is_root, live.ops.difference(own)), key=structure.position.__getitem__):
+            raise DoesNotFit(f"the {side} role depends on a {borrowed[0].name} of another role", loc=borrowed[0].loc)
         role = Pruner(kernel, live)
         role.values = {result: whole[result] for op in common for result in op.results}
         bodies[side] = role.run().body

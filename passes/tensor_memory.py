@@ -116,7 +116,8 @@ class TensorMemorySelector(Selector):
             return None
         if not all(self.slot_feed(dot, 0) and self.slot_feed(dot, 1) for dot in dots):
             return None
-        if not self.planner.can_run_ahead(structure.slice(filter(None, map(structure.parent.get, dots))).ops):
+        control = structure.slice(filter(None, map(structure.parent.get, dots)))
+        if not self.planner.can_run_ahead(control.ops) or not control.values.isdisjoint(self.feeds):
             return None
         starts = [dot for dot in dots if _is_zero(dot.operands[2])]
         for value in values:

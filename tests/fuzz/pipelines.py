@@ -1,5 +1,7 @@
 """Loops of dots as users write them. They reach the passes that only a tidy loop takes, which chance seldom makes."""
 
+from contextlib import nullcontext
+
 import tmajit as tj
 from fuzz import control, memory, scalars, tiles
 from fuzz.writer import EXACT, SMALL, Var, spelled, tupled
@@ -51,7 +53,10 @@ def _long_product(w, shape):
 
     def step():
         left, right = held or _operand(w, (shape[0], depth), dtype), _operand(w, (depth, shape[1]), dtype)
-        w.emit(f"{total} = tj.dot({left}, {right}, {total})")
+        is_gated = w.chance(0.15)
+        with w.block(f"if ({w.pick(left, right)} > 2).any():") if is_gated else nullcontext():
+            right = _operand(w, (depth, shape[1]), dtype) if is_gated and w.chance(0.4) else right
+            w.emit(f"{total} = tj.dot({left}, {right}, {total})")
 
     for _ in range(w.pick(1, 1, 1, 2)):
         _repeat(w, step)

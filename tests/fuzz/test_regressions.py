@@ -305,3 +305,39 @@ def test_a_product_goes_straight_into_an_atomic(run):
     a, b, y = integers((64, 16), tj.float16), integers((16, 32), tj.float16), np.ones((64, 32), np.float32)
     run(added, a, b, y)
     assert_array_equal(y, 1 + product(a, b))
+
+
+def test_an_operand_decides_whether_another_is_loaded(run):
+    @tj.kernel
+    def skipping_zeros(a, b, y):
+        first = tj.load(b, (0, 0), (16, 16))
+        for m in tj.tiles(y.shape[0], 64):
+            left = tj.load(a, (m, 0), (64, 16))
+            acc = tj.dot(left, first)
+            if (left != 0).any():
+                acc = tj.dot(left, tj.load(b, (0, 0), (16, 16), evict="last"), acc)
+            tj.store(y, (m, 0), acc)
+
+    a, b, y = integers((384, 16), tj.float16), integers((16, 16), tj.float16), poisoned((384, 16))
+    a[128:192] = 0
+    run(skipping_zeros, a, b, y, schedule=tj.Schedule(stages=2), sms=1)
+    assert_array_equal(y, 2 * product(a, b))
+
+
+def test_an_operand_of_one_dot_decides_whether_another_runs(run):
+    @tj.kernel
+    def gated(a, b, y):
+        for m in tj.tiles(y.shape[0], 128):
+            gate, acc = tj.load(b, (m, 0), (16, 32)), tj.zeros((128, 32))
+            for k in range(0, 32, 16):
+                left, right = tj.load(a, (m, k), (128, 16)), tj.load(b, (k, 0), (16, 32))
+                if (gate != 0).any():
+                    acc = tj.dot(left, right, acc)
+            tj.store(y, (m, 0), acc + tj.dot(tj.full((128, 16), 1, a.dtype), gate))
+
+    a, b, y = integers((640, 32), tj.float16), integers((640, 32), tj.float16, 1), poisoned((640, 32))
+    b[256:384] = 0
+    run(gated, a, b, y, schedule=tj.Schedule(stages=2), sms=1)
+    gates = b.reshape(5, 128, 32)[:, :16].astype(np.float32)
+    expected = product(a, b[:32]).reshape(5, 128, 32) * gates.any((1, 2), keepdims=True) + gates.sum(1, keepdims=True)
+    assert_array_equal(y, expected.reshape(640, 32))
