@@ -60,7 +60,7 @@ class _Simplifier(Rewriter):
         small_load = op.name == "load" and len(op.result.shape) < 2 and self.structure.is_read_only(op)
         if small_load:
             return self.make(op.name, operands, op.result.type, **op.attrs)
-        if op.name == "load":
+        if op.name == "load" and "vector" not in op.attrs:  # after `select`, its vectors and layout follow its axes
             self.own_loads.add(op.result)
         return self.placed(self.copy(op))
 

@@ -341,3 +341,17 @@ def test_an_operand_of_one_dot_decides_whether_another_runs(run):
     gates = b.reshape(5, 128, 32)[:, :16].astype(np.float32)
     expected = product(a, b[:32]).reshape(5, 128, 32) * gates.any((1, 2), keepdims=True) + gates.sum(1, keepdims=True)
     assert_array_equal(y, expected.reshape(640, 32))
+
+
+def test_a_load_that_the_producer_uses_only_transposed(run):
+    @tj.kernel
+    def gated(a, b, y):
+        left, acc = tj.load(a, (0, 0), (16, 64)), tj.zeros((64, 16))
+        for k in range(0, b.shape[0], 16):
+            if (left.T > 2).any():
+                acc = tj.dot(left.T, tj.load(b, (k, 0), (16, 16)), acc)
+        tj.store(y, (0, 0), tj.dot(left.T, tj.full((16, 16), 1, a.dtype), acc))
+
+    a, b, y = integers((16, 64), tj.float16), integers((32, 16), tj.float16), poisoned((64, 16))
+    run(gated, a, b, y)
+    assert_array_equal(y, product(a.T, b[:16] + b[16:] + 1))
