@@ -89,7 +89,7 @@ class _Deferrer(Rewriter):
     def script(self, send: _Send) -> tuple[list[Op], list[Value]]:
         """A send with the arithmetic to redo for it, and the values of its own tile that it needs besides."""
         ops, needed = {self.marker, *send.ops}, []
-        pending = [value for op in ops for inner in op.walk() for value in inner.operands]
+        pending = [value for op in (self.marker, *send.ops) for inner in op.walk() for value in inner.operands]
         while pending:
             value = pending.pop()
             if not self.is_inside(value) or value.op in ops or value in needed:

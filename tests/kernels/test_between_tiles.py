@@ -32,6 +32,12 @@ def test_deferred_chunks_arrive_however_short_the_loop(hopper, k, cluster):
     assert_clean(hopper.built)
 
 
+def test_deferred_chunks_compile_alike_every_time():
+    square = tj.TensorSpec((4096, 4096), tj.bfloat16)
+    texts = {tj.kernel(matmul.fn).compile(square, square, square).ir(after="overlap") for _ in range(4)}
+    assert len(texts) == 1
+
+
 @tj.kernel
 def accumulate(a, b, c, steps, skipped):
     for m in tj.tiles(c.shape[0], 128):
