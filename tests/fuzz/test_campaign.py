@@ -10,7 +10,7 @@ from harness import GPU
 from fuzz import campaign
 from fuzz.campaign import SIMULATED, case_for, run_campaign
 from fuzz.check import check
-from fuzz.generator import generate
+from fuzz.generator import generate, is_pipeline
 from fuzz.shrink import shrink
 from tmajit.backends.ptx.addressing import Addresses
 from tmajit.backends.ptx.code import integer
@@ -46,6 +46,12 @@ def test_the_generator_uses_the_whole_language():
     methods = "cumsum", "sum", "argmax", "transpose", "reshape", "view"
     wanted = [*statements, *(f"tj.{name}(" for name in calls), *(f".{name}(" for name in methods)]
     assert [text for text in wanted if text not in sources] == []
+
+
+@pytest.mark.parametrize(("sign", "feature"), [("peak", "loop is rotated"), ("(128, 256)", "the next tile's dots")])
+def test_pipelines_reach_the_passes_that_need_a_tidy_loop(sign, feature):
+    cases = (case for case in map(generate, filter(is_pipeline, range(1000))) if sign in case.source)
+    assert any(feature in case.kernel().compile(*case.arguments()[1], target="sm_90a").explain() for case in cases)
 
 
 @pytest.fixture
