@@ -70,7 +70,6 @@ class Variable:
     type: str
     count: int | None  # None for `name[]`
     align: int
-    is_array: bool
     initial: list[Operand]
 
 
@@ -277,7 +276,7 @@ class _Parser:
         return words, types[0], align
 
     def variable(self, scope: Scope, words: list[str], type_name: str, align: int) -> Variable:
-        variable = Variable(self.name(), words[0], type_name, 1, align, self.peek() == "[", [])
+        variable = Variable(self.name(), words[0], type_name, 1, align, [])
         while self.accept("["):
             variable.count = None if self.peek() == "]" else (variable.count or 1) * self.integer()
             self.expect("]")

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from harness import GPU
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import tmajit as tj
+from tmajit import ops
 
 WIDTH = 1024
 BOUNDARY = 2**31 // WIDTH  # the first row whose offset does not fit 32 bits
@@ -80,3 +81,54 @@ def test_matmul_operand_through_tma(place):
     multiply_from(*arguments)
     assert "load of a: TMA" in multiply_from.compile(*arguments).explain()
     assert_array_equal(place.fetch(c), place.expected(MARKS.astype(np.float64) @ b))
+
+
+def test_rows_by_index(place):
+    index = place.move(MARKED.astype(np.int32))
+    ops.scatter_rows(place.table, index, place.move(MARKS), reduce="add")
+    assert_array_equal(place.fetch(ops.gather_rows(place.table, index)), 2 * MARKS)
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def transposed_twice(x, out, _):
+    flipped = tj.to_device(np.zeros((WIDTH, ROWS), np.float16)).T
+    ops.copy(x, flipped)
+    ops.copy(flipped, out)
+
+
+def batched_product(x, out, w):
+    ops.matmul(x.reshape(ROWS, 16, 64), w, out=out.reshape(ROWS, 16, 64))
+
+
+def convolution(x, out, w):
+    ops.conv(x.reshape(ROWS, 4, 4, 64), w.reshape(64, 1, 1, 64), out=out.reshape(ROWS, 4, 4, 64))
+
+
+def self_attention(x, out, _):
+    heads = x.reshape(ROWS, 1, 16, 64)
+    ops.attention(heads, heads, heads, out=out.reshape(ROWS, 1, 16, 64))
+
+
+# Each row of the table is a batch, an image or a head of 16 x 64: far more of them than one axis of a grid takes.
+WHOLE_TABLE_OPS = {
+    "copy": (transposed_twice, lambda x, w: x),
+    "softmax": (lambda x, out, w: ops.softmax(x, out=out), lambda x, w: softmax(x.reshape(-1, WIDTH))),
+    "matmul": (batched_product, lambda x, w: x @ w),
+    "conv": (convolution, lambda x, w: x @ w.T),
+    "attention": (self_attention, lambda x, w: softmax(x @ x.mT / 8) @ x),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WHOLE_TABLE_OPS)
+def test_an_op_goes_through_the_whole_table(name):
+    place, (op, expected) = Place(on_gpu=True), WHOLE_TABLE_OPS[name]
+    w = np.random.default_rng(1).integers(-2, 3, (64, 64)).astype(np.float16)
+    x, place.table = place.table, tj.to_device(np.zeros((ROWS, WIDTH), np.float16))
+    op(x, place.table, tj.to_device(w))
+    wanted = expected(MARKS.reshape(-1, 16, 64).astype(np.float64), w)
+    assert_allclose(marked_rows(place), wanted.reshape(MARKS.shape), rtol=4e-3)
