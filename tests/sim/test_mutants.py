@@ -119,12 +119,19 @@ OWN_HARMLESS = {
 
 
 def count_mutants(name, case):
-    """The mutants that no seed reports. Every other one must be reported on all seeds."""
+    """The mutants that no seed reports. Every other one must be reported on all seeds.
+
+    The exception is the flipped phase of a wait that guards nothing: it passes or hangs, by which side comes first.
+    """
     mutants, survivors = mutants_of(case), []
     for mutant in mutants:
         silent = [seed for seed in SEEDS if report_on(case, mutant, seed) is None]
-        assert silent in ([], list(SEEDS)), f"{mutant.name} at PTX line {mutant.line} is missed on seeds {silent} only"
-        survivors += [mutant] * bool(silent)
+        if silent == list(SEEDS):
+            survivors.append(mutant)
+        elif silent:
+            guards_nothing = mutant.change == "flip phase" and any(each.line == mutant.line for each in survivors)
+            assert guards_nothing, f"{mutant.name} at PTX line {mutant.line} is missed on seeds {silent} only"
+            print(f"\n{name}: {mutant.name} is missed on {len(silent)} seeds")
     print(f"\n{name}: {len(mutants) - len(survivors)} reported, {len(survivors)} harmless")
     assert len(mutants) - len(survivors) >= 5
     return survivors
