@@ -16,7 +16,7 @@ from tmajit.backends.ptx.addressing import Addresses
 from tmajit.backends.ptx.code import integer
 from tmajit.passes import order
 
-QUICK_SLICE = range(24)
+QUICK_SLICE = range(36)
 
 
 def assert_clean(outcomes):
