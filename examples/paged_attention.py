@@ -16,7 +16,7 @@ import tmajit as tj
 def paged_attention(q, key_pages, value_pages, block_table, lengths, out):
     """q, out: [sequences, key heads, queries per key head, dim]; pages: [pages, key heads, tokens, dim].
 
-    What a last page holds beyond the sequence's end gets a weight of 0, so it may be anything finite.
+    What a last page holds beyond the sequence's end changes nothing, even if it is NaN.
     """
     group, dim = tj.static(q.shape[2:])
     page_size = tj.static(key_pages.shape[2])
@@ -24,14 +24,14 @@ def paged_attention(q, key_pages, value_pages, block_table, lengths, out):
         queries, length = tj.load(q[sequence, head], (0, 0), (group, dim)), lengths[sequence]
         top, total, acc = tj.full((group, 1), -math.inf), tj.zeros((group, 1)), tj.zeros((group, dim))
         for block in range(tj.cdiv(length, page_size)):
-            page = block_table[sequence, block]
+            page, used = block_table[sequence, block], length - block * page_size
             keys = tj.load(key_pages[page, head], (0, 0), (page_size, dim))
             scores = tj.dot(queries, keys.T) * dim**-0.5
-            scores = tj.where(tj.arange(page_size) < length - block * page_size, scores, -math.inf)
+            scores = tj.where(tj.arange(page_size) < used, scores, -math.inf)
             new_top = tj.maximum(top, scores.max(1, keepdims=True))
             weights, decay = tj.exp(scores - new_top), tj.exp(top - new_top)
             top, total = new_top, total * decay + weights.sum(1, keepdims=True)
-            values = tj.load(value_pages[page, head], (0, 0), (page_size, dim))
+            values = tj.load(value_pages[page, head, :used], (0, 0), (page_size, dim))  # 0 * NaN would be NaN
             acc = tj.dot(weights.astype(values.dtype), values, acc * decay)
         tj.store(out[sequence, head], (0, 0), acc * tj.where(total == 0, 0, 1 / total))
 

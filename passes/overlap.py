@@ -47,6 +47,11 @@ class _Overlapper(Rewriter):
             return None
         members = set(inside)
         web = web_of((op.result for op in products), flow_groups(inside))
+        moves = [[value for value in group if value.constant is None] for group in flow_groups(inside)]
+        for flow in inside:  # a tile in flight cannot move to another's registers
+            webs = [frozenset(web_of([result], moves)) for result in flow.results if result in web]
+            if len(set(webs)) < len(webs):
+                return None
         for value in web:
             maker = value.op or self.structure.owner[value]
             users = [user for user in self.structure.users[value] if user in members]

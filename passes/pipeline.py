@@ -23,6 +23,7 @@ from tmajit.passes.pad_dots import pad_dots
 from tmajit.passes.plan import DoesNotFit, check_registers, plans, with_plan
 from tmajit.passes.refresh import refresh_operands
 from tmajit.passes.rotate import rotate
+from tmajit.passes.rounding import round_products
 from tmajit.passes.select import Selector
 from tmajit.passes.shadow import fill_shadows
 from tmajit.passes.simplify import simplify
@@ -58,7 +59,7 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
     """The kernel as traced and after each pass, under the first plan that fits."""
     verify(traced, "the tracer")
     check_target(traced, target)
-    simple = simplify(traced)
+    simple = round_products(simplify(traced))
     verify(simple, "simplify")
     refusals: list[DoesNotFit] = []
     for plan in plans(simple, target, schedule):

@@ -10,6 +10,7 @@ _FLOAT_OPS = {
     "add": "fadd contract",
     "sub": "fsub contract",
     "mul": "fmul contract",
+    "rounded_mul": "fmul",
     "div": "fdiv",
     "eq": "fcmp oeq",
     "ne": "fcmp une",
@@ -101,8 +102,9 @@ def _floor_division(code: Code, name: str, sign: str, x: Reg, y: Reg) -> Reg:
 def elementwise(e: Emitter, op: Op) -> Registers:
     operands = [e.registers(operand) for operand in op.operands]
     dtype, unsigned = op.operands[-1].dtype, bool(op.get("unsigned"))
+    name = "rounded_mul" if op.get("rounded") else op.name
     return {
-        at: apply(e.code, op.name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]
+        at: apply(e.code, name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]
     }
 
 

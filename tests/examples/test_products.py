@@ -30,6 +30,7 @@ def test_paged_attention(run_strictly):
     lengths = np.array([130, 0, 64, 1], np.int32)
     block_table = np.array([[4, 0, 2], [-1, -1, -1], [1, -1, -1], [4, -1, -1]], np.int32)
     q, (key_pages, value_pages), out = normal((4, 2, 4, 128)), normal((2, 5, 2, 64, 128)), poisoned((4, 2, 4, 128))
+    key_pages[2, :, 2:] = value_pages[2, :, 2:] = value_pages[3] = np.nan  # the slots that no sequence uses
     run_strictly(paged_attention, q, key_pages, value_pages, block_table, lengths, out)
     for sequence, length in enumerate(lengths):
         pages = block_table[sequence]

@@ -1,5 +1,7 @@
 """Loops, branches and jumps, and the tiles that are carried through them."""
 
+from contextlib import nullcontext
+
 import tmajit as tj
 from fuzz import memory, scalars, tiles
 from fuzz.writer import EXACT, SMALL, Index, Var, spelled, tupled
@@ -114,12 +116,13 @@ def accumulated(w, shape):
 class _Sum:
     """A running sum of dots on that type of operand, or of plain tiles."""
 
-    def __init__(self, w, shape, dtype, operands):
+    def __init__(self, w, shape, dtype, operands, sharers):
         self.w, self.operands, self.outside = w, operands, w.executions
         self.limit = tiles.FLOAT8_SUM_LIMIT if operands in tiles.FLOAT8 else EXACT // 4
+        self.total = Var(w.name("acc"), shape, dtype, self.limit)
+        self.limit //= sharers  # if sums change places, one may end up with every term
         start = w.within(tiles.tile(w, shape, dtype), self.limit // 4) if w.chance(0.2) else None
         self.bound = start.bound if start else 0
-        self.total = Var(w.name("acc"), shape, dtype, self.limit)
         w.emit(f"{self.total} = {start or f'tj.zeros({tupled(shape)}, {spelled(dtype)})'}")
         if w.chance(0.25):
             w.tiles.append(self.total)
@@ -148,20 +151,33 @@ class _Sum:
 def _summed(w, shape, dtype, operands):
     if operands and w.chance(0.15):  # one that the loop may use on every trip
         memory.load(w, (shape[0], tiles.dot_depth(w, shape, operands)), operands)
-    sums = [_Sum(w, shape, dtype, operands) for _ in range(1 + w.chance(0.12))]
+    count = w.weighted({1: 8, 2: 1.6, 3: 0.4})
+    is_shuffled = count > 1 and w.chance(0.6)
+    sums = [_Sum(w, shape, dtype, operands, count if is_shuffled else 1) for _ in range(count)]
 
     def add_terms():
         for each in sums:
             each.add_term()
+        if is_shuffled:
+            shuffle(w, [each.total for each in sums])
 
     structure(w, add_terms)
     if w.chance(0.12):
         w.pick(add_terms, lambda: structure(w, add_terms))()
-    totals = [each.total._replace(bound=each.bound) for each in sums]
+    together = sum(each.bound for each in sums)
+    totals = [each.total._replace(bound=together if is_shuffled else each.bound) for each in sums]
     w.tiles += totals
     if len(totals) == 1:
         return totals[0]
-    return w.define(f"{totals[0]} + {totals[1]}", shape, dtype, totals[0].bound + totals[1].bound, totals)
+    return w.define(f"{totals[0]} - {totals[-1]}", shape, dtype, totals[0].bound + totals[-1].bound, totals)
+
+
+def shuffle(w, names):
+    """Carried tiles change places, or one takes another's value and its own is dropped."""
+    count = len(names)
+    values = w.rng.sample(names, count) if w.chance(0.6) else w.rng.choices(names, k=count)
+    with w.block(f"if {scalars.condition(w)}:") if w.chance(0.25) else nullcontext():
+        w.emit(f"{', '.join(map(str, names))} = {', '.join(map(str, values))}")
 
 
 def _replaced(w, shape, dtype):

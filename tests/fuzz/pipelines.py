@@ -50,6 +50,7 @@ def _long_product(w, shape):
     total = _zeros(w, "acc", shape, EXACT // 16)
 
     held = _operand(w, (shape[0], depth), dtype, computed=0.5) if w.chance(0.2) else None
+    spare = _zeros(w, "spare", shape, total.bound) if shape not in _WIDE_TILES and w.chance(0.25) else None
 
     def step():
         left, right = held or _operand(w, (shape[0], depth), dtype), _operand(w, (depth, shape[1]), dtype)
@@ -57,6 +58,8 @@ def _long_product(w, shape):
         with w.block(f"if ({w.pick(left, right)} > 2).any():") if is_gated else nullcontext():
             right = _operand(w, (depth, shape[1]), dtype) if is_gated and w.chance(0.4) else right
             w.emit(f"{total} = tj.dot({left}, {right}, {total})")
+        if spare:
+            control.shuffle(w, [total, spare])
 
     for _ in range(w.pick(1, 1, 1, 2)):
         _repeat(w, step)

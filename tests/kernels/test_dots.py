@@ -163,3 +163,20 @@ def test_pingpong(hopper, cluster, rows):
     assert_close(y, product(x, w) + bias.astype(np.float64))
     assert "ping-pong" in hopper.built.explain() and hopper.ran("bar.arrive")
     assert_clean(hopper.built)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_accumulators_that_change_places(run, count):
+    @tj.kernel
+    def alternate(a, b, c):
+        sums = [tj.zeros((64, 64)) for _ in tj.unroll(count)]
+        for k in range(0, a.shape[1], 32):
+            sums = [tj.dot(tj.load(a, (0, k), (64, 32)), tj.load(b, (k, 0), (32, 64)), sums[-1]), *sums[:-1]]
+        for position, total in enumerate(sums):
+            tj.store(c[position], (0, 0), total)
+
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 64, 160)).astype(np.float16)
+    c = poisoned((count, 64, 64))
+    run(alternate, a, b.T, c)
+    steps = [a[:, k : k + 32].astype(np.float32) @ b.T[k : k + 32] for k in range(128, -1, -32)]
+    np.testing.assert_array_equal(c, [sum(steps[position::count]) for position in range(count)])

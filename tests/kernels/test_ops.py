@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from harness import assert_clean, assert_close, normal, poisoned, run_on_gpu
 
 import tmajit as tj
 from tmajit import ops
+from tmajit.ir.targets import TARGETS
 from tmajit.ops._attention import attention_kernel
 
 
@@ -156,9 +158,10 @@ def test_a_three_channel_stem_goes_by_tma_and_keeps_an_infinity_to_its_windows()
 
 def numpy_attention(q, k, v, causal, scale):
     k, v = (np.repeat(wide(x), q.shape[1] // k.shape[1], axis=1) for x in (k, v))
-    weights = np.exp(wide(q) @ k.swapaxes(2, 3) * scale)
+    scores = wide(q) @ k.swapaxes(2, 3) * scale
     if causal:
-        weights *= np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2])
+        scores = np.where(np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2]), scores, -np.inf)
+    weights = np.exp(scores - scores.max(3, keepdims=True, initial=-1e300))
     return weights @ v / weights.sum(3, keepdims=True).clip(1e-300)
 
 
@@ -178,6 +181,27 @@ def test_attention(call, queries, keys, dim, causal, scale):
     assert_close(out, numpy_attention(q, k, v, causal, dim**-0.5 if scale is None else scale))
 
 
+@pytest.mark.parametrize("size", [2.0**8, 2.0**20, 2.0**60])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_attention_with_huge_scores(call, size, sign):
+    """Small integers times a power of two, so that the scores are exact and only the softmax is on trial."""
+    q, k = np.random.default_rng(0).integers(1, 4, (2, 1, 1, 160, 16)) * size
+    q, k, v = q[:, :, :16].astype(tj.bfloat16), (sign * k).astype(tj.bfloat16), normal(k.shape)
+    out = call(ops.attention, q, k, v, poisoned(q.shape), names=["out"], causal=True, scale=0.3)
+    np.testing.assert_allclose(out, numpy_attention(q, k, v, True, 0.3), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [tj.float16, tj.float32])
+@pytest.mark.parametrize("dim", [128, 224, 256])
+@pytest.mark.parametrize("target", TARGETS)
+def test_attention_fits_every_target(target, dim, dtype):
+    q = np.zeros((1, 1, 256, dim), dtype)
+    with tj.simulate(target=target), mock.patch.object(tj.Kernel, "__call__", autospec=True) as launch:
+        ops.attention(q, q, q)
+    (kernel, *arguments), constants = launch.call_args
+    assert f".target {target}" in kernel.compile(*arguments, target=target, **constants).ptx
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_causal_attention_does_not_spill_on_blackwell(dim):
     q = tj.TensorSpec((4, 16, 4096, dim), tj.bfloat16)
@@ -192,6 +216,16 @@ def test_grouped_matmul(call, gathered):
     out = call(ops.grouped_matmul, x, w, offsets, index, poisoned((330, 48), tj.bfloat16), names=["index", "out"])
     rows = wide(x[index] if gathered else x)
     assert_close(out, np.concatenate([rows[offsets[g] : offsets[g + 1]] @ wide(w[g]) for g in range(4)]))
+
+
+@pytest.mark.parametrize("offsets", [(3, 20, 35), (0, 0, 0), (50, 50, 50), (-4, 10, 90)])
+def test_rows_outside_all_groups_are_zero_or_untouched(offsets):
+    x, w, offsets = np.ones((40, 16), np.float16), np.ones((2, 16, 8), np.float16), np.array(offsets, np.int32)
+    covered = ((offsets[0] <= np.arange(40)) & (np.arange(40) < offsets[-1]))[:, None].repeat(8, 1)
+    with mock.patch("numpy.empty", lambda shape, dtype: np.full(shape, 7, dtype)):
+        np.testing.assert_array_equal(ops.grouped_matmul(x, w, offsets), np.where(covered, 16, 0))
+    out = ops.grouped_matmul(x, w, offsets, out=np.full((40, 8), 7, np.float16))
+    np.testing.assert_array_equal(out, np.where(covered, 16, 7))
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -64,3 +64,15 @@ def test_what_does_not_fit_is_refused_with_the_numbers(options, message):
 def test_strict_names_the_fallback():
     with pytest.raises(tj.CompileError, match=r"load of a falls off the fast path: .* not a multiple of 16 bytes"):
         matmul(normal((64, 60)), normal((60, 64)), poisoned((64, 64)), schedule=tj.Schedule(strict=True))
+
+
+@pytest.mark.parametrize("spelling", [lambda x, c: x * c - (x * c).max(), lambda x, c: x * c - x.max() * c])
+def test_a_scaled_softmax_survives_huge_scores(hopper, spelling):
+    @tj.kernel
+    def softmax(x, y, scale):
+        weights = tj.exp(spelling(tj.load(x, 0, 128), scale))
+        tj.store(y, 0, weights / weights.sum())
+
+    x, y = normal(128, tj.float32) * 1e15, poisoned(128)
+    hopper(softmax, x, y, 0.3)
+    np.testing.assert_array_equal(y, x == x.max())

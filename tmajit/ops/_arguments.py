@@ -9,7 +9,7 @@ import numpy as np
 from tmajit.backends.cuda import driver
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.targets import target_named
+from tmajit.ir.targets import Target, target_named
 from tmajit.runtime import simulation
 from tmajit.runtime.arrays import Array, as_dtype
 from tmajit.runtime.frameworks import as_result, empty_like, read_array
@@ -79,13 +79,13 @@ class Arguments:
         return as_result(written, self.like) if out is None else out
 
     @property
-    def machine(self) -> tuple[int, bool]:
-        """How many SMs the call will have, and whether they are Hopper's."""
+    def machine(self) -> tuple[int, Target]:
+        """How many SMs the call will have, and of which kind."""
         ordinal = next(iter(self.arrays.values())).device
         if ordinal is None:
             settings = simulation.active() or simulation.Simulation()
-            return settings.sms, target_named(settings.target).mma == "wgmma"
-        return driver.device(ordinal).sms, driver.device(ordinal).target.mma == "wgmma"
+            return settings.sms, target_named(settings.target)
+        return driver.device(ordinal).sms, driver.device(ordinal).target
 
 
 def overlaps(first: Array, second: Array) -> bool:

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import tmajit as tj
+from tmajit.ir.targets import Target
 from tmajit.ops._arguments import REAL, Arguments
 from tmajit.runtime.arrays import Array
 
-_LOWEST = -1e30  # a finite start, so that a row with no keys gives no NaN
 _SMALLEST_SCALE = 1e-30  # a masked score is -inf, which must not meet a zero
 _MOST_DIM = 256
 _THIRD_WARPGROUP_COST = 1.35  # in time per tile; with narrow heads, two leave the tensor cores waiting for the softmax
@@ -22,7 +22,7 @@ def _attend(q: Any, k: Any, v: Any, o: Any, m: Any, scale: Any, causal: bool, ne
     end = tj.minimum(keys, last_seen + BM) if causal else keys
     unmasked = tj.minimum(keys, last_seen + 1) if causal else keys
     queries = tj.load(q, (m, 0), (BM, D))
-    top, total = tj.full((BM, 1), _LOWEST, tj.float32), tj.zeros((BM, 1), tj.float32)
+    top, total = tj.full((BM, 1), -math.inf, tj.float32), tj.zeros((BM, 1), tj.float32)
     acc = tj.zeros((BM, DV), tj.float32)
     for n in range(0, end, BN):
         scores = tj.dot(queries, tj.load(k, (n, 0), (BN, D)).T)
@@ -32,8 +32,8 @@ def _attend(q: Any, k: Any, v: Any, o: Any, m: Any, scale: Any, causal: bool, ne
             visible = tj.minimum(keys, last_seen + 1 + tj.arange(BM)[:, None]) if causal else keys
             scores = tj.where(tj.arange(BN)[None, :] < visible - n, scores, -math.inf)
         new_top = tj.maximum(top, scores.max(1, keepdims=True))
-        weights = tj.exp2(tj.fma(scores, scale, -new_top * scale))
-        decay = tj.exp2((top - new_top) * scale)
+        shift = tj.where(new_top == -math.inf, 0, new_top)  # a row may have seen no key yet
+        weights, decay = tj.exp2((scores - shift) * scale), tj.exp2((top - shift) * scale)
         top, total = new_top, total * decay + weights.sum(1, keepdims=True)
         acc = tj.dot(weights.astype(v.dtype), tj.load(v, (n, 0), (BN, DV)), acc * decay)
     tj.store(o, (m, 0), acc * tj.where(total == 0, 0, 1 / total))
@@ -54,7 +54,7 @@ def attention_kernel(
             _attend(q[b, h], k[b, shared], v[b, shared], o[b, h], m, scale, causal, negate, tile)
 
 
-def _tile(queries: Array, values: Array, sms: int, on_hopper: bool) -> tuple[int, int, int, int]:
+def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int, int, int, int]:
     """Scores, their 16-bit copy and the output must all fit the registers, and two stages of K and V the SM."""
     (batch, heads, length, dim), (_, _, keys, value_dim) = queries.shape, values.shape
     dim, value_dim = (max(16, -(-size // 16) * 16) for size in (dim, value_dim))
@@ -66,9 +66,11 @@ def _tile(queries: Array, values: Array, sms: int, on_hopper: bool) -> tuple[int
         return math.ceil(batch * heads * math.ceil(length / rows) / sms)
 
     rows = 64 if length <= 64 else 128
-    if on_hopper and widest <= 64 and waves(192) * _THIRD_WARPGROUP_COST < waves(128):
+    if target.mma == "wgmma" and widest <= 64 and waves(192) * _THIRD_WARPGROUP_COST < waves(128):
         rows = 192
     columns = 64 if widest > 128 or keys <= 64 else 128
+    while 2 * (rows * dim + columns * (dim + value_dim + rows)) > target.shared_bytes:
+        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     return rows, columns, dim, value_dim
 
 
@@ -95,10 +97,10 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
     scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
     written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
-    sms, on_hopper = arguments.machine
-    tile = _tile(queries, values, sms, on_hopper)
+    sms, target = arguments.machine
+    tile = _tile(queries, values, sms, target)
     # Blackwell has no registers to spare for the loop over two tiles.
-    folded = bool(causal) and on_hopper and batch * heads * -(-length // tile[0]) > 2 * sms
+    folded = bool(causal) and target.mma == "wgmma" and batch * heads * -(-length // tile[0]) > 2 * sms
     attention_kernel(
         queries,
         keys,

@@ -162,10 +162,19 @@ def grouped_kernel(x: Any, w: Any, offsets: Any, index: Any, y: Any, *, tile: An
         tj.store(y[: offsets[group + 1]], (first + m, n), acc)
 
 
+@tj.kernel
+def _clear_ungrouped(offsets: Any, y: Any, *, BM: int = 16, BN: int = 256) -> None:
+    before, after = y[: offsets[0]], y[offsets[offsets.shape[0] - 1] :]
+    for m, n in tj.tiles((tj.maximum(before.shape[0], after.shape[0]), y.shape[1]), (BM, BN)):
+        tj.store(before, (m, n), tj.zeros((BM, BN), y.dtype))
+        tj.store(after, (m, n), tj.zeros((BM, BN), y.dtype))
+
+
 def grouped_matmul(x: Any, w: Any, offsets: Any, *, index: Any = None, out: Any = None) -> Any:
     """Rows `offsets[g]:offsets[g + 1]` of `x`, or of `x[index]`, times `w[g]`, into the same rows of the result.
 
-    The offsets stay on the device, and must not decrease. Rows that no group covers are not written.
+    The offsets stay on the device, and must not decrease. Rows that no group covers are zero in a new result, and
+    are left as they are in `out`.
     """
     arguments = Arguments("grouped_matmul")
     left, right = _operands(arguments, ("x", "w"), (x, w), ([2], [3]))
@@ -176,5 +185,7 @@ def grouped_matmul(x: Any, w: Any, offsets: Any, *, index: Any = None, out: Any 
     written, result = arguments.output(out, (rows, n), _result_type(left.dtype))
     product = Product(groups, rows // max(groups, 1), n, k, left.dtype, _pitches(left, right), ragged=True)
     choice = choose(product, *arguments.machine)
+    if out is None:
+        _clear_ungrouped(bounds, result)
     grouped_kernel(left, right, bounds, picked, result, tile=choice.tile, schedule=choice.schedule)
     return arguments.result(written, out)
