@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
+from tmajit.ir.hardware.tensor_memory import M_TILE_ROWS
 from tmajit.ir.ops import COMPARISONS, EVICTIONS, L2_PROMOTIONS, MATH, REDUCE_OPS
-from tmajit.ir.printer import format_type
-from tmajit.ir.tmem import M_TILE_ROWS
+from tmajit.ir.text.printer import format_type
 from tmajit.ir.types import BARRIER, CHANNEL, VARIABLE, Global, Handle, Shared, Tile, Type
 
 Rule = Callable[[Op], None]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.targets import MAX_CLUSTER
+from tmajit.ir.hardware.targets import MAX_CLUSTER
 
 _RANGES = {"stages": (1, 64), "consumers": (1, 4), "warps": (1, 32), "group": (1, 1024)}
 

@@ -4,7 +4,7 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.op_rules import BLOCK_COUNTS, RULES, Invalid
 from tmajit.ir.ops import OPS
-from tmajit.ir.printer import format_op
+from tmajit.ir.text.printer import format_op
 
 _TOP_LEVEL_ONLY = frozenset({"role", "grid"})
 

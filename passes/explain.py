@@ -1,9 +1,9 @@
 """What the compiler chose, and why, in words."""
 
 from tmajit.ir.core import Kernel
+from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import WARP
-from tmajit.ir.targets import Target
-from tmajit.passes.plan import plan_of
+from tmajit.passes.plan.plans import plan_of
 
 
 def explain(kernel: Kernel, target: Target) -> str:

@@ -4,35 +4,35 @@ from collections.abc import Callable
 
 from tmajit.ir.core import Kernel
 from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.targets import Target
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.targets import Target
 from tmajit.ir.verifier import verify
-from tmajit.passes.allocate import allocate
-from tmajit.passes.defer import defer_stores
-from tmajit.passes.distribute import distribute
-from tmajit.passes.divide import divide_by_multiplying
-from tmajit.passes.expand_math import expand_math
-from tmajit.passes.host import split_host
-from tmajit.passes.layout import layout
-from tmajit.passes.legality import check_target
-from tmajit.passes.masks import rebase_masks
-from tmajit.passes.narrow import narrow
-from tmajit.passes.order import order
-from tmajit.passes.overlap import overlap
-from tmajit.passes.pad_dots import pad_dots
-from tmajit.passes.plan import DoesNotFit, check_registers, plans, with_plan
-from tmajit.passes.refresh import refresh_operands
-from tmajit.passes.rotate import rotate
-from tmajit.passes.rounding import round_products
-from tmajit.passes.select import Selector
-from tmajit.passes.shadow import fill_shadows
-from tmajit.passes.simplify import simplify
-from tmajit.passes.specialize import specialize
-from tmajit.passes.subtile import subtile
-from tmajit.passes.synchronize import synchronize
-from tmajit.passes.tensor_memory import TensorMemorySelector
-from tmajit.passes.timeline import record_timeline
-from tmajit.passes.turns import pingpong
+from tmajit.passes.layout.assign import layout
+from tmajit.passes.layout.subtile import subtile
+from tmajit.passes.lower.divide import divide_by_multiplying
+from tmajit.passes.lower.expand_math import expand_math
+from tmajit.passes.lower.host import split_host
+from tmajit.passes.lower.masks import rebase_masks
+from tmajit.passes.lower.narrow import narrow
+from tmajit.passes.lower.protect_operands import refresh_operands
+from tmajit.passes.lower.synchronize import synchronize
+from tmajit.passes.lower.timeline import record_timeline
+from tmajit.passes.plan.distribute import distribute
+from tmajit.passes.plan.legality import check_target
+from tmajit.passes.plan.pad_dots import pad_dots
+from tmajit.passes.plan.plans import DoesNotFit, check_registers, plans, with_plan
+from tmajit.passes.schedule.allocate import allocate
+from tmajit.passes.schedule.defer import defer_stores
+from tmajit.passes.schedule.overlap import overlap
+from tmajit.passes.schedule.rotate import rotate
+from tmajit.passes.schedule.shadow import fill_shadows
+from tmajit.passes.schedule.turns import pingpong
+from tmajit.passes.select.order import order
+from tmajit.passes.select.selector import Selector
+from tmajit.passes.select.specialize import specialize
+from tmajit.passes.select.tensor_memory import TensorMemorySelector
+from tmajit.passes.simplify.fold import simplify
+from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tmajit.ir import layouts
-from tmajit.passes.propagation import without_copies
+from tmajit.passes.layout.propagation import without_copies
 
 law = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 

@@ -12,10 +12,10 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Kernel
 from tmajit.ir.ops import ARITHMETIC, MATH
-from tmajit.ir.printer import print_kernel
+from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.types import Tile
 from tmajit.ir.verifier import verify
-from tmajit.passes.expand_math import expand_math
+from tmajit.passes.lower.expand_math import expand_math
 
 WIDE = np.longdouble
 DTYPES = [dt.float32, dt.float64]

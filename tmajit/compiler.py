@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from tmajit.backends.ptx.kernel import emit_llvm, entry_name
 from tmajit.backends.ptx.llvm import to_ptx
 from tmajit.ir.core import Kernel
+from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import WARP
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.targets import Target
+from tmajit.passes.analysis.structure import pointer_of, writes_global
 from tmajit.passes.explain import explain
 from tmajit.passes.pipeline import run_passes
-from tmajit.passes.structure import pointer_of, writes_global
 
 
 @dataclass(frozen=True)

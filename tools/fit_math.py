@@ -1,6 +1,6 @@
 """Fits the polynomials that `expand_math` uses. It needs mpmath.
 
-python tools/fit_math.py > passes/math_coefficients.py
+python tools/fit_math.py > passes/lower/math_coefficients.py
 """
 
 import struct

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from tmajit.ir.errors import Error, KernelFault
-from tmajit.ir.targets import TARGETS, Target
+from tmajit.ir.hardware.targets import TARGETS, Target
 
 
 class DriverError(Error):

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from tmajit.backends.cuda.driver import DriverError, checked, failure, started
-from tmajit.ir import targets
+from tmajit.ir.hardware import targets
 
 MAP_BYTES = 128
 MAX_DIM = 2**32

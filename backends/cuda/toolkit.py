@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tmajit.ir.errors import CompileError, Error
-from tmajit.ir.targets import Target, target_named
+from tmajit.ir.hardware.targets import Target, target_named
 
 INSTALL_HINT = "pip install 'tmajit[sass]', or put the CUDA toolkit's bin folder on PATH"
 _PACKAGE_FOLDERS = ("cu13/bin", "cuda_nvcc/bin")  # under the `nvidia` namespace package

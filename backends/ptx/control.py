@@ -10,9 +10,9 @@ from tmajit.backends.ptx.code import Reg, integer
 from tmajit.backends.ptx.emitter import RULES, Emitter, Role, emits, storage
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir.core import Block, Op, Value
+from tmajit.ir.hardware.targets import REGISTERS_PER_SM
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.ops import OPS
-from tmajit.ir.targets import REGISTERS_PER_SM
 from tmajit.ir.types import Global, Tile
 
 FIRST_LOCATION = 10  # metadata numbers below this belong to the module's header

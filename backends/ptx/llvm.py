@@ -5,7 +5,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from tmajit.ir.targets import Target
+from tmajit.ir.hardware.targets import Target
 
 _LOCK = threading.Lock()  # a target machine serves one module at a time
 

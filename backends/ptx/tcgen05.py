@@ -6,8 +6,8 @@ from tmajit.backends.ptx.tiles import registers_of
 from tmajit.backends.ptx.wgmma import K_BYTES, Descriptors
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
+from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, LANE_SHIFT, LANES, M_TILE_ROWS, m_tile_offset
 from tmajit.ir.layouts import Index
-from tmajit.ir.tmem import COLUMN_BYTES, LANE_SHIFT, LANES, M_TILE_ROWS, m_tile_offset
 
 _MOST_COLUMNS = 256
 _MOST_REPEATS = 8  # per tcgen05.ld or st; more would tie up registers for no gain

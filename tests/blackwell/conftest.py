@@ -2,7 +2,7 @@ import pytest
 from harness import GPU, Runner
 
 from tmajit.backends import cuda
-from tmajit.ir.targets import TARGETS
+from tmajit.ir.hardware.targets import TARGETS
 
 _ON_GPU = [pytest.param(GPU, marks=pytest.mark.gpu)] if cuda.available() else []
 

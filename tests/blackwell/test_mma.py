@@ -9,8 +9,8 @@ from hw_matmul_blackwell import pair_matmul
 
 import tmajit as tj
 from tmajit import hw
-from tmajit.ir.parser import parse_kernel
-from tmajit.ir.printer import print_kernel
+from tmajit.ir.text.parser import parse_kernel
+from tmajit.ir.text.printer import print_kernel
 
 f16, bf16, e4m3, e5m2 = tj.float16, tj.bfloat16, tj.float8_e4m3fn, tj.float8_e5m2
 

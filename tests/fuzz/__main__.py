@@ -12,7 +12,7 @@ from harness import GPU
 from fuzz.campaign import SIMULATED, case_for, run_campaign
 from fuzz.check import check
 from fuzz.shrink import shrink
-from tmajit.ir.targets import TARGETS
+from tmajit.ir.hardware.targets import TARGETS
 
 _REPORT_EVERY = 500
 

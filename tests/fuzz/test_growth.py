@@ -6,7 +6,7 @@ import pytest
 
 import tmajit as tj
 from tmajit.backends.ptx.kernel import emit_llvm
-from tmajit.ir.targets import TARGETS
+from tmajit.ir.hardware.targets import TARGETS
 from tmajit.language import trace
 from tmajit.language.signature import TensorClass
 from tmajit.passes.pipeline import run_passes

@@ -12,8 +12,8 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError, Location
 from tmajit.ir.layouts import Digit, Layout, SharedLayout, blocked, fragment
 from tmajit.ir.ops import OPS
-from tmajit.ir.parser import MAX_BLOCK_DEPTH, parse_kernel
-from tmajit.ir.printer import print_kernel
+from tmajit.ir.text.parser import MAX_BLOCK_DEPTH, parse_kernel
+from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.types import BARRIER, CHANNEL, VARIABLE, Global, Shared, Tile
 from tmajit.ir.verifier import verify
 

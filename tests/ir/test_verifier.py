@@ -8,7 +8,7 @@ from tmajit.ir.core import Op
 from tmajit.ir.errors import CompileError
 from tmajit.ir.op_rules import RULES
 from tmajit.ir.ops import OPS
-from tmajit.ir.parser import parse_kernel
+from tmajit.ir.text.parser import parse_kernel
 from tmajit.ir.verifier import verify
 
 FIXTURE = (Path(__file__).parent / "all_forms.v1.ir").read_text()

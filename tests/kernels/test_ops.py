@@ -8,7 +8,7 @@ from harness import assert_clean, assert_close, normal, poisoned, run_on_gpu
 
 import tmajit as tj
 from tmajit import ops
-from tmajit.ir.targets import TARGETS
+from tmajit.ir.hardware.targets import TARGETS
 from tmajit.ops._attention import attention_kernel
 
 

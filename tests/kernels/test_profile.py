@@ -10,8 +10,8 @@ from matmul import matmul
 import tmajit as tj
 from tmajit.cli import main, timeline
 from tmajit.compiler import compile_kernel
-from tmajit.ir.parser import parse_kernel
-from tmajit.ir.targets import TARGETS
+from tmajit.ir.hardware.targets import TARGETS
+from tmajit.ir.text.parser import parse_kernel
 from tmajit.runtime.profiling import Wait, lanes_of
 
 SITES = (("load", None, None), ("load", "<a>.empty", 7), ("compute", None, None))

@@ -6,7 +6,7 @@ from typing import Any
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
 from tmajit.cli import requests
-from tmajit.ir.targets import DEFAULT_TARGET, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
 
 
 def register(commands: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import tmajit as tj
 from tmajit.cli import requests
 from tmajit.cli.comparison import compare, default_tolerance
-from tmajit.ir.targets import target_named
+from tmajit.ir.hardware.targets import target_named
 
 DEFAULT_TARGETS = ("sm_90a", "sm_100a")
 _BASE_ALIGNMENT = 256

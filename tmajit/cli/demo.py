@@ -12,7 +12,7 @@ import tmajit as tj
 from tmajit.backends import cuda
 from tmajit.backends.cuda import driver
 from tmajit.cli.comparison import compare, default_tolerance
-from tmajit.ir.targets import DEFAULT_TARGET, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
 
 # What shows that a kernel is on the hardware's fast paths.
 _FEATURES = {

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
 from tmajit.cli import cache
-from tmajit.ir.targets import DEFAULT_TARGET
+from tmajit.ir.hardware.targets import DEFAULT_TARGET
 from tmajit.runtime import disk_cache
 
 _REQUIRED_PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "cuda-bindings")

@@ -5,7 +5,7 @@ from typing import Any
 
 import tmajit as tj
 from tmajit.cli import requests
-from tmajit.ir.printer import print_kernel
+from tmajit.ir.text.printer import print_kernel
 
 _TEXT_STAGES = ("llvm", "ptx", "sass")
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
-from tmajit.ir.targets import DEFAULT_TARGET, TARGETS
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS
 
 _TENSOR = re.compile(r"(?P<dtype>\w+)\[(?P<shape>[\d,]*)\](?::(?P<strides>[-\d,]+))?(?:\+(?P<offset>\d+))?(?P<t>\.T)?")
 _ASSIGNMENT = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)

@@ -9,7 +9,7 @@ import numpy as np
 from tmajit.backends.cuda import driver
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.targets import Target, target_named
+from tmajit.ir.hardware.targets import Target, target_named
 from tmajit.runtime import simulation
 from tmajit.runtime.arrays import Array, as_dtype
 from tmajit.runtime.frameworks import as_result, empty_like, read_array

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import tmajit as tj
-from tmajit.ir.targets import Target
+from tmajit.ir.hardware.targets import Target
 from tmajit.ops._arguments import REAL, Arguments
 from tmajit.runtime.arrays import Array
 

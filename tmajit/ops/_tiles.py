@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tmajit.ir.dtypes import DType
+from tmajit.ir.hardware.targets import Target
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.targets import Target
 
 SLAB = 64  # rows of one wgmma
 

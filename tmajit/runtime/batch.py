@@ -15,11 +15,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tmajit.ir.errors import ArgumentError, CompileError, Error, Location
-from tmajit.ir.parser import parse_kernel
-from tmajit.ir.printer import print_kernel
+from tmajit.ir.hardware.targets import target_named
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.targets import target_named
+from tmajit.ir.text.parser import parse_kernel
+from tmajit.ir.text.printer import print_kernel
 from tmajit.runtime import programs
 from tmajit.runtime.built import Built
 from tmajit.runtime.compilation import Job, compiler_digest

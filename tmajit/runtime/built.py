@@ -48,7 +48,7 @@ class Built:
 
     def ir(self, after: str = "trace") -> str:
         """The IR as traced, or after the pass of that name."""
-        from tmajit.ir.printer import print_kernel
+        from tmajit.ir.text.printer import print_kernel
 
         if after == "trace":
             return print_kernel(self._traced.kernel)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tmajit.ir.errors import ArgumentError, CompileError, Location
+from tmajit.ir.hardware.targets import Target, target_named
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.targets import Target, target_named
 from tmajit.language.signature import ArgumentClass, Field
 from tmajit.runtime.arrays import Array, TensorSpec
 from tmajit.runtime.classes import Argument, classify, normalised, overlaps_itself

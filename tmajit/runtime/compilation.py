@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tmajit.ir.core import Kernel
+from tmajit.ir.hardware.targets import Target
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.targets import Target
 from tmajit.runtime import disk_cache, programs
 
 _PACKAGE = Path(__file__).parent.parent
@@ -63,7 +63,7 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        from tmajit.ir.printer import print_kernel
+        from tmajit.ir.text.printer import print_kernel
 
         return digest_of(compiler_digest(), print_kernel(self.kernel), repr(self.target), repr(self.schedule))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, Error
-from tmajit.ir.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.language.blame import without_our_frames
 from tmajit.runtime import gpu, simulation
 from tmajit.runtime.calls import Call, Parameters, constant_key, read_argument

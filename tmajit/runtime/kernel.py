@@ -11,9 +11,9 @@ from typing import Any, cast
 from tmajit import language
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, Error
+from tmajit.ir.hardware.targets import Target
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.targets import Target
 from tmajit.language.blame import without_our_frames
 from tmajit.language.signature import Traced
 from tmajit.language.source import remember_source

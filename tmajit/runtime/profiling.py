@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tmajit.compiler import compile_kernel
+from tmajit.ir.hardware.targets import MAX_THREADS, Target
 from tmajit.ir.layouts import WARP
-from tmajit.ir.targets import MAX_THREADS, Target
-from tmajit.passes.timeline import RECORDS
+from tmajit.passes.lower.timeline import RECORDS
 from tmajit.runtime.calls import Call
 from tmajit.runtime.compilation import Job
 from tmajit.runtime.device_array import to_device

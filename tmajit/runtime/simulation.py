@@ -14,7 +14,7 @@ import numpy as np
 from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.targets import DEFAULT_TARGET, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
 from tmajit.language.signature import ALIGNMENT
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.calls import Call

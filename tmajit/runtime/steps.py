@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tmajit.backends.cuda.tensor_maps import MapFormat, TensorMap
 from tmajit.ir.errors import ArgumentError
+from tmajit.ir.hardware.targets import MAX_GRID
 from tmajit.ir.program import Program, Step
-from tmajit.ir.targets import MAX_GRID
 from tmajit.runtime.calls import Call
 from tmajit.runtime.classes import Argument
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, Error
-from tmajit.ir.targets import Target
+from tmajit.ir.hardware.targets import Target
 from tmajit.runtime.calls import Call
 from tmajit.runtime.dispatch import Dispatcher
 from tmajit.runtime.executable import Executable

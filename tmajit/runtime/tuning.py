@@ -12,7 +12,7 @@ from tmajit.backends.cuda import streams
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError, CompileError
-from tmajit.ir.targets import Target
+from tmajit.ir.hardware.targets import Target
 from tmajit.runtime import batch, gpu, trials
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call, constant_key

@@ -7,8 +7,8 @@ from typing import Any
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.targets import IM2COL_CORNER_BITS, TMA_ALIGN, TMA_REDUCE_TYPES, TMA_SHARED_ALIGN
 from tmajit.ir.ops import EVICTIONS, REDUCE_OPS
-from tmajit.ir.targets import IM2COL_CORNER_BITS, TMA_ALIGN, TMA_REDUCE_TYPES, TMA_SHARED_ALIGN
 from tmajit.ir.types import BARRIER, Global
 from tmajit.language.context import tracer
 from tmajit.language.elementwise import clip

@@ -10,9 +10,7 @@ from typing import Any
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
-from tmajit.ir.layouts import Shape
-from tmajit.ir.ops import L2_PROMOTIONS
-from tmajit.ir.targets import (
+from tmajit.ir.hardware.targets import (
     IM2COL_CORNER_BITS,
     IM2COL_MAX_PIXELS,
     TMA_ALIGN,
@@ -21,6 +19,8 @@ from tmajit.ir.targets import (
     TMA_MAX_RANK,
     TMA_MAX_STRIDE,
 )
+from tmajit.ir.layouts import Shape
+from tmajit.ir.ops import L2_PROMOTIONS
 from tmajit.ir.types import Global
 from tmajit.language.context import tracer
 from tmajit.language.hw.buffers import swizzle_span

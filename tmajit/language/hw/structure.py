@@ -7,8 +7,8 @@ from typing import Any
 
 from tmajit.ir.dtypes import DType, int64
 from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.targets import MAX_CLUSTER, MAX_GRID, MAX_THREADS
 from tmajit.ir.layouts import WARP, WARPGROUP
-from tmajit.ir.targets import MAX_CLUSTER, MAX_GRID, MAX_THREADS
 from tmajit.ir.types import scalar
 from tmajit.language.context import tracer, user_frame, user_location
 from tmajit.language.hw.demands import demand

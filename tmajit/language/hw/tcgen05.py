@@ -4,7 +4,7 @@ from typing import Any
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import CompileError
-from tmajit.ir.tmem import LANES, M_TILE_ROWS
+from tmajit.ir.hardware.tensor_memory import LANES, M_TILE_ROWS
 from tmajit.ir.types import BARRIER
 from tmajit.language.context import Tracer
 from tmajit.language.hw.barriers import Barrier

@@ -10,8 +10,8 @@ from tmajit.ir import types
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import DType, bool_, int32
 from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, COLUMNS, LANE_SHIFT, LANES, M_TILE_ROWS, m_tile_offset
 from tmajit.ir.layouts import WARP, WARPGROUP, Index, Shape, round_up
-from tmajit.ir.tmem import COLUMN_BYTES, COLUMNS, LANE_SHIFT, LANES, M_TILE_ROWS, m_tile_offset
 from tmajit.language.context import tracer
 from tmajit.language.hw.scope import (
     at_top_level,

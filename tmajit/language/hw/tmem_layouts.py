@@ -7,8 +7,8 @@ share their columns (PTX ISA, "Data Path Layout Organization" and "Data Movement
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tmajit.ir.hardware.tensor_memory import BAND, COLUMN_BYTES, LANES, M_TILE_ROWS, m_tile_offset
 from tmajit.ir.layouts import WARP, WARPGROUP, Digit, Index, Layout, fragment
-from tmajit.ir.tmem import BAND, COLUMN_BYTES, LANES, M_TILE_ROWS, m_tile_offset
 
 REPEAT = 8  # elements of a row that one repeat of the stmatrix layout covers
 

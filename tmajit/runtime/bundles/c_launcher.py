@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tmajit.backends.cuda import tensor_maps
 from tmajit.backends.cuda.tensor_maps import MapFormat
-from tmajit.ir import targets
+from tmajit.ir.hardware import targets
 from tmajit.ir.program import Program, Step
 from tmajit.language.signature import ArgumentClass, ScalarClass, TensorClass
 from tmajit.runtime.bundles import admission, c_templates

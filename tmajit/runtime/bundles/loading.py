@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.targets import DEFAULT_TARGET, TARGETS, Target
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS, Target
 from tmajit.language.signature import ArgumentClass, TensorClass
 from tmajit.runtime import programs
 from tmajit.runtime.bundles import admission, manifest

@@ -10,8 +10,8 @@ from typing import Any
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import Error
+from tmajit.ir.hardware.targets import TARGETS
 from tmajit.ir.program import Program
-from tmajit.ir.targets import TARGETS
 from tmajit.language.signature import ArgumentClass, Field, ScalarClass, TensorClass
 from tmajit.runtime import programs
 from tmajit.runtime.compilation import digest_of

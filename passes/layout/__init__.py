@@ -1,0 +1,1 @@
+"""Which thread holds which element, and how tiles move between threads."""

@@ -1,0 +1,212 @@
+"""Gives every tile its layout, and moves data between threads where two layouts disagree."""
+
+from collections import ChainMap
+from dataclasses import replace
+
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.errors import CompileError
+from tmajit.ir.layouts import WARP, Digit, Layout, replicated
+from tmajit.ir.ops import OPS
+from tmajit.ir.types import Tile, Type
+from tmajit.passes.analysis.access import TILE_ACCESSES, Access
+from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.layout.exchange import Exchange
+from tmajit.passes.layout.propagation import (
+    SAME_LAYOUT,
+    Propagation,
+    broadcast_axes,
+    coalesces,
+    demands,
+    inverse,
+    memory_layout,
+    natural_layout,
+    without_copies,
+)
+from tmajit.passes.plan.plans import plan_of
+from tmajit.passes.rewriter import Replacement, Rewriter
+from tmajit.passes.simplify.dead_code import remove_dead_code
+
+_CHUNK_BYTES = {True: 16384, False: 32768}  # by whether rings compete for shared memory
+
+
+def layout(kernel: Kernel) -> Kernel:
+    return remove_dead_code(_Layouts(kernel).run())
+
+
+def _in(layout: Layout, tile: Value) -> Tile:
+    return Tile(tile.shape, tile.dtype, layout)
+
+
+class _Layouts(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        plan = plan_of(kernel)
+        chosen = Propagation(kernel, Structure(kernel))
+        self.layouts, self.cheap = chosen.layouts, chosen.cheap
+        self.threads = plan.threads
+        self.exchange = Exchange(self.b, _CHUNK_BYTES[plan.producer])
+        self.converted: ChainMap[tuple[Value, Layout], Value] = ChainMap()
+
+    def run(self) -> Kernel:
+        super().run()
+        self.output.body.ops[:0] = self.exchange.declare.block.ops
+        return self.output
+
+    def type_of(self, old: Value) -> Type:
+        return _in(self.layouts[old], old) if old.is_tile else old.type
+
+    def get(self, old: Value, layout: Layout | None) -> Value:
+        """The new value for an old one, in this layout if it is a tile."""
+        if not old.is_tile:
+            return self[old]
+        assert layout is not None
+        if old in self.values and self[old].layout == layout:
+            return self[old]
+        if (old, layout) not in self.converted:
+            recompute = old in self.cheap or old.made_by("broadcast")
+            self.converted[old, layout] = (
+                self.compute(old.source, layout) if recompute else self.move(self[old], layout)
+            )
+        return self.converted[old, layout]
+
+    def move(self, tile: Value, layout: Layout) -> Value:
+        if tile.layout.threads != layout.threads:
+            raise CompileError(
+                "a tile made outside a role is used inside it", fix="compute it inside the role", loc=self.b.loc
+            )
+        return tile if tile.layout == layout else self.exchange.convert(tile, layout)
+
+    def current(self, old: Value) -> Value:
+        """A tile in whichever layout costs least."""
+        return self.get(old, self.layouts.get(old) or natural_layout(old, self.threads))
+
+    def compute(self, op: Op, layout: Layout) -> Value:
+        """An op whose operands' layouts follow from its result's."""
+        result, wanted = _in(layout, op.result), layout
+        source = op.operands[0] if op.operands else None
+        if op.name == "reshape" and source and not source.is_tile:
+            return self.b.value("broadcast", [self[source]], result)
+        if op.name == "reshape" and source:
+            found = layout.reshaped(op.result.shape, source.shape)
+            if found is None:
+                return self.reshape(self.current(source), result)
+            wanted = found
+        elif op.name == "broadcast":
+            wanted = layout.without(*broadcast_axes(op))
+        elif op.name == "transpose":
+            wanted = layout.transposed(inverse(op["axes"]))
+        return self.b.value(op.name, [self.get(operand, wanted) for operand in op.operands], result, **op.attrs)
+
+    def reshape(self, tile: Value, result: Tile) -> Value:
+        assert result.layout
+        free = tile.layout.reshaped(tile.shape, result.shape)
+        if free is None:
+            return self.exchange.reshape(tile, result)
+        return self.move(self.b.value("reshape", [tile], replace(result, layout=free)), result.layout)
+
+    def emit(self, op: Op) -> None:
+        exchanges = len(self.exchange.declare.block.ops)
+        super().emit(op)
+        is_staging = op.name == "shared_store" and op.operands[0].op and op.operands[0].op.get("temporary")
+        if is_staging and len(self.exchange.declare.block.ops) > exchanges:
+            # Computing the tile has come between the store and its barrier, in memory that the store may reuse.
+            store = self.b.block.ops.pop()
+            self.b.op("sync", scope="role")
+            self.b.block.ops.append(store)
+
+    def visit(self, op: Op) -> Replacement:
+        if op.results and op.results[0] in self.cheap:
+            return None
+        if op.blocks:
+            return self.control(op)
+        if op.name in TILE_ACCESSES and Access.of(op).tile.is_tile:
+            return self.access(op)
+        if fixed := demands(op, self.threads):
+            operands = [self.get(operand, fixed.get(operand)) for operand in op.operands]
+            types = [_in(fixed[result], result) if result.is_tile else result.type for result in op.results]
+            return list(map(self.settled, op.results, self.b.op(op.name, operands, types, **op.attrs).results))
+        if hasattr(self, "visit_" + op.name):
+            return super().visit(op)
+        tiles = [value for value in (*op.results, *op.operands) if value.is_tile]
+        if tiles and (OPS[op.name].elementwise or op.name in (*SAME_LAYOUT, "broadcast", "transpose")):
+            layout = next((self.layouts[tile] for tile in tiles if tile in self.layouts), None)
+            layout = layout or natural_layout(tiles[0], self.threads, vector=1)
+            if op.results:
+                return self.compute(op, layout)
+            return self.copy(op, [self.get(operand, layout) for operand in op.operands])
+        return self.copy(op, [self.current(operand) if operand.is_tile else self[operand] for operand in op.operands])
+
+    def settled(self, old: Value, new: Value) -> Value:
+        return self.move(new, self.layouts[old]) if old.is_tile else new
+
+    def control(self, op: Op) -> list[Value]:
+        flows = [self.layouts.get(receivers[-1]) for _, receivers in carried(op)]
+
+        def adapted(values: list[Value], wanted: list[Layout | None]) -> list[Value]:
+            return list(map(self.get, values, [None] * (len(values) - len(wanted)) + wanted))
+
+        operands = adapted(op.operands, [] if op.name == "if" else flows)
+        outer = self.threads, self.converted
+        self.threads = op["warps"] * WARP if op.name == "role" else self.threads
+        blocks = []
+        for block in op.blocks:
+            self.converted = outer[1].new_child()
+            for (_, (*args, _)), layout in zip(carried(op), flows, strict=True):
+                self.layouts.update(dict.fromkeys(args, layout) if layout else {})
+            with self.b.inside(Block([Value(self.type_of(arg)) for arg in block.args])) as new:
+                self.bind(block.args, new.args)
+                self.emit_all(block.ops[:-1])
+                self.b.op("yield", adapted(block.yielded, flows))
+            blocks.append(new)
+        self.threads, self.converted = outer
+        return self.b.op(op.name, operands, [self.type_of(r) for r in op.results], blocks, **op.attrs).results
+
+    def access(self, op: Op) -> Replacement:
+        tile = Access.of(op).tile
+        layout = self.layouts.get(tile)
+        if layout is None or not (op.get("tma") or coalesces(layout, tile, op.get("minor"))):
+            layout = memory_layout(op, tile, self.threads)
+        fixed = demands(op, self.threads)
+        operands = [
+            self.get(operand, layout if operand is tile else fixed.get(operand) or layout.without(1))
+            for operand in op.operands
+        ]
+        new = self.b.op(op.name, operands, [_in(layout, result) for result in op.results], **op.attrs)
+        return list(map(self.settled, op.results, new.results))
+
+    def visit_atomic(self, op: Op) -> Value:
+        """A scalar's atomic runs in one thread, and all of them need its result."""
+        view, value, *at = self.operands(op)
+        one = Tile((1,), value.dtype, without_copies(replicated(self.threads), 1))
+        old = self.b.value("atomic", [view, self.b.value("broadcast", [value], one), *at], one, **op.attrs)
+        return self.b.value("reshape", [self.move(old, replicated(self.threads))], op.result.type)
+
+    def visit_reshape(self, op: Op) -> Value:
+        (source,) = op.operands
+        if not op.result.is_tile:
+            return self.b.value("reshape", [self.get(source, replicated(self.threads))], op.result.type)
+        return self.reshape(self.current(source), _in(self.layouts[op.result], op.result))
+
+    def visit_reduce(self, op: Op) -> Value:
+        return self.settled(op.result, self.exchange.reduce(self.current(op.operands[0]), op["op"], op["axis"]))
+
+    def visit_scan(self, op: Op) -> Value:
+        layout = self.layouts[op.result]
+        warps = (Digit(digit.size) if digit.axis == op["axis"] else digit for digit in layout.warps)
+        return self.settled(op.result, self.compute(op, Layout((*layout.lanes, *warps))))
+
+    def visit_bincount(self, op: Op) -> Value:
+        return self.exchange.bincount(self.current(op.operands[0]), _in(self.layouts[op.result], op.result))
+
+    def visit_slice(self, op: Op) -> Value:
+        tile, result = self.current(op.operands[0]), _in(self.layouts[op.result], op.result)
+        free = tile.layout.sliced(op["start"], op["step"], result.shape)
+        if free is None:
+            return self.exchange.slice(tile, op["start"], op["step"], result)
+        return self.settled(op.result, self.b.value("slice", [tile], replace(result, layout=free), **op.attrs))
+
+    def visit_concat(self, op: Op) -> Value:
+        layout, axis = self.layouts[op.result], op["axis"]
+        if all(part.shape[axis] % layout.span(axis) == 0 for part in op.operands[:-1]):
+            return self.compute(op, layout)
+        return self.exchange.concat([self.current(part) for part in op.operands], axis, _in(layout, op.result))

@@ -1,0 +1,212 @@
+"""Chooses a register layout for each tile: the dots' first, then the largest copies', each spread as far as it goes."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+
+from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.layouts import VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment, tensor_memory_fragment
+from tmajit.ir.ops import OPS
+from tmajit.ir.types import Tile
+from tmajit.passes.analysis.access import TILE_ACCESSES, Access
+from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.plan.plans import compute_threads
+
+Rule = Callable[[Layout], Layout | None]
+
+_CHEAP_DEPTH = 32
+_ROWS_PER_GATHER = 4
+_FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
+_SECTOR_BYTES = 32
+SAME_LAYOUT = ("pad", "concat", "scan", "take", "put", "atomic", "fma_dot")
+
+
+def broadcast_axes(op: Op) -> list[int]:
+    source = op.operands[0]
+    return [axis for axis, extent in enumerate(source.shape) if extent != op.result.shape[axis] or extent == 1]
+
+
+def inverse(axes: tuple[int, ...]) -> list[int]:
+    return [axes.index(axis) for axis in range(len(axes))]
+
+
+def natural_layout(tile: Value, threads: int, minor: int | None = None, vector: int | None = None) -> Layout:
+    """Vectors as wide as the access allows, unless that leaves threads without work."""
+    shape = tile.shape
+    if minor is None:
+        minor = max(axis for axis, extent in enumerate(shape) if extent > 1 or axis == 0)
+    vector = math.gcd(vector or VECTOR_BYTES // tile.dtype.itemsize, shape[minor])
+    while vector > 1 and math.prod(shape) < vector * threads:
+        vector //= 2
+    return blocked(shape, threads, minor, vector)
+
+
+def _direction(op: Op, tile: Value) -> tuple[int | None, int]:
+    """The axis along which a copy's elements are neighbours, and how many one instruction can move."""
+    if op.name in ("shared_load", "shared_store"):
+        return op.operands[0].shared.layout.minor, VECTOR_BYTES // tile.dtype.itemsize
+    return op.get("minor"), op.get("vector", 1)
+
+
+def memory_layout(op: Op, tile: Value, threads: int) -> Layout:
+    return natural_layout(tile, threads, *_direction(op, tile))
+
+
+def coalesces(layout: Layout, tile: Value, minor: int | None) -> bool:
+    """Whether a warp touches at least 16 neighbouring bytes at a time."""
+    if minor is None or layout.register_count(tile.shape) <= _FEW_REGISTERS:
+        return True
+    extent = tile.shape[minor]
+    return layout.covered(minor, extent) >= min(extent, VECTOR_BYTES // tile.dtype.itemsize)
+
+
+def _transposing_layouts(op: Op, tile: Value, threads: int, other_vector: int) -> Iterator[Layout]:
+    """Layouts in which this copy, and another along some other axis, both move whole sectors."""
+    (minor, vector), shape = _direction(op, tile), tile.shape
+    for axis in range(len(shape)):
+        if minor is None or axis == minor:
+            continue
+        first, second = math.gcd(vector, shape[minor]), math.gcd(other_vector, shape[axis])
+        while first * second * threads > math.prod(shape) and first * second > 1:
+            first, second = (first, second // 2) if 2 * second > first and second > 1 else (first // 2, second)
+        spans = 4 * first, 8 * second
+        if shape[minor] % spans[0] == shape[axis] % spans[1] == 0 and min(spans) * tile.dtype.itemsize >= _SECTOR_BYTES:
+            yield crosswise(shape, threads, (minor, axis), (first, second))
+
+
+def without_copies(layout: Layout, extent: int) -> Layout:
+    """Moves the threads that would hold copies past the end of axis 0, where they hold nothing."""
+    span = layout.span(0)
+    stride, digits = -(-extent // span) * span, []
+    for digit in layout.digits:
+        digits.append(Digit(digit.size, 0, stride) if digit.axis is None else digit)
+        stride *= digit.size if digit.axis is None else 1
+    return Layout(tuple(digits))
+
+
+def demands(op: Op, threads: int) -> dict[Value, Layout]:
+    """The layouts that an instruction dictates for its operands and results."""
+    tiles = [value for value in (*op.operands, *op.results) if value.is_tile]
+    if op.name == "wgmma":
+        a = op.operands[0]
+        return {tile: fragment(threads, 4 // a.dtype.itemsize if tile is a else 2) for tile in tiles}
+    if op.name == "wgmma_wait":
+        return dict.fromkeys(tiles, fragment(threads))
+    if op.name in ("tmem_load", "tmem_store"):
+        return {tile: tensor_memory_fragment(threads) for tile in tiles}
+    if op.name == "thread_copy" and tiles:
+        buffer = op.operands[1].shared
+        return {tiles[0]: blocked(buffer.shape, threads, buffer.layout.minor, op["vector"]).without(1)}
+    if op.name in ("tma_gather", "tma_scatter") or (op.name == "scatter" and op.get("tma")):
+        return {tiles[-1]: blocked(tiles[-1].shape, threads, vector=_ROWS_PER_GATHER)}
+    if op.name == "atomic" and tiles:
+        return dict.fromkeys(tiles, without_copies(natural_layout(op.result, threads, vector=1), op.result.shape[0]))
+    if op.name == "disassemble":
+        return {tiles[0]: Layout(tuple(Digit(*digit) for digit in op["digits"]))}
+    return {tile: tile.layout for tile in op.results if isinstance(tile.type, Tile) and tile.type.layout}
+
+
+def _same(layout: Layout) -> Layout:
+    return layout
+
+
+def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
+    """(source, target, rule): if the source has a layout, the rule gives the one that moves no data."""
+    groups = [sources + receivers for sources, receivers in carried(op)]
+    if OPS[op.name].elementwise or op.name in SAME_LAYOUT:
+        groups.append([*op.results, *op.operands])
+    for group in groups:
+        tiles = [value for value in group if value.is_tile]
+        hub = tiles[-1] if op.blocks and tiles else next(iter(tiles), None)
+        for tile in tiles:
+            if hub and tile is not hub:
+                yield hub, tile, _same
+                yield tile, hub, _same
+    if op.name in ("gather", "scatter"):
+        access = Access.of(op)
+        yield access.tile, access.at[access.axes[0]], lambda layout: layout.without(1)
+    if not (op.operands and op.operands[0].is_tile and len(op.results) == 1 and op.result.is_tile):
+        return
+    source, result = op.operands[0], op.result
+    if op.name == "broadcast":
+        yield result, source, lambda layout: layout.without(*broadcast_axes(op))
+    elif op.name == "reduce":
+        yield source, result, lambda layout: layout.without(op["axis"])
+    elif op.name == "transpose":
+        yield source, result, lambda layout: layout.transposed(op["axes"])
+        yield result, source, lambda layout: layout.transposed(inverse(op["axes"]))
+    elif op.name == "reshape":
+        yield source, result, lambda layout: layout.reshaped(source.shape, result.shape)
+        yield result, source, lambda layout: layout.reshaped(result.shape, source.shape)
+    elif op.name == "slice":
+        yield source, result, lambda layout: layout.sliced(op["start"], op["step"], result.shape)
+        if set(op["step"]) == {1}:
+            yield result, source, lambda layout: layout.sliced(op["start"], op["step"], result.shape)
+
+
+class Propagation:
+    """`cheap` tiles come from constants, `arange` and scalars. They get no layout: each use recomputes them."""
+
+    def __init__(self, kernel: Kernel, structure: Structure) -> None:
+        self.layouts: dict[Value, Layout] = {}
+        self.cheap: dict[Value, int] = {}
+        self.links: dict[Value, list[tuple[Value, Rule]]] = defaultdict(list)
+        self.copies: dict[Value, list[Op]] = defaultdict(list)
+        anchors: list[tuple[Value, Layout]] = []
+        copies: list[tuple[Value, Op]] = []
+        others: list[tuple[Value, Op]] = []
+        for op in kernel.walk():
+            self.note_if_cheap(op)
+            for source, target, rule in _links(op):
+                self.links[source].append((target, rule))
+            anchors += demands(op, compute_threads(kernel, structure, op)).items()
+            if op.name in (*TILE_ACCESSES, "take", "put", "shared_load", "shared_store"):
+                copies.append((op.results[0] if op.results else op.operands[1], op))
+            others += [(result, op) for result in op.results]
+        self.spread(anchors)
+        for tile, op in copies:
+            self.copies[tile].append(op)
+        for candidates in (copies, others):
+            for tile, op in sorted(candidates, key=lambda pair: -math.prod(pair[0].shape)):
+                if tile.is_tile and tile not in self.layouts:
+                    threads = compute_threads(kernel, structure, op)
+                    if candidates is copies:
+                        self.spread_from_copy(op, tile, threads)
+                    else:
+                        self.spread([(tile, natural_layout(tile, threads))])
+
+    def spread_from_copy(self, op: Op, tile: Value, threads: int) -> None:
+        """If the tile is read along one axis and written along another, a layout that suits both saves an exchange."""
+        natural = memory_layout(op, tile, threads)
+        reached = self.spread([(tile, natural)])
+        if not (vectors := self.ill_served(reached)):
+            return
+        for layout in (*_transposing_layouts(op, tile, threads, min(vectors)), natural):
+            for value in reached:
+                del self.layouts[value]
+            reached = self.spread([(tile, layout)])
+            if not self.ill_served(reached):
+                return
+
+    def ill_served(self, tiles: list[Value]) -> list[int]:
+        """The vector widths of those copies of these tiles that do not coalesce."""
+        directions = [(tile, *_direction(op, tile)) for tile in tiles for op in self.copies[tile]]
+        return [vector for tile, minor, vector in directions if not coalesces(self.layouts[tile], tile, minor)]
+
+    def note_if_cheap(self, op: Op) -> None:
+        recomputable = OPS[op.name].elementwise or op.name in ("const", "arange", "broadcast", "reshape", "transpose")
+        if recomputable and op.result.is_tile:
+            depths = [self.cheap.get(operand, _CHEAP_DEPTH) for operand in op.operands if operand.is_tile]
+            if max(depths, default=0) < _CHEAP_DEPTH:
+                self.cheap[op.result] = max(depths, default=0) + 1
+
+    def spread(self, seeds: list[tuple[Value, Layout]]) -> list[Value]:
+        """Returns the tiles that got a layout."""
+        pending, reached = deque(seeds), []
+        while pending:
+            tile, layout = pending.popleft()
+            if tile not in self.layouts and tile not in self.cheap:
+                self.layouts[tile] = layout
+                reached.append(tile)
+                pending += [(target, found) for target, rule in self.links[tile] if (found := rule(layout))]
+        return reached

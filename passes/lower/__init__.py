@@ -1,0 +1,1 @@
+"""From a scheduled kernel to the ops that the backend emits."""

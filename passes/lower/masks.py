@@ -1,0 +1,60 @@
+"""Compares each register's own offset, a constant, with a bound that the whole thread shares.
+
+As written, `arange(n) < bound` has one index per register. LLVM hoists those out of loops, and they crowd out the
+accumulators.
+"""
+
+from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.dtypes import int64
+from tmajit.passes.analysis.facts import Facts
+from tmajit.passes.rewriter import Replacement, Rewriter
+
+_WORTHWHILE_REGISTERS = 8
+_SAFE = 2**60  # the subtractions below cannot overflow
+
+
+def rebase_masks(kernel: Kernel) -> Kernel:
+    return _Rebaser(kernel).run() if kernel.find("arange") else kernel
+
+
+class _Rebaser(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.facts = Facts(kernel)
+        self.counts_along: dict[Value, set[int]] = {}  # the axes along which a tile has a term that counts up
+
+    def visit(self, op: Op) -> Replacement:
+        if len(op.results) == 1 and op.result.is_tile:
+            self.counts_along[op.result] = self.counting_axes(op)
+        if op.name in ("lt", "le") and op.result.is_tile and op.operands[0].dtype is int64:
+            safe = all(self.facts[x].lo > -_SAFE and self.facts[x].hi < _SAFE for x in op.operands)
+            registers, position, axis = max(
+                (
+                    (len(x.layout.offsets(axis, x.shape[axis])), position, axis)
+                    for position, x in enumerate(op.operands)
+                    for axis in self.counts_along.get(x, ())
+                ),
+                default=(0, 0, 0),
+            )
+            if safe and registers >= _WORTHWHILE_REGISTERS:
+                return self.rebased(op, position, axis)
+        return self.copy(op)
+
+    def counting_axes(self, op: Op) -> set[int]:
+        if op.name == "arange":
+            return {0}
+        sources = [self.counts_along.get(operand, set()) for operand in op.operands]
+        if op.name == "reshape" and sources[0] and len(op.operands[0].shape) == 1:
+            return {axis for axis, extent in enumerate(op.result.shape) if extent == op.operands[0].shape[0]}
+        if op.name in ("broadcast", "sub"):
+            return sources[0]
+        return set().union(*sources) if op.name == "add" else set()
+
+    def rebased(self, op: Op, position: int, axis: int) -> Value:
+        b, operands = self.b, self.operands(op)
+        index, bound = operands[position], operands[1 - position]
+        numbers = {offset: b.const(offset) for offset in index.layout.offsets(axis, index.shape[axis])}
+        offsets = b.value("assemble", [numbers[at[axis]] for at in index.layout.registers(index.shape)], index.type)
+        offsets = b.value("assume", [offsets], index.type, lo=0, hi=index.shape[axis])
+        moved = b.sub(bound, b.sub(index, offsets))
+        return b.apply(op.name, *((moved, offsets) if position else (offsets, moved)))

@@ -1,0 +1,72 @@
+"""Marks the wgmmas whose register operand must be copied afresh each time, for ptxas before 13.3 miscompiles them.
+
+It may hand the registers of an operand that is needed again, as on the next trip, to another wgmma. It may also drop
+the copy that protects a carried operand while the wgmma is in flight. The driver holds its own ptxas, of any age.
+"""
+
+from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.ops import OPS
+from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.rewriter import Rewriter
+
+_RENAMINGS = ("slice", "concat", "reshape", "transpose", "bitcast")
+
+
+def refresh_operands(kernel: Kernel) -> Kernel:
+    if not any(op.operands[0].is_tile for op in kernel.find("wgmma")):
+        return kernel
+    kernel = Rewriter(kernel).run()
+    structure = Structure(kernel)
+    for op in kernel.find("wgmma"):
+        if op.operands[0].is_tile and _outlives(op, structure):
+            op.attrs["refresh"] = True
+    return kernel
+
+
+def _outlives(product: Op, structure: Structure) -> bool:
+    """Whether the operand's registers may matter beyond this one run of the wgmma."""
+    source = operand = product.operands[0]
+    while len(structure.users[source]) == 1 and source.made_by(*_RENAMINGS):
+        source = source.source.operands[0]
+    if len(structure.users[source]) > 1:
+        return True
+    loops = structure.loops_around(product)
+    return bool(loops) and operand not in _fresh(loops[0]) and not _is_handed_over(operand, loops[0])
+
+
+def _fresh(loop: Op) -> set[Value]:
+    """The values whose every register is written on each trip, by an instruction that cannot leave the loop."""
+    fresh: set[Value] = set()
+
+    def visit(op: Op) -> None:
+        for inner in (inner for block in op.blocks for inner in block.ops):
+            visit(inner)
+        fresh.update(receivers[-1] for sources, receivers in carried(op) if fresh.issuperset(sources))
+        varies = [value in fresh or value in loop.blocks[0].args for value in op.operands]
+        if op.name in _RENAMINGS:
+            is_fresh = fresh.issuperset(op.operands)
+        elif op.name == "select":
+            is_fresh = varies[0] or all(varies[1:])
+        elif OPS[op.name].elementwise or op.name in ("broadcast", "partial_reduce"):
+            is_fresh = any(varies)
+        else:
+            is_fresh = op.name in ("shared_load", "wgmma_wait")
+        if is_fresh:
+            fresh.update(op.results)
+
+    visit(loop)
+    return fresh
+
+
+def _is_handed_over(operand: Value, loop: Op) -> bool:
+    """Whether the trip before made it last of all, when nothing was in flight, as a rotated loop does."""
+    body = loop.blocks[0]
+    if loop.name != "for" or operand not in body.args[1:]:
+        return False
+    cast = body.yielded[body.args.index(operand) - 1].made_by("cast")
+    if cast is None or cast not in body.ops or cast.result not in _fresh(loop):
+        return False
+    before, after = body.ops[: body.ops.index(cast)], body.ops[body.ops.index(cast) :]
+    waits = [op for op in before if op.name in ("wgmma", "wgmma_wait")]
+    is_idle = bool(waits) and waits[-1].get("pending") == 0
+    return is_idle and not any(inner.name == "wgmma" for op in after for inner in op.walk())

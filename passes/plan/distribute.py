@@ -1,0 +1,131 @@
+"""`tiles` becomes a loop over the grid: persistent in a tuned plan, one trip per block in a plain one."""
+
+import math
+from functools import reduce
+
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.dtypes import int64
+from tmajit.ir.layouts import WARP
+from tmajit.ir.types import scalar
+from tmajit.passes.analysis.structure import writes_global
+from tmajit.passes.lower.host import host_values
+from tmajit.passes.plan.plans import plan_of
+from tmajit.passes.rewriter import Replacement, Rewriter
+
+MAX_TILES = 2**29  # so that tile numbers and their strides add up within 32 bits
+_INDEX = scalar(int64)
+
+
+def distribute(kernel: Kernel) -> Kernel:
+    if kernel.find("grid"):
+        return kernel
+    distributor = _Distributor(kernel)
+    if not kernel.find("tiles"):
+        distributor.grid(distributor.b.const(1))
+    return distributor.run()
+
+
+class _Distributor(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.plan = plan_of(kernel)
+        host = host_values(kernel)
+        # The launcher knows the number of tiles, and so can hold it to MAX_TILES.
+        self.is_bounded = all(extent in host for op in kernel.find("tiles") for extent in op.operands)
+        self.real: Value | None = None  # false in the iterations that only pad a cluster
+
+    def grid(self, blocks: Value) -> None:
+        self.b.op("grid", [blocks, 1, 1], cluster=self.plan.cluster_size, warps=self.plan.threads // WARP)
+
+    def at_most(self, value: Value, limit: int) -> Value:
+        return self.b.value("assume", [value], _INDEX, lo=0, hi=limit)
+
+    def visit_tiles(self, op: Op) -> None:
+        b, plan = self.b, self.plan
+        cluster = plan.cluster or (1,) * len(op.operands)
+        extents = [b.apply("max", extent, 0) for extent in self.operands(op)]
+        tiles = [b.cdiv(extent, step) for extent, step in zip(extents, op["steps"], strict=True)]
+        counts = [b.cdiv(count, size) for count, size in zip(tiles, cluster, strict=True)]
+        clusters, _ = b.divmod(b.value("resident_blocks", [], _INDEX), plan.cluster_size)
+        if self.is_bounded:
+            limit = MAX_TILES // plan.cluster_size
+            # Saturating each partial product keeps the check itself from overflowing.
+            counts = [b.apply("min", count, limit + 1) for count in counts]
+            total = reduce(lambda x, y: b.apply("min", b.mul(x, y), limit + 1), counts)
+            b.op("require", [b.apply("le", total, limit)], message=f"one call can have at most {MAX_TILES} tiles")
+            clusters = b.apply("min", clusters, total) if plan.producer else total
+        else:
+            total = reduce(b.mul, counts)
+        self.grid(b.mul(clusters, plan.cluster_size))
+        first, _ = b.divmod(b.value("block_index", [], _INDEX, axis=0, hi=MAX_TILES - 1), plan.cluster_size)
+        stride, _ = b.divmod(b.value("block_count", [], _INDEX, axis=0, hi=MAX_TILES), plan.cluster_size)
+        b.op("marker", [b.mul(total, plan.cluster_size)], text="tiles")
+        with b.inside(Block([Value(_INDEX)])) as body:
+            rank = b.value("cluster_rank", [], _INDEX) if plan.cluster else 0
+            b.op("marker", [b.add(b.mul(body.args[0], plan.cluster_size), rank)], text="tile")
+            indices = self.tile_indices(body.args[0], [b.apply("max", count, 1) for count in counts])
+            if plan.cluster:
+                indices = self.spread_over_cluster(indices, tiles)
+            origins = [
+                b.mul(b.apply("max", b.apply("min", index, b.sub(count, 1)), 0), step)
+                for index, count, step in zip(indices, tiles, op["steps"], strict=True)
+            ]
+            self.inline(op.blocks[0], origins)
+            self.real = None
+            b.op("yield")
+        b.op("for", [first, total, stride], [], [body], parallel=True)
+
+    def tile_indices(self, number: Value, counts: list[Value]) -> list[Value]:
+        """Row-major, but the last two axes go in bands of `group` rows, column by column, to share the L2."""
+        b, group = self.b, self.plan.group
+        if len(counts) == 1:
+            return [number]
+        if group == 1:
+            rest, last = b.divmod(number, counts[-1])
+            return [*self.tile_indices(rest, counts[:-1]), last]
+        *leading, rows, columns = counts
+        indices: list[Value] = []
+        if leading:
+            rest, number = b.divmod(number, self.capped(b.mul(rows, columns)))
+            for count in reversed(leading[1:]):
+                rest, index = b.divmod(rest, count)
+                indices.insert(0, index)
+            indices.insert(0, rest)
+        band, within = b.divmod(number, self.capped(b.mul(columns, group)))
+        top = b.mul(band, group)
+        top = self.at_most(top, MAX_TILES) if self.is_bounded else top
+        column, row = self.within_band(within, top, rows)
+        return [*indices, b.add(top, row), column]
+
+    def within_band(self, number: Value, top: Value, rows: Value) -> tuple[Value, Value]:
+        """The column and the row. The last band may be lower than the others."""
+        b, group = self.b, self.plan.group
+        if not self.is_bounded:
+            return b.divmod(number, b.apply("max", b.apply("min", b.sub(rows, top), group), 1))
+        # Two divisors that the launcher knows are cheaper than one that it does not.
+        full, last = b.divmod(number, group), b.divmod(number, b.add(b.apply("mod", b.sub(rows, 1), group), 1))
+        is_full = b.apply("le", b.add(top, group), rows)
+        return b.select(is_full, full[0], last[0]), b.select(is_full, full[1], last[1])
+
+    def capped(self, divisor: Value) -> Value:
+        """A divisor above every tile number acts like any other such, and this one fits 32 bits."""
+        return self.b.apply("min", divisor, MAX_TILES + 1) if self.is_bounded else divisor
+
+    def spread_over_cluster(self, indices: list[Value], tiles: list[Value]) -> list[Value]:
+        b, cluster = self.b, self.plan.cluster
+        spread = []
+        for axis, (index, size) in enumerate(zip(indices, cluster, strict=True)):
+            digit = b.value("cluster_rank", [], _INDEX, size=size, stride=math.prod(cluster[axis + 1 :]))
+            spread.append(b.add(b.mul(index, size), digit))
+        padded = zip(spread, tiles, cluster, strict=True)
+        self.real = b.all([b.apply("lt", index, count) for index, count, size in padded if size > 1])
+        return spread
+
+    def visit(self, op: Op) -> Replacement:
+        if self.real is None or not writes_global(op):
+            return super().visit(op)
+        with self.b.inside(Block()) as then:
+            self.b.op("yield", self.copy(op))
+        with self.b.inside(Block()) as otherwise:
+            self.b.op("yield", [self.b.const(0, result.type) for result in op.results])
+        return self.b.op("if", [self.real], [result.type for result in op.results], [then, otherwise]).results

@@ -1,0 +1,49 @@
+"""Refuses what the target lacks or the hardware forbids, before LLVM or ptxas could fail on it."""
+
+from collections.abc import Callable
+
+from tmajit.ir.core import Kernel, Op
+from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.targets import TARGETS, Target
+from tmajit.passes.plan.explicit_rules import check_explicit_rules
+
+Capability = Callable[[Target], bool]
+
+
+def check_target(kernel: Kernel, target: Target) -> None:
+    for op in kernel.walk():
+        for feature, has, alternative in _features(op):
+            if not has(target):
+                able = ", ".join(name for name, other in TARGETS.items() if has(other))
+                raise CompileError(
+                    f"{target.name} has no {feature}", fix=f"compile for {able}, or {alternative}", loc=op.loc
+                )
+    check_explicit_rules(kernel, target)
+
+
+def _has_integer_tcgen05(target: Target) -> bool:
+    return target.mma == "tcgen05" and target.has_integer_mma
+
+
+def _features(op: Op) -> list[tuple[str, Capability, str]]:
+    """Each optional feature that the op uses, how to tell whether a target has it, and what to do without it."""
+    features: list[tuple[str, Capability, str]] = []
+    if op.name == "wgmma":
+        features.append(("wgmma", lambda target: target.mma == "wgmma", "use tj.dot"))
+    if op.name.startswith(("tmem", "tcgen05")) or op.get("by") == "commit":
+        features.append(("tensor memory or tcgen05", lambda target: target.mma == "tcgen05", "use tj.dot"))
+    if op.name == "tcgen05_mma" and op.operands[2].dtype.is_integer:
+        features.append(("tcgen05_mma on integers", _has_integer_tcgen05, "use tj.dot"))
+    if not op.name.startswith("tma_"):
+        return features
+    if op.get("mode") == "gather4" or op.name == "tma_gather":
+        features.append(("TMA gather4", lambda target: target.has_gather4, "use tj.gather or a tma_load per row"))
+    if op.get("mode") == "gather4" and op.name == "tma_prefetch":  # it came with scatter4, not with gather4
+        features.append(("prefetch for gather4", lambda target: target.has_scatter4, "leave the prefetch out"))
+    if op.get("mode") == "scatter4":
+        features.append(("TMA scatter4", lambda target: target.has_scatter4, "use tj.scatter or a tma_store per row"))
+    if op.get("multicast"):
+        features.append(("TMA multicast", lambda target: target.has_multicast, "let each block load its own copy"))
+    if op.get("cta_group") == 2:
+        features.append(("cta_group=2", lambda target: target.mma == "tcgen05", "signal each block's own barrier"))
+    return features

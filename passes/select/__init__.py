@@ -1,0 +1,1 @@
+"""Instructions for copies and dots, and the roles that issue them."""
