@@ -32,6 +32,10 @@ class Value:
         return self.type.layout
 
     @property
+    def has_layout(self) -> bool:
+        return isinstance(self.type, Tile) and self.type.layout is not None
+
+    @property
     def shared(self) -> Shared:
         assert isinstance(self.type, Shared)
         return self.type

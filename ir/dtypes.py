@@ -13,15 +13,12 @@ class DType:
     name: str
     short: str  # the spelling in IR text and on the command line
     kind: str  # "bool", "int", "uint" or "float"
+    bits: int
     dtype: np.dtype
 
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
-
-    @property
-    def bits(self) -> int:
-        return 8 * self.itemsize
 
     @property
     def is_float(self) -> bool:
@@ -48,7 +45,8 @@ class DType:
 
 
 def _define(name: str, short: str, kind: str) -> DType:
-    return DType(name, short, kind, np.dtype(getattr(ml_dtypes, name, name)))
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    return DType(name, short, kind, 8 * dtype.itemsize, dtype)
 
 
 bool_ = _define("bool", "bool", "bool")

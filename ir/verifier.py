@@ -1,12 +1,9 @@
-"""Checks that a kernel is well formed. What each op demands of its types is in `op_rules`."""
+"""Checks that a kernel is well formed. What each op demands of its types is declared with it, in `ops`."""
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError
-from tmajit.ir.op_rules import BLOCK_COUNTS, RULES, Invalid
-from tmajit.ir.ops import OPS
+from tmajit.ir.ops import OPS, Invalid
 from tmajit.ir.text.printer import format_op
-
-_TOP_LEVEL_ONLY = frozenset({"role", "grid"})
 
 
 def verify(kernel: Kernel, blame: str) -> None:
@@ -38,7 +35,9 @@ class _Verifier:
             self.current = op
             if op.name == "yield" and (owner is None or op is not block.ops[-1]):
                 raise Invalid("a yield stands only at the end of a nested block")
-            if owner is not None and op.name in _TOP_LEVEL_ONLY:
+            if op.name not in OPS:
+                raise Invalid("there is no such op")
+            if owner is not None and OPS[op.name].top_level:
                 raise Invalid("this op stands only at the top level")
             self.check_op(op)
         if owner is not None:
@@ -46,23 +45,16 @@ class _Verifier:
             self.in_scope.update({result: False for op in block.ops for result in op.results})
 
     def check_op(self, op: Op) -> None:
-        if op.name not in OPS:
-            raise Invalid("there is no such op")
         for position, operand in enumerate(op.operands):
             if not self.in_scope.get(operand):
                 raise Invalid(f"operand {position} is not defined in this scope")
-        rule = RULES.get(op.name)
-        if rule is not None and len(op.blocks) != BLOCK_COUNTS.get(op.name, 0):
-            raise Invalid(f"expected {BLOCK_COUNTS.get(op.name, 0)} blocks, got {len(op.blocks)}")
+        declaration = OPS[op.name]
+        if len(op.blocks) != declaration.blocks:
+            raise Invalid(f"expected {declaration.blocks} blocks, got {len(op.blocks)}")
         for block in op.blocks:
             self.check_block(block, op)
             self.current = op
-        if rule is not None:
-            try:
-                rule(op)
-            except (LookupError, TypeError, ValueError):
-                # Rules unpack operands and read attributes freely, so a miscount or a missing one lands here.
-                raise Invalid(f"expected {op.name}{OPS[op.name].signature}") from None
+        declaration.check(op)
         self.define(op.results, op)
 
     def define(self, values: list[Value], op: Op | None) -> None:

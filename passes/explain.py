@@ -1,12 +1,12 @@
 """What the compiler chose, and why, in words."""
 
 from tmajit.ir.core import Kernel
-from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import WARP
-from tmajit.passes.plan.plans import plan_of
+from tmajit.passes.plan.choices import plan_of, target_of
 
 
-def explain(kernel: Kernel, target: Target) -> str:
+def explain(kernel: Kernel) -> str:
+    target = target_of(kernel)
     plan, attrs = plan_of(kernel), kernel.attrs
     kind = "explicit" if plan.explicit else "tuned" if plan.is_tuned else "plain"
     launch = f"{attrs['warps'] * WARP} threads, {attrs['shared_bytes']} bytes of shared memory"

@@ -1,76 +1,129 @@
 """The passes, in order. Each takes valid IR and leaves valid IR, and none changes its input."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from tmajit.ir.core import Kernel
-from tmajit.ir.errors import CompileError
-from tmajit.ir.hardware.targets import Target
+from tmajit.ir.errors import ArgumentError, CompileError
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.schedule import Schedule
+from tmajit.ir.text.parser import parse_kernel
+from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
 from tmajit.passes.layout.assign import layout
+from tmajit.passes.layout.registers import check_registers
 from tmajit.passes.layout.subtile import subtile
-from tmajit.passes.lower.divide import divide_by_multiplying
+from tmajit.passes.lower.divide import divide
 from tmajit.passes.lower.expand_math import expand_math
-from tmajit.passes.lower.host import split_host
-from tmajit.passes.lower.masks import rebase_masks
+from tmajit.passes.lower.host import host
+from tmajit.passes.lower.masks import masks
 from tmajit.passes.lower.narrow import narrow
-from tmajit.passes.lower.protect_operands import refresh_operands
+from tmajit.passes.lower.protect_operands import protect_operands
 from tmajit.passes.lower.synchronize import synchronize
-from tmajit.passes.lower.timeline import record_timeline
+from tmajit.passes.lower.timeline import timeline
+from tmajit.passes.plan.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.plan.distribute import distribute
 from tmajit.passes.plan.legality import check_target
 from tmajit.passes.plan.pad_dots import pad_dots
-from tmajit.passes.plan.plans import DoesNotFit, check_registers, plans, with_plan
+from tmajit.passes.plan.plans import plans
 from tmajit.passes.schedule.allocate import allocate
 from tmajit.passes.schedule.defer import defer_stores
 from tmajit.passes.schedule.overlap import overlap
 from tmajit.passes.schedule.rotate import rotate
 from tmajit.passes.schedule.shadow import fill_shadows
 from tmajit.passes.schedule.turns import pingpong
+from tmajit.passes.select.instructions import select
 from tmajit.passes.select.order import order
-from tmajit.passes.select.selector import Selector
 from tmajit.passes.select.specialize import specialize
-from tmajit.passes.select.tensor_memory import TensorMemorySelector
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
 
+BEFORE_PLANNING: tuple[Pass, ...] = (check_target, simplify, round_products)
+UNDER_A_PLAN: tuple[Pass, ...] = (
+    distribute,
+    pad_dots,
+    simplify,
+    select,
+    simplify,
+    order,
+    specialize,
+    layout,
+    subtile,
+    check_registers,
+    rotate,
+    overlap,
+    fill_shadows,
+    defer_stores,
+    pingpong,
+    allocate,
+    synchronize,
+    timeline,
+    expand_math,
+    divide,
+    simplify,
+    masks,
+    host,
+    narrow,
+    protect_operands,
+)
 
-def _after_planning(target: Target, timeline: int | None) -> dict[str, Pass]:
-    selector = TensorMemorySelector if target.mma == "tcgen05" else Selector
-    return {
-        "distribute": lambda kernel: simplify(pad_dots(distribute(kernel), target)),
-        "select": lambda kernel: simplify(selector(kernel, target).run()),
-        "order": order,
-        "specialize": specialize,
-        "layout": layout,
-        "subtile": lambda kernel: check_registers(subtile(kernel, target)),
-        "overlap": lambda kernel: pingpong(defer_stores(fill_shadows(overlap(rotate(kernel))))),
-        "allocate": lambda kernel: allocate(kernel, target),
-        "synchronize": synchronize if timeline is None else lambda k: record_timeline(synchronize(k), timeline),
-        "expand_math": lambda kernel: rebase_masks(simplify(divide_by_multiplying(expand_math(kernel)))),
-        "host": split_host,
-        "narrow": lambda kernel: refresh_operands(narrow(kernel)),
-    }
+
+def plan(kernel: Kernel) -> Kernel:
+    """The best plan, for running passes one by one. A whole compilation goes on to the next if it does not fit."""
+    return with_plan(kernel, next(plans(kernel, Schedule())))
+
+
+PASSES = {each.__name__: each for each in (*BEFORE_PLANNING, plan, *UNDER_A_PLAN)}
+
+
+def run(passes: Iterable[Pass], stages: dict[str, Kernel]) -> dict[str, Kernel]:
+    """Runs passes on the last of the stages, and adds one for each. A pass's second run is called `name-2`."""
+    stages, runs = dict(stages), Counter(name.partition("-")[0] for name in stages)
+    for each in passes:
+        before, name = next(reversed(stages.values())), each.__name__
+        after = each(before)
+        if after.body is not before.body:
+            verify(after, name)
+        runs[name] += 1
+        stages[name if runs[name] == 1 else f"{name}-{runs[name]}"] = after
+    return stages
 
 
 def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int | None = None) -> dict[str, Kernel]:
     """The kernel as traced and after each pass, under the first plan that fits."""
     verify(traced, "the tracer")
-    check_target(traced, target)
-    simple = round_products(simplify(traced))
-    verify(simple, "simplify")
+    start = with_attrs(traced, target=target.name, **({} if timeline is None else {"timeline": timeline}))
+    unplanned = run(BEFORE_PLANNING, {"trace": start})
+    simple = next(reversed(unplanned.values()))
     refusals: list[DoesNotFit] = []
-    for plan in plans(simple, target, schedule):
-        stages = {"trace": traced, "simplify": simple, "plan": (kernel := with_plan(simple, plan, refusals))}
+    for candidate in plans(simple, schedule):
+        planned = with_plan(simple, candidate)
+        for refusal in refusals:
+            note(planned, None, f"a faster plan does not fit: {refusal.rule}")
         try:
-            for name, run_pass in _after_planning(target, timeline).items():
-                stages[name] = kernel = run_pass(kernel)
-                verify(kernel, name)
+            return run(UNDER_A_PLAN, unplanned | {"plan": planned})
         except DoesNotFit as refusal:
             refusals.append(refusal)
-        else:
-            return stages
     last = refusals[-1]
     raise CompileError(last.rule, fix=last.fix, loc=last.loc)
+
+
+def optimize_text(text: str, names: Sequence[str], target: str | None = None) -> str:
+    """IR text after the passes of these names."""
+    kernel = parse_kernel(text)
+    verify(kernel, "parsing")
+    chosen = target_named(target or kernel.attrs.get("target", DEFAULT_TARGET))
+    kernel = with_attrs(kernel, target=chosen.name)
+    for name in names:
+        if name not in PASSES:
+            raise ArgumentError(f"there is no pass {name!r}", fix=f"use any of {', '.join(PASSES)}")
+        try:
+            kernel = run([PASSES[name]], {"text": kernel})[name]
+        except (AssertionError, LookupError, TypeError) as error:  # a pass relies on what those before it settle
+            raise ArgumentError(
+                f"the pass {name!r} cannot run on this text ({error!r})",
+                fix=f"first run those before it, in the order {', '.join(PASSES)}",
+            ) from None
+    return print_kernel(kernel)

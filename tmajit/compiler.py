@@ -24,7 +24,7 @@ class Compilation:
 def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule, timeline: int | None = None) -> Compilation:
     """`timeline` is the address of a GPU buffer in which the kernel is to record its waits."""
     stages = run_passes(kernel, target, schedule, timeline)
-    final = stages["narrow"]
+    final = next(reversed(stages.values()))
     source = emit_llvm(final)
     written = {pointer_of(op.operands[0])["index"] for op in kernel.walk() if writes_global(op)}
     program = Program(
@@ -37,8 +37,8 @@ def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule, timeline:
         threads=final.attrs["warps"] * WARP,
         cluster=final.attrs["cluster"],
         shared_bytes=final.attrs["shared_bytes"],
-        dependent_launch=True,
+        dependent_launch=target.has_dependent_launch,
         written=tuple(sorted(written)),
-        explanation=explain(final, target),
+        explanation=explain(final),
     )
     return Compilation(program, stages, source)

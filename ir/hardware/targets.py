@@ -4,27 +4,32 @@ from dataclasses import dataclass
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
+from tmajit.ir.hardware.atoms import TCGEN05, TCGEN05_OF_FLOATS, WGMMA, Atom
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     ptx_version: int  # 83 is PTX 8.3
-    mma: str | None  # "wgmma", "tcgen05", or None where dots run without tensor cores
+    mma: Atom | None  # None where dots run without tensor cores
     shared_bytes: int = 232448  # per block
     tmem_columns: int = 0
     has_gather4: bool = False
     has_scatter4: bool = False
     has_multicast: bool = True
-    has_integer_mma: bool = True
+    has_dependent_launch: bool = True  # a kernel can start while the one before it ends
+
+    @property
+    def accumulates_in_registers(self) -> bool:
+        return self.mma is not None and self.mma.home == "registers"
 
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_90a", 83, "wgmma"),
-        Target("sm_100a", 86, "tcgen05", tmem_columns=512, has_gather4=True, has_scatter4=True),
-        Target("sm_103a", 88, "tcgen05", tmem_columns=512, has_gather4=True, has_scatter4=True, has_integer_mma=False),
+        Target("sm_90a", 83, WGMMA),
+        Target("sm_100a", 86, TCGEN05, tmem_columns=512, has_gather4=True, has_scatter4=True),
+        Target("sm_103a", 88, TCGEN05_OF_FLOATS, tmem_columns=512, has_gather4=True, has_scatter4=True),
         Target("sm_120a", 87, None, shared_bytes=101376, has_gather4=True, has_multicast=False),
     )
 }

@@ -22,7 +22,7 @@ from tmajit.passes.layout.propagation import (
     natural_layout,
     without_copies,
 )
-from tmajit.passes.plan.plans import plan_of
+from tmajit.passes.plan.choices import plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
 

@@ -17,7 +17,7 @@ from tmajit.ir.types import VARIABLE, Shared, Tile, scalar
 from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.plan.plans import TEAMS, DoesNotFit, plan_of
+from tmajit.passes.plan.choices import TEAMS, DoesNotFit, plan_of, target_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled
 from tmajit.passes.simplify.dead_code import remove_dead_code
@@ -28,7 +28,8 @@ _BARRIER_ROOM = 512
 _LONGEST_CHAIN = 128  # chunks are computed recursively
 
 
-def subtile(kernel: Kernel, target: Target) -> Kernel:
+def subtile(kernel: Kernel) -> Kernel:
+    target = target_of(kernel)
     if not any(op.get("tma") or op.name == "tmem_load" for op in kernel.walk()):
         return kernel
     return remove_dead_code(_Subtiler(kernel, _staging_bytes(kernel, target)).run())

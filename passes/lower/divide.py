@@ -7,14 +7,14 @@ from tmajit.ir.core import Kernel, Op
 from tmajit.ir.dtypes import int64
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.facts import Facts
-from tmajit.passes.lower.host import host_values
+from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 # x // d == x * (2^61 // d + 1) >> 61 wherever x * d < 2^61. The factor is passed in two 32-bit halves.
 _SHIFT, _LOW_BITS = 61, 31
 
 
-def divide_by_multiplying(kernel: Kernel) -> Kernel:
+def divide(kernel: Kernel) -> Kernel:
     return _Divider(kernel).run() if kernel.find("floordiv", "mod") else kernel
 
 

@@ -9,36 +9,13 @@ from tmajit.ir.hardware.targets import map_dtype_code
 from tmajit.ir.program import Param, Step
 from tmajit.ir.types import Global, Tile, scalar
 from tmajit.passes.analysis.facts import Facts
+from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import pointer_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
 
-_SOURCES = ("arg", "pointer", "num_sms", "resident_blocks")
-_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max", "eq", "ne", "lt", "le", "select")
-_LOGIC = ("and", "or", "not")
-_HOST_TYPES = (scalar(dt.int64), scalar(dt.bool_))
 
-
-def host_values(kernel: Kernel) -> set[Value]:
-    """The values that the launcher can compute."""
-    known: set[Value] = set()
-    for op in kernel.walk():
-        if len(op.results) == 1 and all(operand in known for operand in op.operands) and _runs_on_host(op):
-            known.add(op.result)
-    return known
-
-
-def _runs_on_host(op: Op) -> bool:
-    if op.name in (*_SOURCES, "tensor", "tensor_map"):
-        return True
-    if op.name in _LOGIC:
-        return op.result.type == scalar(dt.bool_)
-    return op.name in (*_ARITHMETIC, "const", "assume", "neg", "cast") and all(
-        value.type in _HOST_TYPES for value in (op.result, *op.operands)
-    )
-
-
-def split_host(kernel: Kernel) -> Kernel:
+def host(kernel: Kernel) -> Kernel:
     """Replaces host values by `param` ops, and records the launcher's steps in the kernel's attributes."""
     splitter = _Splitter(kernel)
     device = remove_dead_code(splitter.run())

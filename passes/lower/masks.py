@@ -13,7 +13,7 @@ _WORTHWHILE_REGISTERS = 8
 _SAFE = 2**60  # the subtractions below cannot overflow
 
 
-def rebase_masks(kernel: Kernel) -> Kernel:
+def masks(kernel: Kernel) -> Kernel:
     return _Rebaser(kernel).run() if kernel.find("arange") else kernel
 
 

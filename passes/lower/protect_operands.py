@@ -12,7 +12,7 @@ from tmajit.passes.rewriter import Rewriter
 _RENAMINGS = ("slice", "concat", "reshape", "transpose", "bitcast")
 
 
-def refresh_operands(kernel: Kernel) -> Kernel:
+def protect_operands(kernel: Kernel) -> Kernel:
     if not any(op.operands[0].is_tile for op in kernel.find("wgmma")):
         return kernel
     kernel = Rewriter(kernel).run()

@@ -12,7 +12,7 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import BARRIER, VARIABLE, scalar
 from tmajit.passes.analysis.structure import DECLARATIONS, Structure
-from tmajit.passes.plan.plans import LOAD, compute_threads, plan_of
+from tmajit.passes.plan.choices import LOAD, compute_threads, plan_of, target_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.schedule.allocate import BARRIER_BYTES
 
@@ -65,8 +65,8 @@ class _Synchronizer(Rewriter):
         base = b.value("tmem_base", [], _I32) if columns else None
         for op in self.kernel.find("tmem") if base else ():
             self.values[op.result] = b.add(base or 0, op["offset"])
-        # All above overlaps the end of the kernel before this one; nothing below may.
-        b.op("asm", text="griddepcontrol.wait;\ngriddepcontrol.launch_dependents;")
+        if target_of(self.kernel).has_dependent_launch:  # all above overlaps the kernel before; nothing below may
+            b.op("asm", text="griddepcontrol.wait;\ngriddepcontrol.launch_dependents;")
         start = len(b.block.ops)
         self.emit_all([op for op in ops if op.name not in DECLARATIONS])
         b.block.ops[start:start] = self.prologue.block.ops

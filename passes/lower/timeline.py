@@ -18,9 +18,12 @@ _CLOCK = "mov.u32 $0, %clock;"
 _RECORD = "{\n.reg .b32 now;\nmov.u32 now, %clock;\n@$0 st.global.v4.b32 [$1], {$2, $3, now, 0};\n}"
 
 
-def record_timeline(kernel: Kernel, address: int) -> Kernel:
-    """The kernel's `sites` attribute lists each site's role, what it waits for (None at a role's ends) and line."""
-    return _Recorder(kernel, address).run()
+def timeline(kernel: Kernel) -> Kernel:
+    """Records at the address in the kernel's `timeline` attribute, if it has one.
+
+    Its `sites` attribute then lists each site's role, what it waits for (None at a role's ends) and line.
+    """
+    return _Recorder(kernel, kernel.attrs["timeline"]).run() if "timeline" in kernel.attrs else kernel
 
 
 class _Recorder(Rewriter):

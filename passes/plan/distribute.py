@@ -7,9 +7,9 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.layouts import WARP
 from tmajit.ir.types import scalar
+from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import writes_global
-from tmajit.passes.lower.host import host_values
-from tmajit.passes.plan.plans import plan_of
+from tmajit.passes.plan.choices import plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 MAX_TILES = 2**29  # so that tile numbers and their strides add up within 32 bits

@@ -3,14 +3,18 @@
 from collections.abc import Callable
 
 from tmajit.ir.core import Kernel, Op
+from tmajit.ir.dtypes import int8
 from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.atoms import WGMMA
 from tmajit.ir.hardware.targets import TARGETS, Target
+from tmajit.passes.plan.choices import target_of
 from tmajit.passes.plan.explicit_rules import check_explicit_rules
 
 Capability = Callable[[Target], bool]
 
 
-def check_target(kernel: Kernel, target: Target) -> None:
+def check_target(kernel: Kernel) -> Kernel:
+    target = target_of(kernel)
     for op in kernel.walk():
         for feature, has, alternative in _features(op):
             if not has(target):
@@ -19,19 +23,28 @@ def check_target(kernel: Kernel, target: Target) -> None:
                     f"{target.name} has no {feature}", fix=f"compile for {able}, or {alternative}", loc=op.loc
                 )
     check_explicit_rules(kernel, target)
+    return kernel
 
 
 def _has_integer_tcgen05(target: Target) -> bool:
-    return target.mma == "tcgen05" and target.has_integer_mma
+    return _has_tensor_memory(target) and target.mma is not None and int8 in target.mma.dtypes
+
+
+def _has_tensor_memory(target: Target) -> bool:
+    return target.tmem_columns > 0
+
+
+def _has_pairs(target: Target) -> bool:
+    return target.mma is not None and target.mma.has_pairs
 
 
 def _features(op: Op) -> list[tuple[str, Capability, str]]:
     """Each optional feature that the op uses, how to tell whether a target has it, and what to do without it."""
     features: list[tuple[str, Capability, str]] = []
     if op.name == "wgmma":
-        features.append(("wgmma", lambda target: target.mma == "wgmma", "use tj.dot"))
+        features.append(("wgmma", lambda target: target.mma is WGMMA, "use tj.dot"))
     if op.name.startswith(("tmem", "tcgen05")) or op.get("by") == "commit":
-        features.append(("tensor memory or tcgen05", lambda target: target.mma == "tcgen05", "use tj.dot"))
+        features.append(("tensor memory or tcgen05", _has_tensor_memory, "use tj.dot"))
     if op.name == "tcgen05_mma" and op.operands[2].dtype.is_integer:
         features.append(("tcgen05_mma on integers", _has_integer_tcgen05, "use tj.dot"))
     if not op.name.startswith("tma_"):
@@ -45,5 +58,5 @@ def _features(op: Op) -> list[tuple[str, Capability, str]]:
     if op.get("multicast"):
         features.append(("TMA multicast", lambda target: target.has_multicast, "let each block load its own copy"))
     if op.get("cta_group") == 2:
-        features.append(("cta_group=2", lambda target: target.mma == "tcgen05", "signal each block's own barrier"))
+        features.append(("cta_group=2", _has_pairs, "signal each block's own barrier"))
     return features

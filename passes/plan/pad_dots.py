@@ -3,37 +3,37 @@
 from dataclasses import replace
 
 from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.hardware.atoms import Atom
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import WARPGROUP, Shape, round_up
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.accumulators import flow_groups, web_of
 from tmajit.passes.analysis.structure import Structure, carried
-from tmajit.passes.plan.plans import compute_threads, uses_tensor_cores
+from tmajit.passes.plan.choices import compute_threads, target_of, uses_tensor_cores
 from tmajit.passes.rewriter import Replacement, Rewriter
 
-K_BYTES = 32
 _LARGEST_ACCUMULATOR = 128 * 256
 
 
-def pad_dots(kernel: Kernel, target: Target) -> Kernel:
-    return _Padder(kernel, target).run()
+def pad_dots(kernel: Kernel) -> Kernel:
+    target = target_of(kernel)
+    return _Padder(kernel, target, target.mma).run() if target.mma and kernel.find("dot") else kernel
 
 
 class _Padder(Rewriter):
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: Target, atom: Atom) -> None:
         super().__init__(kernel)
         structure = Structure(kernel)
         self.padded: dict[Op, tuple[int, int, int]] = {}
         self.widened: dict[Value, Shape] = {}
         for dot in kernel.find("dot"):
             threads = compute_threads(kernel, structure, dot)
-            if not uses_tensor_cores(dot, target) or threads % WARPGROUP or (target.tmem_columns and threads > 256):
+            if not uses_tensor_cores(dot, target) or threads % WARPGROUP or threads > WARPGROUP * atom.most_warpgroups:
                 continue
             a, b, _ = dot.operands
-            slab = 128 if target.mma == "tcgen05" else threads // 2
-            columns = 16 if target.mma == "tcgen05" or a.dtype.is_integer else 8
-            m, n = round_up(a.shape[0], slab), round_up(b.shape[1], columns)
-            k = round_up(a.shape[1], K_BYTES // a.dtype.itemsize)
+            slab = atom.rows * (threads // WARPGROUP if atom.scope == "warpgroup" else 1)
+            m, n = round_up(a.shape[0], slab), round_up(b.shape[1], atom.step_of_columns(a.dtype))
+            k = round_up(a.shape[1], atom.depth(a.dtype))
             crowded = m * n > _LARGEST_ACCUMULATOR or 2 * (m + n) * k * a.dtype.itemsize > target.shared_bytes
             if crowded and m * n * k > 2 * a.shape[0] * a.shape[1] * b.shape[1]:
                 continue  # a thin dot that fits the SM must not be padded into one that does not

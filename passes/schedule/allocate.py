@@ -6,7 +6,7 @@ from tmajit.ir.core import Kernel, Op
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import round_up
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.plan.plans import DoesNotFit, note, plan_of
+from tmajit.passes.plan.choices import DoesNotFit, note, plan_of, target_of
 from tmajit.passes.rewriter import Rewriter
 
 BARRIER_BYTES = 8
@@ -15,7 +15,8 @@ _TMEM_ADDRESS_BYTES = 16
 _LEAST_COLUMNS = 32  # an allocation of tensor memory is a power of two, from this one up
 
 
-def allocate(kernel: Kernel, target: Target) -> Kernel:
+def allocate(kernel: Kernel) -> Kernel:
+    target = target_of(kernel)
     kernel = Rewriter(kernel).run()
     _place_tensor_memory(kernel, target)
     placer = _Placer(kernel)

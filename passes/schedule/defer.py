@@ -12,7 +12,7 @@ from tmajit.ir.dtypes import int32
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import VARIABLE, scalar
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.plan.plans import consumer_registers, note, plan_of
+from tmajit.passes.plan.choices import consumer_registers, note, plan_of
 from tmajit.passes.rewriter import Rewriter
 
 _SPARE_REGISTERS = 40

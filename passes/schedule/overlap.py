@@ -10,7 +10,7 @@ from tmajit.ir.types import VARIABLE, scalar
 from tmajit.passes.analysis.accumulators import flow_groups, has_one_user, web_of
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.plan.plans import plan_of
+from tmajit.passes.plan.choices import plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 _NOTHING_HELD = -1

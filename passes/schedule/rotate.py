@@ -15,7 +15,7 @@ from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import BARRIER, Tile
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
-from tmajit.passes.plan.plans import COMPUTE, note, plan_of
+from tmajit.passes.plan.choices import COMPUTE, note, plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.schedule.turns import finish_turns, start_turns
 

@@ -8,7 +8,7 @@ its scalars while that runs.
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
-from tmajit.passes.plan.plans import plan_of
+from tmajit.passes.plan.choices import plan_of
 from tmajit.passes.rewriter import Rewriter
 
 

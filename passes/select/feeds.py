@@ -11,9 +11,9 @@ from tmajit.ir.ops import MATH, OPS
 from tmajit.ir.types import Shared, Tile
 from tmajit.passes.analysis.access import Access, tensor_parts
 from tmajit.passes.analysis.facts import Facts
+from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure, group_of, writes_global
-from tmajit.passes.lower.host import host_values
-from tmajit.passes.plan.plans import note, plan_of
+from tmajit.passes.plan.choices import note, plan_of
 from tmajit.passes.plan.scales import scale_loads
 from tmajit.passes.select.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma
 

@@ -16,7 +16,7 @@ from tmajit.ir.layouts import VECTOR_BYTES, dense, widest_swizzle
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import CHANNEL, Shared, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
-from tmajit.passes.plan.plans import note
+from tmajit.passes.plan.choices import note
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import Feed, FeedPlanner, Ring, name_of, reads_as_is, untransposed
 from tmajit.passes.select.producer import Producer
@@ -237,7 +237,11 @@ class Selector(Rewriter):
     def visit_dot(self, op: Op) -> Replacement:
         a, b = self.operand(op, 0), self.operand(op, 1)
         (m, k), n = op.operands[0].shape, op.result.shape[1]
-        how = self.target.mma if op.get("tensor_cores") else "multiply-adds, without tensor cores"
+        how = (
+            self.target.mma.name
+            if self.target.mma and op.get("tensor_cores")
+            else "multiply-adds, without tensor cores"
+        )
         note(self.output, op, f"dot {m}x{n}x{k} on {a.dtype}: {how}" + (", A from registers" if a.is_tile else ""))
         if op.get("tensor_cores"):
             return self.multiply(op, a, b)

@@ -16,7 +16,7 @@ from tmajit.ir.hardware.tensor_memory import LANES
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import BARRIER, CHANNEL, VARIABLE, Type, scalar
 from tmajit.passes.analysis.accumulators import flow_groups, has_one_user, web_of
-from tmajit.passes.plan.plans import MMA, DoesNotFit, note
+from tmajit.passes.plan.choices import MMA, DoesNotFit, note
 from tmajit.passes.rewriter import Replacement
 from tmajit.passes.select.feeds import Feed, Ring, reads_as_is, untransposed
 from tmajit.passes.select.selector import Selector

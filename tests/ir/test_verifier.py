@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tmajit.backends.ptx.control import RULES
 from tmajit.ir.core import Op
 from tmajit.ir.errors import CompileError
-from tmajit.ir.op_rules import RULES
 from tmajit.ir.ops import OPS
 from tmajit.ir.text.parser import parse_kernel
 from tmajit.ir.verifier import verify
@@ -20,7 +20,7 @@ kernel "k"
 %x: f32[4,8] = const() {"value": 1.0}
 %h: f16[4,8] = const() {"value": 1.0}
 %spread: f32[4,8]<32@1*1> = const() {"value": 1.0}
-%p: pointer<f32 rank=0> = pointer() {"index": 0}
+%p: pointer<f32 rank=0> = pointer() {"index": 0, "name": "x", "align": 16, "group": 0}
 %t: tensor<f32 rank=2> = tensor(%p, %n, %n, %n, %n, %n)
 %v: view<f32 rank=2> = view(%t, %n, %n, %n, %n)
 """
@@ -35,7 +35,12 @@ BROKEN = {
     "%y: f32[4,8] = select(%x, %x, %x)": "must be bool",
     "%y: f32[4,8] = bitcast(%h)": "keeps the width",
     '%y: u8 = const() {"value": 256}': "hold the value",
-    "%y: u8 = const()": r"expected const\(\) \{value\}",
+    "%y: u8 = const()": "'value' is missing",
+    '%y: f32[4,8] = add(%x, %x) {"fast": true}': "no attribute 'fast'",
+    '%y: f32[4,8] = scan(%x) {"axis": "last"}': "axis is an integer",
+    'sync(%n) {"scope": "role"}': "expected 0 operands, got 1",
+    '%y: i64 = bulk_commit()': "expected 0 results, got 1",
+    '%y: f32[4] = cluster_rank()': "expected an integer scalar",
     "%y: f32[8,8] = broadcast(%x)": "extents equal or 1",
     "%y: f32[33] = reshape(%x)": "number of elements",
     '%y: f32[4,8] = transpose(%x) {"axes": [1, 0]}': "permuted shape",
@@ -51,7 +56,8 @@ BROKEN = {
     'store(%v, %h, %n, %n) {"axes": [0, 1]}': "view's dtype",
     'store(%v, %x, %n, %n) {"axes": [0, 1], "reduce": "mul"}': "reduce is one of",
     '%y: f32[4,8] = gather(%v, %n, %n) {"axes": [0, 1], "fill": 0}': "one coordinate per row",
-    "put(%v, %x, %x, %n)": "a coordinate is a scalar or like the tile",
+    "put(%v, %x, %x, %n)": "expected an integer tile",
+    "%i: i64[4] = arange(); put(%v, %x, %i, %n)": "a coordinate is a scalar or like the tile",
     "if(%n); block(); yield(); end; block(); yield(); end": "a bool scalar",
     "if(%yes); block(); yield(); end": "expected 2 blocks",
     "%y: i64 = if(%yes); block(); yield(%n); end; block(); yield(%yes); end": r"a yield of \(i64\), got \(bool\)",
@@ -109,5 +115,5 @@ def test_broken_structure_is_reported_at_the_users_line(damage, message):
         verify(kernel, "some_pass")
 
 
-def test_every_rule_belongs_to_an_op():
+def test_the_backend_emits_only_declared_ops():
     assert set(RULES) <= set(OPS)

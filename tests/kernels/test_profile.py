@@ -34,7 +34,7 @@ def test_recording_does_not_disturb_the_tensor_cores(target):
     square = tj.TensorSpec((512, 512), tj.bfloat16)
     traced = parse_kernel(matmul.compile(square, square, square).ir())
     compilation = compile_kernel(traced, TARGETS[target], tj.Schedule(), timeline=2**40)
-    assert {"a+b.full", "a+b.empty"} <= {awaited for _, awaited, _ in compilation.stages["narrow"].attrs["sites"]}
+    assert {"a+b.full", "a+b.empty"} <= {awaited for _, awaited, _ in compilation.stages["timeline"].attrs["sites"]}
     assert_clean(compilation.program)
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import tmajit
-from tmajit.cli import build, cache, check, demo, doctor, inspection, profile
+from tmajit.cli import build, cache, check, demo, doctor, inspection, opt, profile
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -16,7 +16,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     parser = argparse.ArgumentParser(prog="tmajit", description=tmajit.__doc__)
     parser.add_argument("--version", action="version", version=f"tmajit {tmajit.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, inspection, check, profile, build, cache, doctor):
+    for module in (demo, inspection, opt, check, profile, build, cache, doctor):
         module.register(commands)
     return parser, commands.choices
 

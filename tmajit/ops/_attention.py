@@ -66,7 +66,7 @@ def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int,
         return math.ceil(batch * heads * math.ceil(length / rows) / sms)
 
     rows = 64 if length <= 64 else 128
-    if target.mma == "wgmma" and widest <= 64 and waves(192) * _THIRD_WARPGROUP_COST < waves(128):
+    if target.accumulates_in_registers and widest <= 64 and waves(192) * _THIRD_WARPGROUP_COST < waves(128):
         rows = 192
     columns = 64 if widest > 128 or keys <= 64 else 128
     while 2 * (rows * dim + columns * (dim + value_dim + rows)) > target.shared_bytes:
@@ -100,7 +100,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     sms, target = arguments.machine
     tile = _tile(queries, values, sms, target)
     # Blackwell has no registers to spare for the loop over two tiles.
-    folded = bool(causal) and target.mma == "wgmma" and batch * heads * -(-length // tile[0]) > 2 * sms
+    folded = bool(causal) and target.accumulates_in_registers and batch * heads * -(-length // tile[0]) > 2 * sms
     attention_kernel(
         queries,
         keys,

@@ -75,7 +75,7 @@ def choose(product: Product, sms: int, target: Target) -> Choice:
     if itemsize > 2:
         return Choice((64, 64, 32), Schedule())
     depth = max(32, min(128, 1 << (product.k * itemsize - 1).bit_length())) // itemsize
-    if target.mma != "wgmma":  # the compiler pairs blocks where that is possible
+    if not target.accumulates_in_registers:  # the compiler pairs blocks where that is possible
         width = min(128 if itemsize == 1 else 256, max(32, 1 << (product.n - 1).bit_length()))
         return Choice((128, width, depth), Schedule())
     best = min(_candidates(product), key=lambda each: _cycles(product, sms, depth, each))
@@ -92,7 +92,7 @@ def choose_for_few_rows(product: Product, sms: int, target: Target) -> Choice | 
     """A tile lower than a slab. TMA takes longer to fill in missing rows than to load real ones."""
     itemsize = product.dtype.itemsize
     is_thin = product.m <= SLAB // 2 and product.k >= 512
-    if target.mma != "wgmma" or itemsize > 2 or not is_thin or not _goes_by_tma(product):
+    if not target.accumulates_in_registers or itemsize > 2 or not is_thin or not _goes_by_tma(product):
         return None
     columns = SLAB if product.batch * product.n <= SLAB * sms else 2 * SLAB
     return Choice((max(8, 1 << (product.m - 1).bit_length()), columns, 256 // itemsize), Schedule())

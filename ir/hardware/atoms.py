@@ -1,0 +1,60 @@
+"""The tensor cores' instructions (PTX ISA, "Matrix Shape" of wgmma and tcgen05)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tmajit.ir import dtypes as dt
+from tmajit.ir.layouts import Layout, fragment, tensor_memory_fragment
+
+Home = Literal["registers", "tensor memory"]
+
+K_BITS = 256  # of each row of an operand, per instruction
+MOST_COLUMNS = 256  # per instruction
+
+
+@dataclass(frozen=True)
+class Atom:
+    """One kind of MMA instruction. Its right operand is in shared memory, and its left one may be."""
+
+    name: str
+    dtypes: tuple[dt.DType, ...]  # of the operands; float32 counts as tf32
+    scope: Literal["warpgroup", "block"]  # the threads that one instruction serves
+    home: Home  # of the accumulator, and of a left operand that is not in shared memory
+    rows: int  # of an instruction at full rate
+    column_step: int
+    integer_column_step: int
+    fragment: Callable[[int], Layout]  # how that many threads hold an accumulator
+    bits_per_cycle: int  # multiply-adds per cycle and SM, times the operands' width
+    most_warpgroups: int  # that can share an accumulator
+    transposable_bits: tuple[int, ...] = (16,)  # operands that need not be contiguous along K
+    computed_bits: tuple[int, ...] = (
+        16,
+    )  # left operands that lie like an accumulator, and so can be taken from `home`
+    has_pairs: bool = False  # one instruction can span two blocks
+
+    def depth(self, dtype: dt.DType) -> int:
+        return K_BITS // dtype.bits
+
+    def step_of_columns(self, dtype: dt.DType) -> int:
+        return self.integer_column_step if dtype.is_integer else self.column_step
+
+
+_FLOATS = (dt.float16, dt.bfloat16, dt.float32, dt.float8_e4m3fn, dt.float8_e5m2)
+_BYTES = (dt.int8, dt.uint8)
+
+WGMMA = Atom("wgmma", _FLOATS + _BYTES, "warpgroup", "registers", 64, 8, 16, fragment, 2048 * 16, 4)
+TCGEN05 = Atom(
+    "tcgen05",
+    _FLOATS + _BYTES,
+    "block",
+    "tensor memory",
+    128,
+    16,
+    16,
+    tensor_memory_fragment,
+    4096 * 16,
+    2,
+    has_pairs=True,
+)
+TCGEN05_OF_FLOATS = replace(TCGEN05, dtypes=_FLOATS)

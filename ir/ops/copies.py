@@ -1,0 +1,117 @@
+"""TMA and cp.async. Each executing thread issues a TMA copy of its own.
+
+`mode` is "tile", "im2col" (coordinates (n, *spatial, c), then one filter offset per spatial axis), or "gather4" and
+"scatter4" (four rows, then the column).
+"""
+
+from tmajit.ir.core import Op
+from tmajit.ir.ops.declaration import declare
+from tmajit.ir.ops.kinds import (
+    BARRIER,
+    BOOL,
+    COUNT,
+    FLAG,
+    INTEGER,
+    INTEGERS,
+    INTS,
+    MAP,
+    NUMBER,
+    SHARED,
+    SIDE,
+    TENSOR,
+    VIEW,
+    many,
+    need,
+    one_of,
+    optional,
+)
+from tmajit.ir.ops.memory import EVICT, L2_PROMOTIONS, REDUCE, VECTORS, check_axes, rank_of
+
+_MODE = one_of("tile", "im2col", "gather4", "scatter4")
+_LOADING = {"evict": EVICT, "cta_group": optional(one_of(2)), "side": SIDE}
+
+
+@declare(
+    "tensor_map",
+    "for a tensor whose last stride is 1; with lower and upper it is an im2col map, and box is (pixels, channels)",
+    [TENSOR],
+    [MAP],
+    attrs={
+        "box": INTS,
+        "swizzle": one_of(0, 32, 64, 128),
+        "l2_promotion": optional(one_of(*L2_PROMOTIONS)),
+        "element_strides": optional(INTS),
+        "fill_nan": FLAG,
+        "lower": optional(INTS),
+        "upper": optional(INTS),
+    },
+)
+def _tensor_map(op: Op) -> None:
+    need(rank_of(op.result) == rank_of(op.operands[0]), "a map has its tensor's rank")
+    need(len(op["box"]) == (2 if "lower" in op.attrs else rank_of(op.result)), "expected an extent per axis of the box")
+
+
+declare(
+    "tma_load",
+    "(map, buffer, barrier, mask, *coordinates); the mask counts with multicast",
+    [MAP, SHARED, BARRIER, INTEGER, INTEGER, many(INTEGER)],
+    attrs={"mode": _MODE, "multicast": FLAG, **_LOADING},
+    reads="global",
+    writes="shared",
+    proxy="async",
+)
+declare(
+    "tma_store",
+    "(map, buffer, *coordinates)",
+    [MAP, SHARED, INTEGER, many(INTEGER)],
+    attrs={"mode": _MODE, "reduce": REDUCE, "evict": EVICT},
+    reads="shared",
+    writes="global",
+    proxy="async",
+)
+declare(
+    "tma_gather",
+    "(map, buffer, rows, column, barrier): gather4 of a whole tile, by the threads that hold the rows",
+    [MAP, SHARED, INTEGERS, INTEGER, BARRIER],
+    attrs=_LOADING,
+    reads="global",
+    writes="shared",
+    proxy="async",
+)
+declare(
+    "tma_scatter",
+    "(map, buffer, rows, column): the reverse",
+    [MAP, SHARED, INTEGERS, INTEGER],
+    attrs={"reduce": REDUCE, "evict": EVICT},
+    reads="shared",
+    writes="global",
+    proxy="async",
+)
+declare("tma_prefetch", "(map, *coordinates) into the L2", [MAP, many(INTEGER)], attrs={"mode": _MODE}, pinned=True)
+declare("map_prefetch", "with no operand, every map of the kernel", [optional(MAP)], pinned=True)
+declare("bulk_commit", "closes this thread's group of TMA stores", pinned=True)
+declare(
+    "bulk_wait",
+    "until that many groups are pending; with `read`, only until the others have read their sources",
+    attrs={"pending": COUNT, "read": BOOL},
+    pinned=True,
+)
+declare(
+    "copies_arrive", "when this thread's cp.async copies have landed", [BARRIER], attrs={"counted": BOOL}, pinned=True
+)
+
+
+@declare(
+    "thread_copy",
+    "(view, buffer, *at): the role's threads fill a buffer as load or gather would; with `vector`, by cp.async",
+    [VIEW, SHARED, many(INTEGERS)],
+    attrs={"axes": INTS, "fill": NUMBER, "side": SIDE, **VECTORS},
+    reads="global",
+    writes="shared",
+)
+def _thread_copy(op: Op) -> None:
+    view, buffer, *at = op.operands
+    need(
+        buffer.dtype is view.dtype and len(at) == rank_of(view), "expected the view's dtype, and a coordinate per axis"
+    )
+    check_axes(op["axes"], buffer, at)

@@ -1,0 +1,79 @@
+"""Shared buffers and mbarriers. `allocate` gives each declaration its `offset`."""
+
+from tmajit.ir.core import Op
+from tmajit.ir.ops.declaration import declare
+from tmajit.ir.ops.kinds import (
+    BARRIER,
+    CHANNEL,
+    COUNT,
+    FLAG,
+    INTEGER,
+    INTEGERS,
+    INTS,
+    SCALAR,
+    SHARED,
+    TEXT,
+    TILE,
+    need,
+    optional,
+    same_types,
+)
+
+_PLACED = {"name": TEXT, "slots": optional(COUNT), "offset": optional(COUNT)}
+
+declare(
+    "shared",
+    "declares a buffer and gives its first slot; with a channel it has one per stage; `temporary` ones share bytes",
+    [optional(CHANNEL)],
+    [SHARED],
+    attrs={**_PLACED, "temporary": FLAG},
+    pinned=True,
+)
+declare(
+    "barrier",
+    "declares mbarriers, which are initialised before any role starts, and gives the first",
+    [],
+    [BARRIER],
+    attrs={**_PLACED, "count": COUNT},
+    pinned=True,
+)
+
+
+@declare("slot", "a later slot of a buffer or barrier", [SHARED | BARRIER, INTEGER], [SHARED | BARRIER])
+def _slot(op: Op) -> None:
+    same_types(op.results, op.operands[:1], "a result")
+
+
+declare("advance", "that many bytes on, as any type: part of a buffer, or another reading", [SHARED, INTEGER], [SHARED])
+
+
+@declare(
+    "shared_load",
+    "a static slice of the buffer",
+    [SHARED],
+    [TILE],
+    attrs={"start": optional(INTS), "step": optional(INTS)},
+    reads="shared",
+)
+@declare("shared_store", "the reverse", [SHARED, TILE], attrs={"start": optional(INTS)}, writes="shared")
+def _shared_access(op: Op) -> None:
+    buffer, tile = op.operands[0], op.result if op.results else op.operands[1]
+    need(tile.dtype is buffer.dtype and len(tile.shape) == len(buffer.shape), "expected the buffer's dtype and rank")
+
+
+declare("shared_count", "adds 1 at each element that is a position in the buffer", [SHARED, INTEGERS], writes="shared")
+
+# A last operand names the rank of the block whose barrier is meant.
+declare("remote", "the same barrier in another block", [BARRIER, INTEGER], [BARRIER])
+declare("barrier_init", "sets the arrivals that a phase takes", [BARRIER], attrs={"count": COUNT}, pinned=True)
+declare(
+    "barrier_arrive", "once per executing thread", [BARRIER, optional(INTEGER)], attrs={"cluster": FLAG}, pinned=True
+)
+declare(
+    "barrier_expect",
+    "that many more bytes, per executing thread",
+    [BARRIER, INTEGER, optional(INTEGER)],
+    attrs={"arrive": FLAG},
+    pinned=True,
+)
+declare("barrier_wait", "for the phase of this parity to end", [BARRIER, SCALAR], attrs={"cluster": FLAG}, pinned=True)

@@ -1,0 +1,33 @@
+"""Dots with their accumulators in registers. A shared operand's layout says which of its axes is contiguous."""
+
+from tmajit.ir.core import Op
+from tmajit.ir.ops.declaration import declare
+from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, MATRIX, SHARED, many, optional, same_types
+from tmajit.ir.ops.tiles import check_dot
+
+declare(
+    "wgmma",
+    "acc + a @ b, in flight, as one committed group; acc counts as zero if the last operand is false; each warpgroup "
+    "takes 64 rows in turn; `refresh` copies a's registers first",
+    [SHARED | MATRIX, SHARED, MATRIX, optional(CONDITION)],
+    [MATRIX],
+    attrs={"refresh": FLAG},
+    reads="shared",
+    proxy="async",
+    pinned=True,
+)(check_dot)
+
+
+@declare(
+    "wgmma_wait",
+    "until that many groups are in flight; gives the same tiles, now usable",
+    [many(MATRIX)],
+    [many(MATRIX)],
+    attrs={"pending": COUNT},
+    pinned=True,
+)
+def _wgmma_wait(op: Op) -> None:
+    same_types(op.results, op.operands, "results")
+
+
+declare("fma_dot", "acc + a @ b, without tensor cores", [SHARED, SHARED, MATRIX], [MATRIX], reads="shared")(check_dot)

@@ -1,0 +1,88 @@
+"""Blackwell's tensor memory, and the dots that accumulate there.
+
+An address is an int32: lane << 16 | column. A tile of M x N is M / 128 slabs side by side, each with row m in lane m
+and N columns; 16-bit elements are packed in pairs. The kernel's `cta_group` attribute holds for every instruction.
+"""
+
+from tmajit.ir.core import Op
+from tmajit.ir.hardware.tensor_memory import M_TILE_ROWS
+from tmajit.ir.ops.declaration import declare
+from tmajit.ir.ops.kinds import (
+    BARRIER,
+    CHANNEL,
+    CONDITION,
+    COUNT,
+    FLAG,
+    INTEGER,
+    INTS,
+    MATRIX,
+    SCALAR,
+    SHARED,
+    SIDE,
+    TEXT,
+    many,
+    need,
+    one_of,
+    optional,
+)
+
+_TRANSFER = {"shape": TEXT, "second_half": optional(COUNT), "threads": COUNT}
+
+declare(
+    "tmem",
+    "declares columns and gives their address; with a channel, that many per stage",
+    [optional(CHANNEL)],
+    [INTEGER],
+    attrs={"name": TEXT, "columns": COUNT, "offset": optional(COUNT)},
+    pinned=True,
+)
+declare(
+    "tmem_load",
+    "(address, written): part of a tile `width` wide, or zeros if never written; a `late` one may move to its use",
+    [INTEGER, CONDITION],
+    [MATRIX],
+    attrs={"width": COUNT, "start": optional(INTS), "late": FLAG},
+    reads="tmem",
+)
+declare("tmem_store", "writes a tile, and waits for it", [INTEGER, MATRIX], writes="tmem")
+
+
+@declare(
+    "tcgen05_mma",
+    "(address, a, b, accumulate), per executing thread; a is shared, or an address; rows that are no multiple of 128 "
+    "lie in tiles of 64",
+    [INTEGER, SHARED | INTEGER, SHARED, CONDITION],
+    attrs={"rows": COUNT, "a_dtype": optional(TEXT), "side": SIDE},
+    reads="shared",
+    writes="tmem",
+    proxy="async",
+)
+def _mma(op: Op) -> None:
+    _, a, b, _ = op.operands
+    need(len(b.shape) == 2 and a.shape in ((), (op["rows"], b.shape[0])), "expected shapes (rows, K) and (K, N)")
+    need(op["rows"] % M_TILE_ROWS == 0, f"rows must be a multiple of {M_TILE_ROWS}")
+
+
+declare(
+    "tcgen05_ld",
+    "one instruction; narrow elements are packed",
+    [INTEGER],
+    [many(SCALAR)],
+    attrs=_TRANSFER,
+    reads="tmem",
+)
+declare("tcgen05_st", "the reverse", [INTEGER, SCALAR, many(SCALAR)], attrs=_TRANSFER, writes="tmem")
+declare("tcgen05_wait", "for this warp's loads or stores", attrs={"what": one_of("ld", "st")}, pinned=True)
+declare(
+    "tcgen05_commit", "(barrier, mask): arrives after this thread's MMAs", [BARRIER, optional(INTEGER)], pinned=True
+)
+declare(
+    "tcgen05_fence",
+    "orders tcgen05 instructions with a thread barrier",
+    attrs={"when": one_of("before", "after"), "side": SIDE},
+    pinned=True,
+)
+declare("tmem_allocate", "by one warp", attrs={"columns": COUNT}, pinned=True)
+declare("tmem_base", "the allocation's address", [], [INTEGER], pinned=True)
+declare("tmem_free", "by one warp", [INTEGER], attrs={"columns": COUNT}, pinned=True)
+declare("tmem_release", "by one warp; frees the allocation early, and then `tmem_free` does nothing", pinned=True)

@@ -1,0 +1,163 @@
+"""Making, rearranging, reducing and multiplying tiles."""
+
+import math
+from collections.abc import Sequence
+
+from tmajit.ir import dtypes as dt
+from tmajit.ir.core import Op
+from tmajit.ir.layouts import Shape
+from tmajit.ir.ops.declaration import declare
+from tmajit.ir.ops.kinds import (
+    COUNT,
+    FLAG,
+    INT,
+    INTEGERS,
+    INTS,
+    MATRIX,
+    NOTHING,
+    NUMBER,
+    SCALAR,
+    TILE,
+    list_of,
+    many,
+    need,
+    one_of,
+    optional,
+    same_types,
+)
+
+_REDUCTION = {"op": one_of("add", "min", "max"), "axis": COUNT}
+
+
+@declare("const", "a scalar, or a tile full of the value", [], [TILE], attrs={"value": NUMBER})
+def _const(op: Op) -> None:
+    if not op.result.dtype.is_float:
+        (least, most), value = op.result.dtype.limits, op["value"]
+        need(isinstance(value, int) and least <= value <= most, "the dtype must be able to hold the value")
+
+
+declare("undefined", "a tile whose registers hold anything", [], [TILE])
+
+
+@declare("arange", "a tile that counts from 0", [], [INTEGERS])
+def _arange(op: Op) -> None:
+    need(len(op.result.shape) == 1, "expected a 1-D integer tile")
+
+
+def _moved(op: Op) -> tuple[Shape, Shape]:
+    """The shapes before and after an op that keeps its operand's dtype."""
+    need(op.operands[0].dtype is op.result.dtype, "the result must have the operand's dtype")
+    return op.operands[0].shape, op.result.shape
+
+
+@declare("broadcast", "x, repeated along its axes of extent 1", [TILE], [TILE])
+def _broadcast(op: Op) -> None:
+    old, new = _moved(op)
+    fits = len(old) == len(new) and all(before in (1, after) for before, after in zip(old, new, strict=True))
+    need(not old or fits, "the operand is a scalar, or has the result's rank and extents equal or 1")
+
+
+@declare("reshape", "the same elements in row-major order", [TILE], [TILE])
+def _reshape(op: Op) -> None:
+    old, new = _moved(op)
+    need(math.prod(old) == math.prod(new), "a reshape keeps the number of elements")
+
+
+@declare("transpose", "a tile whose axis i is axis axes[i] of x", [TILE], [TILE], attrs={"axes": INTS})
+def _transpose(op: Op) -> None:
+    old, new = _moved(op)
+    need(sorted(op["axes"]) == list(range(len(old))), "axes must be a permutation")
+    need(new == tuple(old[axis] for axis in op["axes"]), "the result must have the permuted shape")
+
+
+def check_inside(whole: Sequence[int], part: Sequence[int], start: Sequence[int], step: Sequence[int]) -> None:
+    need(len(whole) == len(part) == len(start) == len(step), "a slice has one start, step and extent per axis")
+    for size, extent, first, stride in zip(whole, part, start, step, strict=True):
+        need(0 <= first < size and 0 <= first + (extent - 1) * stride < size, "the slice must lie inside its source")
+
+
+@declare("slice", "part of x; steps may be negative", [TILE], [TILE], attrs={"start": INTS, "step": INTS})
+def _slice(op: Op) -> None:
+    check_inside(*_moved(op), op["start"], op["step"])
+
+
+@declare("concat", "the parts, end to end", [TILE, many(TILE)], [TILE], attrs={"axis": COUNT})
+def _concat(op: Op) -> None:
+    result, axis = op.result, op["axis"]
+    need(axis < len(result.shape), "the axis must be one of the result's")
+    for part in op.operands:
+        widened = (*part.shape[:axis], result.shape[axis], *part.shape[axis + 1 :])
+        need(widened == result.shape == widened[: len(part.shape)], "parts may differ only along the axis")
+        need(part.dtype is result.dtype, "parts must have the result's dtype")
+    need(sum(part.shape[axis] for part in op.operands) == result.shape[axis], "the parts must fill the result")
+
+
+@declare("pad", "a larger tile of the same rank, with zeros after x", [TILE], [TILE])
+def _pad(op: Op) -> None:
+    old, new = _moved(op)
+    need(len(old) == len(new) and all(map(int.__le__, old, new)), "padding cannot shrink a tile")
+
+
+def _along_axis(op: Op) -> tuple[Shape, Shape]:
+    need(op["axis"] < len(op.operands[0].shape), "the axis must be one of the operand's")
+    need(op.result.dtype.bits >= 32, "reductions and scans work on 32 or 64 bits")
+    return _moved(op)
+
+
+@declare("reduce", "x with that axis of extent 1", [TILE], [TILE], attrs=_REDUCTION)
+def _reduce(op: Op) -> None:
+    (old, new), axis = _along_axis(op), op["axis"]
+    need(new == (*old[:axis], 1, *old[axis + 1 :]), "the result keeps the axis, with extent 1")
+
+
+@declare("partial_reduce", "x reduced within each warp: one element per warp", [TILE], [TILE], attrs=_REDUCTION)
+def _partial_reduce(op: Op) -> None:
+    (old, new), axis = _along_axis(op), op["axis"]
+    need(new[:axis] + new[axis + 1 :] == old[:axis] + old[axis + 1 :], "the other axes must stay as they are")
+
+
+@declare("scan", "the running sums along that axis", [TILE], [TILE], attrs={"axis": COUNT})
+def _scan(op: Op) -> None:
+    old, new = _along_axis(op)
+    need(new == old, "a scan keeps the shape")
+
+
+@declare("bincount", "how many elements of x equal each position", [INTEGERS], [INTEGERS])
+def _bincount(op: Op) -> None:
+    need(len(_moved(op)[1]) == 1 and op.result.dtype is dt.int32, "bincount makes a 1-D int32 tile of an int32 one")
+
+
+@declare(
+    "dot",
+    "acc + a @ b",
+    [MATRIX, MATRIX, MATRIX],
+    [MATRIX],
+    attrs={"precision": optional(one_of("tf32")), "tensor_cores": FLAG},
+)
+def check_dot(op: Op) -> None:
+    a, b, acc = op.operands[:3]
+    fits = len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and acc.shape == (a.shape[0], b.shape[1])
+    need(fits, "expected shapes (M, K), (K, N) and (M, N)")
+    need(a.dtype is b.dtype or a.dtype.bits == b.dtype.bits == 8, "operands must have one dtype")
+    same_types(op.results, [acc], "a result")
+
+
+@declare(
+    "assemble",
+    "a tile of each thread's registers, in the order of its layout; `chunk` marks one that replaces part of another",
+    [many(SCALAR)],
+    [TILE],
+    attrs={"chunk": FLAG},
+)
+def _assemble(op: Op) -> None:
+    need(op.result.has_layout, "the result must have a layout")
+    need(len(op.operands) == op.result.layout.register_count(op.result.shape), "expected one scalar per register")
+
+
+declare(
+    "disassemble",
+    "each thread's registers in the layout with these digits",
+    [TILE],
+    [many(SCALAR)],
+    attrs={"digits": list_of(list_of(INT | NOTHING))},
+)

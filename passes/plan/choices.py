@@ -1,0 +1,88 @@
+"""What has been settled for a whole kernel, and the notes that `explain()` prints."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from tmajit.ir import dtypes as dt
+from tmajit.ir.core import Kernel, Op
+from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.targets import TARGETS, Target
+from tmajit.ir.layouts import WARP, WARPGROUP
+from tmajit.passes.analysis.structure import Structure
+
+LOAD, MMA, COMPUTE = "load", "mma", "compute"  # the roles, which are also the values of an op's `side`
+
+TEAMS = 2  # in ping-pong
+
+_CONSUMER_REGISTERS = {1: 248, 2: 232, 3: 160, 4: 112}
+
+
+class DoesNotFit(CompileError):
+    """The next plan is tried; the user sees this only if none is left."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    threads: int  # that compute
+    producer: bool = False  # whether another role loads ahead of them
+    tma_stores: str = "none"  # "none", "reduce" or "all"
+    cluster: tuple[int, ...] = ()  # blocks along each axis of `tiles`
+    group: int = 1
+    stages: int | None = None  # None: as many as fit
+    overlap: bool = True  # dots may stay in flight, which costs registers and a second stage
+    feeds_scales: bool = False  # the producer also loads the small tiles that a loop combines with a dot's result
+    pingpong: bool = False  # two teams of `threads` take tiles in turn
+    must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
+    strict: bool = False
+    explicit: bool = False  # the user wrote the schedule, in `hw`
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.tma_stores == "all"
+
+    @property
+    def consumers(self) -> int:
+        return self.threads // WARPGROUP * (TEAMS if self.pingpong else 1)
+
+    @property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster)
+
+
+def plan_of(kernel: Kernel) -> Plan:
+    return Plan(**kernel.attrs["plan"])
+
+
+def target_of(kernel: Kernel) -> Target:
+    return TARGETS[kernel.attrs["target"]]
+
+
+def with_attrs(kernel: Kernel, **attrs: object) -> Kernel:
+    return Kernel(kernel.name, kernel.body, kernel.attrs | attrs)
+
+
+def with_plan(kernel: Kernel, plan: Plan) -> Kernel:
+    return with_attrs(kernel, plan=asdict(plan))
+
+
+def note(kernel: Kernel, op: Op | None, text: str) -> None:
+    """Adds a line to `explain()`."""
+    line = f"line {op.loc.line}: {text}" if op and op.loc else text
+    if line not in kernel.attrs.get("notes", ()):
+        kernel.attrs["notes"] = (*kernel.attrs.get("notes", ()), line)
+
+
+def uses_tensor_cores(dot: Op, target: Target) -> bool:
+    dtype = dot.operands[0].dtype
+    keeps_accuracy = dtype is not dt.float32 or dot.get("precision") == "tf32"
+    return target.mma is not None and dtype in target.mma.dtypes and keeps_accuracy
+
+
+def consumer_registers(warpgroups: int) -> int:
+    return _CONSUMER_REGISTERS[warpgroups]
+
+
+def compute_threads(kernel: Kernel, structure: Structure, op: Op) -> int:
+    """How many threads run an op together."""
+    role = structure.role_of(op)
+    return role["warps"] * WARP if role else plan_of(kernel).threads
