@@ -102,6 +102,11 @@ class Shadow:
         entries, _ = self._entries(np.array([address]), size)
         return max(int(self.tables[name][entries].max()) for name in ("write", "update") if name in self.tables)
 
+    def writes_outside(self, row: np.ndarray, addresses: np.ndarray) -> list[int]:
+        """The stamps of the latest writes to these cells that a clock's `row` does not cover."""
+        written = self.tables["write"][self._cells(addresses), 0]
+        return sorted(set(written[~covers(row, written)].tolist()))
+
     def forget(self, addresses: np.ndarray) -> None:
         """Makes whole cells count as never written."""
         entries, _ = self._entries(addresses, CELL)

@@ -93,6 +93,37 @@ def test_a_pair_with_64_rows_each_folds_the_result(blackwell):
 
 
 @tj.kernel
+def two_kinds(a, b, c, *, waits):
+    hw.grid(1)
+    acc, first_done, done = hw.TMemTile(tj.float32, 128, 32), hw.barrier(), hw.barrier()
+    left, right = tj.load(a, (0, 0), (128, 32)), tj.load(b, (0, 0), (32, 32))
+    halves = staged(left, 32, False), staged(right, 32, True)
+    bytes_ = staged(left.astype(e4m3), 32, False), staged(right.astype(e4m3), 32, True)
+    hw.fence_proxy()
+    hw.sync()
+    with hw.elected():
+        hw.tcgen05_mma(*halves, acc, accumulate=False)
+        if waits:
+            hw.tcgen05_commit(first_done)
+            first_done.wait(0)
+            hw.tcgen05_fence("after")
+        hw.tcgen05_mma(*bytes_, acc)
+        hw.tcgen05_commit(done)
+    done.wait(0)
+    hw.tcgen05_fence("after")
+    tj.store(c, (0, 0), acc.load_async())
+    hw.tmem_wait_load()
+
+
+def test_mmas_of_two_kinds_need_a_wait_between_them(blackwell):
+    a, b, c = small((128, 32), f16, 1), small((32, 32), f16, 2), poisoned((128, 32))
+    blackwell(two_kinds, a, b, c, waits=True)
+    np.testing.assert_array_equal(c, 2 * a.astype(np.float32) @ b.astype(np.float32))
+    with tj.simulate("sm_100a"), pytest.raises(tj.RaceError, match=r"(?s)not pipelined.*\*halves.*\*bytes_"):
+        two_kinds(a, b, c, waits=False)
+
+
+@tj.kernel
 def one_mma(*, dtype, blocks, swizzle=128, b_from="k"):
     hw.grid(blocks, cluster=blocks)
     n = 256 // blocks

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from sim.cases import pair_gemm, small_integers
-from sim.snippets import copy_in, run, vector, wait
+from sim.snippets import copy_in, init, run, vector, wait
 
 from tmajit.backends.sim.instructions.tcgen05 import decode_shape
 from tmajit.ir.errors import DeadlockError, KernelFault, RaceError
@@ -236,6 +236,57 @@ def test_tensor_memory_mistakes(piece, instead, error, message):
         run(program.replace(piece, instead), operands(128, "f16", "f16")[2], **options)
     if "fence" in message:
         run(program.replace(piece, instead), operands(128, "f16", "f16")[2], strict=False, **options)
+
+
+def one_mma(kind="f16", m=128, n=N, column=0, a="%d1", by="%first", bf16=False):
+    codes = {"f16": bf16 << 7 | bf16 << 10, "tf32": 2 << 7 | 2 << 10, "f8f6f4": 0, "i8": 0}[kind]
+    fields = m >> 4 << 24 | n >> 3 << 17 | codes | (2 if kind == "i8" else 1) << 4
+    return f"@{by} tcgen05.mma.cta_group::1.kind::{kind} [%r100+{column}], {a}, %d2, {fields}, %p0;"
+
+
+COPY = "@%first tcgen05.cp.cta_group::1.128x256b [%r100], %d1;"
+HAND_OVER = f"{BEFORE} bar.sync 0; {AFTER}"
+
+
+def in_turn(first, between, second):
+    """`between` may hold one commit and its wait. Thread 32, which %p1 picks, commits to a barrier of its own."""
+    commits = COMMIT.replace("%bar", "%bar+8") + COMMIT.replace("%bar", "%bar+8").replace("%first", "%p1")
+    body = f"""{init(2, "%bar+8")} {copy_in("image", 4096 + N * 32)} {descriptors(1)} {AFTER}
+        setp.eq.u32 %p0, 0, 1; setp.eq.u32 %p1, %t, 32; bar.sync 0;
+        {first} {between} {second} {commits} {wait(0, "%bar+8")} {RELEASE}"""
+    on_blackwell(body, operands(128, "f16", "f16")[2], parameters=IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (one_mma(), one_mma("tf32")),
+        (one_mma("f8f6f4"), one_mma("i8")),
+        (one_mma(), one_mma(n=8)),
+        (one_mma(), one_mma(m=64)),
+        (one_mma(), one_mma(column=8)),
+        (one_mma(), one_mma(column=32, a="[%r100]")),
+        (one_mma(), one_mma("tf32", by="%p1")),
+        (one_mma(), COPY),
+        (COPY, COPY),
+    ],
+    ids=["kind", "kind alone", "N", "M", "address", "result as A", "another thread", "MMA, copy", "copy, copy"],
+)
+def test_operations_that_are_not_pipelined_need_a_commit_a_wait_and_a_fence(first, second):
+    with pytest.raises(RaceError, match=r"(?s)not pipelined.*run tcgen05.commit"):
+        in_turn(first, HAND_OVER, second)
+    with pytest.raises(RaceError, match=r"(?s)not pipelined.*run tcgen05.fence"):
+        in_turn(first, COMMIT + wait(1), second)
+    in_turn(first, COMMIT + wait(1) + AFTER, second)
+
+
+def test_pipelined_operations_need_no_wait():
+    in_turn(one_mma(), "", one_mma(bf16=True))
+    in_turn(one_mma(), "", one_mma("tf32", column=N))
+    in_turn(COPY, "", one_mma(column=32, a="[%r100]") + one_mma("tf32"))
+    in_turn(one_mma(), HAND_OVER, one_mma(by="%p1"))
+    with pytest.raises(RaceError):
+        in_turn(one_mma(), "bar.sync 0;", one_mma(by="%p1"))
 
 
 def test_allocations_beyond_the_sms_columns_block():

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from tmajit.ir.errors import KernelFault
 
+from .. import reports
 from ..accesses import async_access, reach, shared_owner, track
-from ..clocks import AGENT_BITS, EVERY_ROW, NOTHING, Clock, advanced
+from ..clocks import AGENT_BITS, EVERY_ROW, NOTHING, ORDERED, Clock, advanced, knows, meet
 from ..decode import Form, Run, decodes
 from ..formats import STORAGE
 from ..lanes import Lanes, lanes_of
@@ -108,11 +110,26 @@ def _cells(descriptor: int, rows: int, element_size: int, transposed: bool) -> n
     return operand_cells(descriptor, _SWIZZLE_SPANS[code], rows, element_size, transposed)
 
 
+class Pipeline(NamedTuple):
+    """What two MMAs must share to write in the order of their issue (PTX ISA, "Pipelined tcgen05 Instructions")."""
+
+    accumulator: int
+    m: int
+    n: int
+    kind: str
+
+
+def _writers(cta: Cta) -> dict[int, Pipeline | None]:
+    """By their time, the MMAs and the copies (None) that have written this CTA's tensor memory."""
+    return {}
+
+
 @dataclass
 class Issue:
     """One thread's issue of an MMA or a copy."""
 
     warp: Warp
+    pipeline: Pipeline | None  # None for a copy
     time: int
     agent: int
     known: Clock
@@ -128,20 +145,44 @@ class Issue:
     def touch(self, cta: Cta, lanes: np.ndarray, column: int, width: int, *kinds: Kind) -> TensorMemory:
         memory = cta.state(TensorMemory)
         entries = memory.entries(lanes[::BAND] // BAND, np.arange(column, column + width))
+        self._check_pipeline(memory, entries, Kind.WRITE in kinds)
         for kind in kinds:
             access = tensor_access(self.warp, kind, self.time, self.agent, self.known, self.queued)
             track(self.warp, memory, access, entries, CELL)
         return memory
 
+    def _check_pipeline(self, memory: TensorMemory, entries: np.ndarray, writes: bool) -> None:
+        """Of the unfinished writers, an MMA runs after any copy, and after the MMAs that it is pipelined with."""
+        launch, writers = self.warp.launch, memory.cta.state(_writers)
+        finished = meet(self.known, self.warp.state(TensorStreams).fenced) if launch.strict else self.known
+        for stamp in memory.shadow.writes_outside(finished[ORDERED], entries):
+            if stamp >> AGENT_BITS not in writers:
+                continue
+            earlier = writers[stamp >> AGENT_BITS]
+            if self.pipeline and (earlier is None or (writes and earlier == self.pipeline)):
+                continue
+            waited = knows(self.known, stamp)
+            raise reports.unordered_pair(
+                launch.timeline,
+                f"race on {memory.describe(entries, CELL)}, between two operations that are not pipelined "
+                "(MMAs keep their order only if they have one accumulator, shape and kind)",
+                stamp,
+                self.time << AGENT_BITS,
+                "run tcgen05.fence::after_thread_sync between the wait for the first and the second"
+                if waited
+                else "run tcgen05.commit after the first, and wait on its mbarrier before the second",
+            )
+        if writes:
+            writers[self.time] = self.pipeline
 
-def _issue(warp: Warp, lane: int, is_mma: bool) -> Issue:
-    """An MMA runs after the thread's earlier MMAs and copies, and a copy only after its earlier copies."""
+
+def _issue(warp: Warp, lane: int, pipeline: Pipeline | None) -> Issue:
+    """An MMA queues behind the thread's earlier MMAs and copies, as far as `Issue` finds them pipelined."""
     streams = warp.state(TensorStreams)
     time = streams.last_issue = warp.tick()
-    agents = np.array([streams.first_mma, streams.first_copy][not is_mma :]) + lane
-    return Issue(
-        warp, time, int(agents[0]), warp.knowledge.of_any(lanes_of(1 << lane)), advanced(NOTHING, agents, time)
-    )
+    agents = np.array([streams.first_mma, streams.first_copy] if pipeline else [streams.first_copy]) + lane
+    known = warp.knowledge.of_any(lanes_of(1 << lane))
+    return Issue(warp, pipeline, time, int(agents[0]), known, advanced(NOTHING, agents, time))
 
 
 def _blocks(shape: Shape, is_paired: bool, first_lane: int) -> list[tuple[np.ndarray, slice]]:
@@ -213,7 +254,8 @@ def _mma(form: Form) -> Run:
             if any(disabled):
                 raise KernelFault("the simulator does not model tcgen05.mma with disabled output lanes")
             shape, keep = decode_shape(descriptor, kind, is_paired), scale * accumulates
-            _multiply(_issue(warp, lane, is_mma=True), shape, is_paired, d, a, a_in_tensor_memory, b, keep)
+            issue = _issue(warp, lane, Pipeline(d, shape.m, shape.n, kind))
+            _multiply(issue, shape, is_paired, d, a, a_in_tensor_memory, b, keep)
 
     return run
 
@@ -239,7 +281,7 @@ def _copy(form: Form) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for lane in lanes.members:
-            column, issue = address(warp.registers).item(lane), _issue(warp, lane, is_mma=False)
+            column, issue = address(warp.registers).item(lane), _issue(warp, lane, None)
             cells = _cells(read_descriptor(warp.registers).item(lane), height, 1, False).reshape(height, 2)
             for cta in pair_of(warp.cta) if is_paired else [warp.cta]:
                 data = issue.read_shared(cta, cells[:, : width // 4].ravel()).view(np.uint32).reshape(height, width)
