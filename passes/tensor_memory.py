@@ -1,8 +1,8 @@
 """Dots on tcgen05, whose accumulators live in tensor memory.
 
-A chain of dots that starts from zero and reads only slots of rings moves to an MMA role. Its accumulator reaches the
-compute role through a channel, so one tile's epilogue overlaps the next tile's MMAs. Any other dot is issued by the
-compute role, which stores the accumulator to tensor memory, waits, and loads the result.
+A chain of dots of one kind that starts from zero and reads only slots of rings moves to an MMA role. Its accumulator
+reaches the compute role through a channel, so one tile's epilogue overlaps the next tile's MMAs. Any other dot is
+issued by the compute role, which stores the accumulator to tensor memory, waits, and loads the result.
 """
 
 import math
@@ -115,6 +115,10 @@ class TensorMemorySelector(Selector):
         if not all(maker in dots or maker.name in ("for", "if") for maker in makers):
             return None
         if not all(self.slot_feed(dot, 0) and self.slot_feed(dot, 1) for dot in dots):
+            return None
+        # Nothing waits between a chain's MMAs, and only those of one shape and kind keep their order (PTX ISA,
+        # "Pipelined tcgen05 Instructions"). For one accumulator, the operands' width decides both.
+        if len({dot.operands[0].dtype.bits for dot in dots}) > 1:
             return None
         control = structure.slice(filter(None, map(structure.parent.get, dots)))
         if not self.planner.can_run_ahead(control.ops) or not control.values.isdisjoint(self.feeds):

@@ -154,7 +154,10 @@ def store(e: Emitter, op: Op) -> None:
 
 @emits("tcgen05_mma")
 def mma(e: Emitter, op: Op) -> None:
-    """In a pair, `rows` and A are this block's, and B is this block's half of the columns."""
+    """In a pair, `rows` and A are this block's, and B is this block's half of the columns.
+
+    Instructions of different shapes cover different columns, so all that share an element are pipelined.
+    """
     address, a, b, accumulate = op.operands
     code, blocks = e.code, e.kernel.attrs.get("cta_group", 1)
     (k_extent, own_columns), in_shared = b.shape, bool(a.shape)

@@ -80,6 +80,43 @@ def test_what_the_threads_compute_reaches_the_mma_by_tcgen05_st(blackwell, optio
     assert_clean(blackwell.built)
 
 
+@tj.kernel
+def two_products(a, b, x, y, c, *, BN, in_one_loop):
+    def product_at(left, right, m, k, acc):
+        precision = "tf32" if left.dtype is tj.float32 else None
+        return tj.dot(tj.load(left, (m, k), (128, 32)), tj.load(right, (0, k), (BN, 32)).T, acc, precision=precision)
+
+    for m in tj.tiles(c.shape[0], 128):
+        acc = tj.zeros((128, BN), tj.float32)
+        for k in range(0, a.shape[1], 32):
+            acc = product_at(a, b, m, k, acc)
+            if in_one_loop:
+                acc = product_at(x, y, m, k, acc)
+        for k in range(0, 0 if in_one_loop else a.shape[1], 32):
+            acc = product_at(x, y, m, k, acc)
+        tj.store(c, (m, 0), acc)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "columns", "in_one_loop", "pipelined"),
+    [
+        (tj.float16, tj.float32, 32, True, False),
+        (tj.float8_e4m3fn, tj.bfloat16, 128, False, False),
+        (tj.float16, tj.bfloat16, 32, True, True),
+        (tj.float16, tj.float16, 272, False, True),  # each dot is instructions of 256 and of 16 columns
+    ],
+)
+def test_dots_share_an_accumulator_without_a_wait_only_if_of_one_kind(
+    blackwell, first, second, columns, in_one_loop, pipelined
+):
+    random = np.random.default_rng(0)
+    a, b, x, y = (random.integers(-3, 4, (rows, 64)).astype(t) for t in (first, second) for rows in (256, columns))
+    c = poisoned((256, columns))
+    blackwell(two_products, a, b, x, y, c, BN=columns, in_one_loop=in_one_loop, sms=2)
+    np.testing.assert_array_equal(c, product(a, b.T) + product(x, y.T))
+    assert blackwell.ran("tcgen05.mma") and ("role mma" in blackwell.built.explain()) == pipelined
+
+
 def test_a_convolution_pairs_up_by_itself(blackwell):
     x, w, y = normal((2, 12, 12, 64)), normal((128, 4, 64)), poisoned((2 * 11 * 11, 128))
     blackwell(conv, x, w, y, window=2)
