@@ -25,7 +25,7 @@ def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule, timeline:
     """`timeline` is the address of a GPU buffer in which the kernel is to record its waits."""
     stages = run_passes(kernel, target, schedule, timeline)
     final = stages["narrow"]
-    source = emit_llvm(final)
+    source = emit_llvm(final, target)
     written = {pointer_of(op.operands[0])["index"] for op in kernel.walk() if writes_global(op)}
     program = Program(
         entry=entry_name(final),

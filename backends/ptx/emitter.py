@@ -12,6 +12,7 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import Location
 from tmajit.ir.layouts import LANE_BITS, WARP, Digit, Index, Layout, Shape
+from tmajit.ir.targets import Target
 
 Registers = dict[Index, Reg]  # a tile, by register offset; a scalar has the one key ()
 Rule = Callable[["Emitter", Op], Any]
@@ -71,8 +72,9 @@ class Role:
 
 
 class Emitter:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel = kernel
+        self.target = target
         self.code = code = Code()
         self.values: dict[Value, Any] = {}
         self.locations: dict[Location, int] = {}

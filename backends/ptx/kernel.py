@@ -9,6 +9,7 @@ from tmajit.backends.ptx.control import FIRST_LOCATION, emit_ops, param_type
 from tmajit.backends.ptx.emitter import Emitter
 from tmajit.ir.core import Kernel
 from tmajit.ir.errors import Location
+from tmajit.ir.targets import Target
 
 _MAP_PARAMETER = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'  # without the last, LLVM copies it to the stack
 _DEBUG_HEADER = """
@@ -26,8 +27,8 @@ def entry_name(kernel: Kernel) -> str:
     return "tj_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)[:200]
 
 
-def emit_llvm(kernel: Kernel) -> str:
-    e = Emitter(kernel)
+def emit_llvm(kernel: Kernel, target: Target) -> str:
+    e = Emitter(kernel, target)
     params = kernel.find("param")
     emit_ops(e, params)
     emit_ops(e, [op for op in kernel.body.ops if op.name != "param"])

@@ -78,7 +78,7 @@ def cost(function, repeats, plan):
     sys.settrace(count)
     try:
         stages = run_passes(traced, TARGETS["sm_90a"], tj.Schedule(plan=plan))
-        lines = emit_llvm(stages["narrow"]).count("\n")
+        lines = emit_llvm(stages["narrow"], TARGETS["sm_90a"]).count("\n")
     finally:
         sys.settrace(tracer)
     return calls, sum(len(list(kernel.walk())) for kernel in stages.values()), lines
