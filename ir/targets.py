@@ -16,6 +16,9 @@ class Target:
     has_gather4: bool = False
     has_scatter4: bool = False
     has_multicast: bool = True
+    # Without this, ptxas makes a function call of a TMA load that names `.shared::cluster`. The other spelling,
+    # `.shared::cta`, cannot serve every target: it is newer than some drivers that run sm_90a.
+    has_cluster_loads: bool = True
     has_integer_mma: bool = True
 
 
@@ -25,7 +28,9 @@ TARGETS = {
         Target("sm_90a", 83, "wgmma"),
         Target("sm_100a", 86, "tcgen05", tmem_columns=512, has_gather4=True, has_scatter4=True),
         Target("sm_103a", 88, "tcgen05", tmem_columns=512, has_gather4=True, has_scatter4=True, has_integer_mma=False),
-        Target("sm_120a", 87, None, shared_bytes=101376, has_gather4=True, has_multicast=False),
+        Target(
+            "sm_120a", 87, None, shared_bytes=101376, has_gather4=True, has_multicast=False, has_cluster_loads=False
+        ),
     )
 }
 DEFAULT_TARGET = "sm_90a"

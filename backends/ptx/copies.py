@@ -114,8 +114,7 @@ def _load(
     hint, policy = cache_policy(op)
     mask = [e.index(op.operands[3], "i16")] if op.get("multicast") else []
     qualifiers = ".multicast::cluster" * len(mask) + ".cta_group::2" * (op.get("cta_group") == 2) + hint
-    # sm_120a has gather4 only in this form, which is newer than some drivers that run our sm_90a code.
-    space = "cta" if mode == "gather4" and not mask and op.get("cta_group") != 2 else "cluster"
+    space = "cluster" if e.target.has_cluster_loads else "cta"
     text = f"cp.async.bulk.tensor{rank}.shared::{space}.global{_MODES[mode]}.mbarrier::complete_tx::bytes{qualifiers} "
     text += f"[$0], {_tensor_operand(2, coordinates)}, [$1]{_trailing(3 + len(coordinates), offsets, mask + policy)}"
     e.code.asm(text, [*places, *coordinates, *offsets, *mask, *policy], when=when)

@@ -1,11 +1,15 @@
 """Tile programs on each Blackwell target, assembled and simulated."""
 
+import re
+
 import numpy as np
 import pytest
 from convolution import numpy_im2col
 from harness import Runner
 
 import tmajit as tj
+from tmajit import hw
+from tmajit.backends.cuda import toolkit
 
 OTHERS = ["sm_103a", "sm_120a"]
 KINDS = {
@@ -22,6 +26,10 @@ KINDS = {
 
 def small(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(0 if dtype is tj.uint8 else -4, 5, shape).astype(dtype)
+
+
+def calls_in(built):
+    return re.findall(r"\bCALL\b.*", toolkit.disassemble(toolkit.assemble(built.ptx, built.target).cubin))
 
 
 @tj.kernel
@@ -69,3 +77,31 @@ def test_gather_scatter_reduce_and_im2col(target):
     np.testing.assert_array_equal(patches, numpy_im2col(image, (2, 2), (1, 1), [(0, 0)] * 2, (1, 1))[3])
     assert run.ran("gather4") and run.ran("im2col") and run.ran("cp.reduce.async.bulk")
     assert bool(run.ran("scatter4")) == (target == "sm_103a")
+    assert not calls_in(run.built)
+
+
+@tj.kernel
+def load_by_hand(table, image, out, *, mode, blocks):
+    rank = hw.grid(blocks, cluster=blocks)
+    buffer, landed = hw.shared((4, 64), tj.float16), hw.barrier()
+    tiles, rows = hw.tensor_map(table, (4, 64)), hw.tensor_map_gather4(table, 64)
+    pixels = hw.tensor_map_im2col(image, pixels=4, channels=64)
+    with hw.elected():
+        landed.expect(buffer.nbytes)
+        if mode == "tile":
+            hw.tma_load(tiles, buffer, landed, (4 * rank, 0), evict="first")
+        elif mode == "im2col":
+            hw.tma_load_im2col(pixels, buffer, landed, (0, rank, 0, 0), (0, 0))
+        else:
+            hw.tma_gather4(rows, buffer, landed, [4 * rank + row for row in range(4)])
+    landed.wait(0)
+    tj.store(out, (4 * rank, 0), buffer.load())
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+@pytest.mark.parametrize("mode", ["tile", "im2col", "gather4"])
+def test_a_tma_load_on_sm_120a_is_an_instruction(mode, blocks):
+    table, out = small((8, 64), tj.float16), np.zeros((4 * blocks, 64), np.float16)
+    run = Runner("sm_120a")(load_by_hand, table, table.reshape(1, 2, 4, 64), out, mode=mode, blocks=blocks)
+    np.testing.assert_array_equal(out, table[: len(out)])
+    assert run.ran("cp.async.bulk.tensor", mode) and not calls_in(run.built)
