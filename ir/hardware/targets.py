@@ -17,6 +17,9 @@ class Target:
     has_gather4: bool = False
     has_scatter4: bool = False
     has_multicast: bool = True
+    # Without this, ptxas makes a function call of a TMA load that names `.shared::cluster`. The other spelling,
+    # `.shared::cta`, cannot serve every target: it is newer than some drivers that run sm_90a.
+    has_cluster_loads: bool = True
     has_dependent_launch: bool = True  # a kernel can start while the one before it ends
 
     @property
@@ -30,7 +33,9 @@ TARGETS = {
         Target("sm_90a", 83, WGMMA),
         Target("sm_100a", 86, TCGEN05, tmem_columns=512, has_gather4=True, has_scatter4=True),
         Target("sm_103a", 88, TCGEN05_OF_FLOATS, tmem_columns=512, has_gather4=True, has_scatter4=True),
-        Target("sm_120a", 87, None, shared_bytes=101376, has_gather4=True, has_multicast=False),
+        Target(
+            "sm_120a", 87, None, shared_bytes=101376, has_gather4=True, has_multicast=False, has_cluster_loads=False
+        ),
     )
 }
 DEFAULT_TARGET = "sm_90a"
