@@ -62,7 +62,7 @@ class FromC:
     def __call__(self, *args, device=0):
         def to_c(value):
             if not isinstance(value, tj.DeviceArray):
-                return {int: ctypes.c_int64, float: ctypes.c_float, bool: ctypes.c_bool}[type(value)](value)
+                return {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_bool}[type(value)](value)
             dtype = c_templates.DTYPE_NUMBERS[as_dtype(value.dtype).name]
             return ctypes.byref(Tensor(value.address, dtype, value.ndim, value.shape, value._array.strides))
 

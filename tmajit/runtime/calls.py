@@ -1,6 +1,5 @@
 """Binds a call to a kernel's parameters, and checks its arguments."""
 
-import ctypes
 import dataclasses
 import inspect
 import struct
@@ -185,7 +184,7 @@ def read_argument(value: Any) -> Argument:
             raise ArgumentError(f"{value} does not fit an int64", fix="pass it in a uint64 array, or in two halves")
         return int(value)
     if isinstance(value, float | np.floating) or (isinstance(value, np.generic) and "float" in value.dtype.name):
-        return ctypes.c_float(float(value)).value
+        return float(value)
     if isinstance(value, TensorSpec):
         raise ArgumentError("a TensorSpec holds no data", fix="pass an array, or call the kernel's compile()")
     array = read_array(value)

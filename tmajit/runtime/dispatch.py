@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections.abc import Hashable
-from ctypes import c_float
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from tmajit.runtime import gpu, simulation
 from tmajit.runtime.calls import Call, Parameters, constant_key, read_argument
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.frameworks import Probe, probe_for
+from tmajit.runtime.steps import float_bytes
 
 MAX_PREPARED_LAUNCHES = 4096  # per kernel
 
@@ -24,7 +24,7 @@ _probes: dict[type, Probe] = {
     type(None): lambda value: (0, None),
     int: lambda value: (0, value),
     bool: lambda value: (0, (bool, value)),
-    float: lambda value: (bytes(c_float(value)), float),
+    float: lambda value: (float_bytes(value), float),
 }
 
 

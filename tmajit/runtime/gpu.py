@@ -18,7 +18,7 @@ from tmajit.runtime.arrays import Array, fixed_stream
 from tmajit.runtime.calls import Call
 from tmajit.runtime.classes import overlap_windows
 from tmajit.runtime.executable import Executable
-from tmajit.runtime.steps import pack
+from tmajit.runtime.steps import float_bytes, pack
 
 _WORD_BYTES = dt.int64.itemsize
 _functions: dict[tuple[Device, str, int, int, int, bool], Function] = {}
@@ -74,7 +74,7 @@ class PreparedLaunch:
         # What `repeat` needs in order to tell that new addresses keep the arguments in their classes.
         first = [each.address if isinstance(each, Array) else 0 for each in call.arguments]
         self._first = [
-            pack(each, "f32") if isinstance(each, float) else address
+            float_bytes(each) if isinstance(each, float) else address
             for each, address in zip(call.arguments, first, strict=True)
         ]
         self._last: list[Any] | None = self._first
@@ -112,9 +112,9 @@ class PreparedLaunch:
                         return False
                 moves = [(slot, movable[base] + offset) for slot, base, offset in self._offsets]
                 self._last = None  # until every move is made: the launch may be interrupted
-                for slot, index in self._floats:
+                for slot, index, part in self._floats:
                     assert self._packet is not None
-                    self._packet.write(slot, movable[index])
+                    self._packet.write(slot, movable[index][part])
             if self._packet is not None:
                 if self._is_plain:
                     self._packet.send(self._stream(), moves)

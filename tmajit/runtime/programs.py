@@ -8,7 +8,7 @@ from tmajit.runtime.steps import Host
 
 # What reading JSON of the wrong structure can raise.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
-_PARAM_KINDS = ("map", "i32", "i64", "f32")
+_PARAM_KINDS = ("map", "i32", "i64", "f32", "f64")
 
 
 def to_json(program: Program) -> dict[str, Any]:

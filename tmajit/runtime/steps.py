@@ -1,7 +1,7 @@
 """Evaluates a program's host steps: from a call's arguments to its grid and parameters."""
 
-import struct
 from collections.abc import Callable, Sequence
+from ctypes import c_double, c_float
 from typing import Any, NamedTuple
 
 from tmajit.backends.cuda.tensor_maps import MapFormat, TensorMap
@@ -34,6 +34,7 @@ _EXPRESSIONS = {
 }
 _ARRAY_FIELDS = {"size": "shape", "stride": "strides"}
 _INTEGER_BYTES = {"i32": 4, "i64": 8}
+_FLOAT_PARTS = {"f32": slice(0, 4), "f64": slice(4, 12)}  # of `float_bytes`
 
 
 class Launch(NamedTuple):
@@ -76,11 +77,11 @@ class Host:
             if step.op == "tensor_map"
         }
         self.bases = _bases(program)
-        # Steps do no arithmetic on floats, so each float parameter is an argument: (its slot, that argument).
+        # Steps do no arithmetic on floats, so each float parameter is an argument: (slot, that argument, part).
         self.floats = [
-            (slot, program.steps[param.step].attrs["index"])
+            (slot, program.steps[param.step].attrs["index"], _FLOAT_PARTS[param.kind])
             for slot, param in enumerate(program.params)
-            if param.kind == "f32"
+            if param.kind in _FLOAT_PARTS
         ]
 
     def evaluate(self, call: Call, hidden: Sequence[Argument], num_sms: int, resident_blocks: int) -> Launch:
@@ -113,10 +114,15 @@ def map_rank(step: Step) -> int:
     return len(step.operands) // 2
 
 
+def float_bytes(value: float) -> bytes:
+    """As a float32 and then as a float64: a kernel may take an argument in either width, or in both."""
+    return bytes(c_float(value)) + bytes(c_double(value))
+
+
 def pack(value: int | float, kind: str) -> bytes:
     """A scalar parameter's bytes."""
-    if kind == "f32":
-        return struct.pack("<f", value)
+    if kind in _FLOAT_PARTS:
+        return float_bytes(value)[_FLOAT_PARTS[kind]]
     size = _INTEGER_BYTES[kind]
     return (int(value) % 256**size).to_bytes(size, "little")
 

@@ -25,8 +25,8 @@ _EXPRESSIONS = {
     "le": "{0} <= {1}",
     "select": "{0} ? {1} : {2}",
 }
-_SCALAR_TYPES = {"int": "int64_t ", "float": "float ", "bool": "bool "}
-_PARAM_TYPES = {"i32": "int32_t", "i64": "int64_t", "f32": "float"}
+_SCALAR_TYPES = {"int": "int64_t ", "float": "double ", "bool": "bool "}
+_PARAM_TYPES = {"i32": "int32_t", "i64": "int64_t", "f32": "float", "f64": "double"}
 _TENSOR_FIELDS = {"size": "shape", "stride": "strides"}
 _BYTES_PER_LINE = 32
 
@@ -202,7 +202,7 @@ def statements(steps: Sequence[Step], classes: Sequence[ArgumentClass]) -> list[
             lines.append(f"if (!v{step.operands[0]}) return {refusal};")
         elif step.op == "arg" and step.attrs["field"] == "value":
             member = _member(classes[step.attrs["index"]])
-            kind = "float" if member == "real" else "int64_t"
+            kind = "double" if member == "real" else "int64_t"
             lines.append(f"const {kind} v{position} = args[{step.attrs['index']}].{member};")
         elif step.op != "tensor_map":
             lines.append(f"const int64_t v{position} = {_expression(step)};")

@@ -144,7 +144,7 @@ $driver_functions
 typedef union {
     const tmajit_tensor *tensor;
     int64_t integer;
-    float real;
+    double real;
 } tj_argument;
 
 typedef struct {
