@@ -30,6 +30,10 @@ def affine(x, y, scale=1.0, shift=0, negate=False):
         tj.store(y, i, tj.where(negate, -values, values))
 
 
+def in_both_widths(y, number):
+    y[0], y[1] = number, number.astype(tj.float32)
+
+
 def copy(x, y):
     for m, n in tj.tiles(x.shape, (16, 64)):
         tj.store(y, (m, n), tj.load(x, (m, n), (16, 64)))

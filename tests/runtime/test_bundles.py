@@ -212,6 +212,14 @@ def test_scalars_awkward_names_and_several_builds(stub, tmp_path):
         from_python(x, y, 2.0, 4, None, False)
 
 
+def test_a_float_keeps_its_digits_from_c_and_from_python(stub, tmp_path):
+    tj.save_bundle(tmp_path, [tj.kernel(programs.in_both_widths).compile(tj.TensorSpec(2, "f64"), 1.0)], name="both")
+    y = tj.to_device(np.zeros(2))
+    for launch, number in (FromC(tmp_path, "both", stub, tmp_path / "both.so"), 0.1), (tj.load_bundle(tmp_path), 0.7):
+        launch(y, number)
+        assert y.to_host().tolist() == [number, np.float32(number)]
+
+
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_two_headers_fit_in_one_cpp_file(bundle, tmp_path):
     source = tmp_path / "server.cpp"

@@ -97,6 +97,13 @@ def test_scalars_are_passed_by_type_and_bits(any_gpu):
         assert y.to_host()[0].tobytes() == np.float32(np.inf if float(scale) > 3 else scale).tobytes()
 
 
+def test_a_warm_launch_passes_a_float_in_both_widths(any_gpu):
+    both, y = tj.kernel(programs.in_both_widths), tj.to_device(np.zeros(2))
+    for number in (0.1, 0.1 + 1e-12, 1e-60):
+        both(y, number)
+        assert y.to_host().tolist() == [number, np.float32(number)]
+
+
 def test_a_rebound_global_is_noticed_by_a_warm_launch(any_gpu):
     value = 3
 
