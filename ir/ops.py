@@ -57,6 +57,7 @@ ARITHMETIC = {
 
 # The `expand_math` pass rewrites these into arithmetic.
 MATH = _elementwise("exp exp2 log log2 log1p rsqrt sin cos tanh erf sigmoid", "(x) -> float32 or float64")
+REMAINDER = _elementwise("fmod", "(x, y) -> float32 or float64: the exact remainder, with the sign of x")
 
 TILES = {
     "const": OpInfo("() {value} -> a scalar, or a tile full of the value, which the dtype can hold"),
@@ -255,7 +256,7 @@ LOWERED = {
 }
 
 OPS = ARITHMETIC | MATH | TILES | MEMORY | CONTROL | STRUCTURE | STORAGE | CHANNELS | COPIES | TENSOR_CORES
-OPS |= TENSOR_MEMORY | LOWERED
+OPS |= REMAINDER | TENSOR_MEMORY | LOWERED
 
 COMPARISONS = ("eq", "ne", "lt", "le")
 REDUCE_OPS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")

@@ -34,6 +34,7 @@ REGISTERS_PER_SM = 65536
 MAX_THREADS = 1024
 MAX_CLUSTER = 8
 MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_TILES = 2**29  # in one call, so that tile numbers and their strides add up within 32 bits
 
 TMA_ALIGN = 16  # bytes: a map's address and strides, a box's row, and the innermost coordinate
 TMA_SHARED_ALIGN = 128
