@@ -7,11 +7,15 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tmajit.backends.reference import Evaluator
 from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.dtypes import float64
 from tmajit.ir.errors import CompileError, Error, Location
 from tmajit.ir.types import Type
-from tmajit.language.signature import ArgumentClass, Field
+from tmajit.language.signature import ArgumentClass, Field, TensorClass
 
 if TYPE_CHECKING:
     from tmajit.language.printing import LogWriter
@@ -66,6 +70,8 @@ class Tracer(Builder):
         self.missing_source: str | None = None  # why a function is running without its control flow rewritten
         self.failure: Error | None = None  # raised in a run-time region, so the user's `except` cannot undo it
         self.tiles_block: Block | None = None
+        self.spare: set[Value] = set()  # made in case they are needed: see `lazy`
+        self.makes_spares = False
         self._open = [self.block]
         self._homes: dict[Value, Block] = {}
         self._op_count = 0
@@ -80,7 +86,7 @@ class Tracer(Builder):
         /,
         **attrs: Any,
     ) -> Op:
-        self._op_count += 1
+        self._op_count += not self.makes_spares
         if self._op_count > MAX_OPS:
             raise CompileError(
                 f"the kernel traces to more than {MAX_OPS} operations",
@@ -93,6 +99,8 @@ class Tracer(Builder):
         op = super().op(name, operands, types, blocks, **attrs)
         for result in op.results:
             self._homes[result] = self.block
+        if self.makes_spares:
+            self.spare.update(op.results)
         return op
 
     def is_visible(self, value: Value) -> bool:
@@ -182,6 +190,14 @@ def builder() -> Builder:
 
 def is_tracing() -> bool:
     return isinstance(builder(), Tracer)
+
+
+def has_float64_array() -> bool:
+    """Whether one of the kernel's arguments is."""
+    b = builder()
+    if isinstance(b, Tracer):
+        return any(isinstance(each, TensorClass) and each.dtype is float64 for each in b.classes)
+    return isinstance(b, Evaluator) and any(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in b.arguments)
 
 
 def tracer() -> Tracer:
