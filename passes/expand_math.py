@@ -11,7 +11,8 @@ import numpy as np
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Kernel, Op
 from tmajit.passes import math_coefficients as fitted
-from tmajit.passes.math_terms import Term, fma, polynomial, select, with_sign_of
+from tmajit.passes.math_remainder import fmod
+from tmajit.passes.math_terms import Term, fma, polynomial, power_of_two, select, with_sign_of
 from tmajit.passes.math_trig import cos, sin
 from tmajit.passes.rewrite import Replacement, Rewriter
 
@@ -28,7 +29,7 @@ class _Expander(Rewriter):
     def visit(self, op: Op) -> Replacement:
         if op.name not in _EXPANSIONS:
             return self.copy(op)
-        return _EXPANSIONS[op.name](Term(self.b, self[op.operands[0]])).value
+        return _EXPANSIONS[op.name](*(Term(self.b, operand) for operand in self.operands(op))).value
 
 
 def _exp2(x: Term) -> Term:
@@ -52,13 +53,7 @@ def _scaled_exp(rest: Term, whole: Term) -> Term:
     exponent = whole.cast(dt.int32)
     half = exponent >> 1
     near_one = fma(rest * rest, polynomial(rest, fitted.EXP), rest) + 1
-    return near_one * _power_of_two(half, rest.dtype) * _power_of_two(exponent - half, rest.dtype)
-
-
-def _power_of_two(exponent: Term, dtype: dt.DType) -> Term:
-    info = np.finfo(dtype.dtype)
-    biased = (exponent + (info.maxexp - 1)).cast(dt.dtype_named(f"int{dtype.bits}"))
-    return (biased << info.nmant).bitcast(dtype)
+    return near_one * power_of_two(half, rest.dtype) * power_of_two(exponent - half, rest.dtype)
 
 
 def _sigmoid(x: Term) -> Term:
@@ -137,12 +132,12 @@ def _log1p(x: Term) -> Term:
     total = x + 1
     fraction, exponent = _split_normal(total)
     lost = x - (total - 1)  # what rounding took from the sum; it is 0 long before the exponent reaches 100
-    fraction = fma(lost, _power_of_two(-exponent.apply("min", 100), x.dtype), fraction)
+    fraction = fma(lost, power_of_two(-exponent.apply("min", 100), x.dtype), fraction)
     result = _with_log_specials(total, fma(exponent.cast(x.dtype), LN2, _log_near_one(fraction)))
     return select(x.apply("eq", 0), x, result)  # keeps the sign of zero
 
 
-_EXPANSIONS: dict[str, Callable[[Term], Term]] = {
+_EXPANSIONS: dict[str, Callable[..., Term]] = {
     "exp": _exp,
     "exp2": _exp2,
     "log": _log,
@@ -154,4 +149,5 @@ _EXPANSIONS: dict[str, Callable[[Term], Term]] = {
     "tanh": _tanh,
     "erf": _erf,
     "sigmoid": _sigmoid,
+    "fmod": fmod,
 }

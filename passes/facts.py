@@ -96,6 +96,12 @@ class Facts:
             return None if name == "cast" and op.result.dtype.kind == "bool" else facts[0]
         if name == "select":
             return _union(facts[1:])
+        if name == "concat":
+            return _union(facts)
+        if name in ("reduce", "scan"):
+            count = op.operands[0].shape[op["axis"]] if op.get("op", "add") == "add" else 1
+            lo, hi, multiple = facts[0]
+            return Fact(min(lo, lo * count), max(hi, hi * count), multiple)
         if name == "neg":
             return Fact(-facts[0].hi, -facts[0].lo, facts[0].multiple)
         return _binary(name, *facts) if len(facts) == 2 else None
@@ -135,6 +141,12 @@ def _binary(name: str, x: Fact, y: Fact) -> Fact | None:
         return Fact(min(x.lo, 0), max(x.hi, 0))
     if name == "mod" and y.lo >= 0:
         return Fact(0, max(0, min(y.hi - 1, x.hi) if x.lo >= 0 else y.hi - 1), common)
+    if name == "mod":
+        return Fact(y.lo + 1, max(0, y.hi - 1))
+    if name == "shr" and x.lo >= 0:
+        return Fact(0, x.hi)
+    if name in ("or", "xor") and min(x.lo, y.lo) >= 0:
+        return Fact(0, 2 ** max(x.hi, y.hi).bit_length() - 1)
     if name == "and" and (x.lo >= 0 or y.lo >= 0):
         return Fact(0, min(fact.hi for fact in (x, y) if fact.lo >= 0))
     return None

@@ -107,6 +107,12 @@ def polynomial(x: Term, coefficients_by_width: Mapping[int, Sequence[float]]) ->
     return result
 
 
+def power_of_two(exponent: Term, dtype: dt.DType) -> Term:
+    info = np.finfo(dtype.dtype)
+    biased = (exponent + (info.maxexp - 1)).cast(dt.dtype_named(f"int{dtype.bits}"))
+    return (biased << info.nmant).bitcast(dtype)
+
+
 def with_sign_of(x: Term, value: Term) -> Term:
     """`value`, negated where the sign bit of x is set."""
     unsigned = dt.dtype_named(f"uint{x.dtype.bits}")

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tmajit.ir.builder import with_dtype
 from tmajit.ir.core import Block, Kernel, Op, Value
-from tmajit.ir.dtypes import DType, bool_
+from tmajit.ir.dtypes import DType, bool_, int32, int64
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile, Type
-from tmajit.passes.facts import Facts, is_integral
+from tmajit.passes.facts import Fact, Facts, is_integral
 from tmajit.passes.prune import remove_dead_code
 from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import Structure, carried
@@ -98,6 +99,8 @@ class _Simplifier(Rewriter):
     def fold(self, name: str, operands: Sequence[Value], type_: Tile, attrs: dict[str, Any]) -> Value | None:
         if name in _REARRANGEMENTS or name == "pad":
             return self.fold_rearrangement(name, operands[0], type_, attrs)
+        if name in ("reduce", "scan") and type_.dtype is int64:
+            return self.fold_wide_reduction(name, operands[0], type_, attrs)
         if not OPS[name].elementwise:
             return None
         x = operands[0]
@@ -120,6 +123,14 @@ class _Simplifier(Rewriter):
             return x
         inner = x.made_by(name) if name in ("reshape", "broadcast") else None
         return self.make(name, inner.operands, type_) if inner and type_.layout is None else None
+
+    def fold_wide_reduction(self, name: str, x: Value, type_: Tile, attrs: dict[str, Any]) -> Value | None:
+        """Threads exchange 32 bits at a time, so this cannot wait for `narrow`."""
+        fact, count = self.facts[x], x.shape[attrs["axis"]]
+        if not Fact(fact.lo * count, fact.hi * count).fits():
+            return None
+        short = self.make("cast", [x], with_dtype(x, int32))
+        return self.make("cast", [self.make(name, [short], replace(type_, dtype=int32), **attrs)], type_)
 
     def fold_broadcasts(self, name: str, operands: Sequence[Value], type_: Tile, attrs: dict[str, Any]) -> Value | None:
         """Computes before broadcasting, where all operands are broadcast alike."""

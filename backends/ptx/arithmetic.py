@@ -30,6 +30,7 @@ _PAIR_CONVERSIONS = {
     dt.float8_e4m3fn: "cvt.rn.satfinite.e4m3x2.f32",
     dt.float8_e5m2: "cvt.rn.satfinite.e5m2x2.f32",
 }
+_BEYOND_FLOAT32 = (dt.int32, dt.uint32, dt.int64, dt.uint64, dt.float64)
 
 
 def float_suffix(value: Reg) -> str:
@@ -97,9 +98,15 @@ def _floor_division(code: Code, name: str, sign: str, x: Reg, y: Reg) -> Reg:
     return remainder if name == "mod" else code.select(by_zero, zero, quotient)
 
 
+def _wide_product(code: Code, x: Reg, y: Reg) -> Reg:
+    return code.asm("mul.wide.s32 $0, $1, $2;", [code.resize(x, "i32"), code.resize(y, "i32")], ["i64"], pure=True)[0]
+
+
 @emits(*(name for name in ARITHMETIC if name not in ("cast", "bitcast", "assume")))
 def elementwise(e: Emitter, op: Op) -> Registers:
     operands = [e.registers(operand) for operand in op.operands]
+    if op.get("short_factors"):
+        return {at: _wide_product(e.code, *(tile[at] for tile in operands)) for at in operands[0]}
     dtype, unsigned = op.operands[-1].dtype, bool(op.get("unsigned"))
     return {
         at: apply(e.code, op.name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]
@@ -125,10 +132,14 @@ def cast(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) ->
         return elements
     if source in _PAIR_CONVERSIONS:
         return cast(e, [_widened(code, x, source) for x in elements], dt.float32, target)
-    if source is dt.float64 and target is dt.float16:  # in one rounding
-        return [code.asm("cvt.rn.f16.f64 $0, $1;", [x], ["i16"], pure=True)[0] for x in elements]
+    # An integer that float32 would round is far beyond the range of the other narrow floats.
+    if (source is dt.float64 and target is dt.float16) or (source in _BEYOND_FLOAT32 and target is dt.bfloat16):
+        text = f"cvt.rn.{target.short}.{source.short.replace('i', 's')} $0, $1;"
+        return [code.asm(text, [x], ["i16"], pure=True)[0] for x in elements]
     if target not in _PAIR_CONVERSIONS:
         return [_cast_one(code, x, source, target) for x in elements]
+    if source is dt.float64:
+        return cast(e, [_sticky_float32(code, x) for x in elements], dt.float32, target)
     floats, narrow = cast(e, elements, source, dt.float32), []
     for first in range(0, len(floats), 2):
         pair = floats[first : first + 2]
@@ -136,6 +147,14 @@ def cast(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) ->
         word = code.asm(text, [pair[0], pair[-1]], [f"i{2 * target.bits}"], pure=True)
         narrow += e.unpack(word, target, len(pair))
     return narrow
+
+
+def _sticky_float32(code: Code, x: Reg) -> Reg:
+    """Truncated, with the last bit set if any were lost. Rounding that to fewer bits rounds x once."""
+    (short,) = code.asm("cvt.rz.f32.f64 $0, $1;", [x], ["float"], pure=True)
+    is_inexact = code.op("fcmp one", code.convert("fpext", short, "double"), x)
+    bits = code.op("or", code.convert("bitcast", short, "i32"), code.resize(is_inexact, "i32"))
+    return code.convert("bitcast", bits, "float")
 
 
 def _widened(code: Code, bits: Reg, dtype: dt.DType) -> Reg:

@@ -84,6 +84,8 @@ def for_(e: Emitter, op: Op) -> list[object]:
 
     def body(state: list[Reg]) -> list[Reg]:
         carried = _run(e, op.blocks[0], state)
+        if op.get("may_pass_end"):
+            return [e.code.call("i64", "sadd.sat.i64", state[0], e[step]), *carried]
         return [e.code.op("add nsw", state[0], e[step]), *carried]
 
     _, *final = e.code.loop(

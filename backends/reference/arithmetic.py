@@ -7,7 +7,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
-from tmajit.ir.dtypes import DType, bool_
+from tmajit.ir.dtypes import DType, bool_, float8_e5m2
 
 Array = np.ndarray
 
@@ -27,12 +27,38 @@ def cast(x: Array, dtype: DType) -> Array:
             return np.asarray(x != 0)
         if dtype.is_integer:
             return _saturated(x, dtype) if is_float(x) else x.astype(dtype.dtype)
-        if dtype.bits < 32 and not is_float(x):
-            x = x.astype(np.float32)
+        if dtype.bits < 32 and x.dtype != np.float32:
+            x = _sticky_float32(x)
         if dtype.bits == 8:
             largest = float(ml_dtypes.finfo(dtype.dtype).max)
             x = np.asarray(np.clip(x, -largest, largest))
         return x.astype(dtype.dtype)
+
+
+def _to_odd(nearest: Array, error: Array) -> Array:
+    """Of the two floats around an inexact number, the odd one. Rounding it to fewer bits rounds the number once."""
+    is_even = nearest.view(f"u{nearest.itemsize}") % 2 == 0
+    other = np.nextafter(nearest, np.copysign(np.inf, error).astype(nearest.dtype))
+    return np.where(is_even & np.isfinite(nearest) & (np.abs(error) > 0), other, nearest)
+
+
+def _sticky_sum(x: Array, y: Array) -> Array:
+    total = np.asarray(x + y)
+    part = total - x
+    return _to_odd(total, (x - (total - part)) + (y - part))
+
+
+def _sticky_float32(x: Array) -> Array:
+    if not is_float(x) and x.itemsize == 8:
+        x = _sticky_sum((x >> 32).astype(np.float64) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64))
+    nearest = x.astype(np.float32)
+    return _to_odd(nearest, x.astype(np.float64) - nearest)
+
+
+def rounded(x: Array, dtype: DType) -> Array:
+    """The result of arithmetic in a narrow float. Unlike a cast, it keeps an infinity where the type has one."""
+    result = cast(x, dtype)
+    return np.where(np.isinf(x), x.astype(dtype.dtype), result) if dtype is float8_e5m2 else result
 
 
 def _saturated(x: Array, dtype: DType) -> Array:
@@ -67,8 +93,26 @@ def _exact_fma(x: float, y: float, z: float) -> float:
 
 def _fma(x: Array, y: Array, z: Array) -> Array:
     if x.dtype == np.float32:
-        return x.astype(np.float64) * y + z  # the product is exact in float64
+        return _sticky_sum(x.astype(np.float64) * y, z.astype(np.float64))  # the product is exact in float64
     return np.vectorize(_exact_fma, otypes=[np.float64])(x, y, z)
+
+
+def _minimum(x: Array, y: Array) -> Array:
+    """-0 is less than 0, where numpy takes either."""
+    return np.where(x == y, np.where(np.signbit(x), x, y), np.minimum(x, y))
+
+
+def _maximum(x: Array, y: Array) -> Array:
+    return np.where(x == y, np.where(np.signbit(x), y, x), np.maximum(x, y))
+
+
+def extreme_along(name: str, x: Array, axis: int) -> Array:
+    result = {"min": np.min, "max": np.max}[name](x, axis, keepdims=True)
+    if not is_float(x):
+        return result
+    zero = -0.0 if name == "min" else 0.0
+    has_zero = ((x == 0) & (np.signbit(x) == np.signbit(zero))).any(axis, keepdims=True)
+    return np.where(has_zero & (result == 0), zero, result)
 
 
 def _in_float64(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -80,8 +124,8 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
+    "min": _minimum,
+    "max": _maximum,
     "floordiv": np.floor_divide,
     "mod": np.mod,
     "shl": _shift_left,
@@ -98,6 +142,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "le": np.less_equal,
     "div": np.divide,
     "fma": _fma,
+    "fmod": np.fmod,
     "floor": np.floor,
     "ceil": np.ceil,
     "rint": np.rint,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, cast, is_float
+from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, cast, extreme_along, is_float
 from tmajit.backends.reference.memory import Patches, Pointer, Strided, View, tile_coordinates
 from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Op, Value
@@ -112,9 +112,10 @@ def _tile(name: str, inputs: Sequence[Any], attrs: dict[str, Any], type_: Tile) 
             return x[np.ix_(*(start + step * np.arange(count) for start, step, count in ranges))]
         case "concat", parts:
             return np.concatenate(parts, attrs["axis"])
+        case "reduce", [x] if attrs["op"] == "add":
+            return np.sum(_widest(x), attrs["axis"], keepdims=True, initial=-0.0 if is_float(x) else 0)
         case "reduce", [x]:
-            reducer: np.ufunc = {"add": np.add, "min": np.minimum, "max": np.maximum}[attrs["op"]]
-            return reducer.reduce(_widest(x), attrs["axis"], keepdims=True)
+            return extreme_along(attrs["op"], x, attrs["axis"])
         case "scan", [x]:
             return np.cumsum(_widest(x), attrs["axis"])
         case "bincount", [x]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, cast, is_float
+from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, is_float, rounded
 from tmajit.ir.dtypes import dtype_named
 from tmajit.ir.errors import ArgumentError
 
@@ -120,7 +120,9 @@ def _combined(reduce: str | None, old: Array, new: Array) -> Array:
             return np.where(count >= limit, 0, count + 1).view(old.dtype)
         return np.where((count == 0) | (count > limit), limit, count - 1).view(old.dtype)
     if is_float(old) and old.itemsize < 4:
-        return cast(ELEMENTWISE[reduce](old.astype(np.float32), new.astype(np.float32)), dtype_named(old.dtype.name))
+        return rounded(_combined(reduce, old.astype(np.float32), new.astype(np.float32)), dtype_named(old.dtype.name))
+    if is_float(old) and reduce != "add":  # a NaN gives way to a number
+        old, new = np.where(np.isnan(old), new, old), np.where(np.isnan(new), old, new)
     return ELEMENTWISE[reduce](old, new)
 
 
