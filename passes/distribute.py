@@ -6,13 +6,13 @@ from functools import reduce
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.layouts import WARP
+from tmajit.ir.targets import MAX_TILES
 from tmajit.ir.types import scalar
 from tmajit.passes.host import host_values
 from tmajit.passes.plan import plan_of
 from tmajit.passes.rewrite import Replacement, Rewriter
 from tmajit.passes.structure import writes_global
 
-MAX_TILES = 2**29  # so that tile numbers and their strides add up within 32 bits
 _INDEX = scalar(int64)
 
 
@@ -40,11 +40,17 @@ class _Distributor(Rewriter):
     def at_most(self, value: Value, limit: int) -> Value:
         return self.b.value("assume", [value], _INDEX, lo=0, hi=limit)
 
+    def count(self, extent: Value, step: int) -> Value:
+        """Where the extent's range is known, the first choice folds away."""
+        b = self.b
+        is_near_end = b.apply("lt", int64.limits[1] - step, extent)
+        return b.select(is_near_end, b.add(b.apply("floordiv", b.sub(extent, 1), step), 1), b.cdiv(extent, step))
+
     def visit_tiles(self, op: Op) -> None:
         b, plan = self.b, self.plan
         cluster = plan.cluster or (1,) * len(op.operands)
         extents = [b.apply("max", extent, 0) for extent in self.operands(op)]
-        tiles = [b.cdiv(extent, step) for extent, step in zip(extents, op["steps"], strict=True)]
+        tiles = [self.count(extent, step) for extent, step in zip(extents, op["steps"], strict=True)]
         counts = [b.cdiv(count, size) for count, size in zip(tiles, cluster, strict=True)]
         clusters, _ = b.divmod(b.value("resident_blocks", [], _INDEX), plan.cluster_size)
         if self.is_bounded:

@@ -169,7 +169,8 @@ class _Rotator(Rewriter):
             self.emit_all([stages.second_wait, stages.release, *stages.handover])
             b.op("yield", state(self[stages.second_wait.result]))
         types = [value.type for value in peeled]
-        last = b.op("for", [b.add(start, step), stop, step, *peeled], types, [trip]).results
+        second = b.add(b.apply("min", start, b.sub(start.dtype.limits[1], step)), step)  # it must not wrap
+        last = b.op("for", [second, stop, step, *peeled], types, [trip]).results
 
         issue_second(last)
         self.emit_all([stages.second_wait, stages.release])
