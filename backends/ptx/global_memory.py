@@ -84,12 +84,15 @@ def store(e: Emitter, op: Op) -> None:
         if op.name == "scatter" and op.get("reduce"):  # the L2 fetches a line faster for this than for a reduction
             for _, place in runs:
                 code.asm(f"prefetch.global.L2 [$0+{place.offset}];", [place.address], when=place.valid)
-        for run, place in runs:
-            place, elements = place._replace(valid=code.all(place.valid, first_copy)), [registers[at] for at in run]
-            if op.get("reduce"):
-                atomics.reduce(e, op, tile.dtype, place, elements)
-                continue
-            suffix, types = word_types(len(run) * tile.dtype.itemsize, tile.dtype.itemsize)
+        writes = (
+            (place._replace(valid=code.all(place.valid, first_copy)), [registers[at] for at in run])
+            for run, place in runs
+        )
+        if op.get("reduce"):
+            atomics.reduce(e, op, tile.dtype, writes)
+            return []
+        for place, elements in writes:
+            suffix, types = word_types(len(elements) * tile.dtype.itemsize, tile.dtype.itemsize)
             text = f"st.global{hint}{suffix} [$0+{place.offset}], {operand_list(1, len(types))}"
             text += f", ${len(types) + 1};" if policy else ";"
             code.asm(text, [place.address, *e.pack(elements), *policy], when=place.valid)
