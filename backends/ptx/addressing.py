@@ -88,6 +88,8 @@ class Addresses:
                 inside = code.op(
                     "and", code.op("icmp sle", view.lo[axis], start), code.op("icmp slt", start, view.hi[axis])
                 )
+                if not self.by_rows and view.lo[axis].number == 0:  # this is done for each element
+                    inside = code.op("icmp ult", start, view.hi[axis])
                 steps.append(0)
             else:
                 first, last = self.window(axis)
