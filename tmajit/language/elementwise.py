@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from tmajit.ir.dtypes import bool_, float64, int64, uint64
+from tmajit.ir.dtypes import DType, bool_, float64, int64, uint64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import COMPARISONS
+from tmajit.language import padding, widening
 from tmajit.language.context import builder, is_tracing
-from tmajit.language.operands import as_indices, as_operand, as_tile, common_kind, common_shape, convert, kind_of
-from tmajit.language.promotion import BOOL, WEAK_INT, Kind, as_float_kind, as_numeric_kind, computed_in
+from tmajit.language.operands import (
+    as_indices,
+    as_operand,
+    as_tile,
+    cast,
+    common_kind,
+    common_shape,
+    convert,
+    kind_of,
+)
+from tmajit.language.promotion import BOOL, WEAK_INT, Intent, Kind, as_float_kind, as_numeric_kind, computed_in
 from tmajit.language.tile import Operand, Tile, describe
 
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
@@ -20,17 +32,41 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
 
 def _apply(name: str, kind: Kind, *operands: Operand) -> Tile:
     shape = common_shape(operands)
-    b = builder()
-    result = b.apply(name, *(convert(operand, computed_in(kind.dtype), shape) for operand in operands))
-    return Tile(result) if name in COMPARISONS else Tile(b.cast(result, kind.dtype), kind.weak)
+    result = Tile(builder().apply(name, *(convert(operand, computed_in(kind.dtype), shape) for operand in operands)))
+    return result if name in COMPARISONS else _as_kind(result, kind)
+
+
+def _computed(name: str, compute: Callable[..., Tile], *operands: Operand) -> Tile:
+    """The result of an op, with what accompanies it."""
+    result = compute(*widening.narrow_operands(operands))
+    if any(result is operand for operand in operands):
+        return result
+    return Tile(
+        result.value,
+        result.weak,
+        wide=widening.wide_result(name, result, operands, compute),
+        intent=widening.intent_of_result(name, result, operands),
+        padding=padding.of_elementwise(result.shape, operands),
+    )
+
+
+def astype(x: Tile, dtype: DType) -> Tile:
+    wide = widening.wide_after_cast(x, dtype)
+    return Tile(cast(x, dtype), wide=wide, intent=x.intent if wide else Intent.BITS, padding=x.padding)
 
 
 def operate(name: str, first: object, second: object) -> Tile:
     """A binary operator, by the name of its IR op."""
     x, y = as_operand(first), as_operand(second)
+    if name not in COMPARISONS:
+        return _computed(name, partial(_binary, name), x, y)
+    left, right = widening.as_compared(x, y)
+    result = _apply(name, _compared_in(name, left, right), left, right)
+    return Tile(result.value, padding=padding.of_elementwise(result.shape, [x, y]))
+
+
+def _binary(name: str, x: Operand, y: Operand) -> Tile:
     kind = common_kind([x, y])
-    if name in COMPARISONS:
-        return _apply(name, _compared_in(name, kind, x, y), x, y)
     if name in _BITWISE and kind.dtype.is_float:
         raise CompileError(
             f"`{_BITWISE[name]}` takes integers or bools, got {describe(x)} and {describe(y)}",
@@ -53,7 +89,8 @@ def operate(name: str, first: object, second: object) -> Tile:
     return _apply(name, kind, x, y)
 
 
-def _compared_in(name: str, kind: Kind, x: Operand, y: Operand) -> Kind:
+def _compared_in(name: str, x: Operand, y: Operand) -> Kind:
+    kind = common_kind([x, y])
     if kind == BOOL:
         return kind if name in ("eq", "ne") else WEAK_INT
     # Wrapping a size or an `arange` into a narrow type would make `labels == arange(512)` true twice.
@@ -62,7 +99,7 @@ def _compared_in(name: str, kind: Kind, x: Operand, y: Operand) -> Kind:
 
 
 def _as_kind(x: Tile, kind: Kind) -> Tile:
-    return Tile(convert(x, kind.dtype), kind.weak)
+    return Tile(convert(x, kind.dtype, keep_infinity=True), kind.weak)
 
 
 def _in_float64(x: Operand, kind: Kind) -> Tile:
@@ -71,12 +108,13 @@ def _in_float64(x: Operand, kind: Kind) -> Tile:
 
 def _float_divmod(kind: Kind, dividend: Operand, divisor: Operand) -> tuple[Tile, Tile]:
     x, y = _in_float64(dividend, kind), _in_float64(divisor, kind)
-    estimate = floor(x / y)
-    left = where(estimate == 0, x, fma(-estimate, y, x))
-    rounded_up = (left != 0) & ((left < 0) != (y < 0))  # the division reached the next integer by rounding
-    quotient = where(isnan(left) & (y != 0), math.nan, where(rounded_up, estimate - 1, estimate))
-    remainder = where(rounded_up, fma(1 - estimate, y, x), left)
-    return quotient, where(remainder == 0, where(y < 0, -0.0, 0.0), remainder)
+    left = _apply("fmod", Kind(computed_in(kind.dtype)), dividend, divisor).astype(float64)
+    signs_differ = (left != 0) & ((left < 0) != (y < 0))
+    remainder = where(left == 0, where(y < 0, -0.0, 0.0), where(signs_differ, left + y, left))
+    estimate = (x - left) / y - signs_differ  # an integer, but for rounding
+    below = floor(estimate)
+    quotient = where(estimate - below > 0.5, below + 1, below)
+    return where(y == 0, x / y, where(quotient == 0, x / y * 0, quotient)), remainder
 
 
 def _power(kind: Kind, base: Operand, exponent: Operand) -> Tile:
@@ -125,28 +163,38 @@ def signed(name: str, x: Tile) -> Tile:
     """`neg` or `abs`."""
     if name == "abs" and x.dtype.kind in ("bool", "uint"):
         return x
-    return _apply(name, as_numeric_kind(x.kind), x)
+    return _computed(name, lambda x: _apply(name, as_numeric_kind(x.kind), x), x)
 
 
 def invert(x: Tile) -> Tile:
     if x.dtype.is_float:
         raise CompileError(f"`~` takes integers or bools, got {describe(x)}", fix="reach a float's bits with .view")
-    return _apply("not", x.kind, x)
+    return _computed("not", partial(_apply, "not", x.kind), x)
 
 
 def where(condition: Any, x: Any, y: Any) -> Tile:
     """`x` where the condition is true or non-zero, and `y` elsewhere."""
     mask, arms = as_tile(condition), [as_operand(x), as_operand(y)]
-    kind, shape = common_kind(arms), common_shape([mask, *arms])
-    chosen = builder().select(convert(mask, bool_, shape), *(convert(arm, kind.dtype, shape) for arm in arms))
-    return Tile(chosen, kind.weak)
+    shape = common_shape([mask, *arms])
+    holds = convert(mask, bool_, shape)
+
+    def choose(*arms: Operand) -> Tile:
+        kind = common_kind(arms)
+        return Tile(builder().select(holds, *(convert(arm, kind.dtype, shape) for arm in arms)), kind.weak)
+
+    chosen = _computed("select", choose, *arms)
+    state = padding.of_choice(shape, mask, *arms)
+    return Tile(chosen.value, chosen.weak, wide=chosen.wide, intent=chosen.intent, padding=state)
 
 
 def _extreme(name: str, first: object, second: object) -> Any:
     x, y = as_operand(first), as_operand(second)
     if isinstance(x, Tile) or isinstance(y, Tile):
         return operate(name, x, y)
-    result = math.nan if x != x or y != y else {"min": min, "max": max}[name](x, y)
+    if x != x or y != y:
+        return math.nan
+    in_order = sorted([x, y], key=lambda number: (number, number == 0 and math.copysign(1, number)))
+    result = in_order[name == "max"]
     return float(result) if isinstance(x, float) or isinstance(y, float) else result
 
 
@@ -178,13 +226,12 @@ def isnan(x: Any) -> Tile:
 
 def fma(x: Any, y: Any, z: Any) -> Tile:
     """`x * y + z`, rounded once."""
-    operands = [as_operand(x), as_operand(y), as_operand(z)]
-    return _apply("fma", as_float_kind(common_kind(operands)), *operands)
+    return _math("fma", x, y, z)
 
 
 def _rounding(name: str, x: object) -> Tile:
     tile = as_tile(x)
-    return _apply(name, tile.kind, tile) if tile.dtype.is_float else tile
+    return _math(name, tile) if tile.dtype.is_float else tile
 
 
 def floor(x: Any) -> Tile:
@@ -202,9 +249,12 @@ def rint(x: Any) -> Tile:
     return _rounding("rint", x)
 
 
-def _math(name: str, x: object) -> Tile:
-    operand = as_operand(x)
-    return _apply(name, as_float_kind(kind_of(operand)), operand)
+def _math(name: str, *arguments: object) -> Tile:
+    def compute(*operands: Operand) -> Tile:
+        kind = as_float_kind(common_kind(operands))
+        return _apply("tanh" if name == "fast_tanh" and kind.dtype is float64 else name, kind, *operands)
+
+    return _computed(name, compute, *map(as_operand, arguments))
 
 
 def exp(x: Any) -> Tile:
@@ -254,8 +304,7 @@ def cos(x: Any) -> Tile:
 
 def tanh(x: Any, *, approximate: bool = False) -> Tile:
     """The hyperbolic tangent. If `approximate`, it takes one instruction, and is right to 11 bits."""
-    is_double = as_float_kind(kind_of(as_operand(x))).dtype.bits == 64
-    return _math("fast_tanh" if approximate and not is_double else "tanh", x)
+    return _math("fast_tanh" if approximate else "tanh", x)
 
 
 def erf(x: Any) -> Tile:
@@ -274,8 +323,15 @@ def cdiv(x: Any, y: Any) -> Any:
     kind = common_kind([dividend, divisor])
     if not kind.dtype.is_integer:
         raise CompileError(f"cdiv takes integers, got {describe(x)} and {describe(y)}", fix="use tj.ceil(x / y)")
-    if kind.weak and not isinstance(divisor, Tile) and divisor > 0:
-        return (dividend + (divisor - 1)) // divisor
+    if isinstance(dividend, Tile) and kind.weak and not isinstance(divisor, Tile) and divisor > 0:
+        is_near_end = dividend > int64.limits[1] - divisor  # decided while compiling, wherever the range is known
+        return where(is_near_end, (dividend - 1) // divisor + 1, (dividend + (divisor - 1)) // divisor)
+    if isinstance(dividend, Tile) or isinstance(divisor, Tile):
+        return _computed("floordiv", _rounded_up, dividend, divisor)
+    return _rounded_up(dividend, divisor)
+
+
+def _rounded_up(dividend: Any, divisor: Any) -> Any:
     return dividend // divisor + (dividend % divisor != 0)  # this form cannot overflow a narrow type
 
 

@@ -3,23 +3,27 @@
 import dis
 import inspect
 import itertools
+import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
 from tmajit.ir.core import Block, Value
-from tmajit.ir.dtypes import int64
-from tmajit.ir.errors import CompileError
+from tmajit.ir.dtypes import int64, uint64
+from tmajit.ir.errors import ArgumentError, CompileError
+from tmajit.ir.targets import MAX_TILES
 from tmajit.ir.types import scalar
 from tmajit.language.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, user_location
-from tmajit.language.elementwise import maximum
+from tmajit.language.elementwise import maximum, where
 from tmajit.language.groups import Ragged, RaggedAxis
 from tmajit.language.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
 from tmajit.language.patterns import same
 from tmajit.language.state import State
 from tmajit.language.tile import Tile
+
+_NEAR = 2**62  # bounds within this are less than 2^63 apart
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,25 +33,34 @@ class Range:
     start: Index
     stop: Index
     step: Index
+    is_reversed: bool = False
 
     @staticmethod
     def of(*arguments: Any) -> "Range":
         if not 1 <= len(arguments) <= 3:
             raise TypeError(f"range expected 1 to 3 arguments, got {len(arguments)}")
-        bounds = [as_index(argument, "an argument of range") for argument in arguments]
+        indices = (as_index(argument, "an argument of range") for argument in arguments)
+        bounds = [Tile(each.value, weak=True) if isinstance(each, Tile) else each for each in indices]
         start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
         if isinstance(step, int) and step == 0 and is_tracing():
             raise CompileError("range's step cannot be 0", fix="use a positive or negative step")
         return Range(start, stop, step)
 
-    @property
-    def count(self) -> Index:
-        """The number of iterations; a run-time step of 0 gives none."""
-        return maximum(0 - (self.start - self.stop) // self.step, 0)
+    def counted(self) -> tuple[Index, Index, Index]:
+        """The number of iterations, the first index, and what each adds to it, wrapping. A step of 0 gives none."""
+        start, stop, step = map(as_tile, (self.start, self.stop, self.step))
+        distance = where(step < 0, start - stop, stop - start).astype(uint64)
+        stride = where(step < 0, 0 - step, step).astype(uint64)
+        has_any = ((step > 0) & (start < stop)) | ((step < 0) & (stop < start))
+        far_count = Tile(where(has_any, (distance - 1) // stride + 1, 0).astype(int64).value, weak=True)
+        # This is decided while compiling where the ranges are known, and then the count's range is known too.
+        is_near = (start > -_NEAR) & (start < _NEAR) & (stop > -_NEAR) & (stop < _NEAR)
+        count = where(is_near, maximum(0 - (start - stop) // step, 0), far_count)
+        trips = where(count < 0, int64.limits[1], count)  # no loop gets that far
+        return (trips, start + (count - 1) * step, 0 - step) if self.is_reversed else (trips, self.start, self.step)
 
     def __reversed__(self) -> "Range":
-        last = self.start + (self.count - 1) * self.step
-        return Range(last, last - self.count * self.step, 0 - self.step)
+        return replace(self, is_reversed=not self.is_reversed)
 
     def __iter__(self) -> Iterator[Tile]:
         if is_tracing():
@@ -56,7 +69,8 @@ class Range:
                 fix="write `for i in range(...)`, or make the bounds constant with tj.static",
             )
         step = int(self.step)
-        return map(as_tile, range(int(self.start), int(self.stop), step) if step else ())
+        numbers = range(int(self.start), int(self.stop), step) if step else range(0)
+        return map(as_tile, numbers[::-1] if self.is_reversed else numbers)
 
 
 def unroll(*bounds: Any) -> tuple[int, ...]:
@@ -118,6 +132,12 @@ class Tiles:
         return self._without_rewriting(frame)
 
     def _in_order(self) -> Iterator[Any]:
+        pairs = zip(self._extents, self.steps, strict=True)
+        count = math.prod(max(-(-int(size) // step), 0) for size, step in pairs if not isinstance(size, Ragged))
+        if count > MAX_TILES:
+            raise ArgumentError(f"one call can have at most {MAX_TILES} tiles", fix="use larger tiles")
+        if not count:
+            return
         axes = [
             extent.origins(step) if isinstance(extent, Ragged) else list(Range(0, extent, step))
             for extent, step in zip(self._extents, self.steps, strict=True)

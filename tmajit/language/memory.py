@@ -9,6 +9,7 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import EVICTIONS, L2_PROMOTIONS, REDUCE_OPS
+from tmajit.language import padding
 from tmajit.language.context import builder
 from tmajit.language.elementwise import where
 from tmajit.language.operands import (
@@ -28,7 +29,7 @@ from tmajit.language.operands import (
     shape_of,
     tile_type,
 )
-from tmajit.language.promotion import fitted
+from tmajit.language.promotion import cast_number, fitted
 from tmajit.language.shapes import arange, reshape
 from tmajit.language.tensor import Tensor, as_tensor
 from tmajit.language.tile import Operand, Tile, describe
@@ -64,12 +65,17 @@ def _element_indices(t: Tensor, indices: object, function: str) -> list[Index]:
     return [as_indices(index, "an index") for index in per_axis]
 
 
-def _tile_operands(t: Tensor, at: Sequence[Index]) -> list[Value]:
-    return [index_value(coordinate) for coordinate in t.coordinates(at)]
+def _tile_operands(coordinates: Sequence[Index]) -> list[Value]:
+    return [index_value(coordinate) for coordinate in coordinates]
 
 
-def _element_operands(t: Tensor, at: Sequence[Index], shape: Shape) -> list[Value]:
-    return [convert(coordinate, int64, shape if shape_of(coordinate) else ()) for coordinate in t.coordinates(at)]
+def _element_operands(coordinates: Sequence[Index], shape: Shape) -> list[Value]:
+    return [convert(coordinate, int64, shape if shape_of(coordinate) else ()) for coordinate in coordinates]
+
+
+def _targets(t: Tensor, at: Sequence[Index]) -> list[Index]:
+    """The coordinates of a write."""
+    return [padding.sent_outside(coordinate) for coordinate in t.coordinates(at)]
 
 
 def _load_hints(evict: object, l2_promotion: object) -> dict[str, Any]:
@@ -80,26 +86,40 @@ def _load_hints(evict: object, l2_promotion: object) -> dict[str, Any]:
 
 
 def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object, **attrs: Any) -> Tile:
-    filler = as_operand(fill)
+    filler = 0 if fill is None else as_operand(fill)
     number = fitted(0 if isinstance(filler, Tile) else filler, t.dtype)
-    coordinates = _element_operands(t, at, shape) if name == "take" else _tile_operands(t, at)
-    tile = Tile(builder().value(name, [t.ir_view(), *coordinates], tile_type(shape, t.dtype), fill=number, **attrs))
-    if not isinstance(filler, Tile):
-        return tile
-    t.strides_for("a run-time fill")
-    if name != "take":
-        lines = [start if shape_of(start) else start + arange(extent) for start, extent in zip(at, shape, strict=True)]
-        at = [reshape(as_tile(line), (-1, *[1] * (len(shape) - 1 - axis))) for axis, line in enumerate(lines)]
-    inside: Any = True
-    for coordinate, span in zip(t.coordinates(at), t.spans, strict=True):
-        inside = inside & (span.lo <= coordinate) & (coordinate < span.hi)
-    return where(inside, tile, Tile(convert(filler, t.dtype, shape)))
+    start = t.coordinates(at)
+    operands = _element_operands(start, shape) if name == "take" else _tile_operands(start)
+    value = builder().value(name, [t.ir_view(), *operands], tile_type(shape, t.dtype), fill=number, **attrs)
+
+    def indices() -> Sequence[Index]:
+        """Of each element, along each axis."""
+        if name == "take":
+            return at
+        lines = [first if shape_of(first) else first + arange(extent) for first, extent in zip(at, shape, strict=True)]
+        return [reshape(as_tile(line), (-1, *[1] * (len(shape) - 1 - axis))) for axis, line in enumerate(lines)]
+
+    def is_inside() -> Tile:
+        inside: Any = True
+        for coordinate, span in zip(t.coordinates(indices()), t.spans, strict=True):
+            inside = inside & (span.lo <= coordinate) & (coordinate < span.hi)
+        return as_tile(inside)
+
+    if isinstance(filler, Tile):
+        t.strides_for("a run-time fill")
+        value = where(is_inside(), Tile(value), Tile(convert(filler, t.dtype, shape, keep_infinity=True))).value
+    # A scalar has no `fill` to give, so the 0 that it reads outside is a real one.
+    own = padding.of_load(t.storage.name, shape, is_inside, start) if fill is None and shape else None
+    return Tile(value, padding=padding.of_read(shape, own, start, by_rows=name == "gather"))
 
 
 def _stored(t: Tensor, value: Operand, shape: Shape) -> Value:
     t.strides_for("writing")
-    if not isinstance(value, Tile) and (t.dtype is bool_ or (isinstance(value, float) and not t.dtype.is_float)):
-        value = as_tile(value)  # a store casts, where arithmetic would refuse a constant that does not fit
+    # A store casts, where arithmetic would refuse a constant that does not fit.
+    if isinstance(value, float) and not t.dtype.is_float:
+        value = cast_number(value, t.dtype)
+    elif isinstance(value, int) and t.dtype is bool_:
+        value = bool(value)
     return convert(value, t.dtype, shape)
 
 
@@ -115,9 +135,9 @@ def _reduction(t: Tensor, op: Any, what: str, allowed: Sequence[str] = REDUCE_OP
 
 
 def load(
-    t: Any, at: Any, shape: Any, *, fill: Any = 0, evict: str | None = None, l2_promotion: int | None = None
+    t: Any, at: Any, shape: Any, *, fill: Any = None, evict: str | None = None, l2_promotion: int | None = None
 ) -> Tile:
-    """The tile of that shape whose first element is `t[at]`. Outside the view it reads `fill`."""
+    """The tile of that shape whose first element is `t[at]`. Outside the view it reads `fill`, or padding."""
     t = as_tensor(t, "load")
     origin, extents = _origin(t, at), constant_shape(shape)
     _check_rank(t, len(extents), f"the shape {extents}", "give one extent per axis, or index the tensor first")
@@ -133,15 +153,22 @@ def store(t: Any, at: Any, tile: Any, *, reduce: str | None = None, evict: str |
     origin, value = _origin(t, at), as_operand(tile)
     fix = "match the ranks with tile[None], .reshape or t[i]; write one element with t[i, j] = x"
     _check_rank(t, len(shape_of(value)), f"the stored {describe(value)}", fix)
-    operands = [t.ir_view(), _stored(t, value, shape_of(value)), *_tile_operands(t, origin)]
+    operands = [t.ir_view(), _stored(t, value, shape_of(value)), *_tile_operands(_targets(t, origin))]
     evict = one_of(evict, "evict", EVICTIONS)
     builder().op("store", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
 
 
 def gather(
-    t: Any, rows: Any, col: Any, width: int, *, fill: Any = 0, evict: str | None = None, l2_promotion: int | None = None
+    t: Any,
+    rows: Any,
+    col: Any,
+    width: int,
+    *,
+    fill: Any = None,
+    evict: str | None = None,
+    l2_promotion: int | None = None,
 ) -> Tile:
-    """`t[rows, col:col + width]` for a 1-D tile of rows. Outside the view it reads `fill`."""
+    """`t[rows, col:col + width]` for a 1-D tile of rows. Outside the view it reads `fill`, or padding."""
     t = as_tensor(t, "gather")
     origin = _row_origin(t, rows, col, "gather")
     shape = (origin[0].size, constant_int(width, "gather's width", least=1))
@@ -157,13 +184,13 @@ def scatter(t: Any, rows: Any, col: Any, tile: Any, *, reduce: str | None = None
             f"scatter takes a 2-D tile with one row for each of its {origin[0].size} indices, got {describe(value)}",
             fix="give as many indices as the tile has rows",
         )
-    operands = [t.ir_view(), _stored(t, value, value.shape), *_tile_operands(t, origin)]
+    operands = [t.ir_view(), _stored(t, value, value.shape), *_tile_operands(_targets(t, origin))]
     evict = one_of(evict, "evict", EVICTIONS)
     builder().op("scatter", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
 
 
-def take(t: Any, indices: Any, *, fill: Any = 0) -> Tile:
-    """`t[indices]`, with one tile of indices per axis; they broadcast together. Outside the view it reads `fill`."""
+def take(t: Any, indices: Any, *, fill: Any = None) -> Tile:
+    """`t[indices]`, with one tile of indices per axis; they broadcast together. `fill` is as in `load`."""
     t = as_tensor(t, "take")
     at = _element_indices(t, indices, "take")
     shape = common_shape(at)
@@ -180,7 +207,7 @@ def put(t: Any, indices: Any, tile: Any, *, reduce: str | None = None) -> None:
     if not shape:
         store(t.at(at), (), value, reduce=reduce)
         return
-    operands = [t.ir_view(), _stored(t, value, shape), *_element_operands(t, at, shape)]
+    operands = [t.ir_view(), _stored(t, value, shape), *_element_operands(_targets(t, at), shape)]
     builder().op("put", operands, reduce=_reduction(t, reduce, "reduce"))
 
 
@@ -193,5 +220,6 @@ def atomic(t: Any, indices: Any, op: str, value: Any) -> Tile:
     at, operand = _element_indices(t, indices, "atomic"), as_operand(value)
     shape = common_shape([*at, operand])
     _reduction(t, str(op), "op", (*REDUCE_OPS, "exchange"))
-    operands = [t.ir_view(), _stored(t, operand, shape), *_element_operands(t, at, shape)]
-    return Tile(builder().value("atomic", operands, tile_type(shape, t.dtype), op=op))
+    operands = [t.ir_view(), _stored(t, operand, shape), *_element_operands(_targets(t, at), shape)]
+    old = builder().value("atomic", operands, tile_type(shape, t.dtype), op=op)
+    return Tile(old, padding=padding.of_read(shape, None, t.coordinates(at)))

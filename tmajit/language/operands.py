@@ -4,19 +4,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from tmajit.ir import types
 from tmajit.ir.core import Value
-from tmajit.ir.dtypes import DType, int64
+from tmajit.ir.dtypes import DType, float8_e5m2, float32, float64, int64, uint8, uint64
 from tmajit.ir.errors import CompileError
-from tmajit.language.context import MAX_TILE_ELEMENTS, MAX_TILE_RANK, builder
-from tmajit.language.promotion import Kind, as_number, fitted, kind_of_number, promote
+from tmajit.language.context import MAX_TILE_ELEMENTS, MAX_TILE_RANK, builder, has_float64_array, is_tracing, tracer
+from tmajit.language.lazy import Lazy
+from tmajit.language.promotion import (
+    Intent,
+    Kind,
+    Number,
+    as_number,
+    cast_number,
+    computed_in,
+    fitted,
+    kind_of_number,
+    promote,
+)
 from tmajit.language.tile import Operand, Tile, describe
 
 Shape = tuple[int, ...]
 Index = Tile | int  # a constant, or a weak integer
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def as_operand(x: object) -> Operand:
@@ -33,10 +49,20 @@ def as_operand(x: object) -> Operand:
 
 def as_tile(x: object) -> Tile:
     operand = as_operand(x)
-    if isinstance(operand, Tile):
-        return operand
-    kind = kind_of_number(operand)
-    return Tile(convert(operand, kind.dtype), kind.weak)
+    return operand if isinstance(operand, Tile) else constant_tile(operand, ())
+
+
+def constant_tile(number: Number, shape: Shape) -> Tile:
+    if isinstance(number, float):
+        wide = Lazy(lambda: convert(number, float64, shape))
+        return Tile(convert(overflowed(number), float32, shape), weak=True, wide=wide, intent=Intent.EXACT)
+    kind = kind_of_number(number)
+    return Tile(convert(number, kind.dtype, shape), kind.weak)
+
+
+def overflowed(x: Operand) -> Operand:
+    """What float32 makes of a constant that may be meant for float64. In other kernels, `fitted` refuses it."""
+    return x * math.inf if isinstance(x, float) and abs(x) > _LARGEST_FLOAT32 and has_float64_array() else x
 
 
 def kind_of(x: Operand) -> Kind:
@@ -78,13 +104,42 @@ def tile_type(shape: Shape, dtype: DType) -> types.Tile:
     return types.Tile(shape, dtype)
 
 
-def convert(x: Operand, dtype: DType, shape: Shape | None = None) -> Value:
-    """Casts `x`, and broadcasts it to `shape`."""
+def cast(x: Tile, dtype: DType) -> Value:
+    """A float is cast from its wide value where that keeps digits, and costs a float32 kernel nothing."""
+    b = builder()
+    if not (x.wide and x.dtype.is_float) or dtype is float32:
+        return b.cast(x.value, dtype)
+    if x.intent is Intent.EXACT and dtype.kind != "bool":
+        return _cast_as_given(x.wide.get(), dtype)
+    is_wide = dtype is float64 or (not dtype.is_float and has_float64_array())
+    return b.cast(x.wide.get() if is_wide else x.value, dtype)
+
+
+def _cast_as_given(given: Value, dtype: DType) -> Value:
+    """A constant is cast here, and an argument before any loop."""
+    b = builder()
+    if given.constant is not None:
+        return b.const(cast_number(given.constant, dtype), tile_type(given.shape, dtype))
+    with tracer().inside(tracer().kernel.body) if is_tracing() else nullcontext():
+        return b.cast(given, dtype)
+
+
+def _cast_keeping_infinity(x: Tile) -> Value:
+    """To float8_e5m2. Its infinity follows its largest number, at which a cast saturates."""
+    b = builder()
+    is_infinite = b.apply("eq", b.apply("abs", cast(x, computed_in(x.dtype))), math.inf)
+    bits = b.bitcast(cast(x, float8_e5m2), uint8)
+    return b.bitcast(b.add(bits, b.cast(is_infinite, uint8)), float8_e5m2)
+
+
+def convert(x: Operand, dtype: DType, shape: Shape | None = None, *, keep_infinity: bool = False) -> Value:
+    """Casts `x`, and broadcasts it to `shape`. A constant or a weak value always keeps its infinity, if `dtype` can."""
     b = builder()
     shape = shape_of(x) if shape is None else shape
     if not isinstance(x, Tile):
         return b.const(fitted(x, dtype), tile_type(shape, dtype))
-    value = b.cast(x.value, dtype)
+    may_lose_infinity = dtype is float8_e5m2 and x.dtype.is_float and x.dtype is not dtype
+    value = _cast_keeping_infinity(x) if may_lose_infinity and (keep_infinity or x.weak) else cast(x, dtype)
     if x.shape == shape:
         return value
     padded = (1,) * (len(shape) - x.ndim) + x.shape
@@ -143,13 +198,19 @@ def permutation(axes: Sequence[object], rank: int) -> tuple[int, ...]:
 
 
 def as_indices(x: object, what: str) -> Index:
-    """An integer constant, scalar or tile, widened to a weak int64."""
+    """An integer constant, scalar or tile as a weak int64, from before it wrapped."""
     operand = x if isinstance(x, Tile) else as_number(x)
     if operand is None or not kind_of(operand).dtype.is_integer:
         raise CompileError(f"{what} must be an integer, got {describe(x)}", fix="use // or .astype(tj.int32)")
-    if isinstance(operand, Tile):
-        return operand if operand.weak else Tile(convert(operand, int64), weak=True)
-    return int(fitted(operand, int64))
+    if not isinstance(operand, Tile):
+        return int(fitted(operand, int64))
+    if operand.weak:
+        return operand
+    b = builder()
+    value = operand.wide.get() if operand.wide else operand.value
+    if value.dtype is uint64:
+        value = b.apply("min", value, int64.limits[1])
+    return Tile(b.cast(value, int64), weak=True, padding=operand.padding)
 
 
 def as_index(x: object, what: str) -> Index:

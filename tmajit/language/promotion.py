@@ -1,6 +1,7 @@
 """The type rules: what two operands give, and which constants a type can hold."""
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,14 @@ class Kind(NamedTuple):
 BOOL = Kind(bool_)
 WEAK_INT = Kind(int64, weak=True)
 WEAK_FLOAT = Kind(float32, weak=True)
+
+
+class Intent(IntEnum):
+    """How sure it is that the program means a value's wide form. See `widening`."""
+
+    BITS = 0  # it may be a hash, which is meant to wrap
+    COUNT = 1  # a signed sum or product
+    EXACT = 2  # a size or a product with one; or a float argument or constant, as it was given
 
 
 def as_number(x: object) -> Number | None:
@@ -106,13 +115,23 @@ def fitted(number: Number, dtype: DType) -> Number:
     raise _does_not_fit(number, dtype)
 
 
+def cast_number(number: float, dtype: DType) -> Number:
+    return cast(np.asarray(number), dtype).item()
+
+
 def _rounded(number: Number, dtype: DType) -> float:
-    if dtype is float64 or number == 0:
+    if dtype is float64 or number == 0 or (math.isinf(number) and dtype is not dtypes.float8_e4m3fn):
         return float(number)
-    single = cast(np.asarray(float(number)), float32)
-    if math.isinf(single) and math.isfinite(number):
+    double = np.asarray(_sticky(number) if isinstance(number, int) else number)
+    if math.isinf(cast(double, float32)) and math.isfinite(number):
         raise _does_not_fit(number, dtype)
-    return float(cast(single, dtype))
+    return float(cast(double, dtype))
+
+
+def _sticky(number: int) -> float:
+    """The leading 53 bits, the last of them set if any are lost. This rounds to a narrower float as `number` does."""
+    lost = max(number.bit_length() - 53, 0)
+    return math.ldexp(number >> lost | (number % 2**lost != 0), lost)
 
 
 def _does_not_fit(number: Number, dtype: DType) -> CompileError:

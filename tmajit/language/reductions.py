@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tmajit.ir.errors import CompileError
+from tmajit.language import padding, widening
 from tmajit.language.context import MAX_TILE_RANK, builder, is_tracing
 from tmajit.language.elementwise import isnan, where
+from tmajit.language.lazy import Lazy
 from tmajit.language.operands import (
+    as_indices,
     as_operand,
     as_tile,
     as_tuple,
@@ -28,9 +33,23 @@ _SCAN_PIECE = 128  # a vector of four for each lane
 
 
 def _widened(x: Tile) -> Tile:
+    """A plain tile of at least 32 bits."""
     if x.dtype.bits >= 32:
-        return x
-    return x.astype({"float": float32, "uint": uint32}.get(x.dtype.kind, int32))
+        return Tile(x.value, x.weak)
+    return Tile(convert(x, {"float": float32, "uint": uint32}.get(x.dtype.kind, int32)))
+
+
+def _accompanied(name: str, compute: Callable[[Tile], Tile], x: Tile, state: Callable[[Tile], Lazy | None]) -> Tile:
+    """The result of `compute`, with its wide value, and with the padding that `state` gives for it."""
+    result = compute(x)
+    wide = widening.wide_result(name, result, [x], compute)
+    intent = widening.intent_of_result(name, result, [x])
+    return Tile(result.value, result.weak, wide=wide, intent=intent, padding=state(result))
+
+
+def _reduced(name: str, compute: Callable[[Tile], Tile], x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    greatest = partial(_reduce, "max", axis=axis, keepdims=keepdims)
+    return _accompanied(name, compute, x, lambda result: padding.of_reduction(x, result, greatest))
 
 
 def _reduce(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
@@ -46,16 +65,23 @@ def _reduce(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
 
 
 def total(x: Tile, axis: Axes, keepdims: bool) -> Tile:
-    return _reduce("add", x, axis, keepdims)
+    return _reduced("sum", lambda x: _reduce("add", x, axis, keepdims), x, axis, keepdims)
 
 
 def extreme(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
-    return Tile(convert(_reduce(op, x, axis, keepdims), x.dtype), x.weak)
+    def compute(x: Tile) -> Tile:
+        return Tile(convert(_reduce(op, x, axis, keepdims), x.dtype, keep_infinity=True), x.weak)
+
+    return _reduced(op, compute, x, axis, keepdims)
 
 
 def position_of_extreme(op: str, x: Tile, axis: int | None, keepdims: bool) -> Tile:
-    """The first position that holds the extreme; NaN counts as one, as in numpy."""
-    x = _widened(x)
+    return _reduced("position", lambda x: _first_extreme(op, x, axis, keepdims), x, axis, keepdims)
+
+
+def _first_extreme(op: str, x: Tile, axis: int | None, keepdims: bool) -> Tile:
+    """NaN counts as an extreme, as in numpy."""
+    x = _widened(widening.as_ordered(x))
     if axis is None:
         positions = reshape(arange(x.size, dtype=int32), x.shape)
     else:
@@ -71,7 +97,12 @@ def position_of_extreme(op: str, x: Tile, axis: int | None, keepdims: bool) -> T
 def running_total(x: Tile, axis: int | None) -> Tile:
     if axis is None:
         x, axis = reshape(x, (-1,)), 0
-    x, axis = _widened(x), constant_axis(axis, x.ndim)
+    compute = partial(_running_total, axis=constant_axis(axis, x.ndim))
+    return _accompanied("sum", compute, x, lambda _: padding.of_running_sum(x))
+
+
+def _running_total(x: Tile, axis: int) -> Tile:
+    x = _widened(x)
     is_long = x.shape[axis] > _SCAN_PIECE and x.shape[axis] % _SCAN_PIECE == 0
     if is_tracing() and is_long and axis == x.ndim - 1 and x.ndim < MAX_TILE_RANK:
         return _running_total_in_pieces(x)
@@ -94,6 +125,8 @@ def bincount(x: Any, length: int) -> Tile:
     if not x.dtype.is_integer:
         raise CompileError(f"bincount counts integers, got {describe(x)}", fix="cast them with .astype(tj.int32)")
     type_ = tile_type((length,), int32)
+    if x.wide or x.padding:
+        x = as_tile(padding.sent_outside(as_indices(x, "bincount's tile")))
     if x.dtype.bits > int32.bits:  # narrowing could wrap a value into the range
         x = where((x >= 0) & (x < length), x.astype(int32), -1)
     return Tile(builder().value("bincount", [convert(x, int32, x.shape or (1,))], type_))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tmajit.ir import dtypes
+from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType, bool_, float32, int64
 from tmajit.ir.errors import CompileError
+from tmajit.language import padding, widening
 from tmajit.language.context import builder
+from tmajit.language.lazy import Lazy
 from tmajit.language.operands import (
     Shape,
     as_operand,
@@ -18,24 +21,45 @@ from tmajit.language.operands import (
     constant_axis,
     constant_int,
     constant_shape,
+    constant_tile,
     convert,
     expanded_key,
-    kind_of,
     permutation,
     tile_type,
 )
-from tmajit.language.promotion import as_dtype, fitted
+from tmajit.language.promotion import Intent, as_dtype, fitted
 from tmajit.language.tile import Tile, describe
 
 
+def _moved(move: Callable[..., Tile], *parts: Tile) -> Tile:
+    """What accompanies the elements moves with them."""
+    result = move(*parts)
+
+    def states() -> Value:
+        return move(*(Tile(padding.states(part, part.shape)) for part in parts)).value
+
+    return Tile(
+        result.value,
+        result.weak,
+        wide=widening.wide_result("move", result, parts, move),
+        intent=widening.intent_of_result("move", result, parts),
+        padding=Lazy(states, parts) if any(part.padding for part in parts) else None,
+    )
+
+
 def _rearranged(name: str, x: Tile, shape: Shape, **attrs: Any) -> Tile:
-    return Tile(builder().value(name, [x.value], tile_type(shape, x.dtype), **attrs), x.weak)
+    return _moved(lambda x: Tile(builder().value(name, [x.value], tile_type(shape, x.dtype), **attrs), x.weak), x)
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
     """A tile filled with a number or a run-time scalar."""
     operand = as_operand(value)
-    return Tile(convert(operand, kind_of(operand).dtype if dtype is None else as_dtype(dtype), constant_shape(shape)))
+    if dtype is None:
+        filled = broadcast_to(operand, shape)
+        intent = filled.intent if filled.wide else Intent.BITS
+        return Tile(filled.value, wide=filled.wide, intent=intent, padding=filled.padding)
+    value = convert(operand, as_dtype(dtype), constant_shape(shape), keep_infinity=True)
+    return Tile(value, padding=padding.of_elementwise(value.shape, [operand]))
 
 
 def zeros(shape: Any, dtype: Any = float32) -> Tile:
@@ -62,9 +86,10 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ti
 
 def broadcast_to(x: Any, shape: Any) -> Tile:
     """Repeats `x` along new leading axes and along its axes of extent 1."""
-    operand = as_operand(x)
-    kind = kind_of(operand)
-    return Tile(convert(operand, kind.dtype, constant_shape(shape)), kind.weak)
+    operand, extents = as_operand(x), constant_shape(shape)
+    if not isinstance(operand, Tile):
+        return constant_tile(operand, extents)
+    return _moved(lambda x: Tile(convert(x, x.dtype, extents), x.weak), operand)
 
 
 def reshape(x: Tile, extents: Sequence[object]) -> Tile:
@@ -96,10 +121,13 @@ def index(x: Tile, key: object) -> Tile:
         kept.append(_selection(item, x.shape[len(kept)]))
         if isinstance(item, slice):
             shape.append(len(kept[-1]))
-    if kept != [range(extent) for extent in x.shape]:
+    whole = x.shape
+    if kept != [range(extent) for extent in whole]:
         start = tuple(each.start for each in kept)
         step = tuple(each.step if len(each) > 1 else 1 for each in kept)
         x = _rearranged("slice", x, tuple(map(len, kept)), start=start, step=step)
+        if any(len(each) == 1 < extent for each, extent in zip(kept, whole, strict=True)):
+            x = Tile(x.value, x.weak, wide=x.wide, intent=x.intent, padding=padding.of_picked(x))
     return reshape(x, shape)
 
 
@@ -142,9 +170,14 @@ def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
         )
     if len(parts) == 1:
         return parts[0]
-    kind = common_kind(parts)
-    type_ = tile_type((*before, sum(part.shape[axis] for part in parts), *after), kind.dtype)
-    return Tile(builder().value("concat", [convert(part, kind.dtype) for part in parts], type_, axis=axis), kind.weak)
+    shape = (*before, sum(part.shape[axis] for part in parts), *after)
+
+    def join(*parts: Tile) -> Tile:
+        kind = common_kind(parts)
+        values = [convert(part, kind.dtype) for part in parts]
+        return Tile(builder().value("concat", values, tile_type(shape, kind.dtype), axis=axis), kind.weak)
+
+    return _moved(join, *parts)
 
 
 def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
@@ -171,7 +204,7 @@ def reinterpret(x: Tile, dtype: DType) -> Tile:
         x = x.astype(dtypes.uint8)
     old, new = x.dtype.bits, dtype.bits
     if old == new:
-        return Tile(builder().bitcast(x.value, dtype))
+        return Tile(builder().bitcast(x.value, dtype), padding=x.padding)
     if not x.shape or x.shape[-1] * old % new:
         raise CompileError(
             f"{describe(x)} cannot be viewed as {dtype}: its last axis must hold a whole number of them",

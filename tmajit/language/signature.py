@@ -41,7 +41,7 @@ class TensorClass(NamedTuple):
 
 
 class ScalarClass(NamedTuple):
-    """An int or bool is passed as an int64, and a float as a float32."""
+    """An int or bool is passed as an int64, and a float as a float32, a float64 or both."""
 
     kind: str  # "int", "float" or "bool"
     small: bool = False  # an int from -SMALL to SMALL

@@ -13,7 +13,8 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import CompileError
 from tmajit.language.context import Tracer, active
-from tmajit.language.promotion import Kind, Number, as_dtype, as_number
+from tmajit.language.lazy import Lazy
+from tmajit.language.promotion import Intent, Kind, Number, as_dtype, as_number
 
 Axes = int | tuple[int, ...] | None
 
@@ -28,12 +29,23 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Tile, Any], Ti
 class Tile:
     """An immutable array of rank 0 to 5, held by the kernel. Rank 0 is a run-time scalar."""
 
-    __slots__ = ("value", "weak")
+    __slots__ = ("intent", "padding", "value", "weak", "wide")
     __array_ufunc__ = None  # so that `np.float32(2) * tile` comes here
 
-    def __init__(self, value: Value, weak: bool = False) -> None:
+    def __init__(
+        self,
+        value: Value,
+        weak: bool = False,
+        *,
+        wide: Lazy | None = None,
+        intent: Intent = Intent.BITS,
+        padding: Lazy | None = None,
+    ) -> None:
         self.value = value
         self.weak = weak
+        self.wide = wide  # see the module `widening`
+        self.intent = intent
+        self.padding = padding  # see the module `padding`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,7 +72,7 @@ class Tile:
         return self.transpose()
 
     def astype(self, dtype: Any) -> Tile:
-        return Tile(operands.convert(self, as_dtype(dtype)))
+        return elementwise.astype(self, as_dtype(dtype))
 
     def view(self, dtype: Any) -> Tile:
         """The same bits as another dtype. If the widths differ, the last axis changes length."""
