@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from tmajit.ir.core import Value
-from tmajit.ir.dtypes import bool_
+from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.language import launch, printing
 from tmajit.language.context import is_tracing, tracer
@@ -131,13 +131,13 @@ def _is_positive(step: Index) -> bool:
 
 def _for_range(bounds: Range, body: Callable[[Any], None], assigned: Names, looping: str | None) -> None:
     b = tracer()
-    ascending = _is_positive(bounds.step)
-    counter = (bounds.start, bounds.stop, bounds.step) if ascending else (0, bounds.count, 1)
-    start, stop, step = map(index_value, counter)
+    ascending = _is_positive(bounds.step) and not bounds.is_reversed
+    count, first, stride = (0, 0, 0) if ascending else bounds.counted()
+    start, stop, step = map(index_value, (bounds.start, bounds.stop, bounds.step) if ascending else (0, count, 1))
 
     def run(leading: list[Value]) -> Any:
         index = Tile(leading[0], weak=True)
-        body(index if ascending else bounds.start + index * bounds.step)
+        body(index if ascending else first + index * stride)
         return looping and cell_value(cells_of(body)[looping])
 
     loop = Loop([body], assigned)
@@ -145,9 +145,10 @@ def _for_range(bounds: Range, body: Callable[[Any], None], assigned: Names, loop
     if not (looping and loop.changes(looping)):
         loop.emit("for", [start, stop, step], [])
         return
+    last = b.sub(b.apply("max", stop, b.add(int64.limits[0], step)), step)  # the following index may wrap
     with b.inside(loop.block):
         following = b.add(loop.block.args[0], step)
-        again = b.apply("and", convert(unbroken, bool_), b.apply("lt", following, stop))
+        again = b.apply("and", convert(unbroken, bool_), b.apply("lt", loop.block.args[0], last))
     loop.emit("while", [b.apply("lt", start, stop), start], [again, following], own=1)
 
 
@@ -216,7 +217,9 @@ def range_(*arguments: Any) -> Range | range:
 
 def backwards(function: Callable[[Any], Any], iterable: Any) -> Any:
     """`for ... in reversed(range(...))` stays a loop."""
-    return iterable[::-1] if function is reversed and isinstance(iterable, range) else function(iterable)
+    if function is reversed and isinstance(iterable, range):
+        iterable = Range.of(iterable.start, iterable.stop, iterable.step)
+    return function(iterable)
 
 
 def _extreme(native: Callable[..., Any], elementwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:

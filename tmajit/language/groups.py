@@ -70,7 +70,7 @@ class RaggedAxis:
         with b.inside(Block([Value(scalar(int64)) for _ in operands[2:]])) as block:
             group, start, count, *carried = (Tile(argument, weak=True) for argument in block.args)
             end = self._offset(group + 1)
-            following = count + cdiv(maximum(end - start, 0), self._step)
+            following = count + (maximum(end - start, 0) + (self._step - 1)) // self._step
             b.op("yield", [index_value(each) for each in (end, following, *update(group, count, *carried))])
         results = b.op("for", operands, [value.type for value in block.yielded], [block]).results
         return [Tile(result, weak=True) for result in results[1:]]
