@@ -8,7 +8,7 @@ import numpy as np
 
 from tmajit.backends.reference import Evaluator
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import BY_NAME, float32, int64
+from tmajit.ir.dtypes import BY_NAME, float32, float64, int64
 from tmajit.ir.errors import ArgumentError, CompileError, Error, KernelFault, Location
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Global, scalar
@@ -17,9 +17,10 @@ from tmajit.language.context import Tracer, activated, builder
 from tmajit.language.functions import as_plain_function, call
 from tmajit.language.guards import make_guards
 from tmajit.language.iteration import left_tiles_early
+from tmajit.language.lazy import Lazy, without_unused_spares
 from tmajit.language.operands import Index
 from tmajit.language.printing import LogReader
-from tmajit.language.promotion import as_number
+from tmajit.language.promotion import Intent, as_number
 from tmajit.language.reach import Reach
 from tmajit.language.signature import (
     ALIGNMENT,
@@ -63,7 +64,7 @@ def trace(
             raise error from None
     written = {_argument_of(op) for op in _writes(b.kernel.body.ops)} - {len(classes)}
     return Traced(
-        kernel=b.kernel,
+        kernel=without_unused_spares(b),
         guards=make_guards(before, Reach(roots)),
         statics=tuple(b.statics.items()),
         written=tuple(sorted(written)),
@@ -120,12 +121,14 @@ def _arguments(function: FunctionType, classes: Sequence[ArgumentClass]) -> list
 
 
 def _integer(index: int, field: str, **facts: int | None) -> Tile:
-    return Tile(builder().value("arg", [], scalar(int64), index=index, field=field, **facts), weak=True)
+    value = builder().value("arg", [], scalar(int64), index=index, field=field, **facts)
+    return Tile(value, weak=True, intent=Intent.EXACT if field == "size" else Intent.BITS)
 
 
 def _scalar(index: int, class_: ScalarClass) -> Tile:
     if class_.kind == "float":
-        return Tile(builder().value("arg", [], scalar(float32), index=index, field="value"), weak=True)
+        value, wide = (builder().value("arg", [], scalar(t), index=index, field="value") for t in (float32, float64))
+        return Tile(value, weak=True, wide=Lazy.of(wide), intent=Intent.EXACT)
     if class_.kind == "bool":
         return _integer(index, "value", lo=0, hi=1) != 0
     lo, hi = (-SMALL, SMALL) if class_.small else (None, None)

@@ -66,7 +66,7 @@ def require(condition: Tile | bool, message: str) -> None:
 def assume(x: Index, lo: int | None, hi: int | None) -> Index:
     if not isinstance(x, Tile) or x.value.made_by("arg"):
         return x
-    return Tile(builder().value("assume", [x.value], x.value.type, lo=lo, hi=hi), weak=True)
+    return Tile(builder().value("assume", [x.value], x.value.type, lo=lo, hi=hi), weak=True, intent=x.intent)
 
 
 def static(x: Any) -> Any:

@@ -4,29 +4,19 @@ A pattern is a value with a `Hole` wherever the paths differ; each hole becomes 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from tmajit.ir import types
 from tmajit.ir.core import Value
 from tmajit.language.context import tracer
-from tmajit.language.operands import Shape, convert
-from tmajit.language.promotion import BOOL, WEAK_FLOAT, WEAK_INT, Kind, as_number, kind_of_number
+from tmajit.language.holes import Hole
+from tmajit.language.operands import as_operand
+from tmajit.language.promotion import BOOL, WEAK_FLOAT, WEAK_INT, Kind, as_number
 from tmajit.language.reach import ABSENT
 from tmajit.language.tensor import Span, Tensor
 from tmajit.language.tile import Tile, describe
 
 NOT_RETURNED: Any = object()  # the result of a function that is still running: it merges with anything
-
-
-@dataclass(frozen=True)
-class Hole:
-    kind: Kind
-    shape: Shape
-
-    @property
-    def type(self) -> types.Tile:
-        return types.Tile(self.shape, self.kind.dtype)
 
 
 class Mismatch(Exception):
@@ -50,10 +40,7 @@ def _rebuilt(like: Any, parts: list[Any]) -> Any:
 def _hole_for(value: Any) -> Hole | None:
     if isinstance(value, Hole):
         return value
-    if isinstance(value, Tile):
-        return Hole(value.kind, value.shape)
-    number = as_number(value)
-    return None if number is None else Hole(kind_of_number(number), ())
+    return Hole.of(as_operand(value)) if isinstance(value, Tile) or as_number(value) is not None else None
 
 
 def same(a: Any, b: Any) -> bool:
@@ -62,7 +49,7 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, Tile):
-        return a.value is b.value and a.weak == b.weak
+        return (a.value, a.weak, a.wide, a.padding) == (b.value, b.weak, b.wide, b.padding)
     if isinstance(a, Tensor):
         return a.storage is b.storage and a.axes == b.axes and same(a.spans, b.spans)
     if isinstance(a, tuple):
@@ -103,8 +90,8 @@ def unify(a: Any, b: Any) -> Any:
         raise Mismatch("is bound on only some paths", "give it a value before the run-time loop or branch")
     if a is NOT_RETURNED or b is NOT_RETURNED:
         return generalised(b if a is NOT_RETURNED else a, views=True)
-    if _hole_for(a) and _hole_for(b):
-        return _joined(a, b)
+    if (one := _hole_for(a)) and (other := _hole_for(b)):
+        return _joined(a, b).holding(one, other)
     if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.storage is not b.storage or a.axes != b.axes):
         raise Mismatch(
             "names different tensors, or different axes of one, depending on run-time control flow",
@@ -151,23 +138,22 @@ def _differs(a: Any, b: Any, fix: str) -> Mismatch:
 
 def holes(pattern: Any) -> list[Hole]:
     if isinstance(pattern, Hole):
-        return [pattern]
+        return pattern.parts()
     return [hole for part in _parts(pattern) or () for hole in holes(part)]
 
 
 def extracted(pattern: Any, value: Any) -> list[Value]:
     """The IR values that `value` has in the pattern's holes."""
-    if value is NOT_RETURNED:
-        return [convert(0, hole.kind.dtype, hole.shape) for hole in holes(pattern)]
     if isinstance(pattern, Hole):
-        number = as_number(value)
-        return [convert(value if number is None else number, pattern.kind.dtype, pattern.shape)]
+        return pattern.values_of(0 if value is NOT_RETURNED else as_operand(value))
+    if value is NOT_RETURNED:
+        return [leaf for part in _parts(pattern) or () for leaf in extracted(part, value)]
     pairs = zip(_parts(pattern) or (), _parts(value) or (), strict=True)
     return [leaf for part, item in pairs for leaf in extracted(part, item)]
 
 
 def filled(pattern: Any, values: Iterator[Value]) -> Any:
     if isinstance(pattern, Hole):
-        return Tile(next(values), pattern.kind.weak)
+        return pattern.tile_of(values)
     parts = _parts(pattern)
     return pattern if parts is None else _rebuilt(pattern, [filled(part, values) for part in parts])

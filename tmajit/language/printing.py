@@ -134,7 +134,7 @@ class LogWriter:
         position += 1
         for piece in text.pieces:
             if isinstance(piece, Formatted):
-                tile = piece.tile
+                tile = Tile(piece.tile.value)  # as it is held, without a wide value
                 indices = position
                 for axis, extent in enumerate(tile.shape):
                     line = arange(extent) * math.prod(tile.shape[axis + 1 :])

@@ -7,7 +7,7 @@ from typing import Any
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
-from tmajit.ir.ops import ARITHMETIC
+from tmajit.ir.ops import ARITHMETIC, OPS
 from tmajit.ir.types import scalar
 from tmajit.language.blame import display_name
 from tmajit.language.context import tracer, user_location
@@ -95,9 +95,10 @@ def _emit_if(condition: Value, blocks: list[Block]) -> list[Value]:
     """A few scalar operations are done on both paths, so that the passes see conditions and bounds as arithmetic."""
     b = tracer()
     ops = [op for block in blocks for op in block.ops[:-1]]
-    is_arithmetic = all(op.name == "const" or (op.name in ARITHMETIC and op.name != "assume") for op in ops)
-    values = [*(value for op in ops for value in op.results), *blocks[0].yielded]
-    if len(ops) > MAX_SPECULATED_OPS or not is_arithmetic or any(value.shape for value in values):
+    own = [op for op in ops if not (OPS[op.name].pure and not op.blocks and b.spare.issuperset(op.results))]
+    is_arithmetic = all(op.name == "const" or (op.name in ARITHMETIC and op.name != "assume") for op in own)
+    values = [*(value for op in own for value in op.results), *blocks[0].yielded]
+    if len(own) > MAX_SPECULATED_OPS or not is_arithmetic or any(value.shape for value in values):
         return b.op("if", [condition], [value.type for value in blocks[0].yielded], blocks).results
     b.adopt(ops)
     return [_select(condition, x, y) for x, y in zip(blocks[0].yielded, blocks[1].yielded, strict=True)]
