@@ -54,7 +54,7 @@ def matmul_kernel(
         if few_rows:
             acc = acc.T
         if a.dtype.is_integer and _has_fractions((scale, row_scale, column_scale), bias, activation):
-            acc = acc.astype(tj.float32)
+            acc = acc.astype(tj.float64 if c.dtype == tj.float64 else tj.float32)
         if scale is not None:
             acc = acc * scale
         if row_scale is not None:
@@ -91,7 +91,7 @@ def _scale(arguments: Arguments, name: str, value: Any, shapes: list[tuple[int, 
     """A vector, or a 1x1 array that scales the whole tensor; and a plain number."""
     if value is None or isinstance(value, int | float | np.number):
         return None, 1.0 if value is None else float(value)
-    array = arguments.array(name, value, dtypes=REAL)
+    array = arguments.array(name, value, dtypes=(*REAL, dt.float64))
     if array.size == 1:
         return view(array, (1, 1), (1, 1)), 1.0
     if array.shape not in shapes:
@@ -129,7 +129,9 @@ def matmul(
     if out_dtype is not None and result.dtype is not as_dtype(out_dtype):
         raise arguments.refuse(f"`out` is {result}, but `out_dtype` is {as_dtype(out_dtype)}", "pass only one of them")
     function = activation_named(arguments, activation, result.dtype)
-    number = None if row_number * column_number == 1 else row_number * column_number
+    # Even a scale of 1 makes an integer sum a float, which saturates where an integer would wrap.
+    is_scaled = row_number * column_number != 1 or (left.dtype.is_integer and has_fractions)
+    number = row_number * column_number if is_scaled else None
     product = Product(math.prod(batch), m, n, k, left.dtype, _pitches(left, right), activation=function is not None)
     machine = arguments.machine
     choice = choose_for_few_rows(product, *machine) or choose(product, *machine)
