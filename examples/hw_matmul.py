@@ -44,7 +44,8 @@ def hw_matmul(a, w, c, *, BN=256, STAGES=4, CLUSTER=2, GROUP=8):
         """Tiles go in bands of GROUP rows, column by column, so that blocks which run together share the L2."""
         band, within = divmod(tile, columns * GROUP)
         column, row = divmod(within, tj.minimum(rows - band * GROUP, GROUP))
-        return ((band * GROUP + row) * CLUSTER + rank) * BM, column * BN
+        m, n = ((band * GROUP + row) * CLUSTER + rank) * BM, column * BN
+        return m.astype(tj.uint32), n.astype(tj.uint32)  # or else a coordinate is worked out in 64 bits
 
     with hw.role(4, registers=40, name="load"), hw.elected():
         tile = first
