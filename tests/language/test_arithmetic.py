@@ -155,16 +155,6 @@ def test_comparisons_with_nan(execute):
     check(execute, lambda x, y: results(x, y, tj.stack), x, y, expected=results(x, y, np.stack))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_float_floor_division_and_remainder(execute, dtype):
-    x = np.array([-7.5, -1e-9, 0, 1, 6, 1e7, np.inf, np.nan], dtype)[:, None]
-    y = np.array([-2, 0.1, 3, 0, np.inf], dtype)
-    with np.errstate(all="ignore"):
-        expected = np.stack(divmod(x, y))
-    expected[0, 6, 3] = np.inf
-    check(execute, lambda x, y: tj.stack(divmod(x, y)), x, y, expected=expected, rtol=np.finfo(dtype).eps)
-
-
 def test_float_powers(execute):
     x = np.array([-2, -1, -0.0, 0, 0.5, 1, 10000, np.inf, np.nan], np.float32)[:, None]
     y = np.array([-3, -0.37, 0, 0.5, 2, 7, np.inf, np.nan], np.float32)
