@@ -50,7 +50,14 @@ def _arithmetic(names: str, meaning: str, arity: int, dtypes: Sequence[dt.DType]
 
 
 _arithmetic("add sub", "x + y; x - y", 2, _NUMBERS)
-_arithmetic("mul", "x * y, which may be fused into a sum unless it must be `rounded`", 2, _NUMBERS, rounded=FLAG)
+_arithmetic(
+    "mul",
+    "x * y, which may be fused into a sum unless it must be `rounded`; `short_factors` both fit 32 bits",
+    2,
+    _NUMBERS,
+    rounded=FLAG,
+    short_factors=FLAG,
+)
 _arithmetic("min max", "the lesser or the greater, passing NaN on", 2, _NUMBERS)
 _arithmetic("lt le", "x < y; x <= y", 2, _NUMBERS)
 _arithmetic("eq ne", "x == y; x != y, which alone is true of NaN", 2, (dt.bool_, *_NUMBERS))
@@ -89,4 +96,5 @@ def _bitcast(op: Op) -> None:
 
 ARITHMETIC = tuple(name for name, declaration in OPS.items() if declaration.elementwise)
 
+_arithmetic("fmod", "the exact remainder, with the sign of x; `expand_math` rewrites it", 2, _FLOATS)
 _arithmetic(" ".join(MATH), "within the manual's bounds; `expand_math` rewrites it into arithmetic", 1, _FLOATS)

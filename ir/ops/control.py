@@ -24,7 +24,7 @@ def _tiles(op: Op) -> None:
     "the trips of a `parallel` one are tiles, and an `entered` one makes at least one",
     [INTEGER, INTEGER, INTEGER, many(ANY)],
     [many(ANY)],
-    attrs={"parallel": FLAG, "entered": FLAG},
+    attrs={"parallel": FLAG, "entered": FLAG, "may_pass_end": FLAG},
     blocks=1,
 )
 def _for(op: Op) -> None:

@@ -62,7 +62,7 @@ class FromC:
     def __call__(self, *args, device=0):
         def to_c(value):
             if not isinstance(value, tj.DeviceArray):
-                return {int: ctypes.c_int64, float: ctypes.c_float, bool: ctypes.c_bool}[type(value)](value)
+                return {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_bool}[type(value)](value)
             dtype = c_templates.DTYPE_NUMBERS[as_dtype(value.dtype).name]
             return ctypes.byref(Tensor(value.address, dtype, value.ndim, value.shape, value._array.strides))
 
@@ -210,6 +210,14 @@ def test_scalars_awkward_names_and_several_builds(stub, tmp_path):
     assert from_c(x, y, 0.5, 4, True) == 1
     with pytest.raises(tj.ArgumentError, match=r"(?s)'module' must be 3.*'module' must be 5"):
         from_python(x, y, 2.0, 4, None, False)
+
+
+def test_a_float_keeps_its_digits_from_c_and_from_python(stub, tmp_path):
+    tj.save_bundle(tmp_path, [tj.kernel(programs.in_both_widths).compile(tj.TensorSpec(2, "f64"), 1.0)], name="both")
+    y = tj.to_device(np.zeros(2))
+    for launch, number in (FromC(tmp_path, "both", stub, tmp_path / "both.so"), 0.1), (tj.load_bundle(tmp_path), 0.7):
+        launch(y, number)
+        assert y.to_host().tolist() == [number, np.float32(number)]
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
