@@ -1,7 +1,10 @@
 """Turns whatever goes wrong in the user's function into one error at the user's line."""
 
+import difflib
 import re
+from collections.abc import Iterable
 from types import TracebackType
+from typing import Any
 
 from tmajit.ir.errors import CompileError, Error, Location
 from tmajit.language.context import Tracer, active, is_user_frame
@@ -22,6 +25,33 @@ def _user_entries(traceback: TracebackType | None) -> list[TracebackType]:
     return entries
 
 
+def _nearest(name: str, names: Iterable[str]) -> str | None:
+    public = [each for each in names if name.startswith("_") or not each.startswith("_")]
+    return next(iter(difflib.get_close_matches(name, public, n=1)), None)
+
+
+def _missing_attribute(owner: Any, name: str) -> str | None:
+    """What to write in its place."""
+    if getattr(owner, "__name__", None) == "tmajit":
+        if hasattr(owner.Tile, name):
+            return f"`{name}` belongs to a tile: write `tile.{name}`"
+        if name in owner.hw.__all__:
+            return f"write `tj.hw.{name}`"
+    nearest = _nearest(name, dir(owner))
+    return nearest and f"did you mean `{nearest}`?"
+
+
+def _suggestion(exception: Exception) -> str | None:
+    if isinstance(exception, AttributeError) and exception.name:
+        return _missing_attribute(exception.obj, exception.name)
+    entries = _user_entries(exception.__traceback__)
+    if isinstance(exception, NameError) and exception.name and entries:
+        frame = entries[-1].tb_frame
+        nearest = _nearest(exception.name, [*frame.f_locals, *frame.f_globals, *frame.f_builtins])
+        return nearest and f"did you mean `{nearest}`?"
+    return None
+
+
 def _translated(exception: Exception) -> Error:
     current = active()
     unbound = re.search(r"variable '(\w+)'", str(exception)) if isinstance(exception, NameError) else None
@@ -32,7 +62,8 @@ def _translated(exception: Exception) -> Error:
         return CompileError(f"`{unbound[1]}` is used before it has a value", fix="assign it first")
     if isinstance(exception, RecursionError):
         return CompileError("the kernel recurses too deeply", fix="end the recursion on a constant, or use a loop")
-    return CompileError(f"{type(exception).__name__} while tracing: {exception}".removesuffix(": "))
+    rule = f"{type(exception).__name__} while tracing: {exception}".removesuffix(": ")
+    return CompileError(rule, fix=_suggestion(exception))
 
 
 def blamed(exception: Exception) -> Error:

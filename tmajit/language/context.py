@@ -11,6 +11,8 @@ from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError, Error, Location
 from tmajit.ir.types import Type
+from tmajit.language.libraries import Origin, origin_of
+from tmajit.language.retracing import History, Pass
 from tmajit.language.signature import ArgumentClass, Field
 
 if TYPE_CHECKING:
@@ -23,18 +25,13 @@ MAX_UNROLLED = 65_536
 MAX_TILE_ELEMENTS = 2**20
 MAX_TILE_RANK = 5
 
-_OUR_PACKAGES = ("language", "hw", "ir", "backends", "runtime")
-_OUR_MODULES = (*(f"tmajit.{name}." for name in _OUR_PACKAGES), "contextlib.")
-
 _active: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
-def is_our_module(name: str) -> bool:
-    return f"{name}.".startswith(_OUR_MODULES)
-
-
 def is_user_frame(frame: FrameType) -> bool:
-    return not is_our_module(frame.f_globals.get("__name__", ""))
+    code = frame.f_code
+    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # as a dataclass's methods are
+    return origin_of(frame.f_globals) is Origin.USER and not is_generated
 
 
 def user_frame() -> FrameType:
@@ -61,15 +58,16 @@ class Tracer(Builder):
         self.statics: dict[Field, int] = {}
         self.log: LogWriter | None = None
         self.states: list[State] = []  # the Python state of each open run-time region
+        self.passes = [Pass(History(), allows_guesses=False)]  # over the kernel, and over each open loop's body
         self.unbound: dict[str, tuple[str, str]] = {}  # why a name has lost its value, and the fix
         self.aliased: list[tuple[list[Any], tuple[Any, ...]]] = []  # lists that must keep these contents
         self.missing_source: str | None = None  # why a function is running without its control flow rewritten
         self.failure: Error | None = None  # raised in a run-time region, so the user's `except` cannot undo it
         self.tiles_block: Block | None = None
+        self.op_count = 0
+        self.unrolled = 0
         self._open = [self.block]
         self._homes: dict[Value, Block] = {}
-        self._op_count = 0
-        self._unrolled = 0
 
     def op(
         self,
@@ -80,8 +78,8 @@ class Tracer(Builder):
         /,
         **attrs: Any,
     ) -> Op:
-        self._op_count += 1
-        if self._op_count > MAX_OPS:
+        self.op_count += 1
+        if self.op_count > MAX_OPS:
             raise CompileError(
                 f"the kernel traces to more than {MAX_OPS} operations",
                 fix="loop with `range` where it now unrolls, or split the kernel",
@@ -146,8 +144,8 @@ class Tracer(Builder):
         self._homes.update({result: self.block for op in ops for result in op.results})
 
     def count_unrolled(self) -> None:
-        self._unrolled += 1
-        if self._unrolled > MAX_UNROLLED:
+        self.unrolled += 1
+        if self.unrolled > MAX_UNROLLED:
             raise too_much_unrolling()
 
 
@@ -159,7 +157,7 @@ def too_much_unrolling() -> CompileError:
 
 
 @contextmanager
-def activated(new: Builder) -> Iterator[None]:
+def activated(new: Builder | None) -> Iterator[None]:
     token = _active.set(new)
     try:
         yield

@@ -88,6 +88,16 @@ def generalised(value: Any, *, views: bool) -> Any:
     return _rebuilt(value, [generalised(part, views=views) for part in parts])
 
 
+def overlaid(value: Any, pattern: Any) -> Any:
+    """The value, with the holes of a pattern that was made for another."""
+    if isinstance(pattern, Hole) or value is NOT_RETURNED:
+        return pattern
+    parts, others = _parts(value), _parts(pattern)
+    if parts is None or others is None or len(parts) != len(others):
+        return value
+    return _rebuilt(value, list(map(overlaid, parts, others)))
+
+
 def is_usable(value: Any) -> bool:
     """False if it holds a tile that was made in a `with` block which has ended."""
     if isinstance(value, Tile):

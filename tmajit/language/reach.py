@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tmajit.language.context import is_our_module
+from tmajit.language.libraries import Origin, origin_of, origin_of_class
 
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch", "cupy", "jax", "pytest", "_pytest"}
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice}
 _CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
 _REFLECTION = {"getattr", "setattr", "delattr", "hasattr", "vars"}
@@ -53,11 +52,6 @@ def _names_in(code: CodeType) -> Names:
             for field, names in zip(Names._fields, _names_in(constant), strict=True):
                 found[field] |= names
     return Names(*map(frozenset, found.values()))
-
-
-def _is_library(module: object) -> bool:
-    name = module if isinstance(module, str) else ""
-    return name == "tmajit" or is_our_module(name) or name.partition(".")[0] in _LIBRARIES
 
 
 def cell_value(cell: CellType) -> Any:
@@ -120,21 +114,21 @@ class Reach:
         elif isinstance(thing, functools.partial):
             self._follow(name, [thing.func, thing.args, thing.keywords])
         elif isinstance(thing, ModuleType):
-            if not _is_library(thing.__name__):
+            if origin_of(vars(thing)) is Origin.USER:
                 self._objects.append(thing)
         elif inspect.isbuiltin(thing):
             self._follow(name, [thing.__self__])  # as in `push = items.append`
         elif isinstance(thing, type):
-            if not _is_library(thing.__module__):
+            if origin_of_class(thing) is Origin.USER:
                 self._visit_object(thing, thing)
-        elif not is_our_module(type(thing).__module__):
+        elif origin_of_class(type(thing)) is not Origin.OURS:
             self._visit_data(name, thing)
 
     def _follow(self, name: str, things: Iterable[Any]) -> None:
         self._waiting.extend((name, thing) for thing in things if type(thing) not in _ATOMS)
 
     def _visit_function(self, name: str, function: FunctionType) -> None:
-        if _is_library(function.__globals__.get("__name__")):
+        if origin_of(function.__globals__) is not Origin.USER:
             self._follow(name, [getattr(function, "__wrapped__", None)])
             return
         names = _names_in(function.__code__)
@@ -169,7 +163,7 @@ class Reach:
     def _visit_object(self, thing: Any, class_: type) -> None:
         self._objects.append(thing)
         for base in class_.__mro__:
-            if not _is_library(base.__module__):  # operators call these without naming them
+            if origin_of_class(base) is Origin.USER:  # operators call these without naming them
                 special = [member for name, member in vars(base).items() if name.startswith("__")]
                 self._follow(class_.__name__, filter(inspect.isfunction, special))
 

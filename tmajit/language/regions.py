@@ -1,6 +1,7 @@
 """Traces the bodies of run-time branches and loops into blocks, and carries the variables that they change."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from types import CellType
 from typing import Any
 
@@ -11,8 +12,20 @@ from tmajit.ir.ops import ARITHMETIC
 from tmajit.ir.types import scalar
 from tmajit.language.blame import display_name
 from tmajit.language.context import tracer, user_location
-from tmajit.language.patterns import Mismatch, extracted, filled, generalised, holes, is_usable, resolved, same, unify
+from tmajit.language.patterns import (
+    Mismatch,
+    extracted,
+    filled,
+    generalised,
+    holes,
+    is_usable,
+    overlaid,
+    resolved,
+    same,
+    unify,
+)
 from tmajit.language.reach import ABSENT, cell_value
+from tmajit.language.retracing import Pass
 from tmajit.language.state import Outcome, Slot, Snapshot, State, freeze_if_aliased, lists_in
 
 MAX_SPECULATED_OPS = 24
@@ -122,6 +135,8 @@ class Loop:
         self._state = State([("", function) for function in functions], assigned, is_tiles=is_tiles)
         self._patterns: dict[Slot, Any] = {}  # the slots that are carried
         self._lost: dict[Slot, None] = {}  # those that change but cannot be carried
+        self._history = tracer().passes[-1].history_of(functions[0].__code__)
+        self._guessed: set[Slot] = set()  # those that start as they last settled
         # The rest describes the latest trace of the body.
         self.block = Block()
         self._inside: dict[Slot, Any] = {}  # what the carried slots held when it began
@@ -143,24 +158,61 @@ class Loop:
     def trace(self, leading: int, run: Callable[[list[Value]], Any]) -> Any:
         """Returns what `run` returned the last time. The block still lacks its yield."""
         b = tracer()
+        outer, spent = b.passes[-1], (b.op_count, b.unrolled)
+        if outer.allows_guesses and self._history.patterns:
+            outer.holds_guess = True
+            self._guess()
+        settled = False
         while True:
-            carried = [Value(hole.type) for pattern in self._patterns.values() for hole in holes(pattern)]
-            self.block = Block([*(Value(scalar(int64)) for _ in range(leading)), *carried])
-            arguments = iter(carried)
-            self._inside = {slot: filled(pattern, arguments) for slot, pattern in self._patterns.items()}
-            self._lists = {slot: lists_in([value]) for slot, value in self._inside.items()}
-            for slot, value in (self._inside | dict.fromkeys(self._lost, ABSENT)).items():
-                slot.set(value)
-            with b.inside(self.block), self._state.running():
-                result = run(self.block.args[:leading])
-                self._outcome = self._state.rewind()
-            if self._settle():
+            b.op_count, b.unrolled = spent  # the limits are on the pass that is kept
+            current = Pass(self._history, allows_guesses=not settled)
+            result = self._trace_once(leading, run, current)
+            settled = self._settle()
+            if not settled:
+                self._remember()
+            elif outer.allows_guesses or not current.holds_guess:
                 break
+        outer.holds_guess |= current.holds_guess
         self._initial = _carried(self._patterns, Outcome({}))
         with b.inside(self.block):
             self._next = _carried(self._patterns, self._outcome)
         self._drop_invariants(leading)
         return result
+
+    def _trace_once(self, leading: int, run: Callable[[list[Value]], Any], current: Pass) -> Any:
+        b = tracer()
+        carried = [Value(hole.type) for pattern in self._patterns.values() for hole in holes(pattern)]
+        self.block = Block([*(Value(scalar(int64)) for _ in range(leading)), *carried])
+        arguments = iter(carried)
+        self._inside = {slot: filled(pattern, arguments) for slot, pattern in self._patterns.items()}
+        self._lists = {slot: lists_in([value]) for slot, value in self._inside.items()}
+        for slot, value in (self._inside | dict.fromkeys(self._lost, ABSENT)).items():
+            slot.set(value)
+        b.passes.append(current)
+        try:
+            with b.inside(self.block), self._state.running():
+                result = run(self.block.args[:leading])
+                self._outcome = self._state.rewind()
+        finally:
+            b.passes.pop()
+        return result
+
+    def _remember(self) -> None:
+        patterns = self._patterns | dict.fromkeys(self._lost, ABSENT)
+        self._history.patterns = {key: patterns[slot] for key, slot in self._state.slots().items() if slot in patterns}
+
+    def _guess(self) -> None:
+        for key, slot in self._state.slots().items():
+            if key not in self._history.patterns or slot.entry is ABSENT:
+                continue
+            if self._history.patterns[key] is ABSENT:
+                self._patterns.pop(slot, None)
+                self._lost[slot] = None
+            elif is_usable(slot.entry):
+                with suppress(Mismatch):
+                    old = self._patterns.get(slot, slot.entry)
+                    self._patterns[slot] = unify(old, overlaid(old, self._history.patterns[key]))
+                    self._guessed.add(slot)
 
     def _settle(self) -> bool:
         """Widens the patterns to fit what the body left, and says whether they fitted already."""
@@ -184,11 +236,14 @@ class Loop:
                 settled &= slot in self._patterns and holes(new) == holes(old)
                 self._patterns[slot] = new
             except Mismatch as mismatch:
+                self._patterns.pop(slot, None)
+                settled = False
+                if slot in self._guessed:  # it may be the guess that does not fit
+                    self._guessed.remove(slot)
+                    continue
                 if self._outcome[slot] is not ABSENT or slot.name not in tracer().unbound:
                     _lose(slot, mismatch, "loop")
-                self._patterns.pop(slot, None)
                 self._lost[slot] = None
-                settled = False
         return settled
 
     def _drop_invariants(self, leading: int) -> None:

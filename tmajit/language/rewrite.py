@@ -15,7 +15,7 @@ from tmajit.ir.errors import CompileError, Location
 from tmajit.language import control
 from tmajit.language.jumps import HOOKS, SCOPES, JumpLowering, assign, at, hook, load
 from tmajit.language.regions import cells_of
-from tmajit.language.source import Definition, compile_like, definition_of, nested_code
+from tmajit.language.source import Definition, class_around, compile_like, definition_of, nested_code
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _PREFIX = "_tj_"
@@ -57,12 +57,25 @@ def _define(name: str, parameters: ast.arguments, body: list[ast.stmt]) -> ast.F
     return template
 
 
+def _define_class(name: str, member: ast.stmt) -> ast.ClassDef:
+    template = ast.parse(f"class {name}: pass").body[0]
+    assert isinstance(template, ast.ClassDef)
+    template.body = [member]
+    del template.lineno
+    return template
+
+
 def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(hook(name), list(arguments), [])
 
 
-def _names(names: Iterable[str]) -> ast.Tuple:
-    return ast.Tuple([ast.Constant(name) for name in names], ast.Load())
+def _mangled(name: str, class_name: str | None) -> str:
+    stem = (class_name or "").lstrip("_")
+    return f"_{stem}{name}" if stem and name.startswith("__") and not name.endswith("__") else name
+
+
+def _first_parameter(node: Definition) -> str | None:
+    return next((each.arg for each in (*node.args.posonlyargs, *node.args.args)), None)
 
 
 def _binds(*nodes: ast.expr) -> bool:
@@ -75,8 +88,12 @@ def _is_generator(node: ast.FunctionDef) -> bool:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str) -> None:
-        self._jumps = JumpLowering(filename)
+    def __init__(self, code: CodeType, class_name: str | None) -> None:
+        self._jumps = JumpLowering(code.co_filename)
+        self._class_name = class_name
+        self._has_class_cell = "__class__" in code.co_freevars
+        self._instance: str | None = None  # the current function's first parameter, for `super()`
+        self._variables = list(code.co_freevars)  # of the current function and those around it
         self._globals: set[str] = set()  # what the current function declares global
         self._hoisted: list[ast.stmt] = []  # definitions that must precede the current statement
         self._can_hoist = True
@@ -86,15 +103,18 @@ class _Rewriter(ast.NodeTransformer):
         if _is_generator(node):
             return node
         declarations = [each for each in _own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
-        outer = self._globals
+        outer = self._globals, self._instance, self._variables
         self._globals = {name for each in declarations if isinstance(each, ast.Global) for name in each.names}
+        self._instance = _first_parameter(node)
         written = _assigned(node.body)
+        parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+        self._variables = [*self._variables, *parameters, *written]
         body = self._jumps.function(node)
         # Each variable needs a binding here for `nonlocal` to find, even one that never runs.
         bindings: list[ast.stmt] = [assign(name, None) for name in sorted({*written, *_assigned(body)})]
         never = at(node, ast.If(ast.Constant(False), bindings or [ast.Pass()], []))
         node.body = [*declarations, never, *self._statements(body)]
-        self._globals = outer
+        self._globals, self._instance, self._variables = outer
         return node
 
     def visit_ClassDef(self, node: ast.AST) -> ast.AST:
@@ -128,14 +148,26 @@ class _Rewriter(ast.NodeTransformer):
     def _stays_plain(self, *lazy_operands: ast.expr) -> bool:
         return not self._can_hoist and _binds(*lazy_operands)
 
-    def visit_Lambda(self, node: ast.AST) -> ast.AST:
+    def _visit_expression_scope(self, node: ast.AST) -> ast.AST:
         """A hoisted function could not see this scope's variables."""
         outer, self._can_hoist = self._can_hoist, False
         self.generic_visit(node)
         self._can_hoist = outer
         return node
 
-    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_Lambda
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_expression_scope
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        outer, first = self._instance, _first_parameter(node)
+        if first and not first.startswith(_PREFIX):
+            self._instance = first
+        self._visit_expression_scope(node)
+        self._instance = outer
+        return node
+
+    def _names(self, names: Iterable[str]) -> ast.Tuple:
+        """As the cells are named."""
+        return ast.Tuple([ast.Constant(_mangled(name, self._class_name)) for name in names], ast.Load())
 
     def _block(self, role: str, assigned: list[str], body: list[ast.stmt], *parameters: str) -> ast.FunctionDef:
         shared = [name for name in assigned if name not in self._globals]
@@ -159,14 +191,14 @@ class _Rewriter(ast.NodeTransformer):
         assigned = _assigned([*node.body, *node.orelse])
         then = self._block("then", assigned, self._statements(node.body))
         otherwise = self._block("else", assigned, self._statements(node.orelse))
-        call = _call("if_", self._condition(node.test), load(then.name), load(otherwise.name), _names(assigned))
+        call = _call("if_", self._condition(node.test), load(then.name), load(otherwise.name), self._names(assigned))
         return [at(node, each) for each in (then, otherwise, ast.Expr(call))]
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         assigned = _assigned([node.test, *node.body])
         test = self._block("test", assigned, [ast.Return(self._condition(node.test))])
         body = self._block("body", assigned, self._statements(node.body))
-        call = _call("while_", load(test.name), load(body.name), _names(assigned))
+        call = _call("while_", load(test.name), load(body.name), self._names(assigned))
         return [at(node, each) for each in (test, body, ast.Expr(call))]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
@@ -181,7 +213,7 @@ class _Rewriter(ast.NodeTransformer):
         match iterable:
             case ast.Call(func=ast.Name(id="reversed") as function, args=[argument], keywords=[]):
                 iterable = _call("backwards", function, argument)
-        call = _call("for_", iterable, load(body.name), _names(assigned), looping, header)
+        call = _call("for_", iterable, load(body.name), self._names(assigned), looping, header)
         return [at(node, each) for each in (body, ast.Expr(call))]
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
@@ -237,6 +269,14 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit(at(node, ast.Call(both, [node.left, node.comparators[0]], [])))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:  # these look into the caller's frame, which may now be a block's
+            case ast.Call(func=ast.Name(id="super"), args=[], keywords=[]) if self._has_class_cell and self._instance:
+                node.args = [at(node, load(name)) for name in ("__class__", self._instance)]
+            case ast.Call(func=ast.Name(id="locals" | "vars"), args=[]) | ast.Call(func=ast.Name(id="eval" | "exec")):
+                # A frame has the variables that a function inside it mentions.
+                mention = ast.Lambda(_parameters(), ast.Tuple(list(map(load, self._variables)), ast.Load()))
+                pair = ast.Tuple([mention, node.func], ast.Load())
+                node.func = at(node, ast.Subscript(pair, ast.Constant(1), ast.Load()))
         if not (isinstance(node.func, ast.Name) and node.func.id in control.BUILTINS):
             return self.generic_visit(node)
         node.args = [self._text(each) if node.func.id == "print" else self.visit(each) for each in node.args]
@@ -286,7 +326,11 @@ def _rewritten_code(code: CodeType, filename: str, definition: Definition) -> Co
             fix="return a tuple instead of yielding",
             loc=Location(filename, node.lineno),
         )
-    enclosing = _define("enclosing", _parameters(HOOKS, *code.co_freevars), [_Rewriter(filename).visit(function)])
+    class_name = class_around(definition)
+    function = _Rewriter(code, class_name).visit(function)
+    enclosing: ast.stmt = _define("enclosing", _parameters(HOOKS, *code.co_freevars), [function])
+    if class_name:
+        enclosing = _define_class(class_name, enclosing)
     module = compile_like(code, ast.Module([at(node, enclosing)], []))
     rewritten = next(each for each in nested_code(module) if each.co_name == function.name)
     return _renamed(rewritten, code.co_name, code.co_qualname)

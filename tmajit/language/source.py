@@ -6,12 +6,14 @@ import ast
 import dis
 import functools
 import linecache
+import os
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 Definition = ast.FunctionDef | ast.Lambda
 Token = tuple[int | None, str, Any]  # line, operation, argument
@@ -20,6 +22,12 @@ Token = tuple[int | None, str, Any]  # line, operation, argument
 _INCIDENTAL = {"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS", "MAKE_CELL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _FILTERS_LOCK = threading.Lock()  # the warning filters are global
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock held, nor the warnings off
+    os.register_at_fork(
+        before=_FILTERS_LOCK.acquire, after_in_parent=_FILTERS_LOCK.release, after_in_child=_FILTERS_LOCK.release
+    )
+
+_classes: WeakKeyDictionary[Definition, str] = WeakKeyDictionary()
 
 
 class MissingSource(Exception):
@@ -73,14 +81,23 @@ def definition_of(function: FunctionType) -> Definition:
     )
 
 
+def class_around(definition: Definition) -> str | None:
+    """The name of the innermost class whose text holds it, which Python puts before its private names."""
+    return _classes.get(definition)
+
+
 @functools.lru_cache(maxsize=8)
 def _parsed(text: str) -> tuple[ast.Module, dict[int, list[Definition]]]:
     with _without_warnings():
         tree = ast.parse(text)
     by_line: dict[int, list[Definition]] = {}
-    for node in ast.walk(tree):
+    for node in ast.walk(tree):  # from the outside in
         if isinstance(node, Definition):
             by_line.setdefault(_first_line(node), []).append(node)
+        elif isinstance(node, ast.ClassDef):
+            for inner in (inner for statement in node.body for inner in ast.walk(statement)):
+                if isinstance(inner, Definition):
+                    _classes[inner] = node.name
     return tree, by_line
 
 

@@ -4,6 +4,7 @@ A region's body is run while tracing, however often the kernel will run it. So e
 carried in the IR (variables, and the items of lists) or be refused.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from types import CellType
@@ -66,6 +67,19 @@ class State:
         self.is_tiles = is_tiles
         self._reach = Reach(roots)
         refuse_iterators(self._reach, assigned)
+
+    def slots(self) -> dict[tuple[str, int], Slot]:
+        """All of them, under keys that stay the same when the region is traced again."""
+        slots = [Slot(cell, 0, name, entry) for cell, name, entry in self._reach.cells.values()]
+        for container, name, before in self._reach.containers.values():
+            if isinstance(container, list):
+                slots += [Slot(container, index, f"{name}[{index}]", entry) for index, entry in enumerate(before)]
+        namesakes: Counter[str] = Counter()
+        keyed = {}
+        for slot in slots:
+            namesakes[slot.name] += 1
+            keyed[slot.name, namesakes[slot.name]] = slot
+        return keyed
 
     def check(self) -> None:
         """Refuses the changes that cannot be carried."""

@@ -1,0 +1,52 @@
+"""Tells the user's code from tmajit's own and from that of the libraries."""
+
+import enum
+import functools
+import os
+import sys
+from collections.abc import Mapping
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()  # also `tmajit.ops`, and any package that is not named here
+    OURS = enum.auto()
+    LIBRARY = enum.auto()  # its code reads the user's state, as `os.getenv` and `torch.nn.Module` do
+    SEALED = enum.auto()  # it computes on its arguments or gives output, and its own state is no part of a kernel
+
+
+ARRAY_LIBRARIES = ("numpy", "ml_dtypes", "scipy", "torch", "cupy", "cupyx", "jax", "jaxlib")
+OUTPUT_LIBRARIES = ("logging", "warnings", "_py_warnings", "traceback", "pdb", "bdb")
+IMPORT_SYSTEM = ("importlib._bootstrap", "importlib._bootstrap_external")
+
+_KERNEL_PACKAGES = ("tmajit.ops", "tmajit.cli")
+_SEALED = (*OUTPUT_LIBRARIES, *IMPORT_SYSTEM, "abc", "linecache", "random", "re", "typing")
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
+
+
+def is_within(module: object, packages: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin(module: str, file: str | None) -> Origin:
+    if is_within(module, ("tmajit",)):
+        return Origin.USER if is_within(module, _KERNEL_PACKAGES) else Origin.OURS
+    if is_within(module, ("torch",)) and module != "torch._tensor":
+        return Origin.LIBRARY
+    if is_within(module, (*ARRAY_LIBRARIES, "_pytest")) or module.startswith("namedtuple_"):
+        return Origin.SEALED
+    # The user's file may be named like a standard module.
+    if module.partition(".")[0] in sys.stdlib_module_names and (file or _STANDARD_FOLDER).startswith(_STANDARD_FOLDER):
+        return Origin.SEALED if is_within(module, _SEALED) else Origin.LIBRARY
+    return Origin.USER
+
+
+def origin_of(variables: Mapping[str, object]) -> Origin:
+    """Of the code that has these globals."""
+    module, file = variables.get("__name__"), variables.get("__file__")
+    return _origin(module if isinstance(module, str) else "", file if isinstance(file, str) else None)
+
+
+def origin_of_class(class_: type) -> Origin:
+    module = sys.modules.get(class_.__module__)
+    return origin_of(getattr(module, "__dict__", {"__name__": class_.__module__}))

@@ -1,0 +1,34 @@
+"""Keeps the cost of tracing nested loops polynomial in their depth.
+
+A loop's body is traced again when the types that it carries widen, and each such pass traces the loops inside it anew.
+Those therefore start from the types at which they last settled. That is a guess, since their surroundings may have
+changed, so a pass that holds one is never kept: it is repeated, with the loops directly inside it starting afresh.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class History:
+    """How one loop last settled, and the loops inside it."""
+
+    patterns: dict[Hashable, Any] = field(default_factory=dict)
+    inner: defaultdict[Hashable, "History"] = field(default_factory=lambda: defaultdict(History))
+
+
+@dataclass
+class Pass:
+    """One trace of a loop's body."""
+
+    history: History
+    allows_guesses: bool
+    holds_guess: bool = False
+    _met: Counter[Hashable] = field(default_factory=Counter)
+
+    def history_of(self, loop: Hashable) -> History:
+        """A helper's loop, or one in an unrolled loop, has a history for each time that the pass meets it."""
+        self._met[loop] += 1
+        return self.history.inner[loop, self._met[loop]]
