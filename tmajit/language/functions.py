@@ -18,6 +18,8 @@ from tmajit.language.source import MissingSource, definition_of, position_of, re
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+ORIGINAL_GLOBALS = "_tj_globals"  # in a copy of a function's globals
+
 
 def as_plain_function(fn: object) -> FunctionType:
     if not isinstance(fn, FunctionType):
@@ -27,6 +29,8 @@ def as_plain_function(fn: object) -> FunctionType:
 
 def function(fn: _Function) -> _Function:
     """Lets a helper use run-time control flow, `print` and `assert`. Like any helper, it is traced inline."""
+    if isinstance(fn, staticmethod | classmethod):
+        return cast(_Function, type(fn)(function(fn.__func__)))
     plain = as_plain_function(fn)
     remember_source(plain)
 
@@ -57,6 +61,7 @@ def call(fn: FunctionType, args: Any, kwargs: Any) -> Any:
 def _with_builtins(fn: FunctionType, more: dict[str, Any]) -> FunctionType:
     """The same code, with the kernel's versions of `min`, `max` and `print`."""
     variables = fn.__globals__ | {"__builtins__": vars(builtins) | control.BUILTINS | more}
+    variables.setdefault(ORIGINAL_GLOBALS, fn.__globals__)
     new = FunctionType(fn.__code__, variables, fn.__name__, fn.__defaults__, fn.__closure__)
     new.__kwdefaults__ = fn.__kwdefaults__
     return new
