@@ -431,3 +431,114 @@ def test_a_step_that_is_known_to_be_positive_needs_no_division(execute):
     execute(kernel, x)
     assert x.tolist() == list(range(1, 12))
     assert "floordiv" not in ops_of(kernel, x)
+
+
+class Base:
+    def step(self, n):
+        return n + 1
+
+    @classmethod
+    def offset(cls):
+        return 10
+
+    @property
+    def unit(self):
+        return 2
+
+
+class _Methods(Base):
+    """Each method leans on the class around it, inside run-time control flow."""
+
+    __shared = 7
+
+    def __init__(self):
+        self.__gain = 3
+
+    @tj.function
+    def step(self, n):
+        for _ in range(n):
+            if n > 2 and super().step(n) % 2:
+                n = super().step(n) * super().unit
+        return super().step(n) if 0 < n < super().step(4) else n
+
+    @tj.function
+    def nested_functions(self, n):
+        def inner(me, value):
+            return super().step(value) if value > 1 else me.__gain
+
+        other = lambda me: super().step(n) if n > 2 else __class__.__shared  # noqa: E731
+        return inner(self, n) + other(self) + sum(self.__gain * k for k in (1, 2))
+
+    @classmethod
+    @tj.function
+    def of_class(cls, n):
+        return super().offset() if n > 2 else cls.__shared
+
+    @tj.function
+    @classmethod
+    def decorated_the_other_way(cls, n):
+        return super().offset() if n > 2 else cls.__shared
+
+    @tj.function
+    @staticmethod
+    def private_variables(__n, *, __step=2):
+        __total = 0
+        for __i in range(__n):
+            if __i == 6:
+                break
+            __total += __step * __i + _Methods.__shared
+        return __total
+
+    def made_in_a_method(self):
+        @tj.function
+        def function(n):
+            return self.__gain if n > 2 else n
+
+        return function
+
+    class Inner:
+        __shared = 1
+
+        @tj.function
+        def __call__(self, n):
+            return self.__shared if n > 2 else n
+
+    @tj.function
+    def reads_its_variables_by_name(self, n):
+        width, result = 5, 0
+        if n > 2:
+            result = eval("width + n") + locals()["width"]
+        return result
+
+
+METHODS = ("step", "nested_functions", "of_class", "decorated_the_other_way", "private_variables")
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(getattr(_Methods(), name) for name in (*METHODS, "reads_its_variables_by_name")),
+        _Methods().made_in_a_method(),
+        _Methods.Inner(),
+    ],
+)
+def test_a_method_computes_what_python_does(evaluate, method):
+    y = np.zeros_like(INPUTS)
+    evaluate(apply_to_each, INPUTS, y, function=method)
+    assert y.tolist() == [method(int(n)) for n in INPUTS]
+
+
+def test_an_inner_loop_has_the_types_that_its_final_surroundings_give_it(evaluate):
+    def kernel(x, y):
+        outer = 0
+        for i in range(2):
+            narrowed, widened = 0, 0
+            for _ in range(2):
+                narrowed += outer / x[0].astype(tj.int8)  # float32 while `outer` is still an integer
+                widened += outer + x[0].astype(tj.float8_e5m2)
+            y[i] = 10 * narrowed.dtype.itemsize + widened.dtype.itemsize
+            outer += x[0]
+
+    y = np.zeros(2, np.int32)
+    evaluate(kernel, np.ones(1, np.float16), y)
+    assert y[1] == 22

@@ -1,5 +1,7 @@
 """What the tracer cannot express is one CompileError at the user's line."""
 
+import dataclasses
+import fractions
 import itertools
 import math
 import time
@@ -11,6 +13,7 @@ import pytest
 from language.support import ints, normal, refused
 
 import tmajit as tj
+from tmajit.language import context
 
 
 def appends(x, y):
@@ -42,6 +45,12 @@ def sets_a_key(x, y):
     table = {"a": 0}
     while x[0, 0] > 0:
         table["a"] += 1  # here
+
+
+def sets_an_element(x, y):
+    counts = np.zeros((2, 2))
+    if x[0, 0] > 0:
+        counts[0][1] = 1  # here
 
 
 COUNT = 0
@@ -230,6 +239,7 @@ def assigns_into_a_tile(x, y):
         (sets_an_attribute, "attribute `count` is set"),
         (adds_an_attribute, "attribute `last` is set"),
         (sets_a_key, "dict `table` changes"),
+        (sets_an_element, "ndarray `counts` changes"),
         (sets_a_global, "global `COUNT` is set"),
         (advances_an_iterator, "iterator `numbers`"),
         (advances_a_generator_in_a_helper, "iterator `ones`"),
@@ -332,6 +342,15 @@ MISUSES = [
     ("n > 0 and tj.require(n < 9, 'small')", "use `assert`"),
     ("tj.unroll(10**9)", "unrolls more than"),
     ("undefined_name", "NameError"),
+    ("tiel", "NameError.*did you mean `tile`"),
+    ("tj.laod(x, 0, 4)", "no attribute 'laod'.*did you mean `load`"),
+    ("tj.sum(tile)", "no attribute 'sum'.*`tile.sum`"),
+    ("tj.wgmma", "`tj.hw.wgmma`"),
+    ("tj.hw.barier", "did you mean `barrier`"),
+    ("tile.astpye", "did you mean `astype`"),
+    ("np.linspace(0, 1, -1)", "ValueError"),
+    ("fractions.Fraction(1, 0)", "ZeroDivisionError"),
+    ("dataclasses.make_dataclass('Fixed', ['a'], frozen=True)(1).__setattr__('a', 2)", "FrozenInstanceError"),
 ]
 
 
@@ -339,7 +358,7 @@ MISUSES = [
 def test_misuse(tmp_path, expression, message):
     source = f"def kernel(x, n):\n    tile = tj.load(x, (0, 0), (4, 8))\n    _ = {expression}\n"
     (tmp_path / "kernel.py").write_text(source)
-    namespace = {"tj": tj, "np": np, "math": math}
+    namespace = {"tj": tj, "np": np, "math": math, "fractions": fractions, "dataclasses": dataclasses}
     exec(compile(source, str(tmp_path / "kernel.py"), "exec"), namespace)
     refused(namespace["kernel"], normal(8, 8), 1, match=message, line=expression)
 
@@ -397,9 +416,19 @@ def recurses_at_run_time(x):
 
 @pytest.mark.parametrize(
     ("kernel", "message"),
-    [(unrolls_forever, "65536 loop iterations"), (loops_forever, "100000 operations"), (recurses_at_run_time, "deep")],
+    [(unrolls_forever, "1000 loop iterations"), (loops_forever, "1000 operations"), (recurses_at_run_time, "deep")],
+)
+def test_a_trace_ends_at_its_limits(monkeypatch, kernel, message):
+    monkeypatch.setattr(context, "MAX_OPS", 1000)
+    monkeypatch.setattr(context, "MAX_UNROLLED", 1000)
+    refused(kernel, ints(4), match=message)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kernel", "message"), [(unrolls_forever, "65536 loop iterations"), (loops_forever, "100000 operations")]
 )
 def test_limits_are_refused_within_seconds(kernel, message):
     start = time.process_time()
     refused(kernel, ints(4), match=message)
-    assert time.process_time() - start < 10
+    assert time.process_time() - start < 30

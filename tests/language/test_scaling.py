@@ -1,11 +1,13 @@
 """The cost of compiling grows in proportion to the program, and what cannot fit is refused quickly."""
 
+import runpy
 import sys
 import time
 import tracemalloc
 
 import numpy as np
 import pytest
+from language.support import interpret, traced
 
 import tmajit as tj
 
@@ -41,6 +43,46 @@ def test_ten_times_the_program_costs_at_most_about_ten_times_as_much():
     cost(1)  # imports the compiler
     usual, tenfold = cost(3), cost(30)
     assert (usual < tenfold).all() and (tenfold < 13 * usual).all(), tenfold / usual
+
+
+# What makes each level's body be traced again: a statement before the loop, and one at the end of its body.
+RETRACED = {
+    "a sum from 0": ("s{k} = 0", "s{k} += s{inner}"),
+    "a sum that reads the outer ones": ("s{k} = 0", "s{k} += s{inner} + 0 * s{outer}"),
+    "a chain of two": ("s{k} = t{k} = 0", "s{k}, t{k} = s{k} + s{inner}, s{k}"),
+    "a late chain": ("s{k} = t{k} = u{k} = 0", "u{k}, t{k}, s{k} = t{k}, s{k}, s{k} + s{inner}"),
+    "a list item": ("s{k}, items{k} = x[0] * 0, [0]", "items{k}[0] += s{inner}; s{k} = items{k}[0]"),
+    "a temporary": ("s{k}, t{k} = x[0] * 0, 'text'", "s{k} += s{inner}; t{k} = s{k}"),
+    "a view": ("s{k}, view{k} = x[0] * 0, x", "s{k} += s{inner}; view{k} = view{k}[1:]"),
+}
+
+
+def nest(path, depth, before, after):
+    lines = ["def total(x, visits):", "    s0 = 0"]
+    for k in range(1, depth + 1):
+        lines += ["    " * k + line for line in (before.format(k=k), "for _ in range(x.shape[0]):")]
+        lines.append("    " * (k + 1) + "visits()")
+    lines.append("    " * (depth + 1) + f"s{depth + 1} = x[0]")
+    for k in range(depth, 0, -1):
+        lines.append("    " * (k + 1) + after.format(k=k, inner=k + 1, outer=k - 1))
+    path.write_text("\n".join([*lines, "    return s1\n"]))
+    return tj.function(runpy.run_path(str(path))["total"])
+
+
+@pytest.mark.parametrize("cause", RETRACED)
+def test_tracing_nested_loops_takes_polynomial_work(tmp_path, capsys, cause):
+    def kernel(x, y, *, total):
+        y[0] = total(x, report)
+
+    def report():
+        print(end=".")
+
+    depth = 7
+    x, y = np.full(2, 0.5, np.float32), np.zeros(1, np.float32)
+    trace = traced(kernel, x, y, total=nest(tmp_path / "nest.py", depth, *RETRACED[cause]))
+    assert depth < len(capsys.readouterr().out) <= 4 * depth**2  # bodies traced; doubling at each level gives 254
+    interpret(trace, x, y)
+    assert y[0] == 0.5 * 2**depth
 
 
 def huge_copy(x):

@@ -2,6 +2,7 @@
 
 import linecache
 import runpy
+import sys
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -130,6 +131,39 @@ def test_a_reloaded_file_is_read_again(tmp_path):
     assert result_of(defined(BRANCHING, str(path))) == [1, 2, 7, 7]
     path.write_text(BRANCHING.replace("7", "100"))
     assert result_of(defined(path.read_text(), str(path))) == [1, 2, 100, 100]
+
+
+ANNOTATED = """\
+from typing import TYPE_CHECKING
+import tmajit as tj
+if TYPE_CHECKING:
+    from elsewhere import Array, Number
+class Layer:
+    @tj.function
+    def clamp(self, value: Number) -> Number:
+        def limit(bound: Number) -> Number:
+            return bound
+        result: Number = limit(2) if value > 2 else value
+        return result
+def kernel(x: Array) -> None:
+    for i in tj.tiles(x.shape[0], 1):
+        x[i] = Layer().clamp(x[i])
+"""
+
+
+@pytest.mark.parametrize("header", ["from __future__ import annotations\n", ""])
+def test_annotations_are_never_evaluated(tmp_path, header):
+    if not header and sys.version_info < (3, 14):
+        pytest.skip("Python itself evaluates them")
+    (tmp_path / "kernels.py").write_text(header + ANNOTATED)
+    helper = tj.function(runpy.run_path(str(tmp_path / "kernels.py"))["kernel"])
+    assert result_of(lambda x: helper(x)) == [1, 2, 2, 2]
+
+
+def test_a_file_named_like_a_standard_module_is_the_users(tmp_path):
+    (tmp_path / "random.py").write_text(BRANCHING.replace("> 2", "> LIMIT"))
+    kernel = runpy.run_path(str(tmp_path / "random.py"), run_name="random")["kernel"]
+    refused(kernel, ints(4), match="NameError", line="> LIMIT")
 
 
 SCALE = 3

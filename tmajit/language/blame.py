@@ -27,7 +27,7 @@ def _user_entries(traceback: TracebackType | None) -> list[TracebackType]:
 
 def _nearest(name: str, names: Iterable[str]) -> str | None:
     public = [each for each in names if name.startswith("_") or not each.startswith("_")]
-    return next(iter(difflib.get_close_matches(name, public, n=1)), None)
+    return next(iter(difflib.get_close_matches(name, public, n=1, cutoff=0.75)), None)
 
 
 def _missing_attribute(owner: Any, name: str) -> str | None:

@@ -14,6 +14,7 @@ from tmajit.ir.types import Type
 from tmajit.language.libraries import Origin, origin_of
 from tmajit.language.retracing import History, Pass
 from tmajit.language.signature import ArgumentClass, Field
+from tmajit.language.stepping import unobserved
 
 if TYPE_CHECKING:
     from tmajit.language.printing import LogWriter
@@ -29,9 +30,10 @@ _active: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 def is_user_frame(frame: FrameType) -> bool:
-    code = frame.f_code
-    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # as a dataclass's methods are
-    return origin_of(frame.f_globals) is Origin.USER and not is_generated
+    """A dataclass's generated methods are not."""
+    if origin_of(frame.f_globals) is not Origin.USER:
+        return False
+    return not (frame.f_code.co_filename == "<string>" and frame.f_code.co_name.startswith("__"))
 
 
 def user_frame() -> FrameType:
@@ -69,6 +71,7 @@ class Tracer(Builder):
         self._open = [self.block]
         self._homes: dict[Value, Block] = {}
 
+    @unobserved
     def op(
         self,
         name: str,

@@ -13,10 +13,11 @@ from tmajit.language import launch, printing
 from tmajit.language.context import is_tracing, tracer
 from tmajit.language.elementwise import maximum, minimum
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
+from tmajit.language.objects import cell_value
 from tmajit.language.operands import Index, as_tile, convert, index_value
 from tmajit.language.patterns import NOT_RETURNED
 from tmajit.language.printing import formatted, joined
-from tmajit.language.reach import Reach, cell_value
+from tmajit.language.reach import Reach
 from tmajit.language.regions import Loop, branch, cells_of
 from tmajit.language.state import check_aliased_lists, refuse_iterators
 from tmajit.language.tile import Tile, describe

@@ -1,6 +1,7 @@
 """The two ways to run a kernel's function: `trace` records IR, and `reference` computes on numpy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -15,12 +16,12 @@ from tmajit.ir.types import Global, scalar
 from tmajit.language.blame import blamed, without_our_frames
 from tmajit.language.context import Tracer, activated, builder
 from tmajit.language.functions import as_plain_function, call
-from tmajit.language.guards import make_guards
 from tmajit.language.iteration import left_tiles_early
 from tmajit.language.operands import Index
 from tmajit.language.printing import LogReader
 from tmajit.language.promotion import as_number
-from tmajit.language.reach import Reach
+from tmajit.language.reads import Reads
+from tmajit.language.recorder import Recorder
 from tmajit.language.signature import (
     ALIGNMENT,
     INT_MULTIPLE,
@@ -32,7 +33,7 @@ from tmajit.language.signature import (
     TensorClass,
     Traced,
 )
-from tmajit.language.state import check_aliased_lists
+from tmajit.language.state import check_aliased_lists, note_use_of_array
 from tmajit.language.tensor import Storage, Tensor
 from tmajit.language.tile import Tile, describe
 
@@ -47,16 +48,16 @@ def trace(
 ) -> Traced:
     """See `signature` for the protocol."""
     function = as_plain_function(fn)
-    roots = [(function.__name__, function), *constants.items()]
-    before = Reach(roots)
     b = Tracer(function.__name__, classes, statics)
+    recorder = Recorder(Reads(function, constants.values(), before_use=partial(note_use_of_array, b.states)))
     with activated(b):
         try:
             arguments = _arguments(function, classes)
             for op in b.kernel.body.ops:
                 op.loc = _definition(function)
-            _check_returns_nothing(call(function, arguments, constants))
+            _check_returns_nothing(recorder.run(call, function, arguments, constants))
             _check_finished(b)
+            guards = recorder.guards()
         except Exception as exception:
             error = without_our_frames(blamed(exception))
             error.loc = error.loc or _definition(function)
@@ -64,7 +65,7 @@ def trace(
     written = {_argument_of(op) for op in _writes(b.kernel.body.ops)} - {len(classes)}
     return Traced(
         kernel=b.kernel,
-        guards=make_guards(before, Reach(roots)),
+        guards=guards,
         statics=tuple(b.statics.items()),
         written=tuple(sorted(written)),
         log=LogReader(tuple(b.log.statements)) if b.log else None,

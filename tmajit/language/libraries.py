@@ -18,17 +18,19 @@ ARRAY_LIBRARIES = ("numpy", "ml_dtypes", "scipy", "torch", "cupy", "cupyx", "jax
 OUTPUT_LIBRARIES = ("logging", "warnings", "_py_warnings", "traceback", "pdb", "bdb")
 IMPORT_SYSTEM = ("importlib._bootstrap", "importlib._bootstrap_external")
 
+_FOLLOWABLE = (Origin.USER, Origin.LIBRARY)
 _KERNEL_PACKAGES = ("tmajit.ops", "tmajit.cli")
-_SEALED = (*OUTPUT_LIBRARIES, *IMPORT_SYSTEM, "abc", "linecache", "random", "re", "typing")
+_SEALED = (*OUTPUT_LIBRARIES, *IMPORT_SYSTEM, "abc", "contextlib", "linecache", "random", "re", "typing")
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 
 def is_within(module: object, packages: tuple[str, ...]) -> bool:
-    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+    return f"{module}.".startswith(tuple(f"{package}." for package in packages))
 
 
 @functools.lru_cache(maxsize=4096)
-def _origin(module: str, file: str | None) -> Origin:
+def _origin(name: object, file: object) -> Origin:
+    module = str(name)
     if is_within(module, ("tmajit",)):
         return Origin.USER if is_within(module, _KERNEL_PACKAGES) else Origin.OURS
     if is_within(module, ("torch",)) and module != "torch._tensor":
@@ -36,15 +38,20 @@ def _origin(module: str, file: str | None) -> Origin:
     if is_within(module, (*ARRAY_LIBRARIES, "_pytest")) or module.startswith("namedtuple_"):
         return Origin.SEALED
     # The user's file may be named like a standard module.
-    if module.partition(".")[0] in sys.stdlib_module_names and (file or _STANDARD_FOLDER).startswith(_STANDARD_FOLDER):
+    is_in_standard_folder = not file or str(file).startswith(_STANDARD_FOLDER)
+    if module.partition(".")[0] in sys.stdlib_module_names and is_in_standard_folder:
         return Origin.SEALED if is_within(module, _SEALED) else Origin.LIBRARY
     return Origin.USER
 
 
 def origin_of(variables: Mapping[str, object]) -> Origin:
     """Of the code that has these globals."""
-    module, file = variables.get("__name__"), variables.get("__file__")
-    return _origin(module if isinstance(module, str) else "", file if isinstance(file, str) else None)
+    return _origin(variables.get("__name__"), variables.get("__file__"))
+
+
+def is_followable(variables: Mapping[str, object]) -> bool:
+    """Whether the instructions of code that has these globals can tell what a kernel depends on."""
+    return _origin(variables.get("__name__"), variables.get("__file__")) in _FOLLOWABLE
 
 
 def origin_of_class(class_: type) -> Origin:

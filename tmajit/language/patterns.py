@@ -10,9 +10,9 @@ from typing import Any
 from tmajit.ir import types
 from tmajit.ir.core import Value
 from tmajit.language.context import tracer
+from tmajit.language.objects import ABSENT
 from tmajit.language.operands import Shape, convert
 from tmajit.language.promotion import BOOL, WEAK_FLOAT, WEAK_INT, Kind, as_number, kind_of_number
-from tmajit.language.reach import ABSENT
 from tmajit.language.tensor import Span, Tensor
 from tmajit.language.tile import Tile, describe
 

@@ -1,7 +1,7 @@
-"""Finds the Python state that a function can reach: its variables, and what they lead to.
+"""Finds the Python state that a run-time loop or branch could change: its variables, and what they lead to.
 
-The walk follows the names in the bytecode, so it finds more than one run reads, never less. It does not enter the
-standard library or the array libraries. Guards check this state between calls, and run-time regions within a trace.
+The walk follows the names in the bytecode, since it must be made before the code runs. It does not enter the standard
+library or the array libraries.
 """
 
 import dis
@@ -10,6 +10,7 @@ import inspect
 import io
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -19,12 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tmajit.language.libraries import Origin, origin_of, origin_of_class
+from tmajit.language.objects import ABSENT, ATOMS, cell_value
+from tmajit.language.stepping import unobserved
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice}
-_CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
+_CONTAINERS = (list, dict, set, deque, bytearray)
 _REFLECTION = {"getattr", "setattr", "delattr", "hasattr", "vars"}
-
-ABSENT: Any = object()
 
 
 class Names(NamedTuple):
@@ -54,13 +54,6 @@ def _names_in(code: CodeType) -> Names:
     return Names(*map(frozenset, found.values()))
 
 
-def cell_value(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
-
-
 def contents(container: Any) -> tuple[Any, ...] | bytes:
     if isinstance(container, np.ndarray):
         return container.tobytes()
@@ -79,11 +72,13 @@ def still_holds(container: Any, before: tuple[Any, ...] | bytes) -> bool:
 class Reach:
     """Each table holds (holder, name, value found). Containers have their contents for a value."""
 
+    @unobserved
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
         self.cells: dict[int, tuple[CellType, str, Any]] = {}
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self.attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.containers: dict[int, tuple[Any, str, Any]] = {}
+        self.arrays: list[tuple[np.ndarray, str]] = []
         self.iterators: list[str] = []
         self._seen: dict[int, Any] = {}
         self._objects: list[Any] = []
@@ -104,7 +99,7 @@ class Reach:
                 asked[id(holder)] = names
 
     def _visit(self, name: str, thing: Any) -> None:
-        if type(thing) in _ATOMS or thing is ABSENT or id(thing) in self._seen:
+        if type(thing) in ATOMS or thing is ABSENT or id(thing) in self._seen:
             return
         self._seen[id(thing)] = thing
         if isinstance(thing, FunctionType):
@@ -125,7 +120,7 @@ class Reach:
             self._visit_data(name, thing)
 
     def _follow(self, name: str, things: Iterable[Any]) -> None:
-        self._waiting.extend((name, thing) for thing in things if type(thing) not in _ATOMS)
+        self._waiting.extend((name, thing) for thing in things if type(thing) not in ATOMS)
 
     def _visit_function(self, name: str, function: FunctionType) -> None:
         if origin_of(function.__globals__) is not Origin.USER:
@@ -135,7 +130,6 @@ class Reach:
         self._names |= names.attributes
         self._optional |= names.optional
         self._reflective |= bool(names.globals & _REFLECTION) or function.__name__ == "__getattr__"
-        self.attributes[id(function), "__code__"] = (function, "__code__", function.__code__)
         for variable in sorted(names.globals):
             value = function.__globals__.get(variable, ABSENT)
             self.globals[id(function.__globals__), variable] = (function.__globals__, variable, value)
@@ -153,11 +147,13 @@ class Reach:
             before = contents(thing)
             self.containers[id(thing)] = (thing, name, before)
             self._follow(name, () if isinstance(before, bytes) else before)
+        elif isinstance(thing, np.ndarray):
+            self.arrays.append((thing, name))
         elif isinstance(thing, tuple | frozenset):
             self._follow(name, thing)
-        elif isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
+        elif isinstance(thing, Iterator) and not isinstance(thing, (io.IOBase, *weakref.ProxyTypes)):
             self.iterators.append(name)
-        if type(thing) not in (*_CONTAINERS, tuple, frozenset):
+        if type(thing) not in (*_CONTAINERS, np.ndarray, tuple, frozenset):
             self._visit_object(thing, type(thing))
 
     def _visit_object(self, thing: Any, class_: type) -> None:

@@ -12,6 +12,7 @@ from tmajit.ir.ops import ARITHMETIC
 from tmajit.ir.types import scalar
 from tmajit.language.blame import display_name
 from tmajit.language.context import tracer, user_location
+from tmajit.language.objects import ABSENT, cell_value
 from tmajit.language.patterns import (
     Mismatch,
     extracted,
@@ -24,7 +25,6 @@ from tmajit.language.patterns import (
     same,
     unify,
 )
-from tmajit.language.reach import ABSENT, cell_value
 from tmajit.language.retracing import Pass
 from tmajit.language.state import Outcome, Slot, Snapshot, State, freeze_if_aliased, lists_in
 

@@ -16,6 +16,7 @@ from tmajit.language import control
 from tmajit.language.jumps import HOOKS, SCOPES, JumpLowering, assign, at, hook, load
 from tmajit.language.regions import cells_of
 from tmajit.language.source import Definition, class_around, compile_like, definition_of, nested_code
+from tmajit.language.stepping import unobserved
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _PREFIX = "_tj_"
@@ -336,6 +337,7 @@ def _rewritten_code(code: CodeType, filename: str, definition: Definition) -> Co
     return _renamed(rewritten, code.co_name, code.co_qualname)
 
 
+@unobserved
 def rewritten(function: FunctionType) -> FunctionType:
     """It shares the original's globals and cells. Raises MissingSource."""
     code = _rewritten_code(function.__code__, function.__code__.co_filename, definition_of(function))

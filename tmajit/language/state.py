@@ -10,10 +10,14 @@ from contextlib import contextmanager
 from types import CellType
 from typing import Any
 
+import numpy as np
+
 from tmajit.ir.errors import CompileError
 from tmajit.language.blame import blamed
 from tmajit.language.context import tracer, user_frame
-from tmajit.language.reach import ABSENT, Reach, cell_value, still_holds
+from tmajit.language.objects import ABSENT, cell_value
+from tmajit.language.reach import Reach, contents, still_holds
+from tmajit.language.stepping import unobserved
 
 _CARRY_INSTEAD = "keep the value in a variable, or in a list of fixed length; tj.unroll makes a loop run while tracing"
 
@@ -68,6 +72,12 @@ class State:
         self._reach = Reach(roots)
         refuse_iterators(self._reach, assigned)
 
+    def note_use(self, used: np.ndarray) -> None:
+        """An array may be large, so it is copied only if its values are about to be used."""
+        for array, name in self._reach.arrays:
+            if id(array) not in self._reach.containers and np.may_share_memory(array, used):
+                self._reach.containers[id(array)] = (array, name, contents(array))
+
     def slots(self) -> dict[tuple[str, int], Slot]:
         """All of them, under keys that stay the same when the region is traced again."""
         slots = [Slot(cell, 0, name, entry) for cell, name, entry in self._reach.cells.values()]
@@ -81,6 +91,7 @@ class State:
             keyed[slot.name, namesakes[slot.name]] = slot
         return keyed
 
+    @unobserved
     def check(self) -> None:
         """Refuses the changes that cannot be carried."""
         reach = self._reach
@@ -97,6 +108,7 @@ class State:
             if variables.get(name, ABSENT) is not value:
                 raise _refusal(f"the global `{name}` is set")
 
+    @unobserved
     def rewind(self) -> Outcome:
         """Puts every slot back as it was before the region, and returns what they held."""
         self.check()
@@ -124,6 +136,12 @@ class State:
             raise b.failure from None
         finally:
             b.states.pop()
+
+
+def note_use_of_array(states: list[State], used: object) -> None:
+    if isinstance(used, np.ndarray):
+        for state in states:
+            state.note_use(used)
 
 
 def refuse_iterators(reach: Reach, rebound: Collection[str] = ()) -> None:
