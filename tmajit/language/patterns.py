@@ -10,9 +10,9 @@ from typing import Any
 from tmajit.ir.core import Value
 from tmajit.language.context import tracer
 from tmajit.language.holes import Hole
+from tmajit.language.objects import ABSENT
 from tmajit.language.operands import as_operand
 from tmajit.language.promotion import BOOL, WEAK_FLOAT, WEAK_INT, Kind, as_number
-from tmajit.language.reach import ABSENT
 from tmajit.language.tensor import Span, Tensor
 from tmajit.language.tile import Tile, describe
 
@@ -73,6 +73,16 @@ def generalised(value: Any, *, views: bool) -> Any:
     if isinstance(value, Tensor) and not views:
         return value
     return _rebuilt(value, [generalised(part, views=views) for part in parts])
+
+
+def overlaid(value: Any, pattern: Any) -> Any:
+    """The value, with the holes of a pattern that was made for another."""
+    if isinstance(pattern, Hole) or value is NOT_RETURNED:
+        return pattern
+    parts, others = _parts(value), _parts(pattern)
+    if parts is None or others is None or len(parts) != len(others):
+        return value
+    return _rebuilt(value, list(map(overlaid, parts, others)))
 
 
 def is_usable(value: Any) -> bool:

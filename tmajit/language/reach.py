@@ -1,7 +1,7 @@
-"""Finds the Python state that a function can reach: its variables, and what they lead to.
+"""Finds the Python state that a run-time loop or branch could change: its variables, and what they lead to.
 
-The walk follows the names in the bytecode, so it finds more than one run reads, never less. It does not enter the
-standard library or the array libraries. Guards check this state between calls, and run-time regions within a trace.
+The walk follows the names in the bytecode, since it must be made before the code runs. It does not enter the standard
+library or the array libraries.
 """
 
 import dis
@@ -10,6 +10,7 @@ import inspect
 import io
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,14 +19,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tmajit.language.context import is_our_module
+from tmajit.language.libraries import Origin, origin_of, origin_of_class
+from tmajit.language.objects import ABSENT, ATOMS, cell_value
+from tmajit.language.stepping import unobserved
 
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "ml_dtypes", "torch", "cupy", "jax", "pytest", "_pytest"}
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice}
-_CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
+_CONTAINERS = (list, dict, set, deque, bytearray)
 _REFLECTION = {"getattr", "setattr", "delattr", "hasattr", "vars"}
-
-ABSENT: Any = object()
 
 
 class Names(NamedTuple):
@@ -55,18 +54,6 @@ def _names_in(code: CodeType) -> Names:
     return Names(*map(frozenset, found.values()))
 
 
-def _is_library(module: object) -> bool:
-    name = module if isinstance(module, str) else ""
-    return name == "tmajit" or is_our_module(name) or name.partition(".")[0] in _LIBRARIES
-
-
-def cell_value(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
-
-
 def contents(container: Any) -> tuple[Any, ...] | bytes:
     if isinstance(container, np.ndarray):
         return container.tobytes()
@@ -85,11 +72,13 @@ def still_holds(container: Any, before: tuple[Any, ...] | bytes) -> bool:
 class Reach:
     """Each table holds (holder, name, value found). Containers have their contents for a value."""
 
+    @unobserved
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
         self.cells: dict[int, tuple[CellType, str, Any]] = {}
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self.attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.containers: dict[int, tuple[Any, str, Any]] = {}
+        self.arrays: list[tuple[np.ndarray, str]] = []
         self.iterators: list[str] = []
         self._seen: dict[int, Any] = {}
         self._objects: list[Any] = []
@@ -110,7 +99,7 @@ class Reach:
                 asked[id(holder)] = names
 
     def _visit(self, name: str, thing: Any) -> None:
-        if type(thing) in _ATOMS or thing is ABSENT or id(thing) in self._seen:
+        if type(thing) in ATOMS or thing is ABSENT or id(thing) in self._seen:
             return
         self._seen[id(thing)] = thing
         if isinstance(thing, FunctionType):
@@ -120,28 +109,27 @@ class Reach:
         elif isinstance(thing, functools.partial):
             self._follow(name, [thing.func, thing.args, thing.keywords])
         elif isinstance(thing, ModuleType):
-            if not _is_library(thing.__name__):
+            if origin_of(vars(thing)) is Origin.USER:
                 self._objects.append(thing)
         elif inspect.isbuiltin(thing):
             self._follow(name, [thing.__self__])  # as in `push = items.append`
         elif isinstance(thing, type):
-            if not _is_library(thing.__module__):
+            if origin_of_class(thing) is Origin.USER:
                 self._visit_object(thing, thing)
-        elif not is_our_module(type(thing).__module__):
+        elif origin_of_class(type(thing)) is not Origin.OURS:
             self._visit_data(name, thing)
 
     def _follow(self, name: str, things: Iterable[Any]) -> None:
-        self._waiting.extend((name, thing) for thing in things if type(thing) not in _ATOMS)
+        self._waiting.extend((name, thing) for thing in things if type(thing) not in ATOMS)
 
     def _visit_function(self, name: str, function: FunctionType) -> None:
-        if _is_library(function.__globals__.get("__name__")):
+        if origin_of(function.__globals__) is not Origin.USER:
             self._follow(name, [getattr(function, "__wrapped__", None)])
             return
         names = _names_in(function.__code__)
         self._names |= names.attributes
         self._optional |= names.optional
         self._reflective |= bool(names.globals & _REFLECTION) or function.__name__ == "__getattr__"
-        self.attributes[id(function), "__code__"] = (function, "__code__", function.__code__)
         for variable in sorted(names.globals):
             value = function.__globals__.get(variable, ABSENT)
             self.globals[id(function.__globals__), variable] = (function.__globals__, variable, value)
@@ -159,17 +147,19 @@ class Reach:
             before = contents(thing)
             self.containers[id(thing)] = (thing, name, before)
             self._follow(name, () if isinstance(before, bytes) else before)
+        elif isinstance(thing, np.ndarray):
+            self.arrays.append((thing, name))
         elif isinstance(thing, tuple | frozenset):
             self._follow(name, thing)
-        elif isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
+        elif isinstance(thing, Iterator) and not isinstance(thing, (io.IOBase, *weakref.ProxyTypes)):
             self.iterators.append(name)
-        if type(thing) not in (*_CONTAINERS, tuple, frozenset):
+        if type(thing) not in (*_CONTAINERS, np.ndarray, tuple, frozenset):
             self._visit_object(thing, type(thing))
 
     def _visit_object(self, thing: Any, class_: type) -> None:
         self._objects.append(thing)
         for base in class_.__mro__:
-            if not _is_library(base.__module__):  # operators call these without naming them
+            if origin_of_class(base) is Origin.USER:  # operators call these without naming them
                 special = [member for name, member in vars(base).items() if name.startswith("__")]
                 self._follow(class_.__name__, filter(inspect.isfunction, special))
 
