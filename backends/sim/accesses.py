@@ -9,11 +9,11 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from . import reports
-from .clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, SHARED_PROXY, Clock
 from .lanes import WARP_SIZE, holds_everywhere
 from .machine import Cta, Warp
 from .memory import OFFSET_MASK, RANK_SHIFT, WINDOW_BITS, WINDOWS, Memory, PlainMemory, cta_name
-from .shadow import Access, Conflict, Kind
+from .shadow_memory import Access, Conflict, Kind
+from .vector_clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, SHARED_PROXY, Clock
 
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
 SPACES = (*SHARED_SPACES, "global", "const", "local", "param", "param::entry")

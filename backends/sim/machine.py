@@ -13,11 +13,11 @@ import numpy as np
 
 from tmajit.ir.errors import Error
 
-from .clocks import NOTHING, Actor, Agents, Clock, Knowledge, Release, Timeline, Unit, advanced
 from .lanes import WARP_SIZE, Lanes, lanes_of
 from .memory import RANK_SHIFT, Buffer, GlobalMemory, PlainMemory, SharedMemory
 from .progress import Progress
 from .special_registers import SPECIAL_REGISTERS, position
+from .vector_clocks import NOTHING, Actor, Agents, Clock, Knowledge, Release, Timeline, Unit, advanced
 
 if TYPE_CHECKING:
     from .decode import Instruction

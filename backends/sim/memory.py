@@ -11,10 +11,10 @@ from numpy.lib.array_utils import byte_bounds
 
 from tmajit.ir.errors import KernelFault
 
-from .clocks import Timeline
 from .formats import UNSIGNED
 from .lanes import holds_everywhere
-from .shadow import CELL, GlobalShadow, Shadow
+from .shadow_memory import CELL, GlobalShadow, Shadow
+from .vector_clocks import Timeline
 
 # A generic address holds its space in the top byte; global addresses are host addresses, where that byte is 0.
 WINDOW_BITS = 56

@@ -9,9 +9,9 @@ import numpy as np
 
 from tmajit.ir.errors import DeadlockError, Error, KernelFault, RaceError
 
-from .clocks import AGENT_BITS, Actor, Timeline
 from .memory import Memory, cta_name
-from .shadow import Conflict, Kind
+from .shadow_memory import Conflict, Kind
+from .vector_clocks import AGENT_BITS, Actor, Timeline
 
 if TYPE_CHECKING:
     from .decode import Instruction

@@ -5,11 +5,11 @@ import heapq
 from tmajit.ir.errors import DeadlockError, Error, KernelFault
 
 from . import reports
-from .clocks import AGENT_BITS, join, knows
 from .decode import EXIT, Instruction
 from .instructions.wgmma import check_registers_in_flight
 from .lanes import Lanes, bits_of, lanes_of
 from .machine import Cluster, Cta, Path, Wait, Warp
+from .vector_clocks import AGENT_BITS, join, knows
 
 # A poll that fails this often while nothing else happens is taken to wait for ever.
 MAX_TIME_OUTS = 100

@@ -7,13 +7,13 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import SHARED_SPACES, Target, resolve, thread_access, track
-from ..clocks import AGENT_BITS, NOTHING, Clock, Release, join
 from ..decode import Form, Run, decodes, interleaved
 from ..formats import BITS, FLOATS, INTEGERS, STORAGE, UNSIGNED, combine
 from ..lanes import WARP_SIZE, Lanes, lanes_of
 from ..machine import Warp
 from ..memory import GlobalMemory, Memory, PlainMemory, check_alignment
-from ..shadow import Kind
+from ..shadow_memory import Kind
+from ..vector_clocks import AGENT_BITS, NOTHING, Clock, Release, join
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 REDUCTIONS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")

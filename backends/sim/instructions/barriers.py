@@ -8,10 +8,10 @@ import numpy as np
 
 from tmajit.ir.errors import KernelFault
 
-from ..clocks import GLOBAL_PROXY, NOTHING, SHARED_PROXY, Clock, join
 from ..decode import Form, Run, decodes, do_nothing, uniform
 from ..lanes import WARP_SIZE, Lanes, lanes_of
 from ..machine import Cluster, Cta, Wait, Warp
+from ..vector_clocks import GLOBAL_PROXY, NOTHING, SHARED_PROXY, Clock, join
 from .atomics import SCOPES, acquire_observed
 from .collectives import teams
 

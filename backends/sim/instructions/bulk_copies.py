@@ -12,15 +12,15 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import async_access, reach, resolve, shared_owner, track
-from ..clocks import AGENT_BITS, ANY_PROXY, NOTHING, Clock, CommitGroups, advanced
 from ..decode import Form, Reader, Registers, Run, decodes, do_nothing
 from ..formats import BITS, INTEGERS, STORAGE, UNSIGNED, combine
 from ..lanes import Lanes, holds_everywhere, lanes_of
 from ..machine import Cta, Warp
 from ..memory import PIECES, Memory, check_alignment
-from ..shadow import CELL, Kind
+from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Operand
 from ..tensor_map import MAP_BYTES, Geometry, decode_map, swizzled
+from ..vector_clocks import AGENT_BITS, ANY_PROXY, NOTHING, Clock, CommitGroups, advanced
 from .atomics import REDUCTIONS, rounds_without_repeats
 from .mbarriers import Mbarrier, find_mbarrier, mbarrier_in
 

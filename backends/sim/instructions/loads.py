@@ -10,7 +10,7 @@ from ..formats import BITS, INTEGERS, STORAGE, UNSIGNED
 from ..lanes import ALL_BITS, LANE_IDS, WARP_SIZE, Lanes
 from ..machine import Warp
 from ..memory import OFFSET_MASK, PIECES, RANK_SHIFT, WINDOW_BITS, WINDOWS, check_alignment
-from ..shadow import CELL, Kind
+from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Operand
 from .atomics import observe, publish, take_ordering
 

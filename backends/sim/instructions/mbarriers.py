@@ -8,13 +8,13 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import SHARED_SPACES, reach, shared_owner, thread_access, track
-from ..clocks import AGENT_BITS, AGENT_MASK, ANY_PROXY, NOTHING, Clock, advanced, join, knows
 from ..decode import Form, Run, decodes
 from ..lanes import WARP_SIZE, Lanes, lanes_of
 from ..machine import Cta, Wait, Warp
 from ..memory import check_alignment, cta_name
-from ..shadow import Kind
+from ..shadow_memory import Kind
 from ..syntax import Name
+from ..vector_clocks import AGENT_BITS, AGENT_MASK, ANY_PROXY, NOTHING, Clock, advanced, join, knows
 
 MAX_COUNT = (1 << 20) - 1
 SIZE = 8

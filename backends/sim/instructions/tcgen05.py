@@ -10,14 +10,14 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import async_access, reach, shared_owner, track
-from ..clocks import AGENT_BITS, EVERY_ROW, NOTHING, ORDERED, Clock, advanced, knows, meet
 from ..decode import Form, Run, decodes
 from ..formats import STORAGE
 from ..lanes import Lanes, lanes_of
 from ..machine import Cta, Warp
-from ..matrices import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of, wide_atom_cells
-from ..shadow import CELL, Kind
+from ..mma_operands import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of, wide_atom_cells
+from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Group
+from ..vector_clocks import AGENT_BITS, EVERY_ROW, NOTHING, ORDERED, Clock, advanced, knows, meet
 from .mbarriers import Mbarrier, mbarrier_in
 from .tensor_memory import (
     BAND,

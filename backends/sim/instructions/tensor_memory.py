@@ -8,12 +8,12 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import check_races, resolve, store, suspect
-from ..clocks import AGENT_BITS, ANY_PROXY, NOTHING, ORDERED, TENSOR_FENCED, Clock, advanced, join, meet
 from ..decode import Form, Run, decodes, uniform
 from ..lanes import LANE_IDS, WARP_SIZE, Lanes
 from ..machine import Cta, Wait, Warp
 from ..memory import Memory, check_alignment, cta_name
-from ..shadow import CELL, Access, Kind, Shadow
+from ..shadow_memory import CELL, Access, Kind, Shadow
+from ..vector_clocks import AGENT_BITS, ANY_PROXY, NOTHING, ORDERED, TENSOR_FENCED, Clock, advanced, join, meet
 
 LANES = 128
 COLUMNS = 512

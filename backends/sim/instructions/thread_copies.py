@@ -5,12 +5,12 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import resolve, track
-from ..clocks import AGENT_BITS, ANY_PROXY, NOTHING, ORDERED, Clock, CommitGroups, advanced
 from ..decode import Form, Run, decodes, uniform
 from ..lanes import Lanes, holds_everywhere
 from ..machine import Warp
 from ..memory import PIECES, check_alignment
-from ..shadow import Access, Kind
+from ..shadow_memory import Access, Kind
+from ..vector_clocks import AGENT_BITS, ANY_PROXY, NOTHING, ORDERED, Clock, CommitGroups, advanced
 from .mbarriers import find_mbarrier
 
 

@@ -6,7 +6,7 @@ from ..decode import Form, Run, decodes
 from ..formats import STORAGE
 from ..lanes import WARP_SIZE, Lanes
 from ..machine import Warp
-from ..matrices import rounded, values_of
+from ..mma_operands import rounded, values_of
 
 _INPUTS = ("f16", "bf16", "tf32", "e4m3", "e5m2", "s8", "u8", "f64")
 _OUTPUTS = ("f32", "f16", "s32", "f64")

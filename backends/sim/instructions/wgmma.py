@@ -13,14 +13,14 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import async_access, track
-from ..clocks import AGENT_BITS, ANY_PROXY, NOTHING, advanced, meet
 from ..decode import Form, Instruction, Run, decodes, uniform
 from ..formats import STORAGE
 from ..lanes import ALL_BITS, WARP_SIZE, Lanes
 from ..machine import Cta, Wait, Warp
-from ..matrices import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of
-from ..shadow import CELL, Kind
+from ..mma_operands import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of
+from ..shadow_memory import CELL, Kind
 from ..syntax import Group
+from ..vector_clocks import AGENT_BITS, ANY_PROXY, NOTHING, advanced, meet
 
 WARPS = 4
 M = 64

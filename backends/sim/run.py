@@ -11,7 +11,6 @@ import numpy as np
 
 from tmajit.ir.errors import ArgumentError
 
-from .clocks import Timeline
 from .formats import FLOATS, STORAGE, UNSIGNED
 from .machine import Cluster, Launch, Shape
 from .memory import SHARED_START, GlobalMemory, PlainMemory
@@ -20,6 +19,7 @@ from .progress import Progress
 from .scheduler import run_cluster
 from .syntax import MARKER, Variable
 from .tensor_map import MAP_BYTES, TensorMap
+from .vector_clocks import Timeline
 
 DEFAULT_MAX_STEPS = 2_000_000
 MAX_THREADS = 1024

@@ -7,7 +7,7 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from .formats import FLOATS, STORAGE
-from .shadow import CELL
+from .shadow_memory import CELL
 from .tensor_map import swizzled
 
 K_BYTES = 32  # the depth of every dense MMA

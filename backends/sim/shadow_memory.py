@@ -12,8 +12,8 @@ from enum import Enum
 
 import numpy as np
 
-from .clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, Clock, Knowledge, Timeline, covers
 from .lanes import holds_everywhere, lanes_of
+from .vector_clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, Clock, Knowledge, Timeline, covers
 
 CELL = 16
 PAGE_BITS = 10
