@@ -4,34 +4,26 @@ Each family of instructions registers a decoder. The decoder takes the modifiers
 any that are left make the instruction an error, so that nothing is ever silently ignored.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tmajit.ir.errors import CompileError, KernelFault, Location
+from tmajit.ir.errors import CompileError, KernelFault
 
 from .formats import STORAGE, UNSIGNED
+from .instruction import Instruction, Reader, Registers
 from .lanes import WARP_SIZE, Lanes, holds_everywhere
+from .machine import Run, Warp
+from .program import Program
+from .special_registers import SPECIAL_REGISTERS
 from .syntax import Address, FloatBits, Group, Name, Operand, Statement
+from .variables import literal_value
 
-if TYPE_CHECKING:
-    from .machine import Warp
-    from .program import Program
-
-Registers = list[np.ndarray]
-Reader = Callable[[Registers], np.ndarray]
-Writer = Callable[["Warp", Lanes, np.ndarray], None]
-# Returns None to go on, a `Wait` to block, a place to jump to, or a list of places with the lanes bound for each.
-Run = Callable[["Warp", Lanes], Any]
+Writer = Callable[[Warp, Lanes, np.ndarray], None]
 Decoder = Callable[["Form"], Run]
 
 DECODERS: dict[str, Decoder] = {}
-EXIT = -1
 NOT_MODELLED = "docs/simulator.md lists what the simulator models"
 
 
@@ -45,29 +37,6 @@ def decodes(*names: str) -> Callable[[Decoder], Decoder]:
 
 def do_nothing(warp: Warp, lanes: Lanes) -> None:
     """Runs a hint, which has no effect on results."""
-
-
-@dataclass(eq=False, slots=True)
-class Instruction:
-    opcode: str
-    line: int
-    locations: tuple[Location, ...]  # the Python line, then the lines that it was inlined at
-    run: Run = do_nothing
-    guard: int | None = None
-    guard_flip: int = 0  # all ones under `@!p`
-    reads: set[int] = field(default_factory=set)
-    writes: set[int] = field(default_factory=set)
-    registers: frozenset[int] = frozenset()
-    targets: Sequence[int] = ()
-    falls_through: bool = True
-    is_meeting_point: bool = False  # lanes that have diverged may join up here
-    is_aligned: bool = False  # every live lane of the warp must run it together
-    members: Reader | None = None  # or the lanes of this mask must
-    is_plain_store: bool = False
-
-    @property
-    def location(self) -> Location | None:
-        return self.locations[0] if self.locations else None
 
 
 class Form:
@@ -85,14 +54,15 @@ class Form:
         self.name = ".".join(words[: lengths[-1]])
         self.modifiers = words[lengths[-1] :]
 
-    def decode(self) -> None:
+    def decode(self) -> Run:
         if guard := self.statement.guard:
             self.instruction.guard = self.register(Name(guard.text), "pred")
             self.instruction.guard_flip = -guard.negated
-        self.instruction.run = DECODERS[self.name](self)
+        run = DECODERS[self.name](self)
         if self.modifiers:
             raise self.error(f"unknown modifier `.{self.modifiers[0]}` in `{self.statement.opcode}`", NOT_MODELLED)
         self.instruction.registers = frozenset(self.instruction.reads | self.instruction.writes)
+        return run
 
     def error(self, problem: str, fix: str | None = None) -> CompileError:
         return self.program.error(self.statement, problem, fix)
@@ -150,6 +120,8 @@ class Form:
     def _slot(self, operand: Operand, dtype: np.dtype) -> tuple[int, np.dtype]:
         if not isinstance(operand, Name):
             raise self.error("expected a register")
+        if operand.text in SPECIAL_REGISTERS:
+            return self.program.preset_slot(operand.text, operand.offset, dtype), dtype
         found = self.program.slot(operand, self.statement.scope, dtype)
         if found is None:
             raise self.error(f"`{operand.text}` is not declared")
@@ -260,18 +232,6 @@ class Form:
             case [a, b]:
                 return lambda warp, lanes: write(warp, lanes, function(a(warp.registers), b(warp.registers)))
         return lambda warp, lanes: write(warp, lanes, function(*[read(warp.registers) for read in readers]))
-
-
-def literal_value(operand: int | float | FloatBits, dtype: np.dtype) -> np.ndarray | None:
-    """A literal as an array of one element, or None if it cannot have the type."""
-    if isinstance(operand, FloatBits):
-        bits = np.array([operand.bits], UNSIGNED[operand.size])
-        if operand.size == dtype.itemsize:
-            return bits.view(dtype)
-        operand = float(bits.view(f"f{operand.size}")[0])
-    if dtype.kind == "f":
-        return np.array([operand], dtype)
-    return None if isinstance(operand, float) else np.array([operand % (1 << 64)], np.uint64).astype(dtype)
 
 
 def interleaved(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,9 +1,9 @@
 """PTX's number formats, and exact rounding between them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -72,10 +72,16 @@ def _round_half_away(values: np.ndarray) -> np.ndarray:
     return np.trunc(values + np.copysign(0.5, values))
 
 
-TO_INTEGER: dict[str, Any] = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil, "rna": _round_half_away}
+TO_INTEGER: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": _round_half_away,
+}
 
 
-def _format(scalar: Any, nan_bits: int) -> FloatFormat:
+def _format(scalar: type[np.generic], nan_bits: int) -> FloatFormat:
     info = ml_dtypes.finfo(scalar)
     return FloatFormat(np.dtype(scalar), int(info.nmant), int(info.minexp), float(info.max), nan_bits)
 

@@ -7,30 +7,35 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tmajit.ir.errors import Error
 
+from .instruction import Instruction
 from .lanes import WARP_SIZE, Lanes, lanes_of
-from .memory import RANK_SHIFT, Buffer, GlobalMemory, PlainMemory, SharedMemory
+from .memory import Buffer, GlobalMemory, PlainMemory, SharedMemory
+from .program import Program
 from .progress import Progress
-from .special_registers import SPECIAL_REGISTERS, position
+from .syntax import Variable
 from .vector_clocks import NOTHING, Actor, Agents, Clock, Knowledge, Release, Timeline, Unit, advanced
-
-if TYPE_CHECKING:
-    from .decode import Instruction
-    from .program import Program
-    from .syntax import Variable
 
 Shape = tuple[int, int, int]
 State = TypeVar("State")
+Index = TypeVar("Index", int, np.ndarray)
+EXIT = -1  # the place that lanes jump to when they end
+
+
+def position(index: Index, shape: Shape) -> tuple[Index, Index, Index]:
+    """The x, y and z of a linear index, or of an array of them."""
+    return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
 
 
 @dataclass
 class Launch:
     program: Program
+    runs: list[Run]  # for each instruction
     grid: Shape
     block: Shape
     cluster_shape: Shape
@@ -73,9 +78,9 @@ class Stateful:
     """Lets each family of instructions keep its own state on a warp, a CTA or a cluster."""
 
     def __init__(self) -> None:
-        self.states: dict[Any, Any] = {}
+        self.states: dict[object, Any] = {}
 
-    def state(self, kind: Callable[[Any], State]) -> State:
+    def state(self, kind: Callable[[Self], State]) -> State:
         if kind not in self.states:
             self.states[kind] = kind(self)
         return self.states[kind]
@@ -163,18 +168,12 @@ class Warp(Stateful):
         self.unordered_lanes = 0
         self.in_flight: dict[int, int] = {}  # registers of unfinished wgmmas: the time, negated for an input
         self.registers = launch.program.registers.copy()
-        for slot, source, offset, dtype in launch.program.presets:
-            value = SPECIAL_REGISTERS[source](self) if isinstance(source, str) else self._address_of(source)
-            self.registers[slot] = (np.full(WARP_SIZE, offset % (1 << 64), np.uint64).view(np.int64) + value).astype(
-                dtype
-            )
-
-    def _address_of(self, variable: Variable) -> int:
-        if variable in self.launch.global_addresses:
-            return self.launch.global_addresses[variable]
-        offset = self.launch.program.offsets[variable]
-        return self.cta.rank << RANK_SHIFT | offset if variable.space == "shared" else offset
 
     def tick(self) -> int:
         """Gives the running instruction its place on the timeline."""
         return self.launch.timeline.tick(self.actor, self.instruction)
+
+
+# Runs an instruction. It returns None to go on, a `Wait` to block, a place to jump to, or a list of places with the
+# lanes bound for each.
+Run = Callable[[Warp, Lanes], Wait | int | list[tuple[int, Lanes]] | None]

@@ -1,21 +1,16 @@
 """Puts what the simulator found into words that need no knowledge of PTX."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tmajit.ir.errors import DeadlockError, Error, KernelFault, RaceError
 
+from .instruction import Instruction
+from .machine import Cluster
 from .memory import Memory, cta_name
 from .shadow_memory import Conflict, Kind
 from .vector_clocks import AGENT_BITS, Actor, Timeline
-
-if TYPE_CHECKING:
-    from .decode import Instruction
-    from .machine import Cluster
 
 _BY_MBARRIER = "wait on the mbarrier that the copy signals, for the phase that counts its bytes"
 _BY_COMMIT = "run tcgen05.commit after it, and wait on the mbarrier that the commit signals"

@@ -1,24 +1,24 @@
 """`run_ptx`: checks a launch, binds its arguments and runs its clusters."""
 
 import random
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from tmajit.ir.errors import ArgumentError
 
-from .formats import FLOATS, STORAGE, UNSIGNED
-from .machine import Cluster, Launch, Shape
-from .memory import SHARED_START, GlobalMemory, PlainMemory
-from .program import Program, load_program, size_in_bytes
+from .arguments import Argument, bind
+from .loader import load_program
+from .machine import Launch, Shape
+from .memory import SHARED_START, GlobalMemory
+from .program import Program
 from .progress import Progress
-from .scheduler import run_cluster
-from .syntax import MARKER, Variable
-from .tensor_map import MAP_BYTES, TensorMap
+from .scheduler import run_grid
+from .syntax import MARKER
+from .variables import initial_bytes
 from .vector_clocks import Timeline
 
 DEFAULT_MAX_STEPS = 2_000_000
@@ -26,11 +26,12 @@ MAX_THREADS = 1024
 MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 MAX_CLUSTER_CTAS = 16
 MAX_SHARED_BYTES = 232_448
-MAX_RESIDENT_CTAS = 132
 
 
 @dataclass(frozen=True)
 class Result:
+    """What ran in a launch."""
+
     counts: Counter[str]  # how often a warp ran each opcode, spelled in full
     lines: frozenset[int]  # the PTX lines that ran
     steps: int  # instructions that warps stepped over, those with a false predicate included
@@ -38,7 +39,7 @@ class Result:
 
 def run_ptx(
     ptx: str,
-    args: Sequence[Any],
+    args: Sequence[Argument],
     grid: int | Sequence[int] = (1, 1, 1),
     block: int | Sequence[int] = (128, 1, 1),
     shared_bytes: int = 0,
@@ -51,24 +52,42 @@ def run_ptx(
 ) -> Result:
     """Runs a kernel on the CPU, in place on its numpy arguments, and raises at the first race, deadlock or fault.
 
-    `args` are arrays (passed as pointers), numbers and tensor maps; `names` names them in reports. `seed` picks the
-    order in which warps run and copies finish. `strict` also demands the fences that only the ISA's letter asks for.
-    `max_steps` bounds the instructions of any one warp.
+    Args:
+        ptx: The text of a whole PTX module.
+        args: One for each parameter. An array passes its address, a Python number takes the parameter's type, and a
+            tensor map, a numpy scalar or `bytes` of the parameter's size pass bit for bit.
+        grid: The number of CTAs, as one to three integers.
+        block: The number of threads in a CTA, likewise.
+        shared_bytes: Dynamic shared memory for each CTA.
+        cluster: The number of CTAs in a cluster. By default, the kernel's `.reqnctapercluster`.
+        entry: The kernel's name, if the module has several.
+        seed: Picks the order in which warps run and copies finish.
+        strict: Also demands the fences that the ISA asks for and other compilers leave out.
+        max_steps: The most instructions that any one warp may run.
+        names: A name for each argument, for reports.
+
+    Raises:
+        RaceError: Two accesses conflict, and nothing orders them.
+        DeadlockError: No thread can go on, or a warp has reached `max_steps`.
+        KernelFault: The kernel used a bad address, broke a hardware rule or failed an assertion.
+        CompileError: The PTX is malformed, or uses something that is not modelled.
+        ArgumentError: The arguments or the launch do not fit the kernel.
     """
     if not isinstance(ptx, str):
         raise ArgumentError(f"ptx must be a str, got {type(ptx).__name__}")
-    program = load_program(ptx, entry)
+    program, runs = load_program(ptx, entry)
     grid, block = _shape("grid", grid), _shape("block", block)
     required = program.entry.directives.get("reqnctapercluster")
     cluster = _shape("cluster", (required or 1) if cluster is None else cluster)
     _check_launch(program, grid, block, cluster, shared_bytes)
     with np.errstate(all="ignore"):
-        parameters, arrays = _bind(program, args, names)
-        variables = {variable: program.initial_bytes(variable) for variable in program.globals}
+        parameters, arrays = bind(program, args, names)
+        variables = {variable: initial_bytes(variable) for variable in program.globals}
         arrays += [(f"`{variable.name}`", data) for variable, data in variables.items()]
         timeline = Timeline()
         launch = Launch(
             program=program,
+            runs=runs,
             grid=grid,
             block=block,
             cluster_shape=cluster,
@@ -86,7 +105,7 @@ def run_ptx(
             progress=Progress(program.entry.name, prod(grid) // prod(cluster), prod(cluster)),
         )
         try:
-            _run_grid(launch)
+            run_grid(launch)
         finally:
             launch.progress.close()
     counts: Counter[str] = Counter()
@@ -98,26 +117,7 @@ def run_ptx(
     return Result(counts, frozenset(lines), launch.steps)
 
 
-def _run_grid(launch: Launch) -> None:
-    """Runs clusters one after another. Only one that spins on global memory makes room for the next."""
-    count = launch.progress.clusters
-    backwards = launch.random.random() < 0.5
-    waiting = iter(reversed(range(count)) if backwards else range(count))
-    spinning: deque[Cluster] = deque()
-    while True:
-        has_room = len(spinning) * prod(launch.cluster_shape) < MAX_RESIDENT_CTAS
-        number = next(waiting, None) if has_room else None
-        if number is None and not spinning:
-            return
-        cluster = spinning.popleft() if number is None else Cluster(launch, number)
-        if run_cluster(cluster):
-            launch.progress.clusters_done += 1
-            cluster.dismantle()
-        else:
-            spinning.append(cluster)
-
-
-def _shape(name: str, value: Any) -> Shape:
+def _shape(name: str, value: int | Sequence[int]) -> Shape:
     sizes = list(value) if isinstance(value, Sequence) else [value]
     if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
         raise ArgumentError(f"{name} must be one to three positive integers, got {value!r}")
@@ -142,57 +142,3 @@ def _check_launch(program: Program, grid: Shape, block: Shape, cluster: Shape, s
     available = MAX_SHARED_BYTES - (program.sizes["shared"] - SHARED_START)
     if not isinstance(shared_bytes, int | np.integer) or not 0 <= shared_bytes <= available:
         raise ArgumentError(f"shared_bytes must be between 0 and {available}, got {shared_bytes!r}")
-
-
-def _bind(
-    program: Program, args: Sequence[Any], names: Sequence[str] | None
-) -> tuple[PlainMemory, list[tuple[str, np.ndarray]]]:
-    """The parameter memory, and the arrays that the kernel may touch with their names."""
-    declared = program.entry.parameters
-    if len(args) != len(declared):
-        listed = ", ".join(f"{parameter.name} (.{parameter.type})" for parameter in declared)
-        raise ArgumentError(
-            f"PTX line {program.entry.line}: {program.entry.name} takes {len(declared)} arguments, got {len(args)}",
-            fix=f"pass one for each of: {listed}" if declared else None,
-        )
-    if names is not None and len(names) != len(args):
-        raise ArgumentError(f"names must have one string for each of the {len(args)} arguments, got {len(names)}")
-    memory = PlainMemory("param", program.sizes["param"])
-    arrays = []
-    for index, (parameter, value) in enumerate(zip(declared, args, strict=True)):
-        name = f"argument {index}" if names is None else f"`{names[index]}`"
-        data = _parameter_bytes(parameter, value)
-        if data is None or len(data) != size_in_bytes(parameter):
-            got = repr(value) if isinstance(value, int | float | np.generic) else f"a {type(value).__name__}"
-            raise ArgumentError(
-                f"PTX line {program.entry.line}: {name} is {got}, which does not fit the parameter {parameter.name} "
-                f"(.{parameter.type}, {size_in_bytes(parameter)} bytes)",
-                fix=f"arrays go to 64-bit parameters, tensor maps to those of {MAP_BYTES} bytes, numbers to any",
-            )
-        memory.data[program.offsets[parameter] :][: len(data)] = np.frombuffer(data, np.uint8)
-        if isinstance(value, np.ndarray | TensorMap):
-            arrays.append((name, value.array if isinstance(value, TensorMap) else value))
-    return memory, arrays
-
-
-def _parameter_bytes(parameter: Variable, value: Any) -> bytes | None:
-    size = size_in_bytes(parameter)
-    if isinstance(value, TensorMap):
-        return value.encode()
-    if isinstance(value, np.ndarray):
-        is_pointer = parameter.type != "f64" and not value.dtype.hasobject
-        return value.ctypes.data.to_bytes(8, "little") if is_pointer else None
-    if isinstance(value, bytes):
-        return value
-    if isinstance(value, np.generic):
-        if value.itemsize == size:
-            return value.tobytes()
-        value = value.item()
-    if size not in UNSIGNED or parameter.type not in STORAGE or not isinstance(value, int | float):
-        return None
-    if parameter.type in FLOATS or (isinstance(value, float) and parameter.type in ("b32", "b64")):
-        # LLVM declares a float parameter by its size alone.
-        return FLOATS.get(parameter.type, FLOATS[f"f{8 * size}"]).encode(np.array([float(value)])).tobytes()
-    if isinstance(value, int) and -(1 << 8 * size - 1) <= value < 1 << 8 * size:
-        return (value % (1 << 8 * size)).to_bytes(size, "little")
-    return None

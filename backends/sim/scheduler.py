@@ -1,23 +1,53 @@
-"""Runs the warps of a cluster in a seeded order, and the paths of each warp."""
+"""Decides what runs next: the clusters of a grid, the warps of a cluster in a seeded order, and each warp's paths."""
 
 import heapq
+from collections import deque
+from math import prod
 
 from tmajit.ir.errors import DeadlockError, Error, KernelFault
 
 from . import reports
-from .decode import EXIT, Instruction
+from .instruction import Instruction
 from .instructions.wgmma import check_registers_in_flight
 from .lanes import Lanes, bits_of, lanes_of
-from .machine import Cluster, Cta, Path, Wait, Warp
+from .machine import EXIT, Cluster, Cta, Launch, Path, Wait, Warp
+from .special_registers import preset
 from .vector_clocks import AGENT_BITS, join, knows
 
 # A poll that fails this often while nothing else happens is taken to wait for ever.
 MAX_TIME_OUTS = 100
 # A cluster that reads the same values from global memory this often in a row lets another cluster run.
 MAX_SPINS = 32
+MAX_RESIDENT_CTAS = 132
 
 
-def run_cluster(cluster: Cluster) -> bool:
+def run_grid(launch: Launch) -> None:
+    """Runs clusters one after another. Only one that spins on global memory makes room for the next."""
+    count = launch.progress.clusters
+    backwards = launch.random.random() < 0.5
+    waiting = iter(reversed(range(count)) if backwards else range(count))
+    spinning: deque[Cluster] = deque()
+    while True:
+        has_room = len(spinning) * prod(launch.cluster_shape) < MAX_RESIDENT_CTAS
+        number = next(waiting, None) if has_room else None
+        if number is None and not spinning:
+            return
+        cluster = spinning.popleft() if number is None else _start(launch, number)
+        if _run_cluster(cluster):
+            launch.progress.clusters_done += 1
+            cluster.dismantle()
+        else:
+            spinning.append(cluster)
+
+
+def _start(launch: Launch, number: int) -> Cluster:
+    cluster = Cluster(launch, number)
+    for warp in cluster.warps:
+        preset(warp)
+    return cluster
+
+
+def _run_cluster(cluster: Cluster) -> bool:
     """Returns True when the cluster has finished, and False if it spins on something that another has to write."""
     try:
         finished = _take_turns(cluster)
@@ -130,7 +160,8 @@ def _run_turn(warp: Warp) -> None:
 
 def _run_path(warp: Warp, path: Path, budget: int) -> int:
     """Runs until the path blocks, splits or could meet another one. Returns the number of instructions."""
-    code, executed, registers = warp.launch.program.code, warp.launch.executed, warp.registers
+    launch, registers = warp.launch, warp.registers
+    code, runs, executed = launch.program.code, launch.runs, launch.executed
     pc, active = path.pc, path.lanes
     diverged = len(warp.paths) > 1
     steps = 0
@@ -153,12 +184,12 @@ def _run_path(warp: Warp, path: Path, budget: int) -> int:
         if warp.in_flight and not warp.in_flight.keys().isdisjoint(instruction.registers):
             check_registers_in_flight(warp, instruction)
         executed[pc] += 1
-        outcome = instruction.run(warp, lanes)
+        outcome = runs[pc](warp, lanes)
         if outcome is None:
             pc += 1
         elif type(outcome) is int and outcome != EXIT and lanes.bits == active.bits:
             pc = outcome
-        elif type(outcome) is Wait:
+        elif isinstance(outcome, Wait):
             path.wait = outcome
             break
         else:

@@ -1,27 +1,24 @@
 """The read-only registers that tell a thread where it is."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from .lanes import ALL_BITS, LANE_IDS, WARP_SIZE
+from .machine import Warp, position
+from .memory import RANK_SHIFT
+from .syntax import Variable
 
-if TYPE_CHECKING:
-    from .machine import Warp
-
-
-def position(index: Any, shape: tuple[int, int, int]) -> tuple[Any, Any, Any]:
-    """The x, y and z of a linear index, or of an array of them."""
-    return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
+Scalar = Callable[[Warp], int | np.ndarray]  # one value for the warp, or one for each lane
+Vector = Callable[[Warp], Sequence[int | np.ndarray]]
 
 
 def _in_clusters(ctas: tuple[int, ...], warp: Warp) -> list[int]:
     return [count // size for count, size in zip(ctas, warp.launch.cluster_shape, strict=True)]
 
 
-_VECTORS: dict[str, Callable[[Warp], Any]] = {
+_VECTORS: dict[str, Vector] = {
     "%tid": lambda warp: position(warp.index * WARP_SIZE + LANE_IDS, warp.launch.block),
     "%ntid": lambda warp: warp.launch.block,
     "%ctaid": lambda warp: warp.cta.id,
@@ -33,11 +30,11 @@ _VECTORS: dict[str, Callable[[Warp], Any]] = {
 }
 
 
-def _component(vector: Callable[[Warp], Any], axis: int) -> Callable[[Warp], Any]:
+def _component(vector: Vector, axis: int) -> Scalar:
     return lambda warp: vector(warp)[axis]
 
 
-SPECIAL_REGISTERS: dict[str, Callable[[Warp], Any]] = {
+SPECIAL_REGISTERS: dict[str, Scalar] = {
     **{
         f"{name}.{letter}": _component(vector, axis)
         for name, vector in _VECTORS.items()
@@ -56,3 +53,17 @@ SPECIAL_REGISTERS: dict[str, Callable[[Warp], Any]] = {
     "%lanemask_ge": lambda warp: ALL_BITS ^ (1 << LANE_IDS) - 1,
     "WARP_SZ": lambda warp: WARP_SIZE,
 }
+
+
+def _address_of(warp: Warp, variable: Variable) -> int:
+    if variable in warp.launch.global_addresses:
+        return warp.launch.global_addresses[variable]
+    offset = warp.launch.program.offsets[variable]
+    return warp.cta.rank << RANK_SHIFT | offset if variable.space == "shared" else offset
+
+
+def preset(warp: Warp) -> None:
+    """Gives a new warp the special registers and the addresses of variables that its kernel names."""
+    for slot, source, offset, dtype in warp.launch.program.presets:
+        value = SPECIAL_REGISTERS[source](warp) if isinstance(source, str) else _address_of(warp, source)
+        warp.registers[slot] = (np.full(WARP_SIZE, offset % (1 << 64), np.uint64).view(np.int64) + value).astype(dtype)

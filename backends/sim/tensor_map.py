@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -194,7 +194,16 @@ class TensorMap:
         return packed.ljust(MAP_BYTES, b"\0")
 
 
-def _map_of(array: np.ndarray, element_strides: Sequence[int] | None, **fields: Any) -> TensorMap:
+def _map_of(
+    array: np.ndarray,
+    box: Sequence[int],
+    swizzle: int,
+    element_strides: Sequence[int] | None,
+    fill_nan: bool = False,
+    lower: Sequence[int] | None = None,
+    upper: Sequence[int] | None = None,
+) -> TensorMap:
+    """Every sequence is in array order."""
     _require(isinstance(array, np.ndarray), "a numpy array", type(array).__name__)
     _require(array.ndim > 0, f"a rank from 1 to {MAX_RANK}", 0)
     _require(array.itemsize in _CODE_BY_SIZE, "elements of 1, 2, 4 or 8 bytes", array.dtype)
@@ -211,7 +220,11 @@ def _map_of(array: np.ndarray, element_strides: Sequence[int] | None, **fields: 
         dims=array.shape[::-1],
         strides=tuple(strides[::-1]),
         element_strides=(1,) * array.ndim if element_strides is None else tuple(element_strides)[::-1],
-        **fields,
+        box=tuple(box)[::-1],
+        swizzle=swizzle,
+        fill_nan=fill_nan,
+        lower=None if lower is None else tuple(lower)[::-1],
+        upper=None if upper is None else tuple(upper)[::-1],
     )
 
 
@@ -222,8 +235,19 @@ def tiled_map(
     element_strides: Sequence[int] | None = None,
     fill_nan: bool = False,
 ) -> TensorMap:
-    """A map that copies boxes of `array`. `box` and `element_strides` are in array order, outermost first."""
-    return _map_of(array, element_strides, box=tuple(box)[::-1], swizzle=swizzle, fill_nan=fill_nan)
+    """A tensor map that copies boxes of `array`, to pass to `run_ptx`.
+
+    Args:
+        array: Of rank 1 to 5, with a dense last axis. Its address and other strides are multiples of 16 bytes.
+        box: The extent of a copy along each axis, in array order.
+        swizzle: The span of the shared-memory swizzle in bytes: 0, 32, 64 or 128.
+        element_strides: The step between copied elements along each axis, in array order.
+        fill_nan: Elements outside the array read as NaN, and not as zero.
+
+    Raises:
+        ArgumentError: The driver's encoder would refuse the map.
+    """
+    return _map_of(array, box, swizzle, element_strides, fill_nan)
 
 
 def im2col_map(
@@ -235,9 +259,21 @@ def im2col_map(
     swizzle: int = 0,
     element_strides: Sequence[int] | None = None,
 ) -> TensorMap:
-    """A map that copies `pixels` x `channels` from a channels-last `array`. Corners and strides are in array order."""
-    corners = {"lower": tuple(lower)[::-1], "upper": tuple(upper)[::-1]}
-    return _map_of(array, element_strides, box=(channels, pixels), swizzle=swizzle, **corners)
+    """A tensor map that copies the same tap of successive convolution windows, to pass to `run_ptx`.
+
+    Args:
+        array: Channels-last images, of rank 3 to 5.
+        lower: For each spatial axis, where the first window starts: minus the padding.
+        upper: For each spatial axis, where the last window starts, counted from the last pixel.
+        channels: How many a copy takes of each pixel.
+        pixels: How many a copy takes.
+        swizzle: The span of the shared-memory swizzle in bytes: 0, 32, 64 or 128.
+        element_strides: The step along each axis of `array`: the convolution's strides.
+
+    Raises:
+        ArgumentError: The driver's encoder would refuse the map.
+    """
+    return _map_of(array, (pixels, channels), swizzle, element_strides, lower=lower, upper=upper)
 
 
 def swizzled(addresses: np.ndarray, span: int, base_offset: int = 0) -> np.ndarray:

@@ -10,14 +10,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .instruction import Instruction
 from .lanes import WARP_SIZE, Lanes
-
-if TYPE_CHECKING:
-    from .decode import Instruction
 
 AGENT_BITS = 20
 AGENT_MASK = (1 << AGENT_BITS) - 1

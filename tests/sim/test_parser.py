@@ -11,7 +11,7 @@ from sim.cases import DATA
 from sim.snippets import kernel, run
 
 from tmajit import sim
-from tmajit.backends.sim.program import load_program
+from tmajit.backends.sim.loader import load_program
 from tmajit.backends.sim.syntax import parse
 from tmajit.ir.errors import CompileError, Error
 

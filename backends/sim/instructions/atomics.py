@@ -7,10 +7,10 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import SHARED_SPACES, Target, resolve, thread_access, track
-from ..decode import Form, Run, decodes, interleaved
+from ..decode import Form, decodes, interleaved
 from ..formats import BITS, FLOATS, INTEGERS, STORAGE, UNSIGNED, combine
 from ..lanes import WARP_SIZE, Lanes, lanes_of
-from ..machine import Warp
+from ..machine import Run, Warp
 from ..memory import GlobalMemory, Memory, PlainMemory, check_alignment
 from ..shadow_memory import Kind
 from ..vector_clocks import AGENT_BITS, NOTHING, Clock, Release, join

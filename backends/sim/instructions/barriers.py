@@ -8,9 +8,9 @@ import numpy as np
 
 from tmajit.ir.errors import KernelFault
 
-from ..decode import Form, Run, decodes, do_nothing, uniform
+from ..decode import Form, decodes, do_nothing, uniform
 from ..lanes import WARP_SIZE, Lanes, lanes_of
-from ..machine import Cluster, Cta, Wait, Warp
+from ..machine import Cluster, Cta, Run, Wait, Warp
 from ..vector_clocks import GLOBAL_PROXY, NOTHING, SHARED_PROXY, Clock, join
 from .atomics import SCOPES, acquire_observed
 from .collectives import teams

@@ -12,10 +12,11 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import async_access, reach, resolve, shared_owner, track
-from ..decode import Form, Reader, Registers, Run, decodes, do_nothing
+from ..decode import Form, decodes, do_nothing
 from ..formats import BITS, INTEGERS, STORAGE, UNSIGNED, combine
+from ..instruction import Reader, Registers
 from ..lanes import Lanes, holds_everywhere, lanes_of
-from ..machine import Cta, Warp
+from ..machine import Cta, Run, Warp
 from ..memory import PIECES, Memory, check_alignment
 from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Operand

@@ -4,10 +4,11 @@ import numpy as np
 
 from tmajit.ir.errors import KernelFault
 
-from ..decode import Form, Reader, Run, decodes
+from ..decode import Form, decodes
 from ..formats import INTEGER_REDUCTIONS, float_extreme
+from ..instruction import Reader
 from ..lanes import ALL_BITS, LANE_IDS, WARP_SIZE, Lanes, bits_of, holds_everywhere, lanes_of
-from ..machine import Warp
+from ..machine import Run, Warp
 from ..syntax import Group, Name, Operand
 
 _LANE_BITS = (1 << LANE_IDS).astype(np.uint32)

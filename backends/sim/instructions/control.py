@@ -7,9 +7,9 @@ import numpy as np
 
 from tmajit.ir.errors import KernelFault
 
-from ..decode import EXIT, Form, Run, decodes, do_nothing, uniform
+from ..decode import Form, decodes, do_nothing, uniform
 from ..lanes import WARP_SIZE, Lanes
-from ..machine import Warp
+from ..machine import EXIT, Run, Warp
 from ..memory import Buffer
 from ..syntax import Name, Scope
 

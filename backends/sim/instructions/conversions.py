@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decode import Form, Run, decodes, interleaved
+from ..decode import Form, decodes, interleaved
 from ..formats import FLOATS, INTEGERS, ROUNDINGS, STORAGE, TO_INTEGER, sum_rounded_to_odd
+from ..machine import Run
 
 _WHOLE = ("u8", "s8", *INTEGERS)
 _PACKED = ("f16x2", "bf16x2", "e4m3x2", "e5m2x2")

@@ -11,7 +11,7 @@ from functools import reduce
 
 import numpy as np
 
-from ..decode import Form, Run, decodes
+from ..decode import Form, decodes
 from ..formats import (
     BITS,
     FLOATS,
@@ -23,7 +23,7 @@ from ..formats import (
     sum_rounded_to_odd,
 )
 from ..lanes import Lanes
-from ..machine import Warp
+from ..machine import Run, Warp
 from ..syntax import Group
 
 Function = Callable[..., np.ndarray]

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decode import Form, Run, decodes
+from ..decode import Form, decodes
 from ..formats import BITS, FLOATS, INTEGERS, SIGNED, STORAGE, UNSIGNED
 from ..lanes import WARP_SIZE, Lanes
-from ..machine import Warp
+from ..machine import Run, Warp
 from ..syntax import Group, Name
 from .floating import decode_float_arithmetic
 

@@ -5,10 +5,10 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import SHARED_SPACES, SPACES, load, resolve, store
-from ..decode import Form, Run, decodes, interleaved
+from ..decode import Form, decodes, interleaved
 from ..formats import BITS, INTEGERS, STORAGE, UNSIGNED
 from ..lanes import ALL_BITS, LANE_IDS, WARP_SIZE, Lanes
-from ..machine import Warp
+from ..machine import Run, Warp
 from ..memory import OFFSET_MASK, PIECES, RANK_SHIFT, WINDOW_BITS, WINDOWS, check_alignment
 from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Operand

@@ -8,9 +8,9 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import SHARED_SPACES, reach, shared_owner, thread_access, track
-from ..decode import Form, Run, decodes
+from ..decode import Form, decodes
 from ..lanes import WARP_SIZE, Lanes, lanes_of
-from ..machine import Cta, Wait, Warp
+from ..machine import Cta, Run, Wait, Warp
 from ..memory import check_alignment, cta_name
 from ..shadow_memory import Kind
 from ..syntax import Name

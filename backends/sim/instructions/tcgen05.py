@@ -10,10 +10,10 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import async_access, reach, shared_owner, track
-from ..decode import Form, Run, decodes
+from ..decode import Form, decodes
 from ..formats import STORAGE
 from ..lanes import Lanes, lanes_of
-from ..machine import Cta, Warp
+from ..machine import Cta, Run, Warp
 from ..mma_operands import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of, wide_atom_cells
 from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Group

@@ -8,9 +8,9 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import check_races, resolve, store, suspect
-from ..decode import Form, Run, decodes, uniform
+from ..decode import Form, decodes, uniform
 from ..lanes import LANE_IDS, WARP_SIZE, Lanes
-from ..machine import Cta, Wait, Warp
+from ..machine import Cta, Run, Wait, Warp
 from ..memory import Memory, check_alignment, cta_name
 from ..shadow_memory import CELL, Access, Kind, Shadow
 from ..vector_clocks import AGENT_BITS, ANY_PROXY, NOTHING, ORDERED, TENSOR_FENCED, Clock, advanced, join, meet

@@ -5,9 +5,9 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from ..accesses import resolve, track
-from ..decode import Form, Run, decodes, uniform
+from ..decode import Form, decodes, uniform
 from ..lanes import Lanes, holds_everywhere
-from ..machine import Warp
+from ..machine import Run, Warp
 from ..memory import PIECES, check_alignment
 from ..shadow_memory import Access, Kind
 from ..vector_clocks import AGENT_BITS, ANY_PROXY, NOTHING, ORDERED, Clock, CommitGroups, advanced

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..decode import Form, Run, decodes
+from ..decode import Form, decodes
 from ..formats import STORAGE
 from ..lanes import WARP_SIZE, Lanes
-from ..machine import Warp
+from ..machine import Run, Warp
 from ..mma_operands import rounded, values_of
 
 _INPUTS = ("f16", "bf16", "tf32", "e4m3", "e5m2", "s8", "u8", "f64")

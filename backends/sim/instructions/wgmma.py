@@ -13,10 +13,11 @@ from tmajit.ir.errors import KernelFault
 
 from .. import reports
 from ..accesses import async_access, track
-from ..decode import Form, Instruction, Run, decodes, uniform
+from ..decode import Form, decodes, uniform
 from ..formats import STORAGE
+from ..instruction import Instruction
 from ..lanes import ALL_BITS, WARP_SIZE, Lanes
-from ..machine import Cta, Wait, Warp
+from ..machine import Cta, Run, Wait, Warp
 from ..mma_operands import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of
 from ..shadow_memory import CELL, Kind
 from ..syntax import Group
