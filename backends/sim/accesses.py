@@ -9,9 +9,9 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from . import reports
-from .lanes import WARP_SIZE, holds_everywhere
+from .lanes import holds_everywhere
 from .machine import Cta, Warp
-from .memory import OFFSET_MASK, RANK_SHIFT, WINDOW_BITS, WINDOWS, Memory, PlainMemory, cta_name
+from .memory import OFFSET_MASK, RANK_SHIFT, WINDOW_BITS, WINDOWS, LocalMemory, Memory, PlainMemory, cta_name
 from .shadow_memory import Access, Conflict, Kind
 from .vector_clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, SHARED_PROXY, Clock
 
@@ -24,8 +24,8 @@ Target = tuple[Memory, np.ndarray, "slice | np.ndarray", "Cta | None"]
 _ALL = slice(None)
 
 
-def local_memory(warp: Warp) -> PlainMemory:
-    return PlainMemory("local", warp.launch.program.sizes["local"], WARP_SIZE)
+def local_memory(warp: Warp) -> LocalMemory:
+    return LocalMemory(warp.launch.program.kernel.frame_bytes)
 
 
 def shared_owner(warp: Warp, address: int, space: str | None) -> tuple[Cta, int]:
@@ -138,7 +138,7 @@ def load(warp: Warp, target: Target, lane_ids: np.ndarray, size: int, kind: Kind
     memory, addresses, _, owner = target
     memory.check(addresses, size, False)
     if isinstance(memory, PlainMemory):
-        return memory.read(addresses + lane_ids * memory.pitch if memory.space == "local" else addresses, size)
+        return memory.read(memory.places(addresses, lane_ids, size), size)
     if kind:
         track(warp, memory, thread_access(warp, kind, lane_ids, owner), addresses, size)
     return memory.read(addresses, size)
@@ -150,7 +150,7 @@ def store(warp: Warp, target: Target, lane_ids: np.ndarray, values: np.ndarray, 
     size = values.itemsize
     memory.check(addresses, size, True)
     if isinstance(memory, PlainMemory):
-        memory.write(addresses + lane_ids * memory.pitch, size, values)
+        memory.write(memory.places(addresses, lane_ids, size), size, values)
         return
 
     def differing_bytes() -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from tmajit.ir.errors import ArgumentError
 
 from .formats import FLOATS, STORAGE, UNSIGNED
-from .memory import PlainMemory
+from .memory import ParameterMemory
 from .program import Program
 from .syntax import Variable
 from .tensor_map import MAP_BYTES, TensorMap
@@ -18,7 +18,7 @@ Argument = np.ndarray | TensorMap | int | float | np.generic | bytes
 
 def bind(
     program: Program, args: Sequence[Argument], names: Sequence[str] | None
-) -> tuple[PlainMemory, list[tuple[str, np.ndarray]]]:
+) -> tuple[ParameterMemory, list[tuple[str, np.ndarray]]]:
     """The parameter memory, and the arrays that the kernel may touch with their names."""
     declared = program.entry.parameters
     if len(args) != len(declared):
@@ -29,7 +29,7 @@ def bind(
         )
     if names is not None and len(names) != len(args):
         raise ArgumentError(f"names must have one string for each of the {len(args)} arguments, got {len(names)}")
-    memory = PlainMemory("param", program.sizes["param"])
+    memory = ParameterMemory(program.parameter_bytes)
     arrays = []
     for index, (parameter, value) in enumerate(zip(declared, args, strict=True)):
         name = f"argument {index}" if names is None else f"`{names[index]}`"

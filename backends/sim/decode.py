@@ -15,7 +15,7 @@ from .formats import STORAGE, UNSIGNED
 from .instruction import Instruction, Reader, Registers
 from .lanes import WARP_SIZE, Lanes, holds_everywhere
 from .machine import Run, Warp
-from .program import Program
+from .program import Program, Routine
 from .special_registers import SPECIAL_REGISTERS
 from .syntax import Address, FloatBits, Group, Name, Operand, Statement
 from .variables import literal_value
@@ -42,9 +42,12 @@ def do_nothing(warp: Warp, lanes: Lanes) -> None:
 class Form:
     """A statement while it is being decoded."""
 
-    def __init__(self, program: Program, index: int, statement: Statement, instruction: Instruction) -> None:
+    def __init__(
+        self, program: Program, routine: Routine, index: int, statement: Statement, instruction: Instruction
+    ) -> None:
         self.program = program
-        self.index = index
+        self.routine = routine
+        self.index = index  # among the routine's statements
         self.statement = statement
         self.instruction = instruction
         words = statement.opcode.split(".")
@@ -121,8 +124,8 @@ class Form:
         if not isinstance(operand, Name):
             raise self.error("expected a register")
         if operand.text in SPECIAL_REGISTERS:
-            return self.program.preset_slot(operand.text, operand.offset, dtype), dtype
-        found = self.program.slot(operand, self.statement.scope, dtype)
+            return self.program.preset_slot(operand.text, operand.offset, dtype, self.program.kernel), dtype
+        found = self.program.slot(operand, self.statement.scope, self.routine, dtype)
         if found is None:
             raise self.error(f"`{operand.text}` is not declared")
         if (found[1].kind == "b") != (dtype.kind == "b") or found[1].itemsize < dtype.itemsize:
@@ -215,7 +218,7 @@ class Form:
         scope = self.statement.scope
         while isinstance(operand, Name):
             if operand.text in scope.labels:
-                return scope.labels[operand.text]
+                return self.routine.start + scope.labels[operand.text]
             if scope.parent is None:
                 raise self.error(f"the label `{operand.text}` is not defined")
             scope = scope.parent

@@ -15,7 +15,7 @@ from tmajit.ir.errors import Error
 
 from .instruction import Instruction
 from .lanes import WARP_SIZE, Lanes, lanes_of
-from .memory import Buffer, GlobalMemory, PlainMemory, SharedMemory
+from .memory import Buffer, GlobalMemory, ParameterMemory, SharedMemory
 from .program import Program
 from .progress import Progress
 from .syntax import Variable
@@ -32,8 +32,20 @@ def position(index: Index, shape: Shape) -> tuple[Index, Index, Index]:
     return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
 
 
+class Stateful:
+    """Lets each family of instructions keep its own state on a warp, a CTA, a cluster or the launch."""
+
+    def __init__(self) -> None:
+        self.states: dict[object, Any] = {}
+
+    def state(self, kind: Callable[[Self], State]) -> State:
+        if kind not in self.states:
+            self.states[kind] = kind(self)
+        return self.states[kind]
+
+
 @dataclass
-class Launch:
+class Launch(Stateful):
     program: Program
     runs: list[Run]  # for each instruction
     grid: Shape
@@ -45,13 +57,16 @@ class Launch:
     random: random.Random
     timeline: Timeline
     memory: GlobalMemory
-    parameters: PlainMemory
+    parameters: ParameterMemory
     global_addresses: dict[Variable, int]
     buffers: list[Buffer]
     executed: list[int]  # how often a warp ran each instruction
     progress: Progress
     releases: dict[int, Release] = field(default_factory=dict)  # by address
     steps: int = 0
+
+    def __post_init__(self) -> None:
+        super().__init__()
 
 
 @dataclass(slots=True)
@@ -72,18 +87,6 @@ class Path:
     pc: int
     lanes: Lanes
     wait: Wait | None = None
-
-
-class Stateful:
-    """Lets each family of instructions keep its own state on a warp, a CTA or a cluster."""
-
-    def __init__(self) -> None:
-        self.states: dict[object, Any] = {}
-
-    def state(self, kind: Callable[[Self], State]) -> State:
-        if kind not in self.states:
-            self.states[kind] = kind(self)
-        return self.states[kind]
 
 
 class Cluster(Stateful):
@@ -133,7 +136,7 @@ class Cta(Stateful):
         corner, inside = position(cluster.number, clusters), position(rank, shape)
         x, y, z = (corner[axis] * shape[axis] + inside[axis] for axis in range(3))
         self.id: Shape = (x, y, z)
-        end = launch.program.sizes["shared"] + launch.shared_bytes
+        end = launch.program.shared_end + launch.shared_bytes
         self.shared = SharedMemory(launch.timeline, end, launch.buffers, self.id)
         # Whoever is ordered after any thread of this CTA has heard of this agent, and so knows that it has started.
         self.start_agent = cluster.agents.one()
@@ -165,6 +168,7 @@ class Warp(Stateful):
         self.pace = launch.random.choice((30, 200, 1500))  # so that some warps run far ahead of others
         self.is_spinning = False
         self.last_polled: dict[Instruction, tuple[bytes, bytes]] = {}
+        self.call_depths = [0] * WARP_SIZE
         self.unordered_lanes = 0
         self.in_flight: dict[int, int] = {}  # registers of unfinished wgmmas: the time, negated for an input
         self.registers = launch.program.registers.copy()

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from tmajit.ir.errors import KernelFault
 
 from .formats import UNSIGNED
-from .lanes import holds_everywhere
+from .lanes import ALL_BITS, WARP_SIZE, Lanes, holds_everywhere, lanes_of
 from .shadow_memory import CELL, GlobalShadow, Shadow
 from .vector_clocks import Timeline
 
@@ -23,6 +23,8 @@ WINDOWS = {"global": 0, "const": 0, "shared": 1, "local": 2, "param": 3}
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 SHARED_START = 1024
+MAX_LOCAL_BYTES = 512 << 10
+VARIABLE_ALIGNMENT = 256
 GARBAGE = 0xFF  # a NaN in every float format
 
 PIECES: dict[int, np.dtype] = {**UNSIGNED, CELL: np.dtype(f"V{CELL}")}
@@ -67,21 +69,66 @@ class Memory:
 
 
 class PlainMemory(Memory):
-    """Memory that no two threads can race on: the parameters, or the local memory of one warp's threads."""
+    """Memory that no two threads can race on."""
 
-    def __init__(self, space: str, size: int, copies: int = 1) -> None:
-        self.pitch = -(-max(size, 1) // 64) * 64
-        super().__init__(np.full(self.pitch * copies, GARBAGE, np.uint8))
-        self.space = space
+    def places(self, addresses: np.ndarray, lane_ids: np.ndarray, size: int) -> np.ndarray:
+        """Where the pieces lie that these lanes mean by these addresses."""
+        return addresses
+
+
+def _check_within(space: str, addresses: np.ndarray, size: int, ends: int | np.ndarray) -> None:
+    inside = (addresses >= 0) & (addresses <= ends - size)
+    if not holds_everywhere(inside):
+        address, end = int(addresses[~inside][0]), int(np.broadcast_to(ends, inside.shape)[~inside][0])
+        raise KernelFault(f"the {space} address {address:#x} is outside the {end} bytes declared")
+
+
+class ParameterMemory(PlainMemory):
+    space = "param"
+
+    def __init__(self, size: int) -> None:
+        super().__init__(np.full(-(-size // CELL) * CELL, GARBAGE, np.uint8))
         self.size = size
 
     def check(self, addresses: np.ndarray, size: int, writing: bool) -> None:
-        if writing and self.space == "param":
+        if writing:
             raise KernelFault("kernel parameters cannot be written")
-        inside = (addresses >= 0) & (addresses <= self.size - size)
-        if not holds_everywhere(inside):
-            address = int(addresses[~inside][0])
-            raise KernelFault(f"the {self.space} address {address:#x} is outside the {self.size} bytes declared")
+        _check_within(self.space, addresses, size, self.size)
+
+
+class LocalMemory(PlainMemory):
+    """The stacks of one warp's threads, which grow upwards from the kernel's frame."""
+
+    space = "local"
+
+    def __init__(self, size: int) -> None:
+        self.rows = np.empty((WARP_SIZE, 0), np.uint8)
+        self.tops = np.zeros(WARP_SIZE, np.int64)
+        self.push(lanes_of(ALL_BITS), size, 1)
+
+    def push(self, lanes: Lanes, sizes: int | np.ndarray, alignment: int) -> np.ndarray:
+        """Makes room on the stacks of `lanes`. Returns where it begins in each."""
+        starts = -(-self.tops // alignment) * alignment
+        tops = np.where(lanes.mask, starts + np.minimum(sizes, MAX_LOCAL_BYTES + 1).astype(np.int64), self.tops)
+        needed, width = int(tops.max()), self.rows.shape[1]
+        if needed > MAX_LOCAL_BYTES:
+            raise KernelFault(f"a thread's stack has overflowed its {MAX_LOCAL_BYTES} bytes of local memory")
+        if needed >= width:
+            more = (needed // CELL + 1) * CELL
+            self.rows = np.pad(self.rows, ((0, 0), (0, more)), constant_values=GARBAGE)
+            super().__init__(self.rows.ravel())
+        self.tops = tops
+        return starts
+
+    def pop(self, lanes: Lanes, tops: np.ndarray) -> None:
+        self.tops = np.where(lanes.mask, np.minimum(tops.astype(np.int64), self.tops), self.tops)
+
+    def check(self, addresses: np.ndarray, size: int, writing: bool) -> None:
+        """Each lane has bounds of its own, so `places` checks them."""
+
+    def places(self, addresses: np.ndarray, lane_ids: np.ndarray, size: int) -> np.ndarray:
+        _check_within(self.space, addresses, size, self.tops[lane_ids])
+        return addresses + lane_ids * self.rows.shape[1]
 
 
 @dataclass(frozen=True)
@@ -162,21 +209,56 @@ class _Spans:
         self.starts = np.array([start for start, _ in merged], np.int64)
         self.ends = np.array([np.iinfo(np.int64).min // 2] + [end for _, end in merged], np.int64)
 
+    def add(self, start: int, end: int) -> None:
+        """A range that overlaps no other."""
+        place = self.starts.searchsorted(start)
+        self.starts, self.ends = np.insert(self.starts, place, start), np.insert(self.ends, place + 1, end)
+
+    def remove(self, start: int) -> None:
+        place = self.starts.searchsorted(start)
+        self.starts, self.ends = np.delete(self.starts, place), np.delete(self.ends, place + 1)
+
     def contain(self, addresses: np.ndarray, size: int) -> np.ndarray:
         return (addresses <= self.ends[self.starts.searchsorted(addresses, "right")] - size) & (addresses > 0)
 
 
 class GlobalMemory(Memory):
-    """The host's own memory, of which only the bytes within the span of some argument may be touched."""
+    """The host's own memory, of which only the bytes within the span of some argument or variable may be touched."""
 
     space = "global"
 
     def __init__(self, timeline: Timeline, arrays: list[tuple[str, np.ndarray]]) -> None:
-        self.arrays = [(name, array) for name, array in arrays if array.size]
+        self.arguments = [(name, array) for name, array in arrays if array.size]
+        self.allocations: dict[int, tuple[str, np.ndarray]] = {}  # by address
         self.readable = _Spans(array for _, array in arrays)
         self.writable = _Spans(array for _, array in arrays if array.flags.writeable)
         self.shadow = GlobalShadow(timeline)
-        if not self.arrays:
+        self._span_all()
+
+    @property
+    def arrays(self) -> list[tuple[str, np.ndarray]]:
+        return [*self.arguments, *self.allocations.values()]
+
+    def allocate(self, name: str, size: int, writable: bool = True) -> np.ndarray:
+        """Zeroed bytes that the kernel may touch from now on."""
+        backing = np.zeros(size + 2 * VARIABLE_ALIGNMENT, np.uint8)
+        data = backing[-backing.ctypes.data % VARIABLE_ALIGNMENT :][:size]
+        start = data.ctypes.data
+        self.allocations[start] = name, data
+        for spans in (self.readable, self.writable)[: 1 + writable]:
+            spans.add(start, start + size)
+        self._span_all()
+        return data
+
+    def release(self, address: int) -> None:
+        """Takes back a writable allocation. Its history goes too, since the host may hand the bytes out again."""
+        _, data = self.allocations.pop(address)
+        self.readable.remove(address)
+        self.writable.remove(address)
+        self.shadow.forget(np.arange(address, address + data.size, CELL))
+
+    def _span_all(self) -> None:
+        if not len(self.readable.starts):
             super().__init__(np.zeros(CELL, np.uint8))
             return
         # One view from the first argument to the last serves them all. `check` keeps accesses out of the gaps.

@@ -17,8 +17,8 @@ from .memory import SHARED_START, GlobalMemory
 from .program import Program
 from .progress import Progress
 from .scheduler import run_grid
-from .syntax import MARKER
-from .variables import initial_bytes
+from .syntax import MARKER, Variable
+from .variables import initialise, size_in_bytes
 from .vector_clocks import Timeline
 
 DEFAULT_MAX_STEPS = 2_000_000
@@ -82,9 +82,8 @@ def run_ptx(
     _check_launch(program, grid, block, cluster, shared_bytes)
     with np.errstate(all="ignore"):
         parameters, arrays = bind(program, args, names)
-        variables = {variable: initial_bytes(variable) for variable in program.globals}
-        arrays += [(f"`{variable.name}`", data) for variable, data in variables.items()]
         timeline = Timeline()
+        memory = GlobalMemory(timeline, arrays)
         launch = Launch(
             program=program,
             runs=runs,
@@ -96,11 +95,11 @@ def run_ptx(
             max_steps=max_steps,
             random=random.Random(seed),
             timeline=timeline,
-            memory=GlobalMemory(timeline, arrays),
+            memory=memory,
             parameters=parameters,
-            global_addresses={variable: data.ctypes.data for variable, data in variables.items()},
+            global_addresses=_create_globals(program, memory),
             buffers=program.static_buffers
-            + [replace(buffer, start=buffer.start + program.sizes["shared"]) for buffer in program.buffers],
+            + [replace(buffer, start=buffer.start + program.shared_end) for buffer in program.buffers],
             executed=[0] * len(program.code),
             progress=Progress(program.entry.name, prod(grid) // prod(cluster), prod(cluster)),
         )
@@ -115,6 +114,19 @@ def run_ptx(
             counts[instruction.opcode] += count
             lines.add(instruction.line)
     return Result(counts, frozenset(lines), launch.steps)
+
+
+def _create_globals(program: Program, memory: GlobalMemory) -> dict[Variable, int]:
+    """Gives each global and constant variable fresh memory with its initial value. Returns their addresses."""
+    arrays = {
+        variable: memory.allocate(f"`{variable.name}`", size_in_bytes(variable), variable.space == "global")
+        for variable in program.globals
+    }
+    addresses = {variable.name: data.ctypes.data for variable, data in arrays.items()}
+    addresses |= {routine.function.name: routine.address for routine in program.routines}
+    for variable, data in arrays.items():
+        initialise(variable, data, addresses.get)
+    return {variable: data.ctypes.data for variable, data in arrays.items()}
 
 
 def _shape(name: str, value: int | Sequence[int]) -> Shape:
@@ -139,6 +151,6 @@ def _check_launch(program: Program, grid: Shape, block: Shape, cluster: Shape, s
         raise ArgumentError(f"a cluster has at most {MAX_CLUSTER_CTAS} CTAs, got {prod(cluster)}")
     if any(ctas % size for ctas, size in zip(grid, cluster, strict=True)):
         raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
-    available = MAX_SHARED_BYTES - (program.sizes["shared"] - SHARED_START)
+    available = MAX_SHARED_BYTES - (program.shared_end - SHARED_START)
     if not isinstance(shared_bytes, int | np.integer) or not 0 <= shared_bytes <= available:
         raise ArgumentError(f"shared_bytes must be between 0 and {available}, got {shared_bytes!r}")

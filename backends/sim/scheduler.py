@@ -134,7 +134,8 @@ def _choose_path(warp: Warp) -> Path | None:
         warp.is_spinning = False
         return warp.launch.random.choice(ready)
     ranks = warp.launch.program.ranks
-    return min(ready, key=lambda path: ranks[path.pc], default=None)
+    # Lanes in a function go first, so that those which did not call it wait for them after the call.
+    return min(ready, key=lambda path: (-warp.call_depths[path.lanes.members[0]], ranks[path.pc]), default=None)
 
 
 def _run_turn(warp: Warp) -> None:

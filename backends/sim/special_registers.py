@@ -58,12 +58,15 @@ SPECIAL_REGISTERS: dict[str, Scalar] = {
 def _address_of(warp: Warp, variable: Variable) -> int:
     if variable in warp.launch.global_addresses:
         return warp.launch.global_addresses[variable]
-    offset = warp.launch.program.offsets[variable]
+    program = warp.launch.program
+    if variable in program.kernel.frame:
+        return program.kernel.frame[variable]
+    offset = program.offsets[variable]
     return warp.cta.rank << RANK_SHIFT | offset if variable.space == "shared" else offset
 
 
 def preset(warp: Warp) -> None:
     """Gives a new warp the special registers and the addresses of variables that its kernel names."""
-    for slot, source, offset, dtype in warp.launch.program.presets:
+    for slot, source, offset, dtype in warp.launch.program.kernel.presets:
         value = SPECIAL_REGISTERS[source](warp) if isinstance(source, str) else _address_of(warp, source)
         warp.registers[slot] = (np.full(WARP_SIZE, offset % (1 << 64), np.uint64).view(np.int64) + value).astype(dtype)

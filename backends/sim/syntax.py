@@ -1,14 +1,17 @@
 """Parses PTX text into statements. It knows the grammar, and nothing of what an instruction means."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TypeVar
 
 from tmajit.ir.errors import CompileError, Location
 
 MARKER = "tmajit."
 END = "the end of the text"
 MAX_NESTING = 100
+Item = TypeVar("Item")
 
 _TOKEN = re.compile(
     r"""
@@ -25,9 +28,9 @@ _BLOCK_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|(/\*[\s\S]*?\*/)')
 _NAME = re.compile(r"[%$A-Za-z_][\w$.:]*", re.ASCII)
 _TYPE = re.compile(r"pred|[bsuf](8|16|32|64)|b128|b?f16(x2)?")
 _SPACES = ("shared", "global", "const", "local", "param")
-_LAUNCH_DIRECTIVES = (
+_FUNCTION_DIRECTIVES = (
     ".reqntid", ".maxntid", ".minnctapersm", ".maxnctapersm", ".maxnreg", ".reqnctapercluster", ".maxclusterrank",
-    ".explicitcluster", ".noreturn",
+    ".explicitcluster", ".noreturn", ".abi_preserve", ".abi_preserve_control",
 )  # fmt: skip
 
 
@@ -63,6 +66,14 @@ class Address:
 Operand = Name | FloatBits | Group | Address | int | float
 
 
+@dataclass(frozen=True, slots=True)
+class AddressByte:
+    """`0xFF00(name)` in an initial value: the byte of an address that a mask picks."""
+
+    mask: int
+    name: Name
+
+
 @dataclass(eq=False)
 class Variable:
     name: str
@@ -70,7 +81,7 @@ class Variable:
     type: str
     count: int | None  # None for `name[]`
     align: int
-    initial: list[Operand]
+    initial: list[Operand | AddressByte]
 
 
 @dataclass(eq=False)
@@ -81,6 +92,12 @@ class Scope:
     labels: dict[str, int] = field(default_factory=dict)
     branch_targets: dict[str, list[str]] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
+
+    def variable(self, name: str) -> Variable | None:
+        scope: Scope | None = self
+        while scope and name not in scope.variables:
+            scope = scope.parent
+        return scope.variables[name] if scope else None
 
 
 @dataclass(slots=True)
@@ -93,11 +110,16 @@ class Statement:
     source: tuple[tuple[int, int], ...]  # (file number, line), innermost first, then the lines it was inlined at
 
 
-@dataclass
-class Entry:
+@dataclass(eq=False)
+class Function:
+    """A kernel (`.entry`) or a device function (`.func`), whose parameters and results may be in the space "reg"."""
+
     name: str
     line: int
-    parameters: list[Variable] = field(default_factory=list)
+    scope: Scope
+    results: list[Variable]
+    parameters: list[Variable]
+    is_defined: bool = False
     directives: dict[str, list[int]] = field(default_factory=dict)
     statements: list[Statement] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
@@ -107,7 +129,9 @@ class Entry:
 class Module:
     lines: list[str]
     target: str = ""
-    entries: dict[str, Entry] = field(default_factory=dict)
+    scope: Scope = field(default_factory=lambda: Scope(None))
+    entries: dict[str, Function] = field(default_factory=dict)
+    functions: dict[str, Function] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
     files: dict[int, str] = field(default_factory=dict)
 
@@ -205,7 +229,6 @@ class _Parser:
             pass
 
     def parse_module(self) -> Module:
-        scope = Scope(None)
         if self.peek() != ".version":
             raise self.unexpected("`.version`, with which a PTX module begins")
         while self.peek() is not END:
@@ -224,11 +247,13 @@ class _Parser:
             elif self.peek() in (".visible", ".extern", ".weak", ".common"):
                 self.next()
             elif self.accept(".entry"):
-                self.entry(scope)
+                self.function(is_kernel=True)
             elif self.accept(".func"):
-                self.skip_function()
+                self.function(is_kernel=False)
+            elif self.accept(".alias"):
+                self.alias()
             elif self.starts_variable():
-                self.module.variables += self.variables(scope)
+                self.module.variables += self.variables(self.module.scope)
             else:
                 raise self.unexpected("a directive or a kernel")
         return self.module
@@ -250,14 +275,6 @@ class _Parser:
         self.module.files[number] = raw.decode(errors="replace")
         self.skip_line(line)
 
-    def skip_function(self) -> None:
-        while (token := self.next()) not in (";", "{"):
-            pass
-        depth = int(token == "{")
-        while depth:
-            token = self.next()
-            depth += (token == "{") - (token == "}")
-
     def starts_variable(self) -> bool:
         return self.peek().startswith(".") and self.peek().split(".")[1] in _SPACES
 
@@ -267,7 +284,9 @@ class _Parser:
         align = 0
         while self.peek().startswith("."):
             words += self.next().split(".")[1:]
-            if words[-1] == "align":
+            if words[-1] == "attribute":  # managed or unified memory, which is all that the simulator has
+                self.skip_past(")")
+            elif words[-1] == "align":
                 stated = self.integer()
                 align = align if "ptr" in words else stated  # after .ptr it describes what is pointed at
         types = [word for word in words if _TYPE.fullmatch(word)]
@@ -281,11 +300,40 @@ class _Parser:
             variable.count = None if self.peek() == "]" else (variable.count or 1) * self.integer()
             self.expect("]")
         if self.accept("="):
-            value = self.operand()
-            variable.initial = list(value.items) if isinstance(value, Group) else [value]
+            variable.initial = self.listed(self.initial_value, "}") if self.accept("{") else [self.initial_value()]
             variable.count = variable.count or len(variable.initial)
-        scope.variables[variable.name] = variable
+        if variable.space == "reg":
+            scope.registers[variable.name] = type_name
+        else:
+            scope.variables[variable.name] = variable
         return variable
+
+    def listed(self, item: Callable[[], Item], closing: str) -> list[Item]:
+        items: list[Item] = []
+        while not self.accept(closing):
+            if items:
+                self.expect(",")
+            items.append(item())
+        return items
+
+    def initial_value(self) -> Operand | AddressByte:
+        value = self.generic_or_operand()
+        if not isinstance(value, int) or not self.accept("("):
+            return value
+        name = self.generic_or_operand()
+        if not isinstance(name, Name):
+            raise self.unexpected("an address")
+        self.expect(")")
+        return AddressByte(value, name)
+
+    def generic_or_operand(self) -> Operand:
+        """The generic address of a global or constant variable is its plain address."""
+        if not self.accept("generic"):
+            return self.operand()
+        self.expect("(")
+        name = self.name()
+        self.expect(")")
+        return Name(name, offset=self.offset())
 
     def variables(self, scope: Scope) -> list[Variable]:
         attributes = self.attributes()
@@ -307,32 +355,46 @@ class _Parser:
             if not self.accept(","):
                 return self.expect(";")
 
-    def entry(self, module_scope: Scope) -> None:
-        entry = Entry(self.name(), self.line_numbers[self.position - 1])
-        scope = Scope(module_scope)
-        self.source = ()
-        if self.accept("("):
-            while not self.accept(")"):
-                if entry.parameters:
-                    self.expect(",")
-                if not self.peek().startswith(".param"):
-                    raise self.unexpected("`.param`")
-                entry.parameters.append(self.variable(scope, *self.attributes()))
-        while not self.accept("{"):
+    def formals(self, scope: Scope, spaces: tuple[str, ...]) -> list[Variable]:
+        def formal() -> Variable:
+            if not self.peek().startswith(spaces):
+                raise self.unexpected("`.param`")
+            return self.variable(scope, *self.attributes())
+
+        return self.listed(formal, ")") if self.accept("(") else []
+
+    def function(self, is_kernel: bool) -> None:
+        scope, line = Scope(self.module.scope), self.line_numbers[self.position]
+        spaces = (".param",) if is_kernel else (".param", ".reg")
+        results = [] if is_kernel else self.formals(scope, spaces)
+        function = Function(self.name(), line, scope, results, self.formals(scope, spaces))
+        while self.peek() not in ("{", ";"):
             if self.accept(".pragma"):
                 self.skip_past(";")
                 continue
-            if self.peek() not in _LAUNCH_DIRECTIVES:
+            if self.peek() not in _FUNCTION_DIRECTIVES:
                 raise self.unexpected("`{` or a directive such as .reqntid")
-            values = entry.directives[self.next()[1:]] = []
+            values = function.directives[self.next()[1:]] = []
             while self.peek()[0].isdigit():
                 values.append(self.integer())
                 self.accept(",")
-        self.body(entry, scope)
-        self.module.entries[entry.name] = entry
+        if self.next() == ";":
+            self.module.functions.setdefault(function.name, function)
+            return
+        function.is_defined, self.source = True, ()
+        self.body(function)
+        (self.module.entries if is_kernel else self.module.functions)[function.name] = function
 
-    def body(self, entry: Entry, outermost: Scope) -> None:
-        scopes = [outermost]
+    def alias(self) -> None:
+        name = self.name()
+        self.expect(",")
+        if self.peek() not in self.module.functions:
+            raise self.unexpected("a function")
+        self.module.functions[name] = self.module.functions[self.next()]
+        self.expect(";")
+
+    def body(self, function: Function) -> None:
+        scopes = [function.scope]
         while scopes:
             scope, line = scopes[-1], self.line_numbers[self.position]
             if self.accept("{"):
@@ -348,11 +410,11 @@ class _Parser:
             elif self.peek().startswith(".reg"):
                 self.registers(scope)
             elif self.starts_variable():
-                entry.variables += self.variables(scope)
+                function.variables += self.variables(scope)
             elif self.peek() is not END and self.tokens[self.position + 1] == ":":
-                self.label(entry, scope)
+                self.label(function, scope)
             else:
-                entry.statements.append(self.statement(scope, line))
+                function.statements.append(self.statement(scope, line))
 
     def location(self, line: int) -> None:
         place = (self.integer(), self.integer(), self.integer())
@@ -365,7 +427,7 @@ class _Parser:
         if place[1]:  # line 0 marks code that belongs to no line; the previous one is the best guess
             self.source = chain
 
-    def label(self, entry: Entry, scope: Scope) -> None:
+    def label(self, function: Function, scope: Scope) -> None:
         if self.peek() in scope.labels:
             raise self.error(f"the label {self.peek()} is defined twice in one scope")
         name = self.name()
@@ -375,8 +437,10 @@ class _Parser:
             while self.accept(","):
                 targets.append(self.name())
             self.expect(";")
+        elif self.peek() in (".callprototype", ".calltargets"):  # a call is checked against the function that it finds
+            self.skip_past(";")
         else:
-            scope.labels[name] = len(entry.statements)
+            scope.labels[name] = len(function.statements)
 
     def statement(self, scope: Scope, line: int) -> Statement:
         guard = None
@@ -393,6 +457,9 @@ class _Parser:
                 continue
             if operands and not self.accept(","):
                 raise self.unexpected("`,` or `;`")
+            if opcode.startswith("call") and self.accept("("):
+                operands.append(Group(tuple(self.listed(self.operand, ")"))))
+                continue
             operand = self.operand()
             operands.append(Group((operand, self.operand())) if self.accept("|") else operand)
         return Statement(opcode, operands, guard, scope, line, self.source)
@@ -403,11 +470,7 @@ class _Parser:
             raise self.error("the operand is nested too deeply")
         if token in ("{", "("):
             closing = "}" if self.next() == "{" else ")"
-            items: list[Operand] = []
-            while not self.accept(closing):
-                if items:
-                    self.expect(",")
-                items.append(self.operand(depth + 1))
+            items = self.listed(lambda: self.operand(depth + 1), closing)
             return items[0] if closing == ")" and len(items) == 1 else Group(tuple(items))
         if self.accept("["):
             return self.address(depth)

@@ -48,9 +48,8 @@ def _indexed_branch(form: Form) -> Run:
     return run
 
 
-@decodes("ret", "exit")
+@decodes("exit")
 def _exit(form: Form) -> Run:
-    form.flag("uni")
     form.operands(0)
     form.instruction.falls_through = False
     return lambda warp, lanes: EXIT

@@ -9,7 +9,7 @@ from ..decode import Form, decodes, interleaved
 from ..formats import BITS, INTEGERS, STORAGE, UNSIGNED
 from ..lanes import ALL_BITS, LANE_IDS, WARP_SIZE, Lanes
 from ..machine import Run, Warp
-from ..memory import OFFSET_MASK, PIECES, RANK_SHIFT, WINDOW_BITS, WINDOWS, check_alignment
+from ..memory import OFFSET_MASK, PIECES, RANK_SHIFT, WINDOW_BITS, WINDOWS, PlainMemory, check_alignment
 from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Operand
 from .atomics import observe, publish, take_ordering
@@ -27,9 +27,20 @@ def _shape(form: Form) -> tuple[str | None, str, int, list[Operand]]:
     """The space, element type, element count and operands of a load or a store."""
     while form.take(*_HINTS):
         pass
-    space, type_name = form.take(*SPACES), form.need(*_TYPES)
+    space, type_name = form.take(*SPACES, "param::func"), form.need(*_TYPES)
     count = int((form.take("v2", "v4", "v8") or "v1")[1:])
-    return space, type_name, count, form.operands(2 + form.flag("L2::cache_hint"))
+    operands = form.operands(2 + form.flag("L2::cache_hint"))
+    if space == "param::func" or (space == "param" and _names_the_stack(form, operands[form.name != "st"])):
+        space = "local"
+    return space, type_name, count, operands
+
+
+def _names_the_stack(form: Form, address: Operand) -> bool:
+    """Only a kernel's own parameters are in the parameter space. Those of calls lie in stack frames."""
+    if form.routine is not form.program.kernel:
+        return True
+    name = address.base.text if isinstance(address, Address) and address.base else ""
+    return form.statement.scope.variable(name) in form.routine.frame
 
 
 def _pieces(addresses: np.ndarray, lanes: Lanes, size: int, space: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -43,7 +54,7 @@ def _pieces(addresses: np.ndarray, lanes: Lanes, size: int, space: str | None) -
 
 def _seeds_a_swap_loop(form: Form, address: Operand) -> bool:
     """LLVM starts a compare-and-swap loop with an ordinary load, whose value the swap then verifies."""
-    for statement in form.program.entry.statements[form.index + 1 : form.index + SWAP_LOOP_REACH]:
+    for statement in form.routine.function.statements[form.index + 1 : form.index + SWAP_LOOP_REACH]:
         if isinstance(address, Address) and address in statement.operands:
             return statement.opcode.startswith("atom") and ".cas" in statement.opcode
     return False
@@ -64,7 +75,7 @@ def _load(form: Form) -> Run:
         addresses, lane_ids = _pieces(address(warp.registers), lanes, size, space)
         data = np.empty(len(addresses), PIECES[piece])
         for target in resolve(warp, space, addresses):
-            if ordering:
+            if ordering and not isinstance(target[0], PlainMemory):
                 target[0].check(target[1], piece, False)
                 observe(warp, lanes, target, target[0].read(target[1], piece), ordering)
             data[target[2]] = load(warp, target, lane_ids[target[2]], piece, kind)
