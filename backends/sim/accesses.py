@@ -158,7 +158,7 @@ def store(warp: Warp, target: Target, lane_ids: np.ndarray, values: np.ndarray, 
 
     access = thread_access(warp, kind, lane_ids, owner)
     access.changed_bytes = lambda: np.sort((addresses[:, None] + np.arange(size))[differing_bytes()])
-    track(warp, memory, access, addresses, size)
+    check_races(warp, memory, access, addresses, size)
     memory.write(addresses, size, values)
     if kind is Kind.WRITE and not warp.actor.unordered and memory.read(addresses, size).tobytes() != values.tobytes():
         loser = int(differing_bytes().any(axis=1).argmax())

@@ -24,6 +24,7 @@ from .vector_clocks import NOTHING, Actor, Agents, Clock, Knowledge, Release, Ti
 Shape = tuple[int, int, int]
 State = TypeVar("State")
 Index = TypeVar("Index", int, np.ndarray)
+SMS = 132  # as on an H100, and each holds one CTA
 EXIT = -1  # the place that lanes jump to when they end
 
 
@@ -137,7 +138,7 @@ class Cta(Stateful):
         x, y, z = (corner[axis] * shape[axis] + inside[axis] for axis in range(3))
         self.id: Shape = (x, y, z)
         end = launch.program.shared_end + launch.shared_bytes
-        self.shared = SharedMemory(launch.timeline, end, launch.buffers, self.id)
+        self.shared = SharedMemory(launch.timeline, launch.program.shared_start, end, launch.buffers, self.id)
         # Whoever is ordered after any thread of this CTA has heard of this agent, and so knows that it has started.
         self.start_agent = cluster.agents.one()
         self.started = advanced(NOTHING, self.start_agent, 0)

@@ -160,15 +160,18 @@ class SharedMemory(Memory):
 
     space = "shared"
 
-    def __init__(self, timeline: Timeline, end: int, buffers: list[Buffer], cta: tuple[int, int, int]) -> None:
+    def __init__(
+        self, timeline: Timeline, start: int, end: int, buffers: list[Buffer], cta: tuple[int, int, int]
+    ) -> None:
         super().__init__(np.full(-(-end // CELL) * CELL, GARBAGE, np.uint8))
+        self.start = start
         self.end = end
         self.buffers = buffers
         self.cta = cta
-        self.shadow = Shadow(timeline, end)
+        self.shadow = Shadow(timeline, end, filled=SHARED_START)
 
     def check(self, addresses: np.ndarray, size: int, writing: bool) -> None:
-        inside = (addresses - SHARED_START).view(np.uint64) < max(self.end - SHARED_START - size + 1, 0)
+        inside = (addresses - self.start).view(np.uint64) < max(self.end - self.start - size + 1, 0)
         if not holds_everywhere(inside):
             offset = int(addresses[~inside][0]) - SHARED_START
             raise KernelFault(

@@ -72,6 +72,7 @@ class Program:
         self.routines: list[Routine] = []
         self.globals: list[Variable] = []
         self.offsets, self.parameter_bytes = lay_out(entry.parameters)  # later of shared variables too
+        self.shared_start = SHARED_START
         self.shared_end = SHARED_START  # of the static part
         self.static_buffers: list[Buffer] = []
         self._routines: dict[Function, Routine] = {}
@@ -114,6 +115,9 @@ class Program:
         offsets, self.shared_end = lay_out(shared, SHARED_START)
         self.offsets |= offsets
         self.static_buffers = [Buffer(each.name, offset, size_in_bytes(each)) for each, offset in offsets.items()]
+        if any(isinstance(name, str) and name.startswith("%reserved_smem") for _, name, _, _ in self.kernel.presets):
+            self.shared_start = 0  # only code that asks where the system's part lies has any business there
+            self.static_buffers.append(Buffer("reserved", 0, SHARED_START))
 
     def locations(self, statement: Statement) -> tuple[Location, ...]:
         files = self.module.files

@@ -10,7 +10,7 @@ from . import reports
 from .instruction import Instruction
 from .instructions.wgmma import check_registers_in_flight
 from .lanes import Lanes, bits_of, lanes_of
-from .machine import EXIT, Cluster, Cta, Launch, Path, Wait, Warp
+from .machine import EXIT, SMS, Cluster, Cta, Launch, Path, Wait, Warp
 from .special_registers import preset
 from .vector_clocks import AGENT_BITS, join, knows
 
@@ -18,7 +18,6 @@ from .vector_clocks import AGENT_BITS, join, knows
 MAX_TIME_OUTS = 100
 # A cluster that reads the same values from global memory this often in a row lets another cluster run.
 MAX_SPINS = 32
-MAX_RESIDENT_CTAS = 132
 
 
 def run_grid(launch: Launch) -> None:
@@ -28,7 +27,7 @@ def run_grid(launch: Launch) -> None:
     waiting = iter(reversed(range(count)) if backwards else range(count))
     spinning: deque[Cluster] = deque()
     while True:
-        has_room = len(spinning) * prod(launch.cluster_shape) < MAX_RESIDENT_CTAS
+        has_room = len(spinning) * prod(launch.cluster_shape) < SMS
         number = next(waiting, None) if has_room else None
         if number is None and not spinning:
             return

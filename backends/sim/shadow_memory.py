@@ -59,8 +59,9 @@ class Conflict(Exception):
 class Shadow:
     """The shadow of a memory that one cluster owns. It keeps the latest read of every warp and engine."""
 
-    def __init__(self, timeline: Timeline, size: int) -> None:
+    def __init__(self, timeline: Timeline, size: int, filled: int = 0) -> None:
         self.timeline = timeline
+        self.filled = filled  # the bytes below this count as written from the start
         self.used = max(-(-size // CELL), 1)  # entry 0 is never a child, so 0 can mean "not split"
         self.children = np.zeros(self.used, np.int64)
         self.addresses = np.arange(self.used) * CELL
@@ -114,7 +115,7 @@ class Shadow:
             table[entries] = 0
 
     def _unwritten(self, entries: np.ndarray, written: np.ndarray) -> np.ndarray | None:
-        missing = written[:, 0] == 0
+        missing = (written[:, 0] == 0) & (self.addresses[entries] >= self.filled)
         if "update" in self.tables:
             missing &= ~self.tables["update"][entries].any(axis=1)
         return self.addresses[entries[missing]] if missing.any() else None

@@ -201,13 +201,16 @@ class Knowledge:
             parts = [piece for part in parts for piece in (part & group, part & ~group) if piece]
         return reduce(meet, map(self.of_all, parts))
 
-    def of_any(self, lanes: Lanes) -> Clock:
-        """What these lanes know between them, their own accesses included: what a release by them publishes."""
+    def learnt_by_any(self, lanes: Lanes) -> Clock:
         clock = self.common
         for group, known in self.private.items():
             if lanes.bits & group:
                 clock = join(clock, known)
-        return advanced(clock, lanes.ids + self.first_agent, self.timeline.now)
+        return clock
+
+    def of_any(self, lanes: Lanes) -> Clock:
+        """What these lanes know between them, their own accesses included: what a release by them publishes."""
+        return advanced(self.learnt_by_any(lanes), lanes.ids + self.first_agent, self.timeline.now)
 
     def learn(self, lanes: Lanes, clock: Clock) -> None:
         if not self.live & ~lanes.bits:

@@ -266,3 +266,26 @@ def test_warps_that_exit_leave_only_barriers_without_a_count():
 def test_a_warp_collective_in_divergent_code():
     program = "@%first bra skip; shfl.sync.idx.b32 %r0, %t, 1, 31, 0xfffffffe; skip: bar.sync 0;"
     needs(program, "0xfffffffe", DeadlockError, "of the same warp", "-1", block=32)
+
+
+def test_a_strong_store_may_be_the_first_access_to_shared_memory():
+    body = "st.volatile.shared.u32 [%mine], %t; ld.volatile.shared.u32 %r0, [%mine]; st.global.u32 [%slot], %r0;"
+    assert run(body)[:64].tolist() == list(range(64))
+
+
+def test_a_shuffle_passes_on_what_a_lane_has_acquired_but_not_its_own_stores():
+    shuffle = "shfl.sync.idx.b32 %r1, %t, 0, 31, -1; ld.shared.u32 %r0, [%s]; st.global.u32 [%slot], %r0;"
+    acquired = f"""{init(1)} @%low bra reader; setp.eq.u32 %p0, %t, 32;
+        @%p0 st.shared.u32 [%s], 5; @%p0 mbarrier.arrive.shared.b64 _, [%bar]; ret;
+        reader: @!%first bra heard; {wait()} heard: {shuffle}"""
+    assert (run(acquired, strict=False)[:32] == 5).all()
+    with pytest.raises(RaceError):
+        run(acquired)
+    with pytest.raises(RaceError, match=r"bar\.warp\.sync"):
+        run(f"@%first st.shared.u32 [%s], 5; {shuffle}", block=32, strict=False)
+
+
+def test_a_wait_that_watches_the_time_is_still_a_deadlock():
+    poll = "again: mov.u64 %d0, %globaltimer; mbarrier.try_wait.parity.shared.b64 %p0, [%bar], 0; @!%p0 bra again;"
+    with pytest.raises(DeadlockError, match="1 of 1 arrivals are still due"):
+        run(init(1) + poll)

@@ -17,6 +17,7 @@ from . import (
     thread_copies,
     warp_mma,
     wgmma,
+    wmma,
 )
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "thread_copies",
     "warp_mma",
     "wgmma",
+    "wmma",
 ]

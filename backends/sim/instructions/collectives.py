@@ -1,4 +1,4 @@
-"""Instructions by which the lanes of a warp exchange values. None of them orders memory."""
+"""Instructions by which the lanes of a warp exchange values. None orders the lanes' accesses."""
 
 import numpy as np
 
@@ -63,6 +63,9 @@ def _shuffle(form: Form) -> Run:
             values[~lanes.mask[origin]] = 0x7FFD_7FFD
         write(warp, lanes, values)
         write_valid(warp, lanes, valid)
+        # Cooperative groups let one lane acquire and pass the news on by a shuffle, for which the ISA wants a barrier.
+        if warp.knowledge.private and not warp.launch.strict:
+            warp.knowledge.learn(lanes, warp.knowledge.learnt_by_any(lanes))
 
     return run
 

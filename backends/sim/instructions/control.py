@@ -55,12 +55,12 @@ def _exit(form: Form) -> Run:
     return lambda warp, lanes: EXIT
 
 
-@decodes("trap")
+@decodes("trap", "brkpt")
 def _trap(form: Form) -> Run:
     form.instruction.falls_through = False
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        raise KernelFault("the kernel ran `trap`")
+        raise KernelFault(f"the kernel ran `{form.name}`")
 
     return run
 
@@ -82,6 +82,22 @@ def _prefetch(form: Form) -> Run:
     form.take("global", "local", "const", "param")
     form.need("L1", "L2", "tensormap", *_PRIORITIES)
     form.address(form.operands(1)[0], None)
+    return do_nothing
+
+
+@decodes("applypriority", "discard")
+def _cache_line_hint(form: Form) -> Run:
+    """A discarded line holds any value, and so may keep its own."""
+    form.flag("global")
+    form.need("L2", "L2::evict_normal")
+    form.address(form.operands(2)[0], None)
+    return do_nothing
+
+
+@decodes("pmevent")
+def _profiler_event(form: Form) -> Run:
+    form.flag("mask")
+    form.count(form.operands(1)[0])
     return do_nothing
 
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decode import Form, decodes
+from ..decode import Form, Writer, decodes
 from ..formats import BITS, FLOATS, INTEGERS, SIGNED, STORAGE, UNSIGNED
 from ..lanes import WARP_SIZE, Lanes
 from ..machine import Run, Warp
+from ..special_registers import TIMERS, Timer
 from ..syntax import Group, Name
 from .floating import decode_float_arithmetic
 
@@ -95,6 +96,16 @@ def _multiply(form: Form) -> Run:
     return form.elementwise(lambda a, b, c: product(a, b) + c, result, type_name, type_name, result)
 
 
+@decodes("mul24", "mad24")
+def _multiply_24_bits(form: Form) -> Run:
+    shift, type_name = 16 if form.need("lo", "hi") == "hi" else 0, form.need("u32", "s32")
+
+    def multiply(a: np.ndarray, b: np.ndarray, *addend: np.ndarray) -> np.ndarray:
+        return sum(addend, (np.multiply(a << 8 >> 8, b << 8 >> 8, dtype=np.int64) >> shift).astype(a.dtype))
+
+    return form.elementwise(multiply, *[type_name] * (3 if form.name == "mul24" else 4))
+
+
 @decodes("rem")
 def _divide(form: Form) -> Run:
     type_name = form.need(*INTEGERS)
@@ -120,7 +131,7 @@ def _with_carry(form: Form) -> Run:
     product = _product(form.need("lo", "hi"), type_name) if form.name.startswith("mad") else None
     destination, *operands = form.operands(4 if product else 3)
     write, readers = form.writer(destination, bits), [form.reader(operand, type_name) for operand in operands]
-    sign = -1 if form.name.startswith("sub") else 1
+    subtracts = form.name.startswith("sub")
 
     def run(warp: Warp, lanes: Lanes) -> None:
         values = [read(warp.registers) for read in readers]
@@ -128,7 +139,9 @@ def _with_carry(form: Form) -> Run:
             values = [product(values[0], values[1]), values[2]]
         a, b = (value.view(STORAGE[bits]).astype(object) for value in values)
         carry = warp.state(_carry_flags)
-        total = a + sign * (b + carry.astype(object) * reads_carry)
+        # The hardware subtracts by adding the complement, so its flag is set where there is no borrow. The ISA has it
+        # the other way round, which shows only in chains that mix the two, as nvcc's 128-bit division does.
+        total = a + ((1 << width) - 1 - b if subtracts else b) + (carry.astype(object) if reads_carry else subtracts)
         if writes_carry:
             carry[lanes.ids] = (total >> width != 0)[lanes.ids]
         write(warp, lanes, (total % (1 << width)).astype(STORAGE[bits]))
@@ -141,13 +154,27 @@ def _sum_of_differences(form: Form) -> Run:
     return form.elementwise(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, *[form.need(*INTEGERS)] * 4)
 
 
-@decodes("dp4a")
-def _dot_of_bytes(form: Form) -> Run:
-    a_type, b_type = (SIGNED[1] if form.need("u32", "s32") == "s32" else UNSIGNED[1] for _ in range(2))
+@decodes("vabsdiff2", "vabsdiff4")
+def _differences_of_parts(form: Form) -> Run:
+    """The forms behind __vabsdiffu4 and __vsadu4. nvcc builds the other video intrinsics from ordinary instructions."""
+    part, sums = UNSIGNED[4 // int(form.name[-1])], form.flag("add")
+
+    def differ(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        parts = np.maximum(a.view(part), b.view(part)) - np.minimum(a.view(part), b.view(part))
+        return c + parts.reshape(WARP_SIZE, -1).sum(axis=1, dtype=np.uint32) if sums else parts.view(np.uint32)
+
+    return form.elementwise(differ, *[form.need("u32") for _ in range(3)], "u32")
+
+
+@decodes("dp4a", "dp2a")
+def _dot_of_parts(form: Form) -> Run:
+    count = int(form.name[2])
+    first = 2 if count == 2 and form.need("lo", "hi") == "hi" else 0
+    a_type, b_type = ((SIGNED if form.need("u32", "s32") == "s32" else UNSIGNED)[size] for size in (4 // count, 1))
 
     def dot(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-        products = np.multiply(a.view(a_type), b.view(b_type), dtype=np.int32)
-        return c + products.reshape(WARP_SIZE, 4).sum(axis=1, dtype=np.int32)
+        left, right = a.view(a_type).reshape(WARP_SIZE, count), b.view(b_type).reshape(WARP_SIZE, 4)
+        return c + np.multiply(left, right[:, first : first + count], dtype=np.int32).sum(axis=1, dtype=np.int32)
 
     return form.elementwise(dot, "s32", "b32", "b32", "s32")
 
@@ -269,6 +296,17 @@ def _find_highest_bit(form: Form) -> Run:
     return form.elementwise(_per_lane(find, "u32"), "u32", type_name)
 
 
+@decodes("fns")
+def _find_set_bit(form: Form) -> Run:
+    def find(mask: int, base: int, count: int) -> int:
+        base &= 31
+        places = range(base, 32) if count > 0 else range(base, -1, -1) if count else [base]
+        found = [place for place in places if mask >> place & 1][max(abs(count) - 1, 0) :]
+        return found[0] if found else -1
+
+    return form.elementwise(_per_lane(find, "u32"), form.need("b32"), "b32", "b32", "s32")
+
+
 # For each mode of prmt, the ordinary selector that each value of the control's low two bits stands for.
 _PERMUTE_MODES = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
@@ -312,13 +350,18 @@ def _select_by_sign(form: Form) -> Run:
     return form.elementwise(lambda a, b, c: _choose(a, b, c >= 0), type_name, type_name, type_name, tested)
 
 
+def _read_timer(write: Writer, first_bit: int, dtype: np.dtype) -> Run:
+    return lambda warp, lanes: write(
+        warp, lanes, np.full(WARP_SIZE, warp.launch.state(Timer).read() >> first_bit).astype(dtype)
+    )
+
+
 @decodes("mov")
 def _move(form: Form) -> Run:
     type_name = form.need("pred", *BITS, *INTEGERS, "f32", "f64")
     destination, source = form.operands(2)
-    if source == Name("%clock"):  # it counts the simulator's events, not cycles
-        write_time = form.writer(destination, "u32")
-        return lambda warp, lanes: write_time(warp, lanes, np.full(WARP_SIZE, warp.tick() % 2**32, np.uint32))
+    if isinstance(source, Name) and source.text in TIMERS:
+        return _read_timer(form.writer(destination, type_name), TIMERS[source.text], STORAGE[type_name])
     read = form.reader(source, type_name)
     if not isinstance(destination, Group):
         write = form.writer(destination, type_name)

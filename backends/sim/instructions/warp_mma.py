@@ -41,6 +41,8 @@ def _multiply(form: Form) -> Run:
     if STORAGE[a_type].itemsize != STORAGE[b_type].itemsize or (a_type == "f64") != (d_type == c_type == "f64"):
         raise form.error("these operand types do not go together")
     saturates, word = d_type == "s32" and form.flag("satfinite"), "b64" if a_type == "f64" else "b32"
+    if a_type == "f64":
+        form.flag("rn")
     sizes = ((m * 8, d_type), (m * k, a_type), (8 * k, b_type), (m * 8, c_type))
     d, *sources = (
         form.items(operand, elements // WARP_SIZE // _per_register(type_name))
