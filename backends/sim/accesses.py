@@ -9,7 +9,7 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from . import reports
-from .lanes import holds_everywhere
+from .lanes import all_equal
 from .machine import Cta, Warp
 from .memory import OFFSET_MASK, RANK_SHIFT, WINDOW_BITS, WINDOWS, LocalMemory, Memory, PlainMemory, cta_name
 from .shadow_memory import Access, Conflict, Kind
@@ -51,8 +51,9 @@ def resolve(warp: Warp, space: str | None, addresses: np.ndarray) -> list[Target
     if space in SHARED_SPACES:
         targets: list[Target] = []
         for _, chosen in _partition(addresses >> RANK_SHIFT):
-            cta, _ = shared_owner(warp, int(addresses[chosen][0]), space)
-            targets.append((cta.shared, addresses[chosen] & OFFSET_MASK, chosen, cta))
+            own = addresses[chosen]
+            cta, _ = shared_owner(warp, own.item(0), space)
+            targets.append((cta.shared, own & OFFSET_MASK if cta.rank else own, chosen, cta))
         return targets
     if space is not None:
         return [(warp.state(local_memory) if space == "local" else warp.launch.parameters, addresses, _ALL, None)]
@@ -68,9 +69,8 @@ def resolve(warp: Warp, space: str | None, addresses: np.ndarray) -> list[Target
 
 
 def _partition(keys: np.ndarray) -> Iterator[tuple[int, slice | np.ndarray]]:
-    first = keys.item(0)
-    if holds_everywhere(keys == first):
-        yield first, _ALL
+    if all_equal(keys):
+        yield keys.item(0), _ALL
     else:
         for key in np.unique(keys).tolist():
             yield key, np.flatnonzero(keys == key)

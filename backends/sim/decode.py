@@ -5,6 +5,7 @@ any that are left make the instruction an error, so that nothing is ever silentl
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from operator import itemgetter
 
 import numpy as np
@@ -13,11 +14,11 @@ from tmajit.ir.errors import CompileError, KernelFault
 
 from .formats import STORAGE, UNSIGNED
 from .instruction import Instruction, Reader, Registers
-from .lanes import WARP_SIZE, Lanes, holds_everywhere
+from .lanes import WARP_SIZE, Lanes, all_equal
 from .machine import Run, Warp
 from .program import Program, Routine
 from .special_registers import SPECIAL_REGISTERS
-from .syntax import Address, FloatBits, Group, Name, Operand, Statement
+from .syntax import SINK, Address, Group, Name, Number, Operand, Statement
 from .variables import literal_value
 
 Writer = Callable[[Warp, Lanes, np.ndarray], None]
@@ -39,6 +40,14 @@ def do_nothing(warp: Warp, lanes: Lanes) -> None:
     """Runs a hint, which has no effect on results."""
 
 
+@lru_cache(maxsize=1 << 12)
+def _name_and_modifiers(opcode: str) -> tuple[str, ...]:
+    """The name is the longest start of the opcode that has a decoder, or else empty."""
+    words = opcode.split(".")
+    length = max((length for length in range(len(words) + 1) if ".".join(words[:length]) in DECODERS), default=0)
+    return ".".join(words[:length]), *words[length:]
+
+
 class Form:
     """A statement while it is being decoded."""
 
@@ -50,12 +59,9 @@ class Form:
         self.index = index  # among the routine's statements
         self.statement = statement
         self.instruction = instruction
-        words = statement.opcode.split(".")
-        lengths = [length for length in range(1, len(words) + 1) if ".".join(words[:length]) in DECODERS]
-        if not lengths:
+        self.name, *self.modifiers = _name_and_modifiers(statement.opcode)
+        if not self.name:
             raise self.error(f"unknown instruction `{statement.opcode}`", NOT_MODELLED)
-        self.name = ".".join(words[: lengths[-1]])
-        self.modifiers = words[lengths[-1] :]
 
     def decode(self) -> Run:
         if guard := self.statement.guard:
@@ -140,7 +146,7 @@ class Form:
     def register(self, operand: Operand, type_name: str, written: bool = False) -> int:
         """The place in the register file of an operand that has exactly the type's size."""
         dtype = STORAGE[type_name]
-        if not written and isinstance(operand, int | float | FloatBits):
+        if not written and isinstance(operand, Number):
             return self.program.constant_slot(self.literal(operand, type_name))
         if written and self.size_of(operand) is None:
             raise self.error("the destination must be a declared register")
@@ -150,7 +156,7 @@ class Form:
         (self.instruction.writes if written else self.instruction.reads).add(index)
         return index
 
-    def literal(self, operand: int | float | FloatBits, type_name: str) -> np.ndarray:
+    def literal(self, operand: Number, type_name: str) -> np.ndarray:
         value = literal_value(operand, STORAGE[type_name])
         if value is None:
             raise self.error(f"a floating-point literal cannot be a .{type_name} operand")
@@ -158,7 +164,7 @@ class Form:
 
     def reader(self, operand: Operand, type_name: str) -> Reader:
         dtype = STORAGE[type_name]
-        if isinstance(operand, int | float | FloatBits):
+        if isinstance(operand, Number):
             value = self.literal(operand, type_name).repeat(WARP_SIZE)
             return lambda registers: value
         if isinstance(operand, Group) and operand.items and dtype.itemsize // len(operand.items) in UNSIGNED:
@@ -183,7 +189,7 @@ class Form:
 
     def writer(self, operand: Operand, type_name: str) -> Writer:
         """Writes values of the type's size. A wider register gets them extended, with the sign if the type has one."""
-        if operand == Name("_"):
+        if operand == SINK:
             return lambda warp, lanes, value: None
         dtype = STORAGE[type_name]
         size = self.size_of(operand)
@@ -234,6 +240,10 @@ class Form:
                 return lambda warp, lanes: write(warp, lanes, function(a(warp.registers)))
             case [a, b]:
                 return lambda warp, lanes: write(warp, lanes, function(a(warp.registers), b(warp.registers)))
+            case [a, b, c]:
+                return lambda warp, lanes: write(
+                    warp, lanes, function(a(warp.registers), b(warp.registers), c(warp.registers))
+                )
         return lambda warp, lanes: write(warp, lanes, function(*[read(warp.registers) for read in readers]))
 
 
@@ -248,6 +258,6 @@ def interleaved(parts: Sequence[np.ndarray]) -> np.ndarray:
 def uniform(values: np.ndarray, lanes: Lanes, what: str) -> int:
     """The value of an operand that all of `lanes` must agree on."""
     values = values[lanes.index]
-    if not holds_everywhere(values == values[0]):
+    if not all_equal(values):
         raise KernelFault(f"{what} must be the same in every thread of the warp")
-    return int(values[0])
+    return values.item(0)

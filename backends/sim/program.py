@@ -77,6 +77,7 @@ class Program:
         self.static_buffers: list[Buffer] = []
         self._routines: dict[Function, Routine] = {}
         self._reached: set[Variable] = set()
+        self._locations: dict[tuple[tuple[int, int], ...], tuple[Location, ...]] = {}
         self._slots: dict[object, int] = {}
         self._declared: dict[tuple[str, Scope], tuple[Scope, str] | None] = {}
         self.kernel = self.routine_of(entry)
@@ -120,8 +121,10 @@ class Program:
             self.static_buffers.append(Buffer("reserved", 0, SHARED_START))
 
     def locations(self, statement: Statement) -> tuple[Location, ...]:
-        files = self.module.files
-        return tuple(Location(files[file], line) for file, line in statement.source if file in files and line)
+        files, source = self.module.files, statement.source
+        if source not in self._locations:
+            self._locations[source] = tuple(Location(files[file], n) for file, n in source if file in files and n)
+        return self._locations[source]
 
     def error(self, statement: Statement, problem: str, fix: str | None = None) -> CompileError:
         return malformed(self.module.lines, statement.line, problem, fix, next(iter(self.locations(statement)), None))

@@ -12,7 +12,7 @@ from enum import Enum
 
 import numpy as np
 
-from .lanes import holds_everywhere, lanes_of
+from .lanes import all_equal, holds_everywhere, lanes_of
 from .vector_clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, Clock, Knowledge, Timeline, covers
 
 CELL = 16
@@ -90,7 +90,7 @@ class Shadow:
             self._report(access, entries, stamps, written, unordered, Kind.WRITE)
         if kind is Kind.READ:
             self._check(access, entries, stamps, "update", access.after_writes)
-        unwritten = None if holds_everywhere(written) else self._unwritten(entries, written)
+        unwritten = None if np.count_nonzero(written) == written.size else self._unwritten(entries, written)
         if kind is Kind.READ:
             self._record("read", access, entries, stamps)
         elif kind is Kind.UPDATE:
@@ -105,7 +105,9 @@ class Shadow:
 
     def writes_outside(self, row: np.ndarray, addresses: np.ndarray) -> list[int]:
         """The stamps of the latest writes to these cells that a clock's `row` does not cover."""
-        written = self.tables["write"][self._cells(addresses), 0]
+        written = self.tables["write"].take(self._cells(addresses))
+        if all_equal(written):
+            written = written[:1]
         return sorted(set(written[~covers(row, written)].tolist()))
 
     def forget(self, addresses: np.ndarray) -> None:
@@ -267,7 +269,7 @@ class Shadow:
     def _split(self, entries: np.ndarray) -> np.ndarray:
         """The first of each entry's four children, which inherit its history when they are made."""
         children = self.children[entries]
-        if holds_everywhere(children):
+        if np.count_nonzero(children) == children.size:
             return children
         parents = np.unique(entries[children == 0])
         new = self._allocate(4 * len(parents))

@@ -63,7 +63,9 @@ class Address:
     coordinates: Group | None = None
 
 
-Operand = Name | FloatBits | Group | Address | int | float
+Number = int | float | FloatBits
+Operand = Name | Group | Address | Number
+SINK = Name("_")  # a destination that keeps nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -482,7 +484,7 @@ class _Parser:
             raise self.unexpected("an operand")
         return Name(self.next(), offset=self.offset())
 
-    def number(self) -> int | float | FloatBits:
+    def number(self) -> Number:
         sign = -1 if self.accept("-") else 1
         token = self.peek()
         if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", token):

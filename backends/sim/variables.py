@@ -7,7 +7,7 @@ import numpy as np
 from tmajit.ir.errors import CompileError
 
 from .formats import STORAGE, UNSIGNED
-from .syntax import AddressByte, FloatBits, Name, Variable
+from .syntax import AddressByte, FloatBits, Name, Number, Variable
 
 MAX_VARIABLE_BYTES = 1 << 30
 
@@ -30,7 +30,7 @@ def lay_out(variables: Iterable[Variable], start: int = 0) -> tuple[dict[Variabl
     return offsets, end
 
 
-def literal_value(operand: int | float | FloatBits, dtype: np.dtype) -> np.ndarray | None:
+def literal_value(operand: Number, dtype: np.dtype) -> np.ndarray | None:
     """A literal as an array of one element, or None if it cannot have the type."""
     if isinstance(operand, FloatBits):
         bits = np.array([operand.bits], UNSIGNED[operand.size])
@@ -56,7 +56,7 @@ def initialise(variable: Variable, data: np.ndarray, address_of: Callable[[str],
         if isinstance(name, Name) and (address := address_of(name.text)) is not None:
             mask = item.mask if isinstance(item, AddressByte) else -1
             item = (address + name.offset & mask) // (mask & -mask or 1)
-        value = literal_value(item, dtype) if isinstance(item, int | float | FloatBits) else None
+        value = literal_value(item, dtype) if isinstance(item, Number) else None
         if value is None or place >= (variable.count or 0):
             raise CompileError(f"the simulator cannot evaluate the initial value of `{variable.name}`")
         data.view(dtype)[place] = value[0]

@@ -42,9 +42,10 @@ def join(a: Clock, b: Clock) -> Clock:
         return a
     if a is NOTHING:
         return b
-    if a.shape != b.shape:
-        width = max(a.shape[1], b.shape[1])
-        a, b = _widened(a, width), _widened(b, width)
+    if a.shape[1] < b.shape[1]:
+        a = _widened(a, b.shape[1])
+    elif b.shape[1] < a.shape[1]:
+        b = _widened(b, a.shape[1])
     return np.maximum(a, b)
 
 
@@ -53,14 +54,16 @@ def meet(a: Clock, b: Clock) -> Clock:
     return np.minimum(a[:, :width], b[:, :width])
 
 
+def _with_room_for(clock: Clock, agent: int) -> Clock:
+    """A copy. Its last column stays zero: `covers` sends there the agents that it is too narrow to have heard of."""
+    if agent + 1 < clock.shape[1]:
+        return clock.copy()
+    return _widened(clock, ((agent + 1) // WIDTH_STEP + 1) * WIDTH_STEP)
+
+
 def advanced(clock: Clock, agents: int | np.ndarray, time: int | np.ndarray, rows: int | slice = ORDERED) -> Clock:
     """`clock`, knowing also what `agents` (in rising order) did up to `time`."""
-    highest = agents if isinstance(agents, int) else int(agents[-1])
-    # The last column stays zero: `covers` sends there the agents that a clock is too narrow to have heard of.
-    if highest + 1 < clock.shape[1]:
-        result = clock.copy()
-    else:
-        result = _widened(clock, ((highest + 1) // WIDTH_STEP + 1) * WIDTH_STEP)
+    result = _with_room_for(clock, agents if isinstance(agents, int) else agents.item(-1))
     result[rows, agents] = np.maximum(result[rows, agents], last_stamp(time))
     return result
 
@@ -210,7 +213,9 @@ class Knowledge:
 
     def of_any(self, lanes: Lanes) -> Clock:
         """What these lanes know between them, their own accesses included: what a release by them publishes."""
-        return advanced(self.learnt_by_any(lanes), lanes.ids + self.first_agent, self.timeline.now)
+        clock = _with_room_for(self.learnt_by_any(lanes), self.first_agent + WARP_SIZE - 1)
+        clock[ORDERED, self.first_agent : self.first_agent + WARP_SIZE][lanes.index] = last_stamp(self.timeline.now)
+        return clock
 
     def learn(self, lanes: Lanes, clock: Clock) -> None:
         if not self.live & ~lanes.bits:

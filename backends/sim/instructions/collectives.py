@@ -9,7 +9,7 @@ from ..formats import INTEGER_REDUCTIONS, float_extreme
 from ..instruction import Reader
 from ..lanes import ALL_BITS, LANE_IDS, WARP_SIZE, Lanes, bits_of, holds_everywhere, lanes_of
 from ..machine import Run, Warp
-from ..syntax import Group, Name, Operand
+from ..syntax import SINK, Group, Operand
 
 _LANE_BITS = (1 << LANE_IDS).astype(np.uint32)
 
@@ -32,7 +32,7 @@ def teams(masks: np.ndarray, lanes: Lanes) -> list[Lanes]:
 
 
 def _value_and_predicate(form: Form, destination: Operand) -> tuple[Operand, ...]:
-    return form.items(destination, 2) if isinstance(destination, Group) else (destination, Name("_"))
+    return form.items(destination, 2) if isinstance(destination, Group) else (destination, SINK)
 
 
 @decodes("shfl")

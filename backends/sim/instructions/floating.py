@@ -22,13 +22,14 @@ from ..formats import (
     round_fraction,
     sum_rounded_to_odd,
 )
-from ..lanes import Lanes
+from ..lanes import WARP_SIZE, Lanes, holds_everywhere
 from ..machine import Run, Warp
 from ..syntax import Group
 
 Function = Callable[..., np.ndarray]
 FLOAT_TYPES = ("f32", "f64", "f16", "bf16", "f16x2", "bf16x2", "f32x2")
 F32 = FLOATS["f32"]
+_BELOW_HALFWAY = np.full(WARP_SIZE, (1 << 28) - 1)  # the bits of a float64 below half of a float32's last place
 
 # For each operation: its operand count and its value, for numpy arrays and exact fractions alike.
 _OPERATIONS: dict[str, tuple[int, Callable]] = {
@@ -60,7 +61,13 @@ def _flushed_f32(values: np.ndarray) -> np.ndarray:
 
 
 def _fma_f32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    return _canonical_f32(sum_rounded_to_odd(np.multiply(a, b, dtype=np.float64), c.astype(np.float64)).astype(a.dtype))
+    product, addend = a.astype(np.float64) * b.astype(np.float64), c.astype(np.float64)
+    total = product + addend
+    result = total.astype(np.float32)
+    # Rounding twice errs only if the first rounding lands halfway between two float32, where the low bits are zero.
+    if not holds_everywhere(np.logical_or(total.view(np.int64) & _BELOW_HALFWAY, result == total)):
+        result = sum_rounded_to_odd(product, addend).astype(np.float32)
+    return _canonical_f32(result)
 
 
 def _for_narrow_formats(name: str, rounding: str) -> Function:

@@ -13,7 +13,7 @@ from ..lanes import WARP_SIZE, Lanes, lanes_of
 from ..machine import Cta, Run, Wait, Warp
 from ..memory import check_alignment, cta_name
 from ..shadow_memory import Kind
-from ..syntax import Name
+from ..syntax import SINK
 from ..vector_clocks import AGENT_BITS, AGENT_MASK, ANY_PROXY, NOTHING, Clock, advanced, join, knows
 
 MAX_COUNT = (1 << 20) - 1
@@ -243,7 +243,7 @@ def _arrive(form: Form) -> Run:
     state, location, *amount = form.operands(*((3,) if expects else (2, 3)))
     write, address = form.writer(state, "b64"), form.address(location, space)
     read_amount = form.reader(amount[0] if amount else 1, "u32")
-    drops, wants_state = form.name.endswith("drop"), state != Name("_")
+    drops, wants_state = form.name.endswith("drop"), state != SINK
 
     def run(warp: Warp, lanes: Lanes) -> None:
         amounts, phases = read_amount(warp.registers), np.zeros(WARP_SIZE, np.uint64)
