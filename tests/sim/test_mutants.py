@@ -1,16 +1,23 @@
 """Every mutant of a correct kernel is reported on every seed, unless this file says why it is harmless.
 
-TMAJIT_MUTANT_SEEDS=20 gives the full run, and `-s` prints the counts.
+The quick run samples each kind of change. The thorough run takes every mutant, on TMAJIT_MUTANT_SEEDS seeds, and
+prints its counts under `-s`.
 """
 
 import os
+import random
 import re
+from functools import cache
 
 import pytest
 from sim import cases, own_cases
-from sim.mutants import mutants_of, report_on
+from sim.mutants import CHANGES, mutants_of, report_on
 
-SEEDS = range(int(os.environ.get("TMAJIT_MUTANT_SEEDS", "1")))
+from tmajit.backends.sim.shadow_memory import Shadow
+
+# A fault that is reported only when the order of the warps exposes it passes on some seeds, so one seed shows nothing.
+QUICK_SEEDS = 4
+THOROUGH_SEEDS = max(int(os.environ.get("TMAJIT_MUTANT_SEEDS", QUICK_SEEDS)), QUICK_SEEDS)
 
 ONE_THREAD = "one thread initialises, arms, feeds and invalidates the mbarriers, so program order holds these steps"
 ANOTHER_BARRIER = "the barrier before or after it orders the same accesses, since no other thread acts in between"
@@ -118,33 +125,77 @@ OWN_HARMLESS = {
 }
 
 
-def count_mutants(name, case):
-    """The mutants that no seed reports. Every other one must be reported on all seeds.
+# The quick run takes each change from the first kernel of each list that it applies to.
+SAMPLED = [
+    ["pair gemm", "cluster gemm", "triton matmul on cp.async, sm_90a"],
+    ["matmul, sm_90a", "matmul, sm_100a"],
+]
 
-    The exception is the flipped phase of a wait that guards nothing: it passes or hangs, by which side comes first.
-    """
-    mutants, survivors = mutants_of(case), []
+
+@cache
+def mutated(name):
+    case = OWN_KERNELS[name]() if name in OWN_KERNELS else KERNELS[name][0]()
+    return case, mutants_of(case)
+
+
+def is_excused(name, mutant):
+    if name in KERNELS:
+        return mutant.name in KERNELS[name][1]
+    text = f"{mutant.name}: {mutant.neighbours(mutated(name)[0].ptx)}"
+    return any(re.search(rule, text) for rule in OWN_HARMLESS)
+
+
+def missed_on(name, mutant, seeds):
+    """The seeds on which the mutant goes unreported, and gives the right result."""
+    return [seed for seed in seeds if report_on(mutated(name)[0], mutant, seed) is None]
+
+
+def assert_always_reported(name, mutant, seeds):
+    missed = missed_on(name, mutant, seeds)
+    assert not missed, f"{name}: {mutant.name}, at PTX line {mutant.line}, is missed on seeds {missed}"
+
+
+def sample(change, names, chance):
+    for name in names:
+        if harmful := [each for each in mutated(name)[1] if each.change == change and not is_excused(name, each)]:
+            return name, chance.choice(harmful)
+    return None
+
+
+@pytest.mark.parametrize("change", [change for change, _, _ in CHANGES])
+def test_each_kind_of_change_is_reported_on_every_seed(change):
+    chance = random.Random(change)
+    picks = [pick for names in SAMPLED if (pick := sample(change, names, chance))]
+    assert picks
+    for name, mutant in picks:
+        assert_always_reported(name, mutant, chance.sample(range(1000), QUICK_SEEDS))
+
+
+def test_the_check_fails_if_races_go_unseen_on_one_seed(monkeypatch):
+    name, mutant = sample("drop tcgen05 fence", SAMPLED[0], random.Random(0))
+
+    def seeds():
+        yield from (0, 1)
+        monkeypatch.setattr(Shadow, "_report", lambda *_: None)
+        yield 2
+
+    with pytest.raises(AssertionError, match=r"is missed on seeds \[2\]"):
+        assert_always_reported(name, mutant, seeds())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [*KERNELS, *OWN_KERNELS])
+def test_every_mutant(name):
+    seeds, mutants, harmless = range(THOROUGH_SEEDS), mutated(name)[1], []
     for mutant in mutants:
-        silent = [seed for seed in SEEDS if report_on(case, mutant, seed) is None]
-        if silent == list(SEEDS):
-            survivors.append(mutant)
-        elif silent:
-            guards_nothing = mutant.change == "flip phase" and any(each.line == mutant.line for each in survivors)
-            assert guards_nothing, f"{mutant.name} at PTX line {mutant.line} is missed on seeds {silent} only"
-            print(f"\n{name}: {mutant.name} is missed on {len(silent)} seeds")
-    print(f"\n{name}: {len(mutants) - len(survivors)} reported, {len(survivors)} harmless")
-    assert len(mutants) - len(survivors) >= 5
-    return survivors
-
-
-@pytest.mark.parametrize("name", KERNELS)
-def test_mutants_of_other_kernels(name):
-    build, harmless = KERNELS[name]
-    assert {mutant.name for mutant in count_mutants(name, build())} == set(harmless)
-
-
-@pytest.mark.parametrize("name", OWN_KERNELS)
-def test_mutants_of_compiled_kernels(name):
-    case = OWN_KERNELS[name]()
-    survivors = {f"{mutant.name}: {mutant.neighbours(case.ptx)}" for mutant in count_mutants(name, case)}
-    assert not {text for text in survivors if not any(re.search(rule, text) for rule in OWN_HARMLESS)}
+        if not is_excused(name, mutant):
+            assert_always_reported(name, mutant, seeds)
+        elif len(missed := missed_on(name, mutant, seeds)) == len(seeds):
+            harmless.append(mutant)
+        elif missed:  # the flipped phase of a wait that guards nothing passes or hangs, by which side comes first
+            guards_nothing = mutant.change == "flip phase" and any(each.line == mutant.line for each in harmless)
+            assert guards_nothing, f"{mutant.name}, at PTX line {mutant.line}, is missed on seeds {missed} only"
+    print(f"\n{name}: {len(mutants) - len(harmless)} reported, {len(harmless)} harmless")
+    assert len(harmless) < len(mutants) / 2
+    if name in KERNELS:
+        assert {mutant.name for mutant in harmless} == set(KERNELS[name][1])
