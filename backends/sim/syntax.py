@@ -163,7 +163,7 @@ def _without_block_comments(text: str) -> str:
 
 
 def parse(text: str) -> Module:
-    return _Parser(text).parse_module()
+    return _Parser(text.removeprefix("\ufeff")).parse_module()
 
 
 class _Parser:

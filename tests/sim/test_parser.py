@@ -67,6 +67,10 @@ def test_integer_literals_keep_their_value(value, spelling):
     assert run(f"st.global.u64 [%out], {literal};", out=np.zeros(1, np.uint64), block=1)[0] == value % (1 << 64)
 
 
+def test_a_byte_order_mark_and_windows_line_ends_change_nothing():
+    assert statements("\ufeff" + PTX.replace("\n", "\r\n")) == statements(PTX)
+
+
 def test_inner_scopes_have_their_own_registers_and_labels():
     block = "{ .reg .b32 %r1; mov.u32 %r1, 0; loop: add.u32 %r1, %r1, 1; add.u32 %r0, %r0, 1; "
     block += "setp.lt.u32 %p0, %r1, 3; @%p0 bra loop; }"
