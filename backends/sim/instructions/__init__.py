@@ -4,6 +4,7 @@ from . import (
     atomics,
     barriers,
     bulk_copies,
+    calls,
     collectives,
     control,
     conversions,
@@ -16,12 +17,14 @@ from . import (
     thread_copies,
     warp_mma,
     wgmma,
+    wmma,
 )
 
 __all__ = [
     "atomics",
     "barriers",
     "bulk_copies",
+    "calls",
     "collectives",
     "control",
     "conversions",
@@ -34,4 +37,5 @@ __all__ = [
     "thread_copies",
     "warp_mma",
     "wgmma",
+    "wmma",
 ]
