@@ -1,6 +1,6 @@
 """A builder that runs each op at once, instead of recording it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from tmajit.backends.reference.memory import Patches, Pointer, Strided, View, ti
 from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Op, Value
 from tmajit.ir.errors import ArgumentError, CompileError
+from tmajit.ir.ops import OPS
 from tmajit.ir.types import Global, Tile, Type
 
 
@@ -22,12 +23,16 @@ class Concrete(Value):
 
 
 class Evaluator(Builder):
-    """`arguments` are numpy arrays and Python numbers. Control flow is left to the caller."""
+    """`arguments` are numpy arrays and Python numbers. Control flow is left to the caller.
 
-    def __init__(self, arguments: Sequence[Any], sms: int) -> None:
+    `before_write` is told the name of each argument that is about to be written.
+    """
+
+    def __init__(self, arguments: Sequence[Any], sms: int, before_write: Callable[[str], None] | None = None) -> None:
         super().__init__(Block())
         self.arguments = arguments
         self.sms = sms
+        self.before_write = before_write
 
     def op(
         self,
@@ -40,6 +45,8 @@ class Evaluator(Builder):
     ) -> Op:
         inputs = [_contents(item) for item in operands]
         type_ = types[0] if types else None
+        if self.before_write and OPS[name].writes == "global" and isinstance(inputs[0], View):
+            self.before_write(inputs[0].tensor.pointer.name)
         with np.errstate(all="ignore"):
             if name in ("arg", "pointer", "num_sms"):
                 data = self._from_call(name, attrs, type_)

@@ -71,11 +71,16 @@ def trace(
     )
 
 
-def reference(fn: Callable[..., Any], args: Sequence[Any], constants: Mapping[str, Any]) -> None:
+def reference(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    constants: Mapping[str, Any],
+    before_write: Callable[[str], None] | None = None,
+) -> None:
     """Runs the unrewritten function on numpy arrays, one iteration of `tiles` after another."""
     function = as_plain_function(fn)
     classes = [_general_class(argument, _parameter_name(function, index)) for index, argument in enumerate(args)]
-    with activated(Evaluator(args, REFERENCE_SMS)):
+    with activated(Evaluator(args, REFERENCE_SMS, before_write)):
         try:
             _check_returns_nothing(call(function, _arguments(function, classes), constants))
         except Error as error:
