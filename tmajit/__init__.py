@@ -27,7 +27,7 @@ from tmajit.ir.dtypes import (
 from tmajit.ir.errors import ArgumentError, CompileError, DeadlockError, Error, KernelFault, RaceError
 from tmajit.ir.schedule import Schedule
 from tmajit.language import *  # noqa: F403
-from tmajit.runtime.arrays import TensorSpec
+from tmajit.runtime.arrays import ArrayLike, GradientError, TensorSpec
 from tmajit.runtime.built import Built
 from tmajit.runtime.device_array import DeviceArray, from_pointer, to_device
 from tmajit.runtime.kernel import Kernel, kernel
@@ -55,6 +55,7 @@ _DEFERRED = {
 
 __all__ = [
     "ArgumentError",
+    "ArrayLike",
     "Built",
     "BundleError",
     "CompileError",
@@ -63,6 +64,7 @@ __all__ = [
     "DeviceArray",
     "DriverError",
     "Error",
+    "GradientError",
     "Kernel",
     "KernelFault",
     "RaceError",

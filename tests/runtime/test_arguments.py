@@ -11,9 +11,9 @@ from runtime import programs
 
 import tmajit as tj
 from tmajit.cli.demo_kernels import matmul as importable_kernel
-from tmajit.runtime.arrays import Array
-from tmajit.runtime.calls import constant_key
+from tmajit.runtime.arrays import Array, layout_of
 from tmajit.runtime.classes import classify, normalised, overlaps_itself
+from tmajit.runtime.constants import constant_key
 from tmajit.runtime.frameworks import read_array
 
 
@@ -22,7 +22,7 @@ def arrays(draw):
     shape = draw(st.lists(st.integers(0, 4), max_size=4))
     strides = draw(st.lists(st.integers(-9, 17), min_size=len(shape), max_size=len(shape)))
     dtype = draw(st.sampled_from([tj.int8, tj.bfloat16, tj.float64]))
-    return Array(4096 + draw(st.integers(0, 16)) * dtype.itemsize, tuple(shape), tuple(strides), dtype, None, None)
+    return Array(4096 + draw(st.integers(0, 16)) * dtype.itemsize, layout_of(tuple(shape), tuple(strides), dtype))
 
 
 def addresses(array):

@@ -15,7 +15,7 @@ from runtime import programs, stub_driver
 import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
 from tmajit.cli import demo_kernels
-from tmajit.runtime.arrays import as_dtype
+from tmajit.runtime.arrays import as_dtype, layout_of
 from tmajit.runtime.bundles import c_templates
 
 HERE = Path(__file__).parent
@@ -134,7 +134,7 @@ def test_c_and_python_refuse_and_launch_alike(stub, bundle, tmp_path):
     a, b, c = a[:, :64], b[:64, :64], c[:, :64]
 
     def view(array, shape, strides, dtype="f16"):
-        return tj.DeviceArray(array._array._replace(shape=shape, strides=strides, dtype=as_dtype(dtype)))
+        return tj.DeviceArray(array._array._replace(layout=layout_of(shape, strides, as_dtype(dtype), 0)))
 
     refused = {
         "'a' must be an array of float16 with rank 2": (view(a, (8, 8), (8, 1), "bf16"), b, c),

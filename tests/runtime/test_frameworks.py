@@ -1,16 +1,11 @@
 """PyTorch, CuPy and JAX. Each test is skipped where its framework is not installed."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 from runtime import programs
 
 import tmajit as tj
-from tmajit.runtime import frameworks
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tmajit import ops
 
 
 @pytest.fixture
@@ -31,18 +26,50 @@ def test_torch_tensors_are_used_in_place(torch, device, dtype):
     assert torch.equal(y[:, 2:6].float(), x.T.float()) and not y[:, :2].float().any() and not y[:, 6:].float().any()
 
 
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta) sta")
 def test_torch_tensors_that_cannot_be_used(torch, device):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
+
     add_one, x = tj.kernel(programs.add_one), torch.zeros(8, device=device)
     complex_numbers = torch.zeros(8, dtype=torch.complex64, device=device)
-    add_one(complex_numbers.imag, x)
-    add_one(torch.nn.Parameter(x.clone()), x)
-    freed = x.clone()
-    add_one(freed, x)
+    freed, shrunk = torch.zeros(16, device=device), torch.zeros(16, device=device)
+    views = freed[:8], freed[8:], shrunk[8:], shrunk[::2]
+    for tensor in (complex_numbers.imag, torch.nn.Parameter(x.clone()), *views):  # so that each has a warm launch
+        add_one(tensor, x.detach())
     freed.untyped_storage().resize_(0)
-    bad = [x.to_sparse(), x.to("meta"), complex_numbers, complex_numbers.conj().imag, freed]
-    for tensor, message in zip(bad, ["sparse", "meta", "complex64", "negated", "no memory"], strict=True):
-        with pytest.raises(tj.ArgumentError, match=message):
-            add_one(tensor, x)
+    shrunk.untyped_storage().resize_(14 * 4)
+    refused = {
+        "its storage holds": views,
+        "sparse or nested": [
+            x.to_sparse(),
+            x[None].to_sparse_csr(),
+            torch.nested.nested_tensor([x, x[2:]]),
+            torch.nested.nested_tensor([x, x[2:]], layout=torch.jagged),
+        ],
+        "meta": [x.to("meta"), x.to("meta")[2:]],
+        "complex64": [complex_numbers, complex_numbers.conj()],
+        "negated": [complex_numbers.conj().imag],
+        "not initialised": [torch.nn.UninitializedParameter()],
+        "no memory of its own": [
+            FakeTensorMode().from_tensor(x[2:]),
+            torch.Tensor._make_wrapper_subclass(Wrapper, (8,), (1,), storage_offset=4, device=device),
+            torch._efficientzerotensor(8, device=device)[2:],
+        ],
+    }
+    for message, tensors in refused.items():
+        for tensor in tensors:
+            for call in (add_one, add_one.reference, ops.copy):
+                with pytest.raises(tj.ArgumentError, match=f"argument .(x|src).: .*{message}"):
+                    call(tensor, x)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_jit_trace_is_refused(torch):
+    with pytest.raises(tj.ArgumentError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda x: ops.softmax(x), torch.ones(8))
 
 
 @pytest.mark.gpu
@@ -72,11 +99,6 @@ def test_torch_streams_and_graphs(torch):
         assert torch.equal(c, a @ b)
 
 
-def test_the_custom_op_example(torch, capsys):
-    runpy.run_path(str(EXAMPLES / "torch_custom_op.py"), run_name="__main__")
-    assert "gradients match" in capsys.readouterr().out
-
-
 def test_a_plain_call_under_torch_compile_breaks_the_graph(torch, device):
     kernels = [tj.kernel(programs.add_one) for _ in range(10)]  # more than torch.compile's limit on recompiles
 
@@ -90,25 +112,29 @@ def test_a_plain_call_under_torch_compile_breaks_the_graph(torch, device):
         assert (compiled(kernel, torch.full((8,), float(number), device=device)) == 2 * number + 2).all()
 
 
-def test_operators_with_scalars_and_mutation(torch, device):
-    affine = tj.kernel(programs.affine)
-    functional = tj.torch_op(f"test_{device}::affine", affine, outputs={"y": lambda x, *scalars: torch.empty_like(x)})
-    in_place = tj.torch_op(f"test_{device}::affine_", affine, mutates=["y"])
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_an_op_under_torch_compile_breaks_the_graph(torch, device):
+    compiled = torch.compile(lambda x: ops.softmax(x * 2) + 1, backend="aot_eager")
+    for size in (8, 16):
+        assert (compiled(torch.ones(2, size, device=device)) == 1 + 1 / size).all()
 
-    @torch.compile(fullgraph=True, backend="aot_eager")
-    def compiled(x):
-        y = torch.zeros_like(x)
-        in_place(x, y, 2.0, negate=True)
-        return y + functional(x, shift=3)
 
-    x = torch.arange(8.0, device=device)
-    assert torch.equal(compiled(x), 3 - x)
-    torch.library.opcheck(functional, (x, 0.5, 2))
-    with pytest.raises(tj.ArgumentError, match="writes 'y', which its PyTorch operator does not declare"):
-        tj.torch_op(f"test_{device}::undeclared", affine, mutates=["x"])(x, x.clone())
-    for name, settings in [("plain", {"mutates": ["y"]}), ("a::b", {}), ("a::b", {"mutates": ["z"]})]:
-        with pytest.raises(tj.ArgumentError):
-            tj.torch_op(name, affine, **settings)
+@pytest.mark.parametrize(
+    "call", [tj.kernel(programs.add_one), lambda x, y: ops.softmax(x, out=y)], ids=["kernel", "op"]
+)
+def test_a_call_reads_each_array_once(torch, device, call):
+    looks = []
+
+    class Watched(torch.Tensor):
+        def data_ptr(self):
+            looks.append(id(self))
+            return super().data_ptr()
+
+    x, y = (torch.ones(8, device=device).as_subclass(Watched) for _ in range(2))
+    for _ in range(2):
+        looks.clear()
+        call(x, y)
+        assert looks == [id(x), id(y)]
 
 
 @pytest.mark.gpu
@@ -139,7 +165,8 @@ def test_device_arrays_export_themselves(torch):
 def test_cupy_arrays_run_on_cupys_current_stream():
     cupy = pytest.importorskip("cupy")
     add_one, x = tj.kernel(programs.add_one), cupy.zeros(4096, cupy.float32)
-    y = frameworks.empty_like(x, x.shape, tj.float32)
+    y = ops.softmax(x)
+    assert isinstance(y, cupy.ndarray)
     add_one(x, y)
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -157,11 +184,19 @@ def test_jax_arrays_are_read_but_never_written(platform, monkeypatch):
     jax = pytest.importorskip("jax")
     add_one = tj.kernel(programs.add_one)
     x = jax.device_put(np.arange(64).astype(tj.bfloat16.dtype), jax.devices(platform)[0]) * 2
-    y = frameworks.empty_like(x, x.shape, tj.bfloat16)
-    add_one(x, y)
-    result = frameworks.as_result(y, x)
-    assert isinstance(result, jax.Array) and result.devices() == x.devices() and (result == x + 1).all()
+    y = np.zeros(64, tj.bfloat16) if platform == "cpu" else tj.to_device(np.zeros(64, tj.bfloat16))
+    for _ in range(2):
+        x = x + 1
+        add_one(x, y)
+        assert (np.asarray(y) == x + 1).all()
+    result = ops.softmax(x * 0)
+    assert isinstance(result, jax.Array) and result.devices() == x.devices() and (result == 1 / 64).all()
     with pytest.raises(tj.ArgumentError, match="JAX arrays are immutable"):
         add_one(x, x + 1)
-    with pytest.raises(tj.ArgumentError, match="being traced by JAX"):
-        jax.jit(lambda traced: add_one(traced, y))(x)
+    for transform in (jax.jit, jax.grad, jax.jacfwd, jax.vmap, jax.checkpoint):
+        for call in (lambda t: add_one(t, y), ops.softmax, lambda t: ops.rms_norm(x, x, t.sum())):
+            with pytest.raises(tj.ArgumentError, match="being traced by JAX"):
+                transform(call)(x)
+    x.delete()
+    with pytest.raises(tj.ArgumentError, match="deleted or donated"):
+        add_one(x, y)

@@ -280,8 +280,8 @@ def test_launches_keep_no_array_and_leave_memory_flat(stub, monkeypatch):
     memory_after(1)
     tracemalloc.start()
     try:
-        before = memory_after(40)
-        assert memory_after(400) - before < 50_000
+        before = memory_after(300)
+        assert memory_after(900) - before < 50_000
     finally:
         tracemalloc.stop()
     allocation, address = weakref.ref(x._array.owner), x.address

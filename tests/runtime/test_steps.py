@@ -15,7 +15,8 @@ from tmajit.ir.program import Param, Program, Step
 from tmajit.language.signature import ScalarClass
 from tmajit.runtime import programs
 from tmajit.runtime.bundles import c_launcher, c_templates
-from tmajit.runtime.calls import Call, Parameters
+from tmajit.runtime.calls import Call
+from tmajit.runtime.parameters import Parameters
 from tmajit.runtime.steps import Evaluator, Host
 
 EDGES = [0, 1, -1, 7, -7, 3, -3, 2**31, 2**63 - 1, -(2**63)]

@@ -1,8 +1,9 @@
 """Checks an op's arguments, and makes its result."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, SupportsFloat, TypeVar
 
 import numpy as np
 
@@ -11,81 +12,123 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.targets import target_named
 from tmajit.runtime import simulation
-from tmajit.runtime.arrays import Array, as_dtype
-from tmajit.runtime.frameworks import as_result, empty_like, read_array
+from tmajit.runtime.arrays import Array, ArrayLike, as_dtype
+from tmajit.runtime.frameworks import framework_of, is_being_compiled, outside_the_graph, read_array
 
 REAL = (dt.float16, dt.bfloat16, dt.float32)
 _OVERLAP_WORK: Any = 10**5  # numpy's bound on the search for a shared element
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def public_op(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Keeps torch.compile out of an op, as out of a kernel."""
+
+    @functools.wraps(function)
+    def op(*args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        return (outside_the_graph(function) if is_being_compiled() else function)(*args, **keywords)
+
+    return op
 
 
 class Arguments:
     """The arrays of one call of an op."""
 
+    _first: Array  # its place and its framework are the result's
+
     def __init__(self, op: str) -> None:
         self.op = op
         self.arrays: dict[str, Array] = {}
-        self.like: Any = None
+        self._numbers: dict[str, Array] = {}
 
     def refuse(self, rule: str, fix: str) -> ArgumentError:
         return ArgumentError(f"ops.{self.op}: {rule}", fix=fix)
 
-    def array(self, name: str, value: Any, ranks: Iterable[int] = (), dtypes: Sequence[dt.DType] = ()) -> Array:
-        array = read_array(value)
+    def _read(self, name: str, value: object) -> Array | None:
+        try:
+            return read_array(value)
+        except ArgumentError as error:
+            raise ArgumentError(f"ops.{self.op}, argument `{name}`: {error.rule}", fix=error.fix) from None
+
+    def array(self, name: str, value: object, ranks: Sequence[int] = (), dtypes: Sequence[dt.DType] = ()) -> Array:
+        array = self._read(name, value)
         if array is None:
             raise self.refuse(f"`{name}` must be an array, got {type(value).__name__}", "pass a host or GPU array")
-        if (ranks := tuple(ranks)) and len(array.shape) not in ranks:
+        if ranks and len(array.shape) not in ranks:
             wanted = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ranks[0]
             raise self.refuse(f"`{name}` must have rank {wanted}, got {array}", "reshape it")
         if dtypes and array.dtype not in dtypes:
             raise self.refuse(f"`{name}` must be {' or '.join(map(str, dtypes))}, got {array}", "convert it")
-        for other_name, other in self.arrays.items():
-            if other.device != array.device:
-                raise self.refuse(f"`{name}` and `{other_name}` are on different devices", "move them to one")
-        self.like = value if self.like is None else self.like
+        if not self.arrays:
+            self._first = array
+        elif array.layout.device != self._first.layout.device:
+            raise self.refuse(f"`{name}` and `{next(iter(self.arrays))}` are on different devices", "move them to one")
         self.arrays[name] = array
         return array
 
-    def shaped(self, name: str, value: Any, shape: Sequence[int], dtypes: Sequence[dt.DType] = ()) -> Array:
+    def number(self, name: str, value: SupportsFloat) -> float:
+        """An array of one element passes for a number, and the result then depends on that array too."""
+        if array := self._read(name, value):
+            self._numbers[name] = array
+        return float(value)
+
+    def shaped(self, name: str, value: object, shape: Sequence[int], dtypes: Sequence[dt.DType] = ()) -> Array:
         array = self.array(name, value, dtypes=dtypes)
         if array.shape != tuple(shape):
             raise self.refuse(f"`{name}` must have shape {tuple(shape)}, got {array}", "check the arguments' shapes")
         return array
 
-    def output(self, out: Any, shape: Sequence[int], dtype: Any, in_place: str | None = None) -> tuple[Any, Array]:
+    def output(
+        self, out: ArrayLike | None, shape: Sequence[int], dtype: object, in_place: str | None = None
+    ) -> tuple[ArrayLike, Array]:
         """The object to return, and its array. `in_place` names an input that `out` may be."""
-        inputs = dict(self.arrays)
         if out is None:
-            out = empty_like(self.like, shape, as_dtype(dtype))
+            out = self._empty(shape, as_dtype(dtype))
             return out, self.array("out", out)
+        inputs = dict(self.arrays)
         array = self.shaped("out", out, shape)
         self.check_apart("out", array, inputs, in_place)
         return out, array
 
     def temporary(self, shape: Sequence[int], dtype: dt.DType) -> Array:
         """An array that is written and read on the call's stream."""
-        array = read_array(empty_like(self.like, shape, dtype))
+        array = read_array(self._empty(shape, dtype))
         assert array
-        if array.device is None or array.stream:  # a framework frees its memory in stream order
+        if array.device is None or array.layout.stream:  # a framework frees its memory in stream order
             return array
-        stream = next((each.stream for each in self.arrays.values() if each.stream), None)
-        return array._replace(stream=stream, needs_wait=True)
+        stream = next((each.layout.stream for each in self.arrays.values() if each.layout.stream), None)
+        return array.on_stream(stream, needs_wait=True)
+
+    def _empty(self, shape: Sequence[int], dtype: dt.DType) -> ArrayLike:
+        return framework_of(self._first).empty(self._first, tuple(shape), dtype)
 
     def check_apart(self, name: str, array: Array, inputs: dict[str, Array], in_place: str | None = None) -> None:
         for other_name, other in inputs.items():
-            if not (other_name == in_place and other[:4] == array[:4]) and overlaps(array, other):
+            if not (other_name == in_place and _elements(other) == _elements(array)) and overlaps(array, other):
                 raise self.refuse(f"`{name}` overlaps `{other_name}`", "write to an array of its own")
 
-    def result(self, written: Any, out: Any) -> Any:
-        return as_result(written, self.like) if out is None else out
+    def result(self, written: ArrayLike, out: ArrayLike | None) -> Any:
+        """What the op returns: an array of the first argument's framework, or `out`."""
+        if self._numbers:  # no kernel has seen these arrays
+            arrays = {"out": self.arrays["out"]} | self._numbers
+            listed = list(arrays.values())
+            if hook := framework_of(listed[0]).write_hook(f"ops.{self.op}", list(arrays), listed, [0]):
+                hook(listed)
+        return framework_of(self._first).adopt(written, self._first) if out is None else out
 
     @property
     def machine(self) -> tuple[int, bool]:
         """How many SMs the call will have, and whether they are Hopper's."""
-        ordinal = next(iter(self.arrays.values())).device
+        ordinal = self._first.device
         if ordinal is None:
             settings = simulation.active() or simulation.Simulation()
             return settings.sms, target_named(settings.target).mma == "wgmma"
         return driver.device(ordinal).sms, driver.device(ordinal).target.mma == "wgmma"
+
+
+def _elements(array: Array) -> tuple[object, ...]:
+    return array.address, array.shape, array.strides, array.dtype
 
 
 def overlaps(first: Array, second: Array) -> bool:
@@ -100,8 +143,7 @@ def overlaps(first: Array, second: Array) -> bool:
 
 
 def view(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
-    # The owner goes in a tuple, as it no longer describes the view.
-    return array._replace(shape=tuple(shape), strides=tuple(strides), owner=(array.owner,))
+    return array.view(shape, strides)
 
 
 def plane(tensor: Any, leading: Sequence[Any]) -> Any:

@@ -2,52 +2,155 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from tmajit.ir import dtypes as dt
-from tmajit.ir.errors import ArgumentError
+from tmajit.ir.errors import ArgumentError, Error
 
 _BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in dt.ALL}
 
+Argument: TypeAlias = "Array | int | float | bool | None"  # a run-time argument, once it has been read
+ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+StreamSource: TypeAlias = Callable[[], int]  # gives the stream on which a library now queues work
+WriteHook: TypeAlias = Callable[[Sequence[Argument]], None]
 
-class Array(NamedTuple):
-    address: int  # of the element [0, ..., 0]
+
+class GradientError(Error):
+    """A derivative was asked of a call that has none."""
+
+
+class ArrayLike(Protocol):
+    """An array of numpy, PyTorch, CuPy, JAX or tmajit, on the host or a GPU."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def dtype(self) -> object: ...
+
+
+class Framework(Hashable, Protocol):
+    """All that the runtime asks of the library that made an array."""
+
+    def empty(self, like: "Array", shape: tuple[int, ...], dtype: dt.DType) -> ArrayLike:
+        """A dense array for a kernel to write, in the same place as `like`."""
+
+    def adopt(self, written: ArrayLike, like: "Array") -> ArrayLike:
+        """What the user gets for an array from `empty`, once it has been written."""
+
+    def write_hook(
+        self, kernel: str, names: Sequence[str], arguments: Sequence[Argument], written: Sequence[int]
+    ) -> WriteHook | None:
+        """What to call before each launch on arguments with these layouts, if the library must learn of writes."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class Layout:
+    """All but its address that a launch on an array depends on. Equal layouts are one object, so they compare fast."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     dtype: dt.DType
     device: int | None  # None on the host
-    owner: Any  # keeps the memory alive
-    read_only: str | None = None  # if it must not be written, how to get an array that may be
-    stream: Callable[[], int] | None = None  # gives the stream on which its library now queues work
-    needs_wait: bool = False  # its library cannot be told of queued work, so a call must wait for its kernel
+    framework: Framework | None  # None if its library needs nothing of the runtime, and cannot allocate for it
+    read_only: str | None  # if it must not be written, how to get an array that may be
+    stream: StreamSource | None
+    needs_wait: bool  # its library cannot be told of queued work, so a call must wait for its kernel
+    extent: tuple[int, int]  # the offsets from its address of its first byte and of the byte after its last
+
+
+_layouts: weakref.WeakValueDictionary[tuple[object, ...], Layout] = weakref.WeakValueDictionary()
+
+
+@lru_cache(maxsize=256)
+def layout_of(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: dt.DType,
+    device: int | None = None,
+    framework: Framework | None = None,
+    read_only: str | None = None,
+    stream: StreamSource | None = None,
+    needs_wait: bool = False,
+) -> Layout:
+    shape, strides = tuple(map(int, shape)), tuple(map(int, strides))
+    fields = shape, strides, dtype, device, framework, read_only, stream, needs_wait
+    return _layouts.setdefault(fields, Layout(*fields, _extent(shape, strides, dtype.itemsize)))
+
+
+def _extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    low, high = 0, 1
+    for size, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low * itemsize, high * itemsize
+
+
+class Array(NamedTuple):
+    """An array argument, as it was when the call read it."""
+
+    address: int  # of the element [0, ..., 0]
+    layout: Layout
+    owner: Any = None  # keeps the memory alive; only its framework looks inside
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> dt.DType:
+        return self.layout.dtype
+
+    @property
+    def device(self) -> int | None:
+        return self.layout.device
 
     @property
     def extent(self) -> tuple[int, int]:
-        """The offsets from `address` of its first byte and of the byte after its last."""
-        if 0 in self.shape:
-            return 0, 0
-        low, high = 0, 1
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                low += (size - 1) * stride
-            else:
-                high += (size - 1) * stride
-        return low * self.dtype.itemsize, high * self.dtype.itemsize
+        return self.layout.extent
 
     @property
-    def layout(self) -> Hashable:
-        """All but the address that a launch depends on."""
-        return self.shape, self.strides, self.dtype, self.device, self.read_only, self.stream, self.needs_wait
+    def size(self) -> int:
+        return math.prod(self.layout.shape)
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Array":
+        """The same memory, from `offset` elements on."""
+        old = self.layout
+        layout = layout_of(
+            tuple(shape),
+            tuple(strides),
+            old.dtype,
+            old.device,
+            old.framework,
+            old.read_only,
+            old.stream,
+            old.needs_wait,
+        )
+        # `as_numpy` takes a numpy owner for the array itself.
+        owner = (self.owner,) if isinstance(self.owner, np.ndarray) else self.owner
+        return Array(self.address + offset * old.dtype.itemsize, layout, owner)
+
+    def on_stream(self, stream: StreamSource | None, *, needs_wait: bool) -> "Array":
+        old = self.layout
+        layout = layout_of(
+            old.shape, old.strides, old.dtype, old.device, old.framework, old.read_only, stream, needs_wait
+        )
+        return self._replace(layout=layout)
 
     def as_numpy(self) -> np.ndarray:
         """A view of a host array."""
@@ -57,7 +160,7 @@ class Array(NamedTuple):
             return np.empty(self.shape, self.dtype.dtype)
         interface = {
             "version": 3,
-            "data": (self.address, self.read_only is not None),
+            "data": (self.address, self.layout.read_only is not None),
             "shape": self.shape,
             "strides": tuple(stride * self.dtype.itemsize for stride in self.strides),
             "typestr": f"<u{self.dtype.itemsize}",
@@ -69,12 +172,12 @@ class Array(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def fixed_stream(handle: int) -> Callable[[], int]:
-    """For `Array.stream`. Equal handles give the same function, so launches can be matched by it."""
+def fixed_stream(handle: int) -> StreamSource:
+    """Equal handles give the same function, so launches can be matched by it."""
     return lambda: handle
 
 
-def as_dtype(dtype: Any) -> dt.DType:
+def as_dtype(dtype: object) -> dt.DType:
     """Takes a tmajit, numpy or PyTorch dtype, or a name."""
     if isinstance(dtype, dt.DType):
         return dtype
@@ -90,14 +193,14 @@ def as_dtype(dtype: Any) -> dt.DType:
     return found
 
 
-def as_shape(shape: Any) -> tuple[int, ...]:
+def as_shape(shape: ShapeLike) -> tuple[int, ...]:
     sizes = _integers(shape, "a shape")
     if any(size < 0 for size in sizes):
         raise ArgumentError(f"the shape {sizes} has a negative size", fix="use sizes of 0 or more")
     return sizes
 
 
-def as_strides(strides: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+def as_strides(strides: ShapeLike | None, shape: tuple[int, ...]) -> tuple[int, ...]:
     if strides is None:
         return dense_strides(shape)
     steps = _integers(strides, "a list of strides")
@@ -137,7 +240,7 @@ class TensorSpec:
     strides: tuple[int, ...]
     offset: int
 
-    def __init__(self, shape: Any, dtype: Any, strides: Sequence[int] | None = None, offset: int = 0) -> None:
+    def __init__(self, shape: ShapeLike, dtype: object, strides: Sequence[int] | None = None, offset: int = 0) -> None:
         object.__setattr__(self, "shape", as_shape(shape))
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "strides", as_strides(strides, self.shape))
@@ -150,4 +253,4 @@ class TensorSpec:
     def placed(self, position: int) -> Array:
         """An array at a made-up address, beyond real memory and clear of the other arguments."""
         address = ((position + 1) << 80) + self.offset * self.dtype.itemsize
-        return Array(address, self.shape, self.strides, self.dtype, None, self)
+        return Array(address, layout_of(self.shape, self.strides, self.dtype))

@@ -15,9 +15,7 @@ from tmajit.language.signature import (
     ScalarClass,
     TensorClass,
 )
-from tmajit.runtime.arrays import Array
-
-Argument = Array | int | float | bool | None
+from tmajit.runtime.arrays import Argument, Array
 
 _MAX_EXACT_OVERLAP_CHECK = 2**22  # elements
 
@@ -47,7 +45,7 @@ def normalised(array: Array) -> Array:
             pitch = inner + -inner % step
             strides[axis] = pitch if pitch * array.dtype.itemsize < MAX_FORWARD_STRIDE else step
         inner = max(inner, shape[axis] * abs(strides[axis]))
-    return array._replace(address=0 if empty else array.address, strides=tuple(strides))
+    return Array(0 if empty else array.address, array.view(shape, strides).layout, array.owner)
 
 
 def overlap_windows(arguments: Sequence[Argument]) -> Iterator[tuple[int, int, int, int]]:

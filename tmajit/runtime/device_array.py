@@ -3,15 +3,28 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
+import numpy.typing as npt
 
 from tmajit.backends.cuda import driver, memory
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
 from tmajit.runtime import dlpack
-from tmajit.runtime.arrays import Array, as_dtype, as_shape, as_strides, dense_strides, fixed_stream
+from tmajit.runtime.arrays import (
+    Array,
+    ShapeLike,
+    as_dtype,
+    as_shape,
+    as_strides,
+    dense_strides,
+    fixed_stream,
+    layout_of,
+)
+
+_Index = int | np.integer | slice | EllipsisType | None
 
 
 class DeviceArray:
@@ -19,7 +32,6 @@ class DeviceArray:
 
     def __init__(self, array: Array) -> None:
         self._array = array
-        self._layout = array.layout
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,33 +75,32 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"<DeviceArray {self._array} on GPU {self.device}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise ArgumentError("a DeviceArray cannot be pickled or copied", fix="use its to_host()")
 
     def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "DeviceArray":
-        address = self.address + offset * self.dtype.itemsize
-        return DeviceArray(self._array._replace(address=address, shape=tuple(shape), strides=tuple(strides)))
+        return DeviceArray(self._array.view(shape, strides, offset))
 
-    def transpose(self, *axes: Any) -> "DeviceArray":
-        if len(axes) == 1 and isinstance(axes[0], Sequence):
-            axes = tuple(axes[0])
-        order = [axis + self.ndim if axis < 0 else axis for axis in axes] or list(reversed(range(self.ndim)))
+    def transpose(self, *axes: int | Sequence[int]) -> "DeviceArray":
+        """A view with the axes in this order, or reversed."""
+        listed = [axis for each in axes for axis in (each if isinstance(each, Sequence) else [each])]
+        order = [axis + self.ndim if axis < 0 else axis for axis in listed] or list(reversed(range(self.ndim)))
         if sorted(order) != list(range(self.ndim)):
-            raise ArgumentError(f"{axes} is not an order of {self.ndim} axes", fix="name each axis once")
+            raise ArgumentError(f"{tuple(listed)} is not an order of {self.ndim} axes", fix="name each axis once")
         return self._view([self.shape[axis] for axis in order], [self._array.strides[axis] for axis in order])
 
-    def reshape(self, *shape: Any) -> "DeviceArray":
+    def reshape(self, *shape: int | Sequence[int]) -> "DeviceArray":
         """A view of a dense array with another shape. One size may be -1."""
         axes = zip(self.shape, self._array.strides, dense_strides(self.shape), strict=True)
         if self.size and any(size > 1 and stride != dense for size, stride, dense in axes):
             raise ArgumentError(f"{self!r} is not dense and row-major", fix="reshape it before slicing it")
         try:
-            sizes = np.broadcast_to(np.uint8(0), self.size).reshape(*shape).shape
+            sizes = np.broadcast_to(np.uint8(0), self.size).reshape(*shape).shape  # type: ignore[arg-type]
         except (ValueError, TypeError) as error:
             raise ArgumentError(f"{self!r}: {error}", fix="keep the number of elements") from None
         return self._view(sizes, dense_strides(sizes))
 
-    def __getitem__(self, key: Any) -> "DeviceArray":
+    def __getitem__(self, key: _Index | tuple[_Index, ...]) -> "DeviceArray":
         entries = list(key) if isinstance(key, tuple) else [key]
         ellipses = [position for position, entry in enumerate(entries) if entry is Ellipsis]
         indexed = sum(entry is not None for entry in entries) - len(ellipses)
@@ -128,7 +139,7 @@ class DeviceArray:
         view = np.ndarray(self.shape, self.dtype, span.data, -low, self.strides)
         return view if view.flags.c_contiguous else view.copy()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a DeviceArray reaches the host only as a copy")
         return np.asarray(self.to_host(), dtype)
@@ -140,7 +151,7 @@ class DeviceArray:
         driver.device(self.device).synchronize()
         return {
             "version": 3,
-            "data": (self.address if self.size else 0, self._array.read_only is not None),
+            "data": (self.address if self.size else 0, self._array.layout.read_only is not None),
             "shape": self.shape,
             "strides": self.strides,
             "typestr": self.dtype.str,
@@ -151,11 +162,16 @@ class DeviceArray:
         return dlpack.CUDA, self.device
 
     def __dlpack__(
-        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
-    ) -> Any:
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray is exported only in place")
-        if self._array.read_only is not None:
+        if self._array.layout.read_only is not None:
             raise BufferError("a read-only DeviceArray cannot be exported")
         driver.device(self.device).synchronize()
         return dlpack.export(self._array)
@@ -163,10 +179,11 @@ class DeviceArray:
 
 def empty_on_device(shape: Sequence[int], dtype: DType, device: int) -> DeviceArray:
     allocation = memory.Allocation(driver.device(device), math.prod(shape) * dtype.itemsize)
-    return DeviceArray(Array(allocation.address, tuple(shape), dense_strides(shape), dtype, device, allocation))
+    layout = layout_of(tuple(shape), dense_strides(shape), dtype, device)
+    return DeviceArray(Array(allocation.address, layout, allocation))
 
 
-def to_device(array: Any, device: int | None = None) -> DeviceArray:
+def to_device(array: np.ndarray | np.generic, device: int | None = None) -> DeviceArray:
     """Copies a numpy array to a GPU, by default the current one. The copy is dense and row-major."""
     if not isinstance(array, np.ndarray | np.generic) or isinstance(array, np.ma.MaskedArray):
         raise ArgumentError(f"to_device takes a numpy array, got {type(array).__name__}", fix="pass np.asarray(x)")
@@ -179,32 +196,30 @@ def to_device(array: Any, device: int | None = None) -> DeviceArray:
 
 def from_pointer(
     address: int,
-    shape: Any,
-    dtype: Any,
+    shape: ShapeLike,
+    dtype: object,
     *,
     strides: Sequence[int] | None = None,
     stream: int | None = None,
     read_only: bool = False,
-    owner: Any = None,
+    owner: object = None,
 ) -> DeviceArray:
     """Wraps GPU memory that something else allocated, with no copy.
 
     `strides` count elements, and default to row-major. Kernels on it run on `stream`, a CUstream handle. `owner` is
     kept alive as long as the array is.
     """
-    sizes = as_shape(shape)
-    address = _as_int(address, "address")
-    array = Array(
-        address,
+    sizes, element_type = as_shape(shape), as_dtype(dtype)
+    address, steps = _as_int(address, "address"), as_strides(strides, sizes)
+    layout = layout_of(
         sizes,
-        as_strides(strides, sizes),
-        as_dtype(dtype),
-        None,
-        owner,
+        steps,
+        element_type,
+        locate(Array(address, layout_of(sizes, steps, element_type))),
         read_only="wrap it without read_only=True" if read_only else None,
         stream=None if stream is None else fixed_stream(_as_int(stream, "stream")),
     )
-    return DeviceArray(array._replace(device=locate(array)))
+    return DeviceArray(Array(address, layout, owner))
 
 
 def locate(array: Array) -> int:
@@ -222,7 +237,7 @@ def locate(array: Array) -> int:
     return first
 
 
-def _as_int(value: Any, name: str) -> int:
+def _as_int(value: SupportsIndex, name: str) -> int:
     try:
         return operator.index(value)
     except TypeError:

@@ -1,36 +1,33 @@
 """The call path that kernels, tuned kernels and bundles share."""
 
-import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from ctypes import c_float
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tmajit.backends.cuda.driver import Device
-from tmajit.ir.errors import ArgumentError, Error
+from tmajit.ir.errors import Error
+from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.language.blame import without_our_frames
 from tmajit.runtime import gpu, simulation
-from tmajit.runtime.calls import Call, Parameters, constant_key, read_argument
+from tmajit.runtime.arrays import Argument, Array, ArrayLike, WriteHook
+from tmajit.runtime.calls import Call
+from tmajit.runtime.constants import constant_key
 from tmajit.runtime.executable import Executable
-from tmajit.runtime.frameworks import Probe, probe_for
+from tmajit.runtime.frameworks import is_being_compiled, outside_the_graph
+from tmajit.runtime.parameters import Parameters
 
 MAX_PREPARED_LAUNCHES = 4096  # per kernel
 
-# By exact type. Array types join when a call with one first succeeds on a GPU.
-_probes: dict[type, Probe] = {
-    type(None): lambda value: (0, None),
-    int: lambda value: (0, value),
-    bool: lambda value: (0, (bool, value)),
-    float: lambda value: (bytes(c_float(value)), float),
-}
+RunTimeValue: TypeAlias = ArrayLike | int | float | bool | np.generic | None
 
 
-def _probe_numpy_scalar(value: np.generic) -> tuple[Any, Hashable]:
-    number = read_argument(value)
-    return _probes[type(number)](number)
+class _Warm(NamedTuple):
+    launch: gpu.PreparedLaunch
+    write_hooks: list[WriteHook]
 
 
 class Dispatcher:
@@ -40,7 +37,7 @@ class Dispatcher:
         self._parameters = parameters
         self._arity = len(parameters.names)
         self._options = parameters.options
-        self._prepared: dict[Hashable, gpu.PreparedLaunch] = {}
+        self._prepared: dict[Hashable, _Warm] = {}
         self._insertion_lock = threading.Lock()
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
@@ -50,40 +47,55 @@ class Dispatcher:
         """What the simulator runs outside `simulate`."""
         return DEFAULT_TARGET
 
-    def __call__(self, /, *args: Any, **options: Any) -> None:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            # Left alone, torch.compile would trace into the compiler and the simulator. This breaks its graph instead.
-            return sys.modules["torch"].compiler.disable(Dispatcher.__call__)(self, *args, **options)
-        if len(args) != self._arity or (options and not options.keys() <= self._options):
-            args, options = self._parameters.bind(args, options)
-        try:
-            movable, key = _fingerprint(args, options)
-            prepared = self._prepared.get(key)
-        except (KeyError, TypeError, RuntimeError, ArgumentError):
-            prepared = None  # an unknown type, or a bad argument that the full path explains
-        if prepared is None or not (prepared.guards() and prepared.repeat(movable)):
-            try:
-                self._run_unprepared(args, options)
-            except Error as error:
-                raise without_our_frames(error) from error.__cause__
+    def __call__(
+        self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
+    ) -> None:
+        """Queues the kernel on its arrays' GPU, or runs it in the simulator if they are on the host.
 
-    def _run_unprepared(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        call = Call.of(self._parameters, args, options)
+        `keywords` are its constants, and run-time arguments given by name. `target` is the one to simulate.
+        """
+        if is_being_compiled():
+            return outside_the_graph(Dispatcher.__call__)(self, *args, schedule=schedule, target=target, **keywords)
+        try:
+            if len(args) != self._arity or (keywords and not keywords.keys() <= self._options):
+                args, keywords = self._parameters.bind(args, keywords)
+            arguments = self._parameters.read(args)
+            try:
+                movable, key = _fingerprint(arguments, keywords, schedule, target)
+                warm = self._prepared.get(key)
+            except TypeError:
+                key = warm = None  # a constant that cannot be hashed, as the full path explains
+            if warm is not None and warm.launch.guards():
+                for hook in warm.write_hooks:
+                    hook(arguments)
+                if warm.launch.repeat(movable):
+                    return
+            self._run_unprepared(arguments, keywords | {"schedule": schedule, "target": target}, key)
+        except Error as error:
+            raise without_our_frames(error) from error.__cause__
+
+    def _run_unprepared(self, arguments: Sequence[Argument], options: dict[str, object], key: Hashable) -> None:
+        call = Call.of(self._parameters, arguments, options)
         ordinal = call.device()
         device = None if ordinal is None else gpu.device_for(call, ordinal)
         executable = self._select(call, self._target(call, device), device)
         call.check_written(executable.written)
+        write_hooks = call.write_hooks(executable.written)
+
+        def before_launch() -> None:
+            for hook in write_hooks:
+                hook(arguments)
+
         if device is None:
-            simulation.run(executable, call)
+            simulation.run(executable, call, before_launch)
             return
-        prepared = gpu.PreparedLaunch(executable, call, device)
-        prepared.run()
-        if all(map(_learn_probe, args)):
-            key = _fingerprint(args, options)[1]
-            with self._insertion_lock:
-                self._prepared[key] = prepared
-                if len(self._prepared) > MAX_PREPARED_LAUNCHES:
-                    del self._prepared[next(iter(self._prepared))]
+        launch = gpu.PreparedLaunch(executable, call, device)
+        before_launch()
+        launch.run()
+        with self._insertion_lock:
+            self._prepared[key] = _Warm(launch, write_hooks)
+            if len(self._prepared) > MAX_PREPARED_LAUNCHES:
+                del self._prepared[next(iter(self._prepared))]
 
     def _target(self, call: Call, device: Device | None) -> Target:
         if device is not None:
@@ -92,22 +104,22 @@ class Dispatcher:
         return call.target or target_named(settings.target if settings else self._default_target())
 
 
-def _fingerprint(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[list[Any], Hashable]:
-    """A call's addresses and floats, and a key for everything else in it."""
-    movable, key = [], []
-    for value in args:
-        part, layout = _probes[type(value)](value)
-        movable.append(part)
-        key.append(layout)
-    for name, value in options.items():
+def _fingerprint(
+    arguments: Sequence[Argument], constants: Mapping[str, object], schedule: Schedule | None, target: str | None
+) -> tuple[list[int | bytes], Hashable]:
+    """What a prepared launch can replace (each array's address, each float's bytes), and a key for all the rest."""
+    movable: list[int | bytes] = []
+    key: list[Hashable] = [schedule, target]
+    for argument in arguments:
+        if type(argument) is Array:
+            movable.append(argument.address)
+            key.append(argument.layout)
+        elif type(argument) is float:
+            movable.append(bytes(c_float(argument)))
+            key.append(float)
+        else:
+            movable.append(0)
+            key.append((bool, argument) if type(argument) is bool else argument)
+    for name, value in constants.items():
         key.append((name, value if type(value) is int else constant_key(value)))
     return movable, tuple(key)
-
-
-def _learn_probe(value: Any) -> bool:
-    if type(value) not in _probes:
-        probe = _probe_numpy_scalar if isinstance(value, np.generic) else probe_for(value)
-        if probe is None:
-            return False
-        _probes[type(value)] = probe
-    return True

@@ -5,7 +5,7 @@ from typing import Any
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime.arrays import Array, dense_strides, fixed_stream
+from tmajit.runtime.arrays import Array, Framework, dense_strides, fixed_stream, layout_of
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # DLPack's name for stream 0
@@ -54,7 +54,7 @@ _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_cha
 )
 
 
-def read(producer: Any) -> Array:
+def read(producer: Any, framework: Framework | None = None, read_only: str | None = None) -> Array:
     """Borrows a producer's memory. The capsule stays unconsumed, so dropping it gives the memory back."""
     device_type, device_id = producer.__dlpack_device__()
     if device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
@@ -80,20 +80,22 @@ def read(producer: Any) -> Array:
             fix="convert it to an integer or float type",
         )
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    return Array(
-        tensor.data + tensor.byte_offset,
+    if flags & (_READ_ONLY | _IS_COPY):
+        read_only = read_only or "pass an array that its library lets others write"
+    layout = layout_of(
         shape,
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape),
         dtype,
         int(device_id) if on_gpu else None,
-        (producer, capsule),
-        read_only="pass an array that its library lets others write" if flags & (_READ_ONLY | _IS_COPY) else None,
+        framework,
+        read_only,
         stream=fixed_stream(0) if on_gpu else None,
         needs_wait=on_gpu,
     )
+    return Array(tensor.data + tensor.byte_offset, layout, (producer, capsule))
 
 
-def _ask_for_capsule(producer: Any, stream: int | None) -> Any:
+def _ask_for_capsule(producer: Any, stream: int | None) -> object:
     try:
         try:
             return producer.__dlpack__(stream=stream, max_version=(1, 1))
@@ -103,14 +105,14 @@ def _ask_for_capsule(producer: Any, stream: int | None) -> Any:
         raise ArgumentError(f"it cannot be shared through DLPack: {error}", fix="copy it to a new array") from None
 
 
-def export(array: Array) -> Any:
+def export(array: Array) -> object:
     """A capsule for a GPU array.
 
     numpy builds it, from a stand-in that has the GPU address and is never read, and the device and dtype are then
     corrected. That way the deleter is numpy's C function, which is safe in any thread and during shutdown.
     """
-    unsigned = dt.BY_NAME[f"uint{array.dtype.bits}"]
-    capsule = array._replace(dtype=unsigned, owner=[array.owner]).as_numpy().__dlpack__()
+    unsigned = layout_of(array.shape, array.strides, dt.BY_NAME[f"uint{array.dtype.bits}"])
+    capsule = Array(array.address, unsigned, [array.owner]).as_numpy().__dlpack__()
     tensor = _Tensor.from_address(_get_pointer(capsule, _NAME))
     tensor.device_type, tensor.device_id, tensor.code = CUDA, array.device, _CODES[array.dtype]
     if not array.size:

@@ -1,7 +1,6 @@
 """Runs calls on a GPU, and repeats them cheaply on other arrays of the same layout."""
 
 import threading
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,7 +13,7 @@ from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.language.signature import ALIGNMENT, Log
-from tmajit.runtime.arrays import Array, fixed_stream
+from tmajit.runtime.arrays import Array, StreamSource, fixed_stream, layout_of
 from tmajit.runtime.calls import Call
 from tmajit.runtime.classes import overlap_windows
 from tmajit.runtime.executable import Executable
@@ -38,9 +37,10 @@ def _log_buffer(device: Device, words: int) -> tuple[memory.Allocation, threadin
     return memory.Allocation(device, words * _WORD_BYTES), threading.Lock()
 
 
-def stream_sources(call: Call) -> list[Callable[[], int]]:
+def stream_sources(call: Call) -> list[StreamSource]:
     """What gives the current stream of each library in a call. The kernel runs on the first."""
-    return list(dict.fromkeys(array.stream for _, array in call.arrays if array.stream)) or [fixed_stream(0)]
+    sources = dict.fromkeys(array.layout.stream for _, array in call.arrays)
+    return [source for source in sources if source] or [fixed_stream(0)]
 
 
 class PreparedLaunch:
@@ -52,7 +52,7 @@ class PreparedLaunch:
         self._device = device
         self._log = executable.log
         self._stream, *self._other_streams = stream_sources(call)
-        self._needs_wait = any(array.needs_wait for _, array in call.arrays)
+        self._needs_wait = any(array.layout.needs_wait for _, array in call.arrays)
         self._is_plain = not (self._log or self._other_streams or self._needs_wait)
         self._lock = threading.Lock()
 
@@ -60,7 +60,7 @@ class PreparedLaunch:
         if self._log:
             self._refuse_capture()
             self._log_memory, self._lock = _log_buffer(device, self._log.words)
-            hidden.append(Array(self._log_memory.address, (self._log.words,), (1,), dt.int64, device.ordinal, None))
+            hidden.append(Array(self._log_memory.address, layout_of((self._log.words,), (1,), dt.int64)))
         host = executable.host
         function = _loaded(executable, device)
         launch = host.evaluate(call, hidden, device.sms, function.resident_blocks)

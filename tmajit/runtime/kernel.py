@@ -20,10 +20,12 @@ from tmajit.language.source import remember_source
 from tmajit.runtime import gpu
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.built import Built
-from tmajit.runtime.calls import Call, Parameters, constant_key
+from tmajit.runtime.calls import Call
 from tmajit.runtime.compilation import Job
+from tmajit.runtime.constants import constant_key
 from tmajit.runtime.dispatch import Dispatcher
 from tmajit.runtime.executable import Executable
+from tmajit.runtime.parameters import Parameters
 from tmajit.runtime.steps import Host
 
 MAX_TRACED_CLASSES = 1024  # per kernel; a constant that is new on every call must not fill the memory
@@ -69,8 +71,15 @@ class Kernel(Dispatcher):
             raise ArgumentError(f"{call.kernel}.reference runs on host arrays", fix="copy the arrays to the host")
         self._check_constants(call)
         values = [each.as_numpy() if isinstance(each, Array) else each for each in call.arguments]
+        unannounced = {name: index for index, name in enumerate(call.names)}
+
+        def before_write(name: str) -> None:
+            if name in unannounced:
+                for hook in call.write_hooks([unannounced.pop(name)]):
+                    hook(call.arguments)
+
         try:
-            language.reference(self.fn, values, call.constants)
+            language.reference(self.fn, values, call.constants, before_write)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
 

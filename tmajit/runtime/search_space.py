@@ -6,7 +6,8 @@ from typing import Any
 
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.schedule import Schedule
-from tmajit.runtime.calls import Parameters, constant_key
+from tmajit.runtime.constants import constant_key
+from tmajit.runtime.parameters import Parameters
 
 Config = dict[str, Any]  # constants, and perhaps "schedule"
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.targets import DEFAULT_TARGET, target_named
 from tmajit.language.signature import ALIGNMENT
-from tmajit.runtime.arrays import Array
+from tmajit.runtime.arrays import Array, layout_of
 from tmajit.runtime.calls import Call
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.steps import pack
@@ -67,7 +67,7 @@ def _announce() -> None:
     print(message, file=sys.stderr)
 
 
-def run(executable: Executable, call: Call) -> None:
+def run(executable: Executable, call: Call, before_launch: Callable[[], None]) -> None:
     from tmajit.backends import sim
 
     simulation = active() or Simulation()
@@ -75,6 +75,7 @@ def run(executable: Executable, call: Call) -> None:
     hidden = [_zeroed_words(log.words)] if log else []
     resident_blocks = max(simulation.sms // program.cluster, 1) * program.cluster
     launch = executable.host.evaluate(call, hidden, simulation.sms, resident_blocks)
+    before_launch()
     if launch.is_empty:
         return
     if active() is None:
@@ -118,7 +119,7 @@ def run(executable: Executable, call: Call) -> None:
 def _zeroed_words(count: int) -> Array:
     storage = np.zeros(count + ALIGNMENT // 8, np.int64)
     words = storage[-storage.ctypes.data % ALIGNMENT // 8 :][:count]
-    return Array(words.ctypes.data, (count,), (1,), dt.int64, None, words)
+    return Array(words.ctypes.data, layout_of((count,), (1,), dt.int64), words)
 
 
 def _simulated_map(tensor_map: TensorMap, array: Array) -> Any:

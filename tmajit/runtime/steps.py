@@ -1,15 +1,15 @@
 """Evaluates a program's host steps: from a call's arguments to its grid and parameters."""
 
-import struct
 from collections.abc import Callable, Sequence
+from ctypes import c_float
 from typing import Any, NamedTuple
 
 from tmajit.backends.cuda.tensor_maps import MapFormat, TensorMap
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.program import Program, Step
 from tmajit.ir.targets import MAX_GRID
+from tmajit.runtime.arrays import Argument
 from tmajit.runtime.calls import Call
-from tmajit.runtime.classes import Argument
 
 _WRAP = "({} + 2**63) % 2**64 - 2**63"
 _EXPRESSIONS = {
@@ -116,7 +116,7 @@ def map_rank(step: Step) -> int:
 def pack(value: int | float, kind: str) -> bytes:
     """A scalar parameter's bytes."""
     if kind == "f32":
-        return struct.pack("<f", value)
+        return bytes(c_float(value))
     size = _INTEGER_BYTES[kind]
     return (int(value) % 256**size).to_bytes(size, "little")
 

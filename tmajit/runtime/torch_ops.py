@@ -2,8 +2,9 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, Error
@@ -11,8 +12,10 @@ from tmajit.ir.targets import Target
 from tmajit.runtime.calls import Call
 from tmajit.runtime.dispatch import Dispatcher
 from tmajit.runtime.executable import Executable
+from tmajit.runtime.torch_schema import Input, schema, with_defaults
 
-_SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool"}
+if TYPE_CHECKING:
+    import torch
 
 
 class _DeclaredWrites(Dispatcher):
@@ -41,20 +44,23 @@ def torch_op(
     name: str,
     kernel: Dispatcher,
     *,
-    outputs: Mapping[str, Callable[..., Any]] | None = None,
+    outputs: Mapping[str, Callable[..., "torch.Tensor"]] | None = None,
     mutates: Sequence[str] = (),
     **options: Any,
-) -> Any:
+) -> "torch.library.CustomOpDef":
     """Registers a kernel or bundle as the operator `name` ("library::operator"), and returns that operator.
 
     `outputs` maps each parameter that the operator should return to a function that allocates it from the other
     arguments. `mutates` names the arguments that it writes in place. `options` are the kernel's constants and schedule.
-    A parameter is a tensor unless its annotation or default is an int, float or bool.
+    A parameter is a tensor unless its annotation or default is an int, float or bool. The operator has no gradient
+    until its `register_autograd` is called.
     """
     try:
         import torch
     except ImportError:
         raise Error("tj.torch_op needs PyTorch", fix="pip install torch") from None
+    from tmajit.runtime.torch_derivatives import refuse_missing_derivatives
+
     if not isinstance(kernel, Dispatcher):
         raise ArgumentError(f"torch_op takes a kernel or a bundle, got {kernel!r}", fix="put @tj.kernel on it")
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
@@ -70,40 +76,29 @@ def torch_op(
         )
     for option in options.keys() - parameters.options:
         raise parameters.mismatch(f"there is no constant {option!r}")
-    inputs = [parameters.signature.parameters[each] for each in parameters.names if each not in allocators]
+    inputs = [Input.of(parameters, each) for each in parameters.names if each not in allocators]
     checked = _DeclaredWrites(kernel, set(declared))
 
-    def allocate(args: tuple[Any, ...]) -> dict[str, Any]:
-        # PyTorch leaves out trailing arguments that equal their defaults.
-        values = (*args, *(parameter.default for parameter in inputs[len(args) :]))
-        given = {parameter.name: value for parameter, value in zip(inputs, values, strict=True)}
-        return given | {output: allocator(*values) for output, allocator in allocators.items()}
+    def allocate(args: tuple[object, ...]) -> dict[str, Any]:
+        given = with_defaults(inputs, args)
+        return given | {output: allocator(*given.values()) for output, allocator in allocators.items()}
 
-    def results(arguments: dict[str, Any]) -> Any:
+    def results(arguments: dict[str, Any]) -> object:
         tensors = tuple(arguments[output] for output in allocators)
         return tensors[0] if len(tensors) == 1 else tensors or None
 
-    def run(*args: Any) -> Any:
-        arguments = allocate(args)
-        checked(*[arguments[each] for each in parameters.names], **options)
+    def run(*args: object) -> object:
+        with torch.no_grad():  # the operator has seen to autograd already
+            arguments = allocate(args)
+            checked(*[arguments[each] for each in parameters.names], **options)
         return results(arguments)
 
-    schema = _schema(inputs, mutated, len(allocators))
-    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
+    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema(inputs, mutated, len(allocators)))
     operator.register_fake(lambda *args: results(allocate(args)))
+    refuse_missing_derivatives(operator, name, inputs, mutated)
+    if any(each.name in mutated and each.default is not inspect.Parameter.empty for each in inputs):
+        # Some releases of PyTorch fail to bump the version of an argument that was left out. The call does that anyway.
+        with warnings.catch_warnings(action="ignore"):
+            skip = torch.library.fallthrough_kernel
+            operator._lib.impl(operator._opoverload, skip, "ADInplaceOrView", allow_override=True)
     return operator
-
-
-def _schema(inputs: Sequence[inspect.Parameter], mutated: Sequence[str], outputs: int) -> str:
-    entries = []
-    for position, parameter in enumerate(inputs):
-        has_default = parameter.default is not parameter.empty
-        hints = str(getattr(parameter.annotation, "__name__", parameter.annotation)), type(parameter.default).__name__
-        kind = next((_SCHEMA_TYPES[hint] for hint in hints if hint in _SCHEMA_TYPES), "Tensor")
-        if parameter.name in mutated:
-            kind = f"Tensor(a{position}!)"
-        if parameter.default is None:
-            kind += "?"
-        entries.append(f"{kind} {parameter.name}" + (f"={parameter.default!r}" if has_default else ""))
-    returned = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
-    return f"({', '.join(entries)}) -> {returned}"

@@ -56,9 +56,7 @@ class _Scratch:
         # Trials start on an idle GPU, so they can all run on one stream with no wait between their events.
         source = gpu.stream_sources(call)[0]
         self.stream = source()
-        plain = [
-            each._replace(stream=source, needs_wait=False) if isinstance(each, Array) else each for each in arguments
-        ]
+        plain = [each.on_stream(source, needs_wait=False) if isinstance(each, Array) else each for each in arguments]
         self.call = dataclasses.replace(call, arguments=tuple(plain))
 
     def reset(self) -> None:

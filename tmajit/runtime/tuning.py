@@ -14,9 +14,10 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.targets import Target
 from tmajit.runtime import batch, gpu, trials
-from tmajit.runtime.arrays import Array
-from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call, constant_key
+from tmajit.runtime.arrays import Array, layout_of
+from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.compilation import Job
+from tmajit.runtime.constants import constant_key
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.kernel import MAX_TRACED_CLASSES, Kernel, Variant
 from tmajit.runtime.search_space import Config, SearchSpace
@@ -170,7 +171,7 @@ def _configured(call: Call, config: Config) -> Call:
 
 def _check_accepts(executable: Executable, call: Call, device: Device | None) -> None:
     """A configuration may refuse some sizes, by `tj.require` or by the size of its grid."""
-    log = [Array(0, (executable.log.words,), (1,), dt.int64, None, None)] if executable.log else []
+    log = [Array(0, layout_of((executable.log.words,), (1,), dt.int64))] if executable.log else []
     executable.host.evaluate(call, log, device.sms if device else 1, executable.host.program.cluster)
 
 

@@ -11,9 +11,10 @@ from tmajit.language.signature import ArgumentClass, TensorClass
 from tmajit.runtime import programs
 from tmajit.runtime.bundles import admission, manifest
 from tmajit.runtime.bundles.manifest import Build, BundleError, Manifest
-from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call, Parameters
+from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.dispatch import Dispatcher
 from tmajit.runtime.executable import Executable
+from tmajit.runtime.parameters import Parameters
 from tmajit.runtime.steps import Evaluator, Host
 
 
@@ -41,12 +42,19 @@ def _kind(argument: ArgumentClass) -> str:
     return "None" if argument is None else f"a Python {argument.kind}"
 
 
+def _annotation(argument: ArgumentClass) -> object:
+    if isinstance(argument, TensorClass):
+        return inspect.Parameter.empty
+    return argument and {"int": int, "float": float, "bool": bool}[argument.kind]
+
+
 class Bundle(Dispatcher):
     """A kernel from a bundle. It is called like the kernel, without constants."""
 
     def __init__(self, contents: Manifest) -> None:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(name, kind) for name in contents.parameters])
+        parameters = zip(contents.parameters, map(_annotation, contents.builds[0].classes), strict=True)
+        signature = inspect.Signature([inspect.Parameter(name, kind, annotation=hint) for name, hint in parameters])
         super().__init__(Parameters(contents.name, signature))
         self.name = contents.name
         self._builds = [_LoadedBuild(build, contents.parameters) for build in contents.builds]
