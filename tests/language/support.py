@@ -9,7 +9,8 @@ import tmajit as tj
 from tmajit import language
 from tmajit.backends.reference import Concrete, Evaluator
 from tmajit.ir.verifier import verify
-from tmajit.runtime.calls import Call, Parameters
+from tmajit.runtime.calls import Call
+from tmajit.runtime.parameters import Parameters
 
 
 def traced(fn, *args, **constants):

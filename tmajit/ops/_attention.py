@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments
+from tmajit.ops._arguments import REAL, Arguments, public_op
 from tmajit.runtime.arrays import Array
 
 _LOWEST = -1e30  # a finite start, so that a row with no keys gives no NaN
@@ -72,6 +72,7 @@ def _tile(queries: Array, values: Array, sms: int, on_hopper: bool) -> tuple[int
     return rows, columns, dim, value_dim
 
 
+@public_op
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None) -> Any:
     """`softmax(q @ k.T * scale) @ v` on [batch, heads, length, dim]; `scale` is 1 / sqrt(dim) by default.
 
@@ -93,7 +94,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         raise arguments.refuse(f"a head has at most {_MOST_DIM} elements, got {queries} and {values}", "split it")
     if scale is not None and (not hasattr(scale, "__float__") or not math.isfinite(scale)):
         raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
-    scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
+    scale = 1 / math.sqrt(max(dim, 1)) if scale is None else arguments.number("scale", scale)
     written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
     sms, on_hopper = arguments.machine
     tile = _tile(queries, values, sms, on_hopper)

@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, merged
+from tmajit.ops._arguments import REAL, Arguments, merged, public_op
 from tmajit.ops._copy import copy
 from tmajit.ops._epilogue import activation_named
 from tmajit.ops._stem import Settings, with_rows_as_channels
@@ -49,6 +49,7 @@ def _per_axis(arguments: Arguments, name: str, setting: Any, count: int, least: 
     return tuple((number(before), number(after)) for before, after in pairs)
 
 
+@public_op
 def conv(
     x: Any,
     w: Any,
@@ -84,8 +85,10 @@ def conv(
     (rows,) = merged([result], keep=1)
     if len(rows.shape) > 2:  # the pixels of this `out` are not evenly spaced
         dense = arguments.temporary(result.shape, result.dtype)
-        conv(x, w, bias=bias, stride=strides, padding=paddings, dilation=dilations, activation=activation, out=dense)
-        return copy(dense, out)
+        geometry = {"stride": strides, "padding": paddings, "dilation": dilations}
+        conv(image, weights, bias=offsets, activation=activation, out=dense, **geometry)
+        copy(dense, result)
+        return out
     settings = Settings(tuple(window), strides, paddings, dilations)
     image, weights, settings = with_rows_as_channels(arguments, image, weights, settings, result)
     pitches = (abs(image.strides[-2]), max(map(abs, weights.strides)))

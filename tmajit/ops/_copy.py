@@ -5,7 +5,7 @@ from typing import Any
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ir.ops import REDUCE_OPS
-from tmajit.ops._arguments import Arguments, merged, permuted, plane
+from tmajit.ops._arguments import Arguments, merged, permuted, plane, public_op
 from tmajit.runtime.arrays import Array
 
 _TILE_BYTES = 8192
@@ -38,6 +38,7 @@ def _suits_long_runs(source: Array, target: Array, sms: int) -> bool:
     return in_vectors and min(target.shape[-2:]) >= 1024 and target.size * itemsize >= 4 * sms * 128 * 512
 
 
+@public_op
 def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
     """Copies `src` into `dst`, or reduces it into `dst`, converting its type. Returns `dst`."""
     arguments = Arguments("copy")
@@ -74,6 +75,7 @@ def scatter_kernel(table: Any, index: Any, rows: Any, *, reduce: Any, tile: Any)
         tj.scatter(table, targets, column, tj.load(rows, (row, column), tile), reduce=reduce)
 
 
+@public_op
 def gather_rows(table: Any, index: Any, *, out: Any = None) -> Any:
     """`table[index]`. An index outside the table, a negative one too, gives a row of zeros."""
     arguments = Arguments("gather_rows")
@@ -83,6 +85,7 @@ def gather_rows(table: Any, index: Any, *, out: Any = None) -> Any:
     return arguments.result(written, out)
 
 
+@public_op
 def scatter_rows(table: Any, index: Any, rows: Any, *, reduce: str | None = None) -> Any:
     """`table[index] = rows`, in place, skipping indices outside the table. Returns `table`.
 

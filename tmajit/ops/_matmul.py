@@ -7,7 +7,7 @@ import numpy as np
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
-from tmajit.ops._arguments import REAL, Arguments, view
+from tmajit.ops._arguments import REAL, Arguments, public_op, view
 from tmajit.ops._epilogue import activation_named, relu
 from tmajit.ops._tiles import SLAB, Product, choose, choose_for_few_rows
 from tmajit.runtime.arrays import Array, as_dtype
@@ -99,6 +99,7 @@ def _scale(arguments: Arguments, name: str, value: Any, shapes: list[tuple[int, 
     return view(array, shapes[0], [array.strides[array.shape.index(shapes[0][0])]]), 1.0
 
 
+@public_op
 def matmul(
     a: Any,
     b: Any,
@@ -162,6 +163,7 @@ def grouped_kernel(x: Any, w: Any, offsets: Any, index: Any, y: Any, *, tile: An
         tj.store(y[: offsets[group + 1]], (first + m, n), acc)
 
 
+@public_op
 def grouped_matmul(x: Any, w: Any, offsets: Any, *, index: Any = None, out: Any = None) -> Any:
     """Rows `offsets[g]:offsets[g + 1]` of `x`, or of `x[index]`, times `w[g]`, into the same rows of the result.
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, merged, plane
+from tmajit.ops._arguments import REAL, Arguments, merged, plane, public_op
 from tmajit.runtime.arrays import Array
 
 _WIDEST = 32768  # elements: 32 for each of a block's 1024 threads
@@ -59,6 +59,7 @@ def _tiling(x: Array) -> dict[str, Any]:
     return {"tile": (min(max(1, _TILE // width), 256), width), "whole": True}
 
 
+@public_op
 def softmax(x: Any, *, out: Any = None) -> Any:
     """Over the last axis, computed in float32."""
     arguments = Arguments("softmax")
@@ -68,6 +69,7 @@ def softmax(x: Any, *, out: Any = None) -> Any:
     return arguments.result(written, out)
 
 
+@public_op
 def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last axis, computed in float32."""
     arguments = Arguments("rms_norm")
@@ -77,5 +79,5 @@ def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None) -> Any:
         raise arguments.refuse(f"`eps` must be a number, got {eps!r}", "pass a small float")
     written, result = arguments.output(out, source.shape, source.dtype, in_place="x")
     source, result = merged([source, result], keep=1)
-    rms_norm_kernel(source, gains, result, float(eps), **_tiling(source))
+    rms_norm_kernel(source, gains, result, arguments.number("eps", eps), **_tiling(source))
     return arguments.result(written, out)
