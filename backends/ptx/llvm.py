@@ -21,11 +21,21 @@ def _machine(target: Target) -> llvm.TargetMachine:
 def to_ptx(source: str, target: Target) -> str:
     with _LOCK:
         machine = _machine(target)
-        module = llvm.parse_assembly(source, llvm.create_context())
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            _optimise(module, machine)
+            return machine.emit_assembly(module)
+
+
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    with llvm.create_pipeline_tuning_options(speed_level=2) as options:
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
-        return machine.emit_assembly(module)
+        with llvm.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
+            try:
+                passes.run(module, builder)
+            finally:
+                # Its `close` frees nothing: of its two base classes, the one with an empty `_dispose` comes first.
+                llvm.NewPassManager._dispose(passes)
+                passes.detach()

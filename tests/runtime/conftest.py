@@ -22,9 +22,9 @@ def compilations(monkeypatch):
 
     seen, compile_kernel = [], compiler.compile_kernel
 
-    def counted(kernel, target, schedule):
+    def counted(kernel, *settings):
         seen.append(kernel.name)
-        return compile_kernel(kernel, target, schedule)
+        return compile_kernel(kernel, *settings)
 
     monkeypatch.setattr(compiler, "compile_kernel", counted)
     return seen

@@ -185,3 +185,20 @@ def test_import_loads_no_compiler_simulator_or_driver():
     assert not [
         name for name in programs.output_of(programs.start_python("-c", script)).split() if name.startswith(heavy)
     ]
+
+
+def test_a_full_cache_is_seldom_measured(cold_cache, monkeypatch):
+    """Each store is made as if by a new process, which is the worst case."""
+    monkeypatch.setenv("TMAJIT_CACHE_SIZE", "400K")
+    scans, files = [], disk_cache._files
+    for number in range(2200):
+        disk_cache.store("program", key(number), "title", "x" * 100)
+    monkeypatch.setattr(disk_cache, "_files", lambda: scans.append(1) or files())
+    for is_new_process in (False, True):
+        scans.clear()
+        for number in range(300):  # 60 KB, or between two and three sixteenths of the limit
+            if is_new_process:
+                disk_cache._room.clear()
+            disk_cache.store("program", key(3000 + number), "title", "x" * 100)
+        assert len(scans) <= 20 and (is_new_process or scans)
+    assert 300 * 1024 < sum(entry.size for entry in disk_cache.entries()) <= 400 * 1024

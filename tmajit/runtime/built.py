@@ -1,13 +1,16 @@
 """What `kernel.compile` returns."""
 
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tmajit.ir.errors import ArgumentError
+from tmajit.ir.printer import print_kernel
 from tmajit.ir.program import Program
 from tmajit.language.signature import Traced
 from tmajit.runtime.calls import Call
 from tmajit.runtime.compilation import Job
+
+if TYPE_CHECKING:
+    from tmajit.compiler import Compilation
 
 
 class Built:
@@ -20,6 +23,7 @@ class Built:
         self._constants = call.constants
         self._traced = traced
         self._job = job
+        self._recompiled: Compilation | None = None
         self.program = program
 
     def __repr__(self) -> str:
@@ -27,19 +31,22 @@ class Built:
 
     @property
     def target(self) -> str:
+        """Its name, such as "sm_90a"."""
         return self.program.target
 
     @property
     def ptx(self) -> str:
+        """What the driver or the simulator is given."""
         return self.program.ptx
 
     def explain(self) -> str:
         """What the compiler chose, and why."""
         return self.program.explanation
 
-    @cached_property
-    def _compilation(self) -> Any:
-        return self._job.compile()  # the cache keeps only the program
+    @property
+    def _compilation(self) -> "Compilation":
+        self._recompiled = self._recompiled or self._job.compile()  # the cache keeps only the program
+        return self._recompiled
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -48,8 +55,6 @@ class Built:
 
     def ir(self, after: str = "trace") -> str:
         """The IR as traced, or after the pass of that name."""
-        from tmajit.ir.printer import print_kernel
-
         if after == "trace":
             return print_kernel(self._traced.kernel)
         if after not in self.stages:
@@ -58,9 +63,10 @@ class Built:
 
     @property
     def llvm(self) -> str:
+        """The LLVM IR from which the PTX was made."""
         return self._compilation.llvm
 
-    @cached_property
+    @property
     def sass(self) -> str:
         """The machine code. It needs ptxas and nvdisasm."""
         from tmajit.backends.cuda import toolkit

@@ -6,16 +6,21 @@ import importlib.util
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tmajit.ir.core import Kernel
+from tmajit.ir.printer import print_kernel
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
 from tmajit.runtime import disk_cache, programs
+from tmajit.runtime.forking import NO_FORK
+
+if TYPE_CHECKING:
+    from tmajit.compiler import Compilation
 
 _PACKAGE = Path(__file__).parent.parent
 _COMPILER_SOURCES = ("ir", "passes", "backends/ptx", "compiler")  # each a folder or a module
@@ -37,7 +42,7 @@ def _read_compiler_digest() -> str:
 compiler_digest = cache(_read_compiler_digest)
 
 
-def digest_of(*parts: Any) -> str:
+def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -60,18 +65,20 @@ class Job:
     kernel: Kernel
     target: Target
     schedule: Schedule
+    _key: str | None = field(default=None, init=False)  # not a `cached_property`, whose lock a fork could leave held
 
-    @cached_property
+    @property
     def key(self) -> str:
-        from tmajit.ir.printer import print_kernel
+        if self._key is None:
+            self._key = digest_of(compiler_digest(), print_kernel(self.kernel), repr(self.target), repr(self.schedule))
+        return self._key
 
-        return digest_of(compiler_digest(), print_kernel(self.kernel), repr(self.target), repr(self.schedule))
-
-    def compile(self) -> Any:
-        with _collector_paused():
+    def compile(self, timeline: int | None = None) -> "Compilation":
+        """`timeline` is as for `compile_kernel`."""
+        with NO_FORK, _collector_paused():
             from tmajit.compiler import compile_kernel
 
-            return compile_kernel(self.kernel, self.target, self.schedule)
+            return compile_kernel(self.kernel, self.target, self.schedule, timeline)
 
     def cached(self) -> Program | None:
         stored = disk_cache.load("program", self.key)

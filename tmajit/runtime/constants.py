@@ -2,8 +2,9 @@
 
 import dataclasses
 import struct
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from types import MethodType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,13 @@ from tmajit.ir.schedule import Schedule
 _float_bits = struct.Struct("<d").pack
 
 
-def constant_key(value: Any) -> Any:
-    """Equal only for constants of one type and the same bits, so that 1, 1.0 and True, or 0.0 and -0.0, differ."""
-    kind = type(value)
+def constant_key(value: Any, held: list[object] | None = None) -> Hashable:
+    """Equal only for constants of one type and the same bits, so that 1, 1.0 and True, or 0.0 and -0.0, differ.
+
+    Of an object that equals only itself, such as a function or a method's layer, the key has just the id, so as not to
+    keep it alive. Those objects are added to `held`: a key that is stored must go when one of them does.
+    """
+    kind: Any = type(value)
     if kind is int or kind is str or kind is Schedule or value is None:
         return value
     if isinstance(value, np.generic):
@@ -23,13 +28,33 @@ def constant_key(value: Any) -> Any:
     if isinstance(value, float):
         return kind, _float_bits(value)
     if isinstance(value, tuple):
-        return kind, *map(constant_key, value)
+        return kind, *[constant_key(each, held) for each in value]
     if isinstance(value, frozenset):
-        return kind, frozenset(map(constant_key, value))
+        return kind, frozenset(constant_key(each, held) for each in value)
+    if kind is MethodType and type(value.__self__).__weakrefoffset__:
+        return kind, _identity(value.__self__, held), constant_key(value.__func__, held)
+    has_identity = kind.__eq__ is object.__eq__ and kind.__hash__ is object.__hash__ and kind.__weakrefoffset__
+    key = (object, _identity(value, held)) if has_identity else (kind, value)
     if hasattr(kind, "__dataclass_fields__"):
         compared = [getattr(value, field.name) for field in dataclasses.fields(value) if field.hash is not False]
-        return kind, value, *[constant_key(each) for each in compared if isinstance(each, Hashable)]
-    return kind, value
+        return *key, *[constant_key(each, held) for each in compared if isinstance(each, Hashable)]
+    return key
+
+
+def _identity(value: object, held: list[object] | None) -> int:
+    if held is not None:
+        held.append(value)
+    return id(value)
+
+
+class ConstantsKey(NamedTuple):
+    key: Hashable
+    held: list[object]  # as in `constant_key`
+
+    @staticmethod
+    def of(constants: Mapping[str, object]) -> "ConstantsKey":
+        held: list[object] = []
+        return ConstantsKey(frozenset((name, constant_key(value, held)) for name, value in constants.items()), held)
 
 
 def check_constant(kernel: str, name: str, value: object) -> None:

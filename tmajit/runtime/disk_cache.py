@@ -4,6 +4,7 @@ An entry is one file: a line of JSON with a checksum and a title, then the JSON 
 """
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -18,13 +19,13 @@ from tmajit.ir.errors import ArgumentError
 
 DEFAULT_LIMIT = 2**30  # bytes
 _ABANDONED_AFTER = 3600  # seconds; a temporary file this old belongs to a writer that was killed
-_ENTRY_NAME = re.compile(r"(program|tuning)-[0-9a-f]{64}\.json")
-_TEMPORARY_NAME = re.compile(_ENTRY_NAME.pattern + r"\.[0-9a-f]{16}\.tmp")
+_FILE_NAME = re.compile(r"(program|tuning)-[0-9a-f]{64}\.json(\.[0-9a-f]{16}\.tmp)?")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
-_MEASURE_EVERY = 16  # a process measures the folder each time that it has written this fraction of the limit
+_MEASURE_EVERY = 16  # the folder is measured each time that this fraction of the limit has been written
+_QUICK_TO_MEASURE = 1000  # files
 
 _warned: set[tuple[Path, str]] = set()
-_room: dict[Path, int] = {}  # bytes that this process may write before it measures a folder again
+_room: dict[tuple[int, Path, int], int] = {}  # bytes to write before the next measuring, by process, folder and limit
 
 
 class Entry(NamedTuple):
@@ -35,6 +36,10 @@ class Entry(NamedTuple):
     @property
     def kind(self) -> str:
         return self.path.name.partition("-")[0]
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.path.name.endswith(".tmp")
 
     def title(self) -> str:
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError), self.path.open("rb") as file:
@@ -105,7 +110,7 @@ def load(kind: str, key: str) -> Any:
         return None
 
 
-def store(kind: str, key: str, title: str, value: Any) -> None:
+def store(kind: str, key: str, title: str, value: object) -> None:
     root = folder()
     name = f"{kind}-{key}.json"
     content = json.dumps(value).encode()
@@ -125,29 +130,44 @@ def store(kind: str, key: str, title: str, value: Any) -> None:
             "set TMAJIT_CACHE_DIR to a writable folder",
         )
         return
-    _room[root] = _room.get(root, 0) - len(data)
-    if _room[root] < 0:
-        bound = limit()
-        prune(bound)
-        _room[root] = min(bound // _MEASURE_EVERY, bound - sum(entry.size for entry in entries()))
+    _keep_within_limit(root, len(data))
 
 
-def _files(pattern: re.Pattern[str]) -> list[Entry]:
-    """Only files that the cache named: the folder may hold others."""
+def _keep_within_limit(root: Path, written: int) -> None:
+    """Measuring a full cache takes seconds, so it is done rarely, and then frees room for what comes meanwhile."""
+    bound = limit()
+    interval, key = bound // _MEASURE_EVERY, (os.getpid(), root, bound)
+    if key not in _room:
+        # Starting at a random point, many short processes measure as often in all as one long one does.
+        _room[key] = 0 if _has_few_files(root) else int.from_bytes(os.urandom(8)) % (interval + 1)
+    _room[key] -= written
+    if _room[key] < 0:
+        prune(bound - 2 * interval)
+        _room[key] = interval
+
+
+def _has_few_files(root: Path) -> bool:
+    with suppress(OSError), os.scandir(root) as listing:
+        return not any(itertools.islice(listing, _QUICK_TO_MEASURE, None))
+    return True
+
+
+def _files() -> list[Entry]:
+    """Only files that the cache named, as the folder may hold others. The most recently used come first."""
     found = []
     with suppress(OSError), os.scandir(folder()) as listing:
         for file in listing:
-            if pattern.fullmatch(file.name):
+            if _FILE_NAME.fullmatch(file.name):
                 with suppress(OSError):
                     status = file.stat(follow_symlinks=False)
                     if _is_own(status):
                         found.append(Entry(Path(file.path), status.st_size, status.st_mtime))
-    return found
+    return sorted(found, key=lambda entry: (-entry.used, entry.path.name))
 
 
 def entries() -> list[Entry]:
     """The most recently used first."""
-    return sorted(_files(_ENTRY_NAME), key=lambda entry: (-entry.used, entry.path))
+    return [file for file in _files() if not file.is_temporary]
 
 
 def _remove(path: Path) -> bool:
@@ -160,11 +180,12 @@ def _remove(path: Path) -> bool:
 def prune(max_bytes: int, max_age: float | None = None) -> list[Entry]:
     """Removes the least recently used entries beyond a size, and those unused for `max_age` seconds."""
     now = time.time()
-    for leftover in _files(_TEMPORARY_NAME):
-        if max_bytes == 0 or now - leftover.used > _ABANDONED_AFTER:
-            _remove(leftover.path)
     removed, total = [], 0
-    for entry in entries():
+    for entry in _files():
+        if entry.is_temporary:
+            if max_bytes == 0 or now - entry.used > _ABANDONED_AFTER:
+                _remove(entry.path)
+            continue
         total += entry.size
         is_unwanted = total > max_bytes or max_bytes == 0 or (max_age is not None and now - entry.used > max_age)
         if is_unwanted and _remove(entry.path):

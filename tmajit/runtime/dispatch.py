@@ -1,6 +1,5 @@
 """The call path that kernels, tuned kernels and bundles share."""
 
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from ctypes import c_float
 from typing import NamedTuple, TypeAlias
@@ -14,8 +13,9 @@ from tmajit.ir.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.language.blame import without_our_frames
 from tmajit.runtime import gpu, simulation
 from tmajit.runtime.arrays import Argument, Array, ArrayLike, WriteHook
+from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.calls import Call
-from tmajit.runtime.constants import constant_key
+from tmajit.runtime.constants import ConstantsKey, constant_key
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.frameworks import is_being_compiled, outside_the_graph
 from tmajit.runtime.parameters import Parameters
@@ -37,8 +37,7 @@ class Dispatcher:
         self._parameters = parameters
         self._arity = len(parameters.names)
         self._options = parameters.options
-        self._prepared: dict[Hashable, _Warm] = {}
-        self._insertion_lock = threading.Lock()
+        self._prepared = BoundedTable[_Warm](MAX_PREPARED_LAUNCHES)
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         raise NotImplementedError
@@ -92,10 +91,7 @@ class Dispatcher:
         launch = gpu.PreparedLaunch(executable, call, device)
         before_launch()
         launch.run()
-        with self._insertion_lock:
-            self._prepared[key] = _Warm(launch, write_hooks)
-            if len(self._prepared) > MAX_PREPARED_LAUNCHES:
-                del self._prepared[next(iter(self._prepared))]
+        self._prepared.put(key, _Warm(launch, write_hooks), ConstantsKey.of(call.constants).held)
 
     def _target(self, call: Call, device: Device | None) -> Target:
         if device is not None:

@@ -28,6 +28,7 @@ from tmajit.runtime.arrays import (
     layout_of,
 )
 from tmajit.runtime.device_array import DeviceArray, empty_on_device, locate
+from tmajit.runtime.forking import NO_FORK
 
 Reader = Callable[[Any], Argument]
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -84,7 +85,8 @@ def _reader_for(kind: type) -> Reader:
     if issubclass(kind, np.ndarray):
         return _read_numpy
     if is_from("torch", "Tensor"):
-        from tmajit.runtime import pytorch
+        with NO_FORK:
+            from tmajit.runtime import pytorch
 
         return pytorch.read
     if is_from("cupy", "ndarray"):

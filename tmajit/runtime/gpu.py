@@ -99,6 +99,8 @@ class PreparedLaunch:
 
         Returns False, and launches nothing, if the arrays' alignment or overlap differs too.
         """
+        if self._lock.locked():
+            driver.started()  # raises in a forked child, where nobody would release it
         with self._lock:
             moves = []
             if movable != self._last:

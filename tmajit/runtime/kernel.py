@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, cast
@@ -15,20 +14,22 @@ from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
 from tmajit.language.blame import without_our_frames
-from tmajit.language.signature import Traced
+from tmajit.language.signature import Field, Traced
 from tmajit.language.source import remember_source
 from tmajit.runtime import gpu
 from tmajit.runtime.arrays import Array
+from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.built import Built
 from tmajit.runtime.calls import Call
 from tmajit.runtime.compilation import Job
-from tmajit.runtime.constants import constant_key
+from tmajit.runtime.constants import ConstantsKey
 from tmajit.runtime.dispatch import Dispatcher
 from tmajit.runtime.executable import Executable
+from tmajit.runtime.forking import ProcessLock
 from tmajit.runtime.parameters import Parameters
 from tmajit.runtime.steps import Host
 
-MAX_TRACED_CLASSES = 1024  # per kernel; a constant that is new on every call must not fill the memory
+MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
 
 @dataclass
@@ -55,8 +56,9 @@ class Kernel(Dispatcher):
         functools.update_wrapper(self, fn)
         self.fn = fn
         remember_source(cast(FunctionType, fn))
-        self._variants: dict[Hashable, list[Variant]] = {}
-        self._lock = threading.RLock()
+        self._variants = BoundedTable[Variant](MAX_VARIANTS)
+        self._static_fields = BoundedTable[set[tuple[Field, ...]]](MAX_VARIANTS)  # what traces have made static
+        self._lock = ProcessLock()
 
     def __repr__(self) -> str:
         return f"<tmajit kernel {self.__name__}{self._parameters.signature}>"
@@ -107,7 +109,7 @@ class Kernel(Dispatcher):
         return call
 
     def _executable(self, call: Call, target: Target) -> Executable:
-        with self._lock:
+        with self._lock.here():
             variant = self._variant(call)
             executable = variant.executables.get((target.name, call.schedule))
             if executable is None:
@@ -116,19 +118,19 @@ class Kernel(Dispatcher):
             return executable
 
     def _variant(self, call: Call) -> Variant:
-        key = call.classes, frozenset((name, constant_key(value)) for name, value in call.constants.items())
-        with self._lock:
-            for variant in self._variants.get(key, ()):
-                if all(call.field(read) == value for read, value in variant.traced.statics):
-                    if variant.traced.guards():
-                        return variant
-                    self._variants[key].remove(variant)
-                    break
+        constants = ConstantsKey.of(call.constants)
+        family = call.classes, constants.key
+        with self._lock.here():
+            known_fields = self._static_fields.get(family) or set()
+            for fields in known_fields:
+                variant = self._variants.get((family, tuple((each, call.field(each)) for each in fields)))
+                if variant and variant.traced.guards():
+                    return variant
             self._check_constants(call)
             variant = Variant(language.trace(self.fn, call.classes, call.constants, call.field))
-            if len(self._variants) >= MAX_TRACED_CLASSES:
-                del self._variants[next(iter(self._variants))]
-            self._variants.setdefault(key, []).append(variant)
+            statics = variant.traced.statics
+            self._variants.put((family, statics), variant, constants.held)
+            self._static_fields.put(family, known_fields | {tuple(each for each, _ in statics)}, constants.held)
             return variant
 
     def _check_constants(self, call: Call) -> None:

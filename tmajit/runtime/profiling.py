@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tmajit.compiler import compile_kernel
 from tmajit.ir.layouts import WARP
 from tmajit.ir.targets import MAX_THREADS, Target
 from tmajit.passes.timeline import RECORDS
@@ -45,9 +44,10 @@ class _Profiled(Kernel):
     def _executable(self, call: Call, target: Target) -> Executable:
         """The buffer's address is in the code, so this program bypasses the cache."""
         variant = self._variant(call)
-        compilation = compile_kernel(variant.traced.kernel, target, call.schedule, timeline=self.records.address)
+        job = Job(variant.traced.kernel, target, call.schedule)
+        compilation = job.compile(timeline=self.records.address)
         self.sites = compilation.stages["narrow"].attrs["sites"]
-        return variant.adopt(Job(variant.traced.kernel, target, call.schedule), compilation.program)
+        return variant.adopt(job, compilation.program)
 
 
 def profile(kernel: Kernel, *args: Any, **options: Any) -> list[Lane]:

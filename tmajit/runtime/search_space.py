@@ -1,12 +1,12 @@
 """The configurations that autotuning tries."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.schedule import Schedule
-from tmajit.runtime.constants import constant_key
+from tmajit.runtime.constants import ConstantsKey
 from tmajit.runtime.parameters import Parameters
 
 Config = dict[str, Any]  # constants, and perhaps "schedule"
@@ -63,11 +63,11 @@ class SearchSpace:
         choices = dict(self._choices)
         if self._has_default_schedules:
             choices["schedule"] = list(_SCHEDULES_WITH_DOTS if has_dot else _SCHEDULES_WITHOUT_DOTS)
-        distinct: dict[Any, Config] = {}
+        distinct: dict[Hashable, Config] = {}
         for listed, values in itertools.product(self._configs, itertools.product(*choices.values())):
             config = dict(zip(choices, values, strict=True)) | listed | pinned
             try:
-                key = frozenset((name, constant_key(value)) for name, value in config.items())
+                key = ConstantsKey.of(config).key
             except TypeError:
                 raise ArgumentError(f"constants must be hashable, got {config}", fix="use tuples for lists") from None
             distinct.setdefault(key, config)

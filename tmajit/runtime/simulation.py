@@ -19,6 +19,7 @@ from tmajit.language.signature import ALIGNMENT
 from tmajit.runtime.arrays import Array, layout_of
 from tmajit.runtime.calls import Call
 from tmajit.runtime.executable import Executable
+from tmajit.runtime.forking import NO_FORK
 from tmajit.runtime.steps import pack
 
 
@@ -68,7 +69,10 @@ def _announce() -> None:
 
 
 def run(executable: Executable, call: Call, before_launch: Callable[[], None]) -> None:
-    from tmajit.backends import sim
+    with NO_FORK:
+        import numpy.ma  # noqa: F401  (or np.unique imports it in the middle of a run)
+
+        from tmajit.backends import sim
 
     simulation = active() or Simulation()
     program, log = executable.host.program, executable.log

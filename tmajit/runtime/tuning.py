@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, overload
@@ -15,11 +15,12 @@ from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.targets import Target
 from tmajit.runtime import batch, gpu, trials
 from tmajit.runtime.arrays import Array, layout_of
+from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.compilation import Job
-from tmajit.runtime.constants import constant_key
+from tmajit.runtime.constants import ConstantsKey
 from tmajit.runtime.executable import Executable
-from tmajit.runtime.kernel import MAX_TRACED_CLASSES, Kernel, Variant
+from tmajit.runtime.kernel import MAX_VARIANTS, Kernel, Variant
 from tmajit.runtime.search_space import Config, SearchSpace
 from tmajit.runtime.tuning_records import Record, shape_class
 
@@ -44,7 +45,7 @@ class TunedKernel(Kernel):
         self._space = space
         self._executor = executor
         self._shows_progress = progress
-        self._rankings: dict[Hashable, list[Trial]] = {}
+        self._rankings = BoundedTable[list[Trial]](MAX_VARIANTS)
 
     def tune(self, /, *args: Any, **options: Any) -> list[Trial]:
         """The trials for these GPU arguments, fastest first. It tunes if need be, and changes no array."""
@@ -52,9 +53,7 @@ class TunedKernel(Kernel):
         ordinal = call.device()
         if ordinal is None:
             raise ArgumentError(f"{call.kernel}.tune times kernels on a GPU", fix="pass GPU arrays")
-        return [
-            trial._replace(options=dict(trial.options)) for trial in self._ranking(call, gpu.device_for(call, ordinal))
-        ]
+        return self._ranking(call, gpu.device_for(call, ordinal))
 
     def reference(self, /, *args: Any, **options: Any) -> None:
         super().reference(*args, **self._space.configs({}, has_dot=False)[0] | options)
@@ -82,15 +81,19 @@ class TunedKernel(Kernel):
         return self._space.configs(pinned, has_dot=False)
 
     def _ranking(self, call: Call, device: Device) -> list[Trial]:
-        constants = frozenset((name, constant_key(value)) for name, value in call.constants.items())
+        constants = ConstantsKey.of(call.constants)
         pinned_schedule = None if call.schedule is DEFAULT_SCHEDULE else call.schedule
-        key = device.name, call.classes, shape_class(call), constants, pinned_schedule
-        with self._lock:
-            if key not in self._rankings:
-                if len(self._rankings) >= MAX_TRACED_CLASSES:
-                    self._rankings.clear()
-                self._rankings[key] = sorted(self._trials(call, device), key=_slowness)
-            return self._rankings[key]
+        key = device.name, call.classes, shape_class(call), constants.key, pinned_schedule
+        with self._lock.here():
+            ranking = self._rankings.get(key)
+            if ranking is None:
+                # The call's own constants are left out, or the table would keep them alive.
+                ranking = [
+                    trial._replace(options={k: v for k, v in trial.options.items() if k not in call.constants})
+                    for trial in sorted(self._trials(call, device), key=_slowness)
+                ]
+                self._rankings.put(key, ranking, constants.held)
+        return [trial._replace(options=trial.options | call.constants) for trial in ranking]
 
     def _trials(self, call: Call, device: Device) -> list[Trial]:
         candidates, untraceable = [], []
