@@ -1,11 +1,12 @@
 """Starts the CUDA driver, describes its devices and turns its error codes into plain messages."""
 
+import ctypes
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tmajit.ir.errors import Error, KernelFault
 from tmajit.ir.targets import TARGETS, Target
@@ -47,6 +48,10 @@ _FAULTS = {
     "CUDA_ERROR_LAUNCH_TIMEOUT": "ran past the display's time limit",
 }
 
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_FUNCTIONS_AS_OF = 12000  # no driver that reads our PTX is older
+_GREEN_CONTEXTS_SINCE = (12, 4)
+
 _started_in: int | None = None  # the process that started CUDA
 
 
@@ -78,10 +83,11 @@ def _load() -> Any:
     except ImportError as error:
         raise DriverError(f"cuda-bindings cannot be imported: {error}", fix="pip install cuda-bindings") from None
     try:
+        ctypes.CDLL(_LIBRARY)  # cuda-bindings 12.8 looks only once, and after a failure finds no function ever again
         result = driver.cuInit(0)
     except (RuntimeError, OSError):
         raise DriverError(
-            "no NVIDIA driver is installed (libcuda.so.1 was not found)", fix=f"install one, {_USE_SIMULATOR}"
+            f"no NVIDIA driver is installed ({_LIBRARY} was not found)", fix=f"install one, {_USE_SIMULATOR}"
         ) from None
     checked(result, "starting CUDA")
     _started_in = os.getpid()
@@ -110,6 +116,15 @@ def version() -> tuple[int, int]:
     return number // 1000, number % 1000 // 10
 
 
+@cache
+def entry_point(name: str, *parameters: type) -> Callable[..., int]:
+    """A function of the driver's own, in the form that the oldest driver has. cuda-bindings takes the newest form."""
+    address = checked(started().cuGetProcAddress(name.encode(), _FUNCTIONS_AS_OF, 0), f"looking up {name}")
+    if not address:
+        raise DriverError(f"the NVIDIA driver is too old: it lacks {name}", fix=_UPDATE)
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
+
+
 def cuda_release_for(ptx_version: int) -> tuple[int, int]:
     """The first CUDA release that reads a PTX version (PTX ISA, "Release Notes")."""
     major, minor = divmod(ptx_version, 10)
@@ -122,8 +137,18 @@ def device_count() -> int:
     return checked(started().cuDeviceGetCount(), "counting GPUs")
 
 
+class Partition(NamedTuple):
+    """The part of a GPU on which a launch runs."""
+
+    context: int
+    sms: int
+
+
 class Device:
-    """One GPU. All work runs in its primary context, which PyTorch, CuPy and JAX use too."""
+    """One GPU. Work runs in its primary context, as PyTorch's, CuPy's and JAX's does, or in a green context of it.
+
+    A green context shares the primary one's memory and modules, but has fewer SMs and a default stream of its own.
+    """
 
     def __init__(self, ordinal: int) -> None:
         cu = started()
@@ -163,19 +188,43 @@ class Device:
             self._context = checked(retained, f"creating a context on GPU {self.ordinal}")
         return self._context
 
-    @contextmanager
-    def current(self) -> Iterator[Any]:
-        """Makes this GPU current in the calling thread, and then restores what was. Yields the driver module."""
+    def is_current(self) -> bool:
+        """Whether the calling thread's context, of whatever kind, is on this GPU."""
+        status, handle = started().cuCtxGetDevice()
+        return not status and int(handle) == int(self._handle)
+
+    def partition(self) -> Partition:
+        """The calling thread's green context if it has one on this GPU, and otherwise the whole GPU."""
         cu = started()
-        checked(cu.cuCtxPushCurrent(self.context), f"switching to GPU {self.ordinal}")
+        context = checked(cu.cuCtxGetCurrent(), "asking for the current context")
+        if int(context) != int(self.context) and self.is_current() and version() >= _GREEN_CONTEXTS_SINCE:
+            status, green = cu.cuStreamGetGreenCtx(0)
+            if not status and int(green):
+                resource = cu.cuGreenCtxGetDevResource(green, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+                return Partition(int(context), checked(resource, "asking about a green context").sm.smCount)
+        return Partition(int(self.context), self.sms)
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Makes the context of `partition` current, and then restores what was. Yields the driver module."""
+        return self._entered(self.partition().context)
+
+    def primary(self) -> AbstractContextManager[Any]:
+        """The same for the primary context, which outlives the green ones."""
+        return self._entered(self.context)
+
+    @contextmanager
+    def _entered(self, context: object) -> Iterator[Any]:
+        cu = started()
+        checked(cu.cuCtxPushCurrent(context), f"switching to GPU {self.ordinal}")
         try:
             yield cu
         finally:
             cu.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
-        with self.current() as cu:
-            checked(cu.cuCtxSynchronize(), "waiting for the GPU")
+        for context in dict.fromkeys((self.partition().context, int(self.context))):
+            with self._entered(context) as cu:
+                checked(cu.cuCtxSynchronize(), "waiting for the GPU")
 
 
 @cache

@@ -1,13 +1,14 @@
 """Loads a program on a GPU and launches it."""
 
 import ctypes
+import dataclasses
 import re
 import struct
 from collections.abc import Sequence
 from typing import Any
 
-from tmajit.backends.cuda import driver
-from tmajit.backends.cuda.driver import Device, DriverError, checked, failure
+from tmajit.backends.cuda import driver, streams
+from tmajit.backends.cuda.driver import Device, DriverError, Partition, checked, failure
 from tmajit.backends.cuda.tensor_maps import LARGE_FLAG_BYTE, LARGE_FLAG_MASK, MAP_BYTES, TensorMap
 from tmajit.ir.program import Program
 
@@ -20,26 +21,26 @@ class Function:
 
     def __init__(self, device: Device, program: Program, cubin: bytes | None = None) -> None:
         self.device = device
-        self.program = program
-        with device.current() as cu:
-            module = self._load(cu, cubin)
+        self.program = dataclasses.replace(program, ptx="", steps=(), explanation="")  # as this is kept for ever
+        self._resident_blocks: dict[int, int] = {}  # by the number of SMs
+        with device.primary() as cu:
+            module = self._load(cu, program.ptx, cubin)
             self.handle = checked(cu.cuModuleGetFunction(module, program.entry.encode()), "finding the kernel")
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             reserving = f"reserving {program.shared_bytes} bytes of shared memory"
             checked(cu.cuFuncSetAttribute(self.handle, limit, program.shared_bytes), reserving)
-            self.resident_blocks = self._resident_blocks(cu)
 
-    def _load(self, cu: Any, cubin: bytes | None) -> Any:
+    def _load(self, cu: Any, ptx: str, cubin: bytes | None) -> Any:
         if cubin is not None:
             status, module = cu.cuModuleLoadData(cubin)
             if not status:
                 return module
             # A cubin from a newer toolkit than the driver is refused, while its PTX may still load.
-        image = self.program.ptx.encode() + b"\0"
+        image = ptx.encode() + b"\0"
         status, module = cu.cuModuleLoadData(image)
         if not status:
             return module
-        self._check_driver_version()
+        self._check_driver_version(ptx)
         if status == cu.CUresult.CUDA_ERROR_INVALID_PTX:
             log = bytearray(_ERROR_LOG_BYTES)
             options = [cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
@@ -51,8 +52,8 @@ class Function:
             )
         raise failure(status, f"loading {self.program.entry}")
 
-    def _check_driver_version(self) -> None:
-        found = re.search(r"^\s*\.version (\d+)\.(\d)", self.program.ptx, re.MULTILINE)
+    def _check_driver_version(self, ptx: str) -> None:
+        found = re.search(r"^\s*\.version (\d+)\.(\d)", ptx, re.MULTILINE)
         if found is None:
             return
         needed, installed = driver.cuda_release_for(int(found[1] + found[2])), driver.version()
@@ -63,20 +64,26 @@ class Function:
                 fix=f"install a driver for CUDA {needed[0]}.{needed[1]} or newer",
             )
 
-    def _resident_blocks(self, cu: Any) -> int:
+    def resident_blocks(self, partition: Partition) -> int:
+        """How many blocks run at once on the calling thread's partition, in whole clusters."""
+        if partition.sms not in self._resident_blocks:
+            with self.device.current() as cu:
+                self._resident_blocks[partition.sms] = self._ask_what_fits(cu, partition.sms)
+        return self._resident_blocks[partition.sms]
+
+    def _ask_what_fits(self, cu: Any, sms: int) -> int:
         program = self.program
-        if program.cluster == 1:
-            per_sm = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.handle, program.threads, program.shared_bytes)
-            blocks = checked(per_sm, "asking how many blocks fit") * self.device.sms
-        else:
+        per_sm = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.handle, program.threads, program.shared_bytes)
+        blocks = checked(per_sm, "asking how many blocks fit") * sms
+        if program.cluster > 1:
             shape = cu.CUlaunchAttribute()
             shape.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             shape.value.clusterDim.x = program.cluster
             shape.value.clusterDim.y = 1
             shape.value.clusterDim.z = 1
-            config = self.config(cu, (program.cluster * self.device.sms, 1, 1), [shape])
-            clusters = cu.cuOccupancyMaxActiveClusters(self.handle, config)
-            blocks = checked(clusters, "asking how many clusters fit") * program.cluster
+            config = self.config(cu, (program.cluster * sms, 1, 1), [shape])
+            clusters = checked(cu.cuOccupancyMaxActiveClusters(self.handle, config), "asking how many clusters fit")
+            blocks = min(clusters, blocks // program.cluster) * program.cluster  # the driver may count the whole GPU
         if blocks < 1:
             # A persistent grid of no blocks would return without computing anything.
             raise DriverError(
@@ -103,9 +110,11 @@ class Packet:
     The driver copies the parameters at each launch, into a graph too, so they can be changed straight afterwards.
     """
 
-    def __init__(self, function: Function, grid: tuple[int, int, int], params: Sequence[bytes | TensorMap]) -> None:
+    def __init__(
+        self, function: Function, partition: Partition, grid: tuple[int, int, int], params: Sequence[bytes | TensorMap]
+    ) -> None:
         self._function = function
-        self._context = int(function.device.context)
+        self._context = partition.context
         self._stream = 0
         # Every parameter gets a slot that is large and aligned enough for a tensor map.
         self._storage = ctypes.create_string_buffer(MAP_BYTES * (len(params) + 1))
@@ -137,15 +146,20 @@ class Packet:
     def write(self, slot: int, value: bytes) -> None:
         self._slots[MAP_BYTES * slot : MAP_BYTES * slot + len(value)] = value
 
-    def send(self, stream: int, moves: Sequence[tuple[int, int]] = ()) -> None:
-        """Launches, after pointing each (slot, address) of `moves` at its new address."""
-        cu = self._cu
-        status, context = cu.cuCtxGetCurrent()
-        if status or int(context) != self._context:
-            with self._function.device.current():
-                self._send_in_context(stream, moves)
-        else:
+    def send(self, stream: int, moves: Sequence[tuple[int, int]] = ()) -> bool:
+        """Launches, after pointing each (slot, address) of `moves` at its new address.
+
+        Returns False, and launches nothing, if the calling thread is on another partition than the grid was made for.
+        """
+        status, context = self._cu.cuCtxGetCurrent()
+        if not status and int(context) == self._context:
             self._send_in_context(stream, moves)
+            return True
+        if self._function.device.partition().context != self._context:
+            return False
+        with streams.in_primary_context(self._function.device, stream):
+            self._send_in_context(stream, moves)
+        return True
 
     def _send_in_context(self, stream: int, moves: Sequence[tuple[int, int]]) -> None:
         cu = self._cu

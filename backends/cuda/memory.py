@@ -17,7 +17,7 @@ class Allocation:
         self.nbytes = nbytes
         self.address = 0
         if nbytes:
-            with device.current() as cu:
+            with device.primary() as cu:
                 self.address = int(checked(cu.cuMemAlloc(nbytes), f"allocating {nbytes:,} bytes"))
             weakref.finalize(self, _free, cu, device, self.address).atexit = False
 

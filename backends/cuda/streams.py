@@ -1,13 +1,15 @@
 """Streams, named by their integer handles, and events."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from ctypes import byref, c_float, c_void_p
 from typing import Any
 
-from tmajit.backends.cuda.driver import Device, checked
+from tmajit.backends.cuda.driver import Device, checked, entry_point, failure, started
 
 _EVENT_DEFAULT = 0
 _EVENT_DISABLE_TIMING = 2
+_DEFAULT_STREAMS = (0, 1, 2)  # these handles name a stream of whichever context is current
 
 
 def synchronize(device: Device, stream: int) -> None:
@@ -38,6 +40,25 @@ def order(device: Device, *, first: int, then: int) -> None:
         checked(cu.cuStreamWaitEvent(then, event, 0), "ordering two streams")
 
 
+@contextmanager
+def in_primary_context(device: Device, stream: int) -> Iterator[None]:
+    """For queueing work from another context. If `stream` is that one's default stream, events order the two."""
+    if stream not in _DEFAULT_STREAMS or not device.is_current():
+        with device.primary():
+            yield
+        return
+    cu, doing = started(), "ordering two contexts"
+    with ExitStack() as events:
+        before = events.enter_context(_event(cu, _EVENT_DISABLE_TIMING))
+        checked(cu.cuEventRecord(before, stream), doing)
+        with device.primary():
+            after = events.enter_context(_event(cu, _EVENT_DISABLE_TIMING))
+            checked(cu.cuStreamWaitEvent(stream, before, 0), doing)
+            yield
+            checked(cu.cuEventRecord(after, stream), doing)
+        checked(cu.cuStreamWaitEvent(stream, after, 0), doing)
+
+
 def elapsed_seconds(device: Device, stream: int, work: Callable[[], object]) -> float:
     """The GPU time of what `work` queues on a stream."""
     with device.current() as cu, _event(cu, _EVENT_DEFAULT) as start, _event(cu, _EVENT_DEFAULT) as end:
@@ -45,4 +66,7 @@ def elapsed_seconds(device: Device, stream: int, work: Callable[[], object]) -> 
         work()
         checked(cu.cuEventRecord(end, stream), "timing a kernel")
         checked(cu.cuEventSynchronize(end), "timing a kernel")
-        return checked(cu.cuEventElapsedTime(start, end), "timing a kernel") / 1e3
+        elapsed_time, milliseconds = entry_point("cuEventElapsedTime", c_void_p, c_void_p, c_void_p), c_float()
+        if status := elapsed_time(byref(milliseconds), int(start), int(end)):
+            raise failure(cu.CUresult(status), "timing a kernel")
+        return milliseconds.value / 1e3

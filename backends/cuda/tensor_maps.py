@@ -1,11 +1,11 @@
 """Tensor maps in the driver's terms: the encoder's rules, and the encoding."""
 
-from ctypes import CFUNCTYPE, c_int, c_uint32, c_uint64, c_void_p
+from collections.abc import Callable
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from tmajit.backends.cuda.driver import DriverError, checked, failure, started
+from tmajit.backends.cuda.driver import entry_point, failure, started
 from tmajit.ir import targets
 
 MAP_BYTES = 128
@@ -21,7 +21,6 @@ LARGE_FLAG_BYTE = 10
 LARGE_FLAG_MASK = 0x20
 
 _INTERLEAVE_NONE = 0
-_FIRST_VERSION = 12000  # of CUDA with tensor maps
 _TENSOR_PARAMETERS = (c_void_p, c_int, c_uint32, c_void_p, c_void_p, c_void_p)
 _TRAVERSAL_PARAMETERS = (c_void_p, c_int, c_int, c_int, c_int)
 _ENCODER_PARAMETERS = {
@@ -134,10 +133,6 @@ def _array(kind: Any, values: tuple[int, ...]) -> Any:
     return (kind * targets.TMA_MAX_RANK)(*values)
 
 
-@cache
-def _encoder(name: str) -> Any:
+def _encoder(name: str) -> Callable[..., int]:
     """The driver's own function. It needs its output on 64 bytes, and cuda-bindings allocates that on only 16."""
-    address = checked(started().cuGetProcAddress(name.encode(), _FIRST_VERSION, 0), f"looking up {name}")
-    if not address:
-        raise DriverError(f"the NVIDIA driver is too old: it lacks {name}", fix="install a newer one")
-    return CFUNCTYPE(c_int, *_ENCODER_PARAMETERS[name])(int(address))
+    return entry_point(name, *_ENCODER_PARAMETERS[name])

@@ -11,7 +11,7 @@ from pathlib import Path
 from tmajit.ir.errors import CompileError, Error
 from tmajit.ir.targets import Target, target_named
 
-INSTALL_HINT = "pip install 'tmajit[sass]', or put the CUDA toolkit's bin folder on PATH"
+INSTALL_HINT = "pip install 'nvidia-cuda-nvcc==13.0.*' nvidia-cuda-nvdisasm, or put a CUDA toolkit's bin folder on PATH"
 _PACKAGE_FOLDERS = ("cu13/bin", "cuda_nvcc/bin")  # under the `nvidia` namespace package
 
 

@@ -2,6 +2,7 @@
 
 It is a real shared library, so the installed cuda-bindings and a bundle's C launcher call it through the driver's ABI.
 Each exported function jumps to the method of the same name, which refuses what the driver's documentation forbids.
+It is the oldest driver that tmajit supports unless a test says otherwise, and lacks every newer function.
 """
 
 import ctypes
@@ -22,6 +23,15 @@ INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE = 1, 2,
 INVALID_IMAGE, INVALID_PTX, UNSUPPORTED_PTX_VERSION, NOT_FOUND, ILLEGAL_ADDRESS, UNKNOWN = 200, 218, 222, 500, 700, 999
 CLUSTER_DIMENSION, DEPENDENT_LAUNCH = 4, 6
 LARGE_FLAG = 1 << 21
+OLDEST_VERSION = 12030
+# The functions that came after that version. A lookup by name finds the newest form that its own version allows.
+NEWER_FUNCTIONS = {
+    "cuGreenCtxGetDevResource": 12040,
+    "cuStreamGetGreenCtx": 12040,
+    "cuEventElapsedTime_v2": 12080,
+    "cuCtxGetDevice_v2": 13000,
+    "cuCtxSynchronize_v2": 13000,
+}
 _WORDS = 15  # the most arguments of any function here
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
 _FIRST_CONTEXT = 0x1000
@@ -70,7 +80,7 @@ class Config(ctypes.Structure):
 
 @dataclass
 class Function:
-    device: int
+    home: int  # the context that it was loaded in
     ptx: str
     shared_limit: int = 48 * 1024
 
@@ -81,9 +91,17 @@ class Function:
 
 
 @dataclass
+class Context:
+    """One that a test has made: green if it has a number of SMs, and otherwise as from cuCtxCreate."""
+
+    device: int
+    sms: int | None
+
+
+@dataclass
 class Launch:
     device: int
-    stream: int
+    stream: object  # as `StubDriver.stream` gives it
     grid: tuple
     attributes: dict
     params: list  # the bytes of each
@@ -95,7 +113,7 @@ class State:
     """What a test may set and inspect."""
 
     capabilities: list = field(default_factory=lambda: [(9, 0), (9, 0)])
-    version: int = 13000
+    version: int = OLDEST_VERSION
     sms: int = 4
     blocks_per_sm: int = 1
     memory_limit: int = 2**28
@@ -115,6 +133,7 @@ class StubDriver:
         self.allocations = {}
         self._objects = {}
         self._handles = itertools.count(0x10000, 0x10)
+        self._event_homes = {}
         self._maps = []
         self._clock = 0.0
         self._thread = threading.local()
@@ -136,10 +155,11 @@ class StubDriver:
         for number, (name, arity) in enumerate(zip(self._names, self._arities, strict=True)):
             words = ", ".join(f"a{each}" for each in range(arity)) or "0"
             lines.append(f"int {name}({parameters}) {{ return python({number}, (uint64_t[]){{{words}}}); }}")
-        # cuda.h makes cuCtxGetDevice take a context from CUDA 13 on; only the older form is offered.
         lines.append("int cuGetProcAddress_v2(const char *name, void **found, int version, uint64_t flags, int *s) {")
-        lines.append('*found = 0; if (!strcmp(name, "cuCtxGetDevice") && version >= 13000) return 0;')
-        lines += [f'if (!strcmp(name, "{name}")) *found = {name};' for name in self._names]
+        lines.append("*found = 0;")
+        for name in self._names:  # sorted, so a newer form comes after the older
+            since = NEWER_FUNCTIONS.get(name, 0)
+            lines.append(f'if (!strcmp(name, "{name.removesuffix("_v2")}") && version >= {since}) *found = {name};')
         lines.append('if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;')
         lines.append("if (s) *s = !*found; return 0; }")
         (folder / "stub.c").write_text("\n".join(lines))
@@ -156,6 +176,8 @@ class StubDriver:
         with self._lock:
             try:
                 state.calls.append(name)
+                # cuda-bindings looks functions up once in a process, so one that is missing shows only here.
+                assert NEWER_FUNCTIONS.get(name, 0) <= state.version, f"a driver for {state.version} lacks {name}"
                 need(name not in state.failures, state.failures.get(name))
                 need(self.contexts or name.startswith(tuple(_UNCHECKED_CONTEXT.split())), INVALID_CONTEXT)
                 getattr(self, name)(*words[: self._arities[number]])
@@ -168,8 +190,32 @@ class StubDriver:
 
     @property
     def contexts(self):
-        """The calling thread's stack of contexts, each as its GPU's ordinal."""
+        """The calling thread's stack of contexts, each primary one as its GPU's ordinal."""
         return self._thread.__dict__.setdefault("stack", [])
+
+    def new_context(self, device, sms=None):
+        """The handle of a `Context`."""
+        handle = next(self._handles)
+        self._objects[handle - _FIRST_CONTEXT] = Context(device, sms)
+        return handle
+
+    @property
+    def _context(self):
+        """The current one, or None if that is primary."""
+        return None if self.contexts[-1] < len(self.state.capabilities) else self._objects[self.contexts[-1]]
+
+    @property
+    def _device(self):
+        return self._context.device if self._context else self.contexts[-1]
+
+    @property
+    def _home(self):
+        """The context whose modules are in use: a green one has those of the primary one."""
+        return self._device if self._context and self._context.sms else self.contexts[-1]
+
+    def stream(self, handle):
+        """Each context has a default stream. That of one that is not primary is (its handle, 0)."""
+        return (_FIRST_CONTEXT + self.contexts[-1], 0) if self._context and not handle else handle
 
     def _new(self, address, value):
         handle = next(self._handles)
@@ -227,10 +273,26 @@ class StubDriver:
         write(ctypes.c_uint64, out, _FIRST_CONTEXT + self.contexts[-1] if self.contexts else 0)
 
     def cuCtxGetDevice(self, out):
-        write(ctypes.c_int, out, self.contexts[-1])
+        write(ctypes.c_int, out, self._device)
+
+    def cuCtxGetDevice_v2(self, out, context):
+        need(not context)
+        self.cuCtxGetDevice(out)
 
     def cuCtxSynchronize(self):
         need(not self.state.capturing)
+
+    def cuCtxSynchronize_v2(self, context):
+        self.cuCtxSynchronize()
+
+    def cuStreamGetGreenCtx(self, stream, out):
+        is_green = not stream and self._context and self._context.sms
+        write(ctypes.c_uint64, out, self.contexts[-1] if is_green else 0)
+
+    def cuGreenCtxGetDevResource(self, green, out, kind):
+        need(int32(kind) == 1)
+        write(ctypes.c_int, out, 1)
+        write(ctypes.c_uint, out + 96, self._objects[green].sms)
 
     # Memory
 
@@ -239,7 +301,7 @@ class StubDriver:
         need(size <= self.state.memory_limit, OUT_OF_MEMORY)
         storage = np.full(size + 256, 0xCD, np.uint8)
         data = storage[-storage.ctypes.data % 256 :][:size]
-        self.allocations[data.ctypes.data] = self.contexts[-1], data
+        self.allocations[data.ctypes.data] = self._device, data
         write(ctypes.c_uint64, out, data.ctypes.data)
 
     def cuMemFree(self, address):
@@ -270,13 +332,15 @@ class StubDriver:
         write(ctypes.c_int, out, stream in self.state.capturing)
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        self.state.waits.append((stream, self._objects[event][0]))
+        self.state.waits.append((self.stream(stream), self._objects[event][0]))
 
     def cuEventCreate(self, out, flags):
         self._new(out, None)
+        self._event_homes[ctypes.c_uint64.from_address(out).value] = self._home
 
     def cuEventRecord(self, event, stream):
-        self._objects[event] = stream, self._clock
+        need(self._event_homes[event] == self._home, INVALID_HANDLE)
+        self._objects[event] = self.stream(stream), self._clock
 
     def cuEventSynchronize(self, event):
         need(self._objects[event])
@@ -284,8 +348,11 @@ class StubDriver:
     def cuEventElapsedTime(self, out, start, end):
         write(ctypes.c_float, out, self._objects[end][1] - self._objects[start][1])
 
+    def cuEventElapsedTime_v2(self, out, start, end):
+        self.cuEventElapsedTime(out, start, end)
+
     def cuEventDestroy(self, event):
-        del self._objects[event]
+        del self._objects[event], self._event_homes[event]
 
     # Kernels
 
@@ -294,8 +361,8 @@ class StubDriver:
         ptx = ctypes.string_at(image).decode()
         major, minor = map(int, re.search(r"\.version (\d+)\.(\d)", ptx).groups())
         need((major + 4) * 1000 + minor * 10 <= self.state.version, UNSUPPORTED_PTX_VERSION)
-        need(".target sm_{}{}a".format(*self.state.capabilities[self.contexts[-1]]) in ptx, INVALID_PTX)
-        self._new(out, Function(self.contexts[-1], ptx))
+        need(".target sm_{}{}a".format(*self.state.capabilities[self._device]) in ptx, INVALID_PTX)
+        self._new(out, Function(self._home, ptx))
 
     def cuModuleLoadDataEx(self, out, image, count, options, values):
         given = dict(zip(read(ctypes.c_int, options, int32(count)), read(ctypes.c_uint64, values, 2), strict=True))
@@ -363,7 +430,7 @@ class StubDriver:
 
     def cuLaunchKernelEx(self, config, function, params, extra):
         config, function = Config.from_address(config), self._objects[function]
-        need(function.device == self.contexts[-1], INVALID_HANDLE)
+        need(function.home == self._home, INVALID_HANDLE)
         need(not extra and all(config.grid) and config.shared_bytes <= function.shared_limit)
         need(config.grid[0] % function.cluster == 0)
         declared = re.findall(
@@ -371,13 +438,12 @@ class StubDriver:
         )
         sizes = [128 if is_map else int(bits) // 8 for bits, is_map in declared]
         values = list(map(ctypes.string_at, read(ctypes.c_uint64, params, len(sizes)), sizes))
-        launch = Launch(
-            function.device, config.stream, tuple(config.grid), config.attribute_values(), values, function.ptx
-        )
+        stream = self.stream(config.stream)
+        launch = Launch(self._device, stream, tuple(config.grid), config.attribute_values(), values, function.ptx)
         self.state.launches.append(launch)
         self._clock += self.state.duration(launch)
         if self.state.executes and config.stream not in self.state.capturing:
-            args = [self._simulated(value, function.device) for value in values]
+            args = [self._simulated(value, self._device) for value in values]
             sim.run_ptx(function.ptx, args, launch.grid, tuple(config.block), config.shared_bytes, strict=True)
 
     def _simulated(self, param, device):

@@ -133,12 +133,12 @@ def test_cache_lists_prunes_and_clears(run, cold_cache):
 def test_doctor(run, stub, cold_cache, monkeypatch):
     stub.state.capabilities = [(9, 0), (7, 5)]
     assert re.search(
-        r"(?s)CUDA 13\.0.*GPU 0 +Stub GPU, 4 SMs, target sm_90a.*capability 7\.5.*ptxas.*0 entries", run("doctor")
+        r"(?s)CUDA 12\.3.*GPU 0 +Stub GPU, 4 SMs, target sm_90a.*capability 7\.5.*ptxas.*0 entries", run("doctor")
     )
     stub.state.version = 12000
     monkeypatch.setattr(toolkit, "find", lambda tool: None)
     monkeypatch.setenv("TMAJIT_CACHE_DIR", "broken.py/cache")
-    assert re.search(r"(?s)too old.*12\.3 or newer.*tmajit\[sass\].*cannot be written", run("doctor", status=1))
+    assert re.search(r"(?s)too old.*12\.3 or newer.*nvidia-cuda-nvcc.*cannot be written", run("doctor", status=1))
 
 
 def test_the_module_runs_as_a_command_with_no_gpu():

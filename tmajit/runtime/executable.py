@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tmajit.backends.cuda.driver import Device
+from tmajit.backends.cuda.launch import Function
 from tmajit.language.signature import Log
 from tmajit.runtime.steps import Host
 
@@ -14,3 +16,4 @@ class Executable:
     guards: Callable[[], bool]  # whether it still stands for the kernel's source
     log: Log | None
     cubin: bytes | None = field(default=None, repr=False)
+    loaded: dict[Device, Function] = field(default_factory=dict, repr=False)

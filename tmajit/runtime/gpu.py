@@ -1,6 +1,8 @@
 """Runs calls on a GPU, and repeats them cheaply on other arrays of the same layout."""
 
+import hashlib
 import threading
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -20,15 +22,19 @@ from tmajit.runtime.executable import Executable
 from tmajit.runtime.steps import pack
 
 _WORD_BYTES = dt.int64.itemsize
-_functions: dict[tuple[Device, str, int, int, int, bool], Function] = {}
+_functions: dict[Hashable, Function] = {}
 
 
 def _loaded(executable: Executable, device: Device) -> Function:
-    program = executable.host.program
-    key = device, program.ptx, program.threads, program.cluster, program.shared_bytes, program.dependent_launch
-    if key not in _functions:
-        _functions[key] = Function(device, program, executable.cubin)
-    return _functions[key]
+    """Kernels that come to the same program share one module."""
+    if device not in executable.loaded:
+        program = executable.host.program
+        code = hashlib.sha256(program.ptx.encode()).digest()
+        key = device, code, program.threads, program.cluster, program.shared_bytes, program.dependent_launch
+        if key not in _functions:
+            _functions[key] = Function(device, program, executable.cubin)
+        executable.loaded[device] = _functions[key]
+    return executable.loaded[device]
 
 
 @cache
@@ -62,14 +68,14 @@ class PreparedLaunch:
             self._log_memory, self._lock = _log_buffer(device, self._log.words)
             hidden.append(Array(self._log_memory.address, layout_of((self._log.words,), (1,), dt.int64)))
         host = executable.host
-        function = _loaded(executable, device)
-        launch = host.evaluate(call, hidden, device.sms, function.resident_blocks)
+        function, partition = _loaded(executable, device), device.partition()
+        launch = host.evaluate(call, hidden, partition.sms, function.resident_blocks(partition))
         kinds = [param.kind for param in host.program.params]
         params = [
             value if isinstance(value, TensorMap) else pack(value, kind)
             for value, kind in zip(launch.params, kinds, strict=not launch.is_empty)
         ]
-        self._packet = None if launch.is_empty else Packet(function, launch.grid, params)
+        self._packet = None if launch.is_empty else Packet(function, partition, launch.grid, params)
 
         # What `repeat` needs in order to tell that new addresses keep the arguments in their classes.
         first = [each.address if isinstance(each, Array) else 0 for each in call.arguments]
@@ -97,7 +103,7 @@ class PreparedLaunch:
     def repeat(self, movable: list[Any]) -> bool:
         """Launches a call that differs from the first only in `movable`: each array's address and each float's bytes.
 
-        Returns False, and launches nothing, if the arrays' alignment or overlap differs too.
+        Returns False, and launches nothing, if the arrays' alignment or overlap differs too, or the green context.
         """
         if self._lock.locked():
             driver.started()  # raises in a forked child, where nobody would release it
@@ -118,14 +124,14 @@ class PreparedLaunch:
                     assert self._packet is not None
                     self._packet.write(slot, movable[index])
             if self._packet is not None:
-                if self._is_plain:
-                    self._packet.send(self._stream(), moves)
-                else:
-                    self._send_with_care(self._packet, moves)
+                is_sent = self._packet.send(self._stream(), moves) if self._is_plain else self._send_with_care(moves)
+                if not is_sent:
+                    return False
             self._last = movable
         return True
 
-    def _send_with_care(self, packet: Packet, moves: list[tuple[int, int]]) -> None:
+    def _send_with_care(self, moves: list[tuple[int, int]]) -> bool:
+        assert self._packet is not None
         device, stream = self._device, self._stream()
         others = {source() for source in self._other_streams} - {stream}
         if self._log or self._needs_wait:
@@ -134,13 +140,15 @@ class PreparedLaunch:
             streams.order(device, first=other, then=stream)
         if self._log:
             memory.zero(device, self._log_memory.address, self._log.header_words * _WORD_BYTES, stream)
-        packet.send(stream, moves)
+        if not self._packet.send(stream, moves):
+            return False
         for other in others:
             streams.order(device, first=stream, then=other)
         if self._needs_wait:
             streams.synchronize(device, stream)
         if self._log:
             self._report(self._log, stream)
+        return True
 
     def _refuse_capture(self) -> None:
         if not streams.is_capturing(self._device, self._stream()):
