@@ -162,3 +162,8 @@ def test_nesting_is_accepted_up_to_its_limit():
     assert print_kernel(deepest).count("elected") == MAX_BLOCK_DEPTH
     with pytest.raises(CompileError, match=f"<ir>:{2 * MAX_BLOCK_DEPTH + 4}: .*nest more than {MAX_BLOCK_DEPTH}"):
         parse_kernel(nested(10_000))
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_as_editors_save_it(line_end):
+    assert print_kernel(parse_kernel("\ufeff" + FIXTURE.replace("\n", line_end))) == print_kernel(parse_kernel(FIXTURE))
