@@ -38,6 +38,7 @@ _SHARED = _pattern(rf"shared<(\w+){_SHAPE} minor=(NUMBER) width=(NUMBER) pitch=(
 _GLOBAL = _pattern(rf"({'|'.join(_GLOBAL_KINDS)})<(\w+) rank=(NUMBER)>")
 _HANDLE = _pattern(r"barrier|channel|variable")
 _DIGIT = _pattern(r"(NUMBER)(!?)(?:@(NUMBER))?(?:\*(-?NUMBER))?")
+_LINE_END = _pattern(r"\r\n?|\n")
 _NAN_BITS = _pattern(r"[0-9a-f]{16}")
 
 _decoder = json.JSONDecoder()
@@ -52,7 +53,7 @@ def parse_kernel(text: str, source: str = "<ir>") -> Kernel:
     parser = _Parser()
     number = 1
     try:
-        for number, raw_line in enumerate(text.split("\n"), start=1):
+        for number, raw_line in enumerate(_LINE_END.split(text.removeprefix("\ufeff")), start=1):
             line = raw_line.strip()
             if line and not line.startswith("#"):
                 parser.read(line, Location(source, number))

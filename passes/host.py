@@ -17,6 +17,8 @@ _SOURCES = ("arg", "pointer", "num_sms", "resident_blocks")
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max", "eq", "ne", "lt", "le", "select")
 _LOGIC = ("and", "or", "not")
 _HOST_TYPES = (scalar(dt.int64), scalar(dt.bool_))
+_PARAMETER_SPACE = 32764  # bytes, from PTX 8.1 on
+_MAP_PARAMETER = (128, 64)  # its size and its alignment
 
 
 def host_values(kernel: Kernel) -> set[Value]:
@@ -48,8 +50,23 @@ def split_host(kernel: Kernel) -> Kernel:
         kind = op.result.type.kind if isinstance(op.result.type, Global) else op.result.dtype.short
         op.attrs["index"] = len(params)
         params.append(Param(splitter.table.step(source), "i64" if kind == "pointer" else kind))
+    _check_parameter_space(kernel, params)
     device.attrs |= {"steps": tuple(splitter.table.steps), "params": tuple(params)}
     return device
+
+
+def _check_parameter_space(kernel: Kernel, params: list[Param]) -> None:
+    used = 0
+    for param in params:
+        size, alignment = _MAP_PARAMETER if param.kind == "map" else (dt.BY_NAME[param.kind].itemsize,) * 2
+        used += -used % alignment + size
+    if used > _PARAMETER_SPACE:
+        raise CompileError(
+            f"the kernel uses too many arguments: their addresses, sizes, strides, values and tensor maps take {used} "
+            f"bytes, and a launch carries at most {_PARAMETER_SPACE}",
+            fix="pass many numbers as one array and many arrays as one with another axis, or split the kernel",
+            loc=next((op.loc for op in kernel.find("pointer", "arg")), None),
+        )
 
 
 class _Splitter(Rewriter):

@@ -1,6 +1,8 @@
 """Binding, classifying and refusing arguments."""
 
 import pickle
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,9 @@ from runtime import programs
 
 import tmajit as tj
 from tmajit.cli.demo_kernels import matmul as importable_kernel
+from tmajit.ir.core import Kernel
+from tmajit.ir.program import Param
+from tmajit.passes import host
 from tmajit.runtime.arrays import Array, layout_of
 from tmajit.runtime.classes import classify, normalised, overlaps_itself
 from tmajit.runtime.constants import constant_key
@@ -174,3 +179,27 @@ def test_dlpack_read_only_flag_is_honoured():
     frozen = np.frombuffer(bytes(32), np.float32)
     with pytest.raises(tj.ArgumentError, match="read-only"):
         tj.kernel(programs.add_one)(X, OnlyDLPack(frozen))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "fits"), [(["i64"] * 4095 + ["i32"], True), (["i32"] + ["map"] * 255 + ["i64"] * 8, False)]
+)
+def test_the_limit_on_parameters_counts_their_padding(kinds, fits):
+    with nullcontext() if fits else pytest.raises(tj.CompileError, match="32768 bytes"):
+        host._check_parameter_space(Kernel("k"), [Param(0, kind) for kind in kinds])
+
+
+def test_too_many_arguments_are_refused_by_the_compiler(monkeypatch, cold_cache):
+    monkeypatch.setattr(host, "_PARAMETER_SPACE", 256)
+    with pytest.raises(tj.CompileError, match=r"programs\.py:\d+: the kernel uses too many arguments"):
+        tj.kernel(programs.matmul)(*programs.matmul_operands())
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    unknown = "Tensor" if sys.version_info >= (3, 14) else "'Tensor'"  # quotes are needed before then
+    namespace = {"tj": tj}
+    exec(f"@tj.kernel\ndef fill(x: {unknown}, value: int | None = 3):\n    x[0] = value", namespace)
+    fill, x = namespace["fill"], np.zeros(1, np.int32)
+    tj.autotune(fill)(x)
+    assert x[0] == 3 and "Tensor" in repr(fill)
+    assert [fill._parameters.annotated_types(name) for name in ("x", "value")] == [{object}, {int, type(None)}]

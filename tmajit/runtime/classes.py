@@ -57,12 +57,23 @@ def overlap_windows(arguments: Sequence[Argument]) -> Iterator[tuple[int, int, i
 
 def overlap_groups(arguments: Sequence[Argument]) -> list[int]:
     """For each argument, the first one that it is linked to by overlapping spans."""
+    spans = [
+        (value.address + value.extent[0], value.address + value.extent[1], index)
+        for index, value in enumerate(arguments)
+        if isinstance(value, Array) and value.size
+    ]
+    linked: list[list[int]] = []
+    reached = 0
+    for start, end, index in sorted(spans):
+        if not linked or start >= reached:
+            linked.append([])
+        linked[-1].append(index)
+        reached = max(reached, end)
     groups = list(range(len(arguments)))
-    addresses = [value.address if isinstance(value, Array) else 0 for value in arguments]
-    for i, j, low, high in overlap_windows(arguments):
-        if low < addresses[j] - addresses[i] < high:
-            kept, merged = sorted((groups[i], groups[j]))
-            groups = [kept if group == merged else group for group in groups]
+    for members in linked:
+        first = min(members)
+        for index in members:
+            groups[index] = first
     return groups
 
 
