@@ -2,8 +2,10 @@
 
 import ctypes
 import importlib.util
+import inspect
 import json
 import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -172,7 +174,7 @@ def test_c_and_python_refuse_and_launch_alike(stub, bundle, tmp_path):
 
 def summary(stub, launch):
     params = [(each[8:16], stub.map_description(each)) if len(each) == 128 else each for each in launch.params]
-    return launch.grid, launch.attributes, params, launch.ptx
+    return launch.grid, launch.attributes, params, launch.ptx.partition(".file")[0]
 
 
 def test_c_encodes_im2col_maps_as_python_does(stub, tmp_path):
@@ -260,13 +262,32 @@ def rewrite_manifest(folder, change):
         (lambda folder: rewrite_manifest(folder, lambda d: d["content"].update(name="x")), "match its checksum"),
         (lambda folder: next(folder.glob("*.ptx")).write_text("ret;"), r"\.ptx does not match its checksum"),
         (lambda folder: next(folder.glob("*.ptx")).unlink(), r"\.ptx cannot be read"),
+        (lambda folder: (folder / "manifest.json").write_text("{}"), "not a bundle's manifest"),
+        (lambda folder: [path.write_bytes(b"") for path in folder.iterdir()], "not a bundle's manifest"),
     ],
 )
-def test_damaged_bundles(tmp_path, damage, message):
+def test_a_damaged_bundle_is_refused_and_can_be_built_again(tmp_path, damage, message):
     folder = shutil.copytree(HERE / "bundle_v1", tmp_path / "bundle")
     damage(folder)
     with pytest.raises(tj.BundleError, match=message):
         tj.load_bundle(folder)
+    (folder / "main.c").write_text("mine")
+    built, x = tj.kernel(programs.double).compile(tj.TensorSpec(64, tj.float32)), np.ones(4, np.float32)
+    with pytest.raises(tj.BundleError, match=r"main\.c exists"):
+        tj.save_bundle(folder, built, name="main")
+    tj.save_bundle(folder, built, name="scale")
+    tj.load_bundle(folder)(x)
+    assert (x == 2).all() and (folder / "main.c").read_text() == "mine"
+
+
+@pytest.mark.parametrize("text", ['{"name": "my web app"}', "// not JSON"])
+def test_a_folder_that_is_no_bundle_loses_nothing(tmp_path, text):
+    (tmp_path / "manifest.json").write_text(text)
+    shutil.copy(HERE / "bundle_v1" / "scale.c", tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(tj.BundleError, match=r"manifest\.json exists"):
+        tj.save_bundle(tmp_path, tj.kernel(programs.double).compile(tj.TensorSpec(64, tj.float32)))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_calls_that_a_bundle_cannot_serve(bundle):
@@ -304,3 +325,19 @@ def test_what_cannot_be_saved(tmp_path):
         with pytest.raises(tj.ArgumentError, match=message):
             tj.save_bundle(tmp_path / "bundle", builds, name=name)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_bundle_does_not_say_where_it_was_built(tmp_path):
+    def build(home):
+        home.mkdir()
+        (home / "kernels.py").write_text(inspect.getsource(programs))
+        matmul = tj.kernel(runpy.run_path(str(home / "kernels.py"))["matmul"])
+        tj.save_bundle(home / "bundle", matmul.compile(SQUARE, SQUARE, SQUARE))
+        return {path.name: path.read_bytes() for path in (home / "bundle").iterdir()}
+
+    files = build(tmp_path / 'sécret "one"')
+    assert files == build(tmp_path / "other")
+    assert not [name for name, data in files.items() if tmp_path.name.encode() in data]
+    assert b'"kernels.py"' in files["matmul.0.sm_90a.ptx"] and re.search(
+        rb"agree \(kernels.py:\d+\)", files["matmul.c"]
+    )

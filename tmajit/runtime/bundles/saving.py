@@ -1,21 +1,26 @@
 """`tj.save_bundle`."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from enum import Enum
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from tmajit.backends.cuda import toolkit
+from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
+from tmajit.ir.program import Program
 from tmajit.language.signature import TensorClass
 from tmajit.runtime.built import Built
-from tmajit.runtime.bundles import c_launcher, manifest
+from tmajit.runtime.bundles import c_launcher, folders, manifest
 from tmajit.runtime.bundles.c_templates import MAX_RANK
-from tmajit.runtime.bundles.manifest import Build, BundleError, Manifest
+from tmajit.runtime.bundles.manifest import Build, Manifest
 
 _C_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_FOLDER_IN_PTX = re.compile(r'^(\s*\.file\s+\d+\s+")[^"]*/', re.MULTILINE)
 
 
 def save_bundle(folder: str | os.PathLike[str], builds: Built | Iterable[Built], *, name: str | None = None) -> None:
@@ -33,11 +38,11 @@ def save_bundle(folder: str | os.PathLike[str], builds: Built | Iterable[Built],
         _check(built, listed[0])
     contents = Manifest(name, listed[0]._names, tuple(map(_build, listed)))
     sources = {f"{name}.h": c_launcher.header(contents).encode(), f"{name}.c": c_launcher.source(contents).encode()}
-    _write(Path(folder), manifest.to_files(contents, sources))
+    folders.write(Path(folder), manifest.to_files(contents, sources))
 
 
 def _check(built: Built, first: Built) -> None:
-    def interface(each: Built) -> Any:
+    def interface(each: Built) -> object:
         return each._name, each._names, list(map(c_launcher.parameter_type, each._classes))
 
     if interface(built) != interface(first):
@@ -56,42 +61,36 @@ def _check(built: Built, first: Built) -> None:
 
 
 def _build(built: Built) -> Build:
-    cubin = toolkit.assemble(built.ptx, built.target).cubin if toolkit.find("ptxas") else None
-    constants = {name: getattr(value, "__name__", None) or repr(value) for name, value in built._constants.items()}
-    return Build(built.program, built._classes, built._traced.statics, built._traced.written, constants, cubin)
+    program = _without_folders(built)
+    cubin = toolkit.assemble(program.ptx, built.target).cubin if toolkit.find("ptxas") else None
+    constants = {name: _described(value) for name, value in built._constants.items()}
+    return Build(program, built._classes, built._traced.statics, built._traced.written, constants, cubin)
 
 
-def _write(folder: Path, files: dict[str, bytes]) -> None:
-    """Replaces an earlier bundle's files and no others."""
-    staged: dict[Path, Path] = {}
-    try:
-        earlier = _earlier_files(folder, files)
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            temporary = folder / f".{name}.{os.urandom(8).hex()}.tmp"
-            staged[temporary] = folder / name
-            temporary.write_bytes(data)
-        for temporary, path in staged.items():
-            os.replace(temporary, path)
-        for name in earlier - files.keys():
-            (folder / name).unlink(missing_ok=True)
-    except OSError as error:
-        for temporary in staged:
-            with suppress(OSError):
-                temporary.unlink()
-        raise BundleError(
-            f"the bundle {folder} cannot be written: {error.strerror}", fix="choose another folder"
-        ) from None
+def _without_folders(built: Built) -> Program:
+    """A bundle is shipped, so it names source files but not where its builder keeps them."""
+    paths = sorted({op.loc.file for op in built._traced.kernel.walk() if op.loc}, key=len, reverse=True)
+
+    def shortened(text: str) -> str:
+        for path in paths:
+            text = text.replace(path, os.path.basename(path))
+        return text
+
+    program = built.program
+    steps = tuple(
+        step._replace(attrs=step.attrs | {"message": shortened(step.attrs["message"])})
+        if step.op == "require"
+        else step
+        for step in program.steps
+    )
+    ptx = _FOLDER_IN_PTX.sub(r"\1", program.ptx)
+    return dataclasses.replace(program, ptx=ptx, steps=steps, explanation=shortened(program.explanation))
 
 
-def _earlier_files(folder: Path, files: dict[str, bytes]) -> set[str]:
-    earlier: set[str] = set()
-    with suppress(BundleError):
-        earlier = {manifest.FILE_NAME, *manifest.listed_files(folder)}
-    for name in files:
-        if name not in earlier and os.path.lexists(folder / name):
-            raise BundleError(
-                f"{folder / name} exists, and is not part of a bundle that can be replaced",
-                fix="remove it, or choose another folder",
-            )
-    return earlier
+def _described(constant: object) -> str:
+    """Not any `repr`, which may hold a path or an address."""
+    if isinstance(constant, tuple):
+        return f"({', '.join(map(_described, constant))}{',' * (len(constant) == 1)})"
+    if isinstance(constant, int | float | str | DType | np.dtype | np.generic | Enum | None):
+        return repr(constant)
+    return getattr(constant, "__name__", type(constant).__name__)
