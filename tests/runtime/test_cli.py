@@ -1,5 +1,7 @@
 """The `tmajit` command."""
 
+import argparse
+import math
 import re
 
 import numpy as np
@@ -8,7 +10,7 @@ from runtime import programs
 
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
-from tmajit.cli import main
+from tmajit.cli import main, requests
 from tmajit.cli.comparison import compare
 
 KERNELS = """
@@ -21,6 +23,10 @@ def negate(x):
 def apply(x, y, shift=0, *, f=negate, dtype=tj.float32, BLOCK=64):
     for i in tj.tiles(x.shape[0], BLOCK):
         tj.store(y, i, f(tj.load(x, i, BLOCK).astype(dtype)) + shift)
+
+@tj.kernel
+def settings(x=0.0, *, flag=True, size=4, mode="sum", f=negate, anything=None, hinted: "bool | None" = None):
+    pass
 
 @tj.kernel
 def racy(x, y):
@@ -56,6 +62,45 @@ def test_dump_and_explain(run):
     assert run("explain", *APPLY, "--schedule", "warps=2") != run("explain", *APPLY, "--schedule", "warps=1")
 
 
+def read_setting(word):
+    options = argparse.Namespace(kernel="my kernels.py:settings", arguments=[word], schedule=["strict=FALSE"])
+    request = requests.read(options)
+    return request.options.get(word.partition("=")[0], request.args[0])
+
+
+def test_typed_values(run):
+    expected = {
+        "flag=false": False, "flag=FALSE": False, "flag=tRue": True, "flag=0": 0, "hinted=none": None,
+        "anything=false": False, "anything=NONE": None, "anything=(true, -INF)": (True, -math.inf),
+        "anything=relu": "relu", "anything='no'": "no", "anything=f16": tj.float16, "size=0x10": 16,
+        "mode=negate": "negate", "mode=f32": "f32", "mode=no": "no", "mode=None": None, "f=tj.exp": tj.exp,
+        "x=false": False, "none": None, "-Inf": -math.inf,
+    }  # fmt: skip
+    assert {word: repr(read_setting(word)) for word in expected} == {word: repr(v) for word, v in expected.items()}
+
+
+MISTYPED = {
+    "flag": ["flase", "no", "2", "'false'", "", "negate"],
+    "hinted": ["off"],
+    "size": ["12x", "large"],
+    "mode": ["none"],
+    "f": ["negat", "tj.expp"],
+    "anything": ["no", "Flase", "1,2)", "1e-"],
+}
+
+
+@pytest.mark.parametrize("name", MISTYPED)
+def test_a_mistyped_value_is_not_taken_for_text(run, name):
+    for text in MISTYPED[name]:
+        with pytest.raises(tj.ArgumentError, match=f"{name} takes"):
+            read_setting(f"{name}={text}")
+
+
+@pytest.mark.parametrize("number", ["-1e-3", "-.5E+1", "-inf", "-1_000"])
+def test_negative_numbers_are_not_options(run, number):
+    assert "equal to the reference" in run("check", *APPLY, number, "--target", "sm_90a")
+
+
 def test_check_passes_a_correct_kernel(run, tmp_path):
     assert run("check", *APPLY, "--runs", "2").count("ok") == 4
     np.save(tmp_path / "x.npy", np.arange(10, dtype=np.int16))
@@ -87,7 +132,7 @@ def test_comparison_of_special_values():
     [
         (["dump", "nothing.py:k"], "no file nothing.py"),
         (["dump", "my kernels.py"], "expected FILE:KERNEL"),
-        (["dump", "my kernels.py:negate"], "choose one of apply, racy"),
+        (["dump", "my kernels.py:negate"], "choose one of apply, settings, racy"),
         (["dump", "broken.py:k"], "failed at line 2: KeyError"),
         (["dump", "no.such.module:k"], "No module named"),
         (["dump", APPLY[0], "f32[1"], "is not an argument"),
@@ -99,6 +144,7 @@ def test_comparison_of_special_values():
         (["dump", *APPLY, "--target", "sm_1"], "no target 'sm_1'"),
         (["explain", *APPLY, "--schedule", "depth=2"], "FIELD=VALUE"),
         (["check", *APPLY, "--runs", "0"], "--runs is at least 1"),
+        (["check", *APPLY, "--tolerance", "-1e-3"], "--tolerance is finite and at least 0"),
         (["cache", "prune", "--max-size", "lots"], "not a size"),
         (["cache", "clear", "--older-than", "3"], "belong to prune"),
         (["build", *APPLY, "-o", "broken.py"], "cannot be written"),

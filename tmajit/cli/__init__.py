@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from tmajit.cli import build, cache, check, demo, doctor, inspection, profile
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
+_NEGATIVE_NUMBER = re.compile(r"-(?!\d+$)(\.?\d[\w.+-]*|inf|infinity|nan)", re.IGNORECASE)
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -24,6 +26,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success and 1 on failure. A malformed command line exits with 2."""
     words = list(sys.argv[1:] if argv is None else argv)
+    # argparse takes -1e-3 for an option, but not once a space stands before it.
+    words = [f" {word}" if _NEGATIVE_NUMBER.fullmatch(word) else word for word in words]
     parser, commands = _parser()
     if words and words[0] in commands:
         options = commands[words[0]].parse_intermixed_args(words[1:])  # flags may stand between a kernel's arguments

@@ -1,7 +1,6 @@
 """`tmajit build`: compiles a kernel into a bundle."""
 
 import argparse
-from typing import Any
 
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
@@ -9,7 +8,7 @@ from tmajit.cli import requests
 from tmajit.ir.targets import DEFAULT_TARGET, target_named
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("build", help="compile a kernel ahead of time, for Python and C")
     requests.add_arguments(parser)
     parser.add_argument("--target", action="append", help=f"repeatable (default: {DEFAULT_TARGET})")

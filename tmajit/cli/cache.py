@@ -3,7 +3,6 @@
 import argparse
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import tmajit as tj
 from tmajit.runtime import disk_cache
@@ -11,7 +10,7 @@ from tmajit.runtime import disk_cache
 _SECONDS_PER_DAY = 86400
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("cache", help="list, prune or clear compiled kernels and tuning results")
     parser.add_argument("action", nargs="?", default="list", choices=("list", "prune", "clear"))
     parser.add_argument("--max-size", metavar="SIZE", help="prune to this size, such as 200M (default: the limit)")

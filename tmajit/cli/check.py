@@ -1,6 +1,7 @@
 """`tmajit check`: runs a kernel in the simulator on each target, against its reference."""
 
 import argparse
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ _BASE_ALIGNMENT = 256
 _INTEGER_LIMIT = 8  # small enough to serve as indices, large enough to differ
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("check", help="look for races, deadlocks and wrong results in the simulator")
     requests.add_arguments(parser)
     parser.add_argument("--target", action="append", help=f"repeatable (default: {' and '.join(DEFAULT_TARGETS)})")
@@ -30,6 +31,8 @@ def register(commands: Any) -> None:
 def _check(options: argparse.Namespace) -> int:
     if options.runs < 1 or options.seed < 0:
         raise tj.ArgumentError("--runs is at least 1 and --seed at least 0", fix="correct them, or leave them out")
+    if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
+        raise tj.ArgumentError(f"--tolerance is finite and at least 0, got {options.tolerance}", fix="try 1e-3")
     targets = [target_named(name).name for name in options.target or DEFAULT_TARGETS]
     request = requests.read(options)
     expected = random_inputs(request, options.seed)

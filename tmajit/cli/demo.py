@@ -35,7 +35,7 @@ class Case:
     constants: dict[str, Any] = field(default_factory=dict)
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("demo", help="run the main kernels, on the GPU or else in the simulator")
     parser.add_argument("--simulate", action="store_true", help="use the simulator even if there is a GPU")
     parser.add_argument("--target", help=f"simulate this target (default: {DEFAULT_TARGET})")

@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
@@ -24,7 +24,7 @@ class Finding(NamedTuple):
     is_fault: bool = False  # as opposed to something optional that is absent
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("doctor", help="report the driver, GPUs, tools and cache")
     parser.set_defaults(run=_doctor)
 

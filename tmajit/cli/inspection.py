@@ -1,7 +1,6 @@
 """`tmajit dump` and `tmajit explain`."""
 
 import argparse
-from typing import Any
 
 import tmajit as tj
 from tmajit.cli import requests
@@ -10,7 +9,7 @@ from tmajit.ir.printer import print_kernel
 _TEXT_STAGES = ("llvm", "ptx", "sass")
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     dump = commands.add_parser("dump", help="print a kernel's IR, LLVM IR, PTX or SASS")
     requests.add_arguments(dump)
     requests.add_target(dump)

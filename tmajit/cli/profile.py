@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -14,7 +13,7 @@ from tmajit.cli.check import random_inputs
 _ALIGNMENT = 256
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("profile", help="draw each role's work and waits, as measured on the GPU")
     requests.add_arguments(parser)
     parser.add_argument(

@@ -1,10 +1,8 @@
 """Reads `FILE:KERNEL ARGUMENT... NAME=VALUE...` from a command line."""
 
 import argparse
-import ast
 import dataclasses
 import importlib
-import importlib.util
 import re
 import sys
 import traceback
@@ -13,28 +11,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 import tmajit as tj
-from tmajit.ir import dtypes as dt
+from tmajit.cli import values
 from tmajit.ir.targets import DEFAULT_TARGET, TARGETS
 
-_TENSOR = re.compile(r"(?P<dtype>\w+)\[(?P<shape>[\d,]*)\](?::(?P<strides>[-\d,]+))?(?:\+(?P<offset>\d+))?(?P<t>\.T)?")
 _ASSIGNMENT = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
-_ARGUMENT_FORMS = "'bf16[4096,4096]', 'f32[64,32].T', a .npy file, a number, True, False or None"
 
 
 @dataclass
 class Request:
     kernel: tj.Kernel
-    args: list[Any]  # a TensorSpec, or an array from a file, for each tensor
+    args: list[values.Value]  # a TensorSpec, or an array from a file, for each tensor
     options: dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernel", metavar="FILE:KERNEL", help="a Python file or module, and a kernel in it")
     parser.add_argument(
-        "arguments", nargs="*", metavar="ARGUMENT", help=f"{_ARGUMENT_FORMS}; or NAME=VALUE for a constant"
+        "arguments", nargs="*", metavar="ARGUMENT", help=f"{values.ARGUMENT_FORMS}; or NAME=VALUE for a constant"
     )
     parser.add_argument(
         "--schedule", action="append", default=[], metavar="FIELD=VALUE", help="a field of tj.Schedule; repeatable"
@@ -47,22 +41,28 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 def read(options: argparse.Namespace) -> Request:
     module, kernel = _load_kernel(options.kernel)
-    args: list[Any] = []
+    parameters = kernel._parameters
+    args: list[values.Value] = []
     keywords: dict[str, Any] = {}
     for word in options.arguments:
         assignment = _ASSIGNMENT.fullmatch(word)
         if assignment is None:
-            args.append(_argument(word))
+            args.append(values.argument(word.strip()))
             continue
         name, text = assignment.groups()
         if name in ("target", "schedule"):
             raise tj.ArgumentError(f"{name} is not a constant", fix=f"use --{name}")
         if name in keywords:
             raise tj.ArgumentError(f"{name} is given twice", fix="give it once")
-        keywords[name] = _argument(text) if name in kernel._parameters.names else _constant(text, module)
+        if name in parameters.constants:
+            keywords[name] = values.constant(name, text, parameters, module)
+        elif name in parameters.names:
+            keywords[name] = values.argument(text)
+        else:
+            raise parameters.mismatch(f"got an unexpected keyword argument {name!r}")
     if options.schedule:
         keywords["schedule"] = _schedule(options.schedule)
-    bound, keywords = kernel._parameters.bind(tuple(args), keywords)
+    bound, keywords = parameters.bind(tuple(args), keywords)
     return Request(kernel, list(bound), keywords)
 
 
@@ -103,53 +103,9 @@ def _load_module(source: str) -> ModuleType:
         ) from None
 
 
-def _literal(text: str) -> Any:
-    """Raises ValueError if the text is not a Python literal."""
-    if text.lstrip("+-") in ("inf", "nan"):
-        return float(text)
-    try:
-        return ast.literal_eval(text)
-    except (SyntaxError, TypeError, MemoryError, RecursionError):
-        raise ValueError(text) from None
-
-
-def _argument(word: str) -> Any:
-    if word.endswith(".npy"):
-        try:
-            return np.load(word, allow_pickle=False)
-        except (OSError, ValueError, EOFError) as error:
-            raise tj.ArgumentError(f"{word} cannot be read: {error}", fix="write it with numpy.save") from None
-    tensor = _TENSOR.fullmatch(word.replace(" ", ""))
-    try:
-        if tensor is not None:
-            strides = _numbers(tensor["strides"]) if tensor["strides"] else None
-            spec = tj.TensorSpec(_numbers(tensor["shape"]), tensor["dtype"], strides, int(tensor["offset"] or 0))
-            return spec.T if tensor["t"] else spec
-        value = _literal(word)
-        if isinstance(value, int | float | None):
-            return value
-    except ValueError:
-        pass
-    raise tj.ArgumentError(f"{word!r} is not an argument", fix=f"write it like {_ARGUMENT_FORMS}")
-
-
-def _numbers(text: str) -> list[int]:
-    return [int(number) for number in text.removesuffix(",").split(",")] if text else []
-
-
-def _constant(text: str, module: ModuleType) -> Any:
-    """A literal, a dtype, a name from the kernel's file or from tmajit (as `tj.exp`), or else the text itself."""
-    try:
-        return _literal(text)
-    except ValueError:
-        if text.startswith("tj.") and text[3:] in tj.__all__:
-            return getattr(tj, text[3:])
-        return dt.BY_NAME.get(text) or vars(module).get(text, text)
-
-
 def _schedule(words: list[str]) -> tj.Schedule:
     known = [field.name for field in dataclasses.fields(tj.Schedule)]
-    fields = {}
+    fields: dict[str, Any] = {}
     for word in words:
         name, equals, text = word.partition("=")
         if name not in known or not equals:
@@ -157,7 +113,7 @@ def _schedule(words: list[str]) -> tj.Schedule:
                 f"--schedule takes FIELD=VALUE, got {word!r}", fix=f"use one of the fields {', '.join(known)}"
             )
         try:
-            fields[name] = _literal(text)
+            fields[name] = values.literal(text)
         except ValueError:
             fields[name] = text
     return tj.Schedule(**fields)
