@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from tmajit.ir.errors import Error, KernelFault
@@ -55,7 +56,7 @@ _GREEN_CONTEXTS_SINCE = (12, 4)
 _started_in: int | None = None  # the process that started CUDA
 
 
-def failure(status: Any, doing: str) -> Error:
+def failure(status: object, doing: str) -> Error:
     name = getattr(status, "name", str(status))
     if name in _FAULTS:
         return KernelFault(
@@ -76,7 +77,7 @@ def checked(result: tuple[Any, ...], doing: str) -> Any:
 
 
 @cache
-def _load() -> Any:
+def _load() -> ModuleType:
     global _started_in
     try:
         from cuda.bindings import driver
@@ -94,7 +95,7 @@ def _load() -> Any:
     return driver
 
 
-def started() -> Any:
+def started() -> ModuleType:
     """The module `cuda.bindings.driver`, ready for use."""
     if is_forked():
         raise DriverError(_FORKED[0], fix=_FORKED[1])
@@ -157,7 +158,7 @@ class Device:
             raise DriverError(f"there is no GPU {ordinal}: the driver sees {count}", fix="check CUDA_VISIBLE_DEVICES")
         self.ordinal = ordinal
         self._handle = checked(cu.cuDeviceGet(ordinal), f"opening GPU {ordinal}")
-        self._context: Any = None
+        self._context: int | None = None
         name = checked(cu.cuDeviceGetName(256, self._handle), "asking for the GPU's name")
         self.name: str = name.split(b"\0")[0].decode(errors="replace")
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
@@ -182,10 +183,11 @@ class Device:
         return target
 
     @property
-    def context(self) -> Any:
+    def context(self) -> int:
+        """The primary one."""
         if self._context is None:
             retained = started().cuDevicePrimaryCtxRetain(self._handle)
-            self._context = checked(retained, f"creating a context on GPU {self.ordinal}")
+            self._context = int(checked(retained, f"creating a context on GPU {self.ordinal}"))
         return self._context
 
     def is_current(self) -> bool:
@@ -197,23 +199,23 @@ class Device:
         """The calling thread's green context if it has one on this GPU, and otherwise the whole GPU."""
         cu = started()
         context = checked(cu.cuCtxGetCurrent(), "asking for the current context")
-        if int(context) != int(self.context) and self.is_current() and version() >= _GREEN_CONTEXTS_SINCE:
+        if int(context) != self.context and self.is_current() and version() >= _GREEN_CONTEXTS_SINCE:
             status, green = cu.cuStreamGetGreenCtx(0)
             if not status and int(green):
                 resource = cu.cuGreenCtxGetDevResource(green, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
                 return Partition(int(context), checked(resource, "asking about a green context").sm.smCount)
-        return Partition(int(self.context), self.sms)
+        return Partition(self.context, self.sms)
 
-    def current(self) -> AbstractContextManager[Any]:
+    def current(self) -> AbstractContextManager[ModuleType]:
         """Makes the context of `partition` current, and then restores what was. Yields the driver module."""
         return self._entered(self.partition().context)
 
-    def primary(self) -> AbstractContextManager[Any]:
+    def primary(self) -> AbstractContextManager[ModuleType]:
         """The same for the primary context, which outlives the green ones."""
         return self._entered(self.context)
 
     @contextmanager
-    def _entered(self, context: object) -> Iterator[Any]:
+    def _entered(self, context: int) -> Iterator[ModuleType]:
         cu = started()
         checked(cu.cuCtxPushCurrent(context), f"switching to GPU {self.ordinal}")
         try:
@@ -222,7 +224,7 @@ class Device:
             cu.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
-        for context in dict.fromkeys((self.partition().context, int(self.context))):
+        for context in dict.fromkeys((self.partition().context, self.context)):
             with self._entered(context) as cu:
                 checked(cu.cuCtxSynchronize(), "waiting for the GPU")
 

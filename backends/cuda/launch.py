@@ -5,6 +5,7 @@ import dataclasses
 import re
 import struct
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from tmajit.backends.cuda import driver, streams
@@ -30,7 +31,7 @@ class Function:
             reserving = f"reserving {program.shared_bytes} bytes of shared memory"
             checked(cu.cuFuncSetAttribute(self.handle, limit, program.shared_bytes), reserving)
 
-    def _load(self, cu: Any, ptx: str, cubin: bytes | None) -> Any:
+    def _load(self, cu: ModuleType, ptx: str, cubin: bytes | None) -> object:
         if cubin is not None:
             status, module = cu.cuModuleLoadData(cubin)
             if not status:
@@ -71,7 +72,7 @@ class Function:
                 self._resident_blocks[partition.sms] = self._ask_what_fits(cu, partition.sms)
         return self._resident_blocks[partition.sms]
 
-    def _ask_what_fits(self, cu: Any, sms: int) -> int:
+    def _ask_what_fits(self, cu: ModuleType, sms: int) -> int:
         program = self.program
         per_sm = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.handle, program.threads, program.shared_bytes)
         blocks = checked(per_sm, "asking how many blocks fit") * sms
@@ -93,7 +94,7 @@ class Function:
             )
         return blocks
 
-    def config(self, cu: Any, grid: tuple[int, int, int], attributes: list[Any]) -> Any:
+    def config(self, cu: ModuleType, grid: tuple[int, int, int], attributes: list[object]) -> Any:
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = self.program.threads, 1, 1
@@ -123,7 +124,7 @@ class Packet:
         addresses = [ctypes.addressof(self._storage) + padding + MAP_BYTES * slot for slot in range(len(params))]
         self._pointers = (ctypes.c_void_p * len(params))(*addresses)
         self._pointers_address = ctypes.addressof(self._pointers) if params else 0
-        self._maps: dict[int, tuple[Any, bool]] = {}
+        self._maps: dict[int, tuple[object, bool]] = {}
         with function.device.current() as cu:
             for slot, param in enumerate(params):
                 if isinstance(param, TensorMap):

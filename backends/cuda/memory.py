@@ -1,7 +1,7 @@
 """Device memory and copies."""
 
 import weakref
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Allocation:
             weakref.finalize(self, _free, cu, device, self.address).atexit = False
 
 
-def _free(cu: Any, device: Device, address: int) -> None:
+def _free(cu: ModuleType, device: Device, address: int) -> None:
     if not driver.is_usable():
         return
     # Statuses are ignored: a finalizer has no caller to tell, and a faulted context refuses everything.

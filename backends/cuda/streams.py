@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_float, c_void_p
-from typing import Any
+from types import ModuleType
+from typing import SupportsInt
 
 from tmajit.backends.cuda.driver import Device, checked, entry_point, failure, started
 
@@ -25,7 +26,7 @@ def is_capturing(device: Device, stream: int) -> bool:
 
 
 @contextmanager
-def _event(cu: Any, flags: int) -> Iterator[Any]:
+def _event(cu: ModuleType, flags: int) -> Iterator[SupportsInt]:
     event = checked(cu.cuEventCreate(flags), "creating an event")
     try:
         yield event

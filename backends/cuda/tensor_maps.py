@@ -129,7 +129,7 @@ class TensorMap:
             raise failure(started().CUresult(status), f"encoding {self}")
 
 
-def _array(kind: Any, values: tuple[int, ...]) -> Any:
+def _array(kind: type[c_int | c_uint32 | c_uint64], values: tuple[int, ...]) -> object:
     return (kind * targets.TMA_MAX_RANK)(*values)
 
 

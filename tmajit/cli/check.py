@@ -2,7 +2,6 @@
 
 import argparse
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,8 @@ from tmajit.ir.targets import target_named
 DEFAULT_TARGETS = ("sm_90a", "sm_100a")
 _BASE_ALIGNMENT = 256
 _INTEGER_LIMIT = 8  # small enough to serve as indices, large enough to differ
+
+HostValue = np.ndarray | int | float | None
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -56,11 +57,13 @@ def _check(options: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _verdict(request: requests.Request, actual: list[Any], expected: list[Any], tolerance: float) -> tuple[bool, str]:
+def _verdict(
+    request: requests.Request, actual: list[HostValue], expected: list[HostValue], tolerance: float
+) -> tuple[bool, str]:
     comparisons = {
         name: compare(got, wanted, tolerance)
         for name, got, wanted in zip(request.kernel._parameters.names, actual, expected, strict=True)
-        if isinstance(got, np.ndarray)
+        if isinstance(got, np.ndarray) and isinstance(wanted, np.ndarray)
     }
     agrees = all(each.agrees for each in comparisons.values())
     notes = [
@@ -71,13 +74,13 @@ def _verdict(request: requests.Request, actual: list[Any], expected: list[Any], 
     return agrees, "; ".join(notes) or "equal to the reference"
 
 
-def random_inputs(request: requests.Request, seed: int) -> list[Any]:
+def random_inputs(request: requests.Request, seed: int) -> list[HostValue]:
     """The same values for the same seed, in new arrays."""
     generator = np.random.default_rng(seed)
     return [_random(value, generator) if isinstance(value, tj.TensorSpec) else _copied(value) for value in request.args]
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: HostValue) -> HostValue:
     return value.copy(order="K") if isinstance(value, np.ndarray) else value
 
 

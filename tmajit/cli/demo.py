@@ -91,12 +91,12 @@ def _demo(options: argparse.Namespace) -> int:
     passed = True
     for case in _cases(scale=8 if on_gpu else 1):
         print(f"  {case.title:<26}", end="", flush=True)
-        arrays: list[Any] = [tj.to_device(array, 0) for array in case.arrays] if on_gpu else case.arrays
+        arrays: list[tj.ArrayLike] = [tj.to_device(array, 0) if on_gpu else array for array in case.arrays]
         start = time.perf_counter()
         with tj.simulate(target):
             ptx = case.kernel.compile(*arrays, **case.constants).ptx
             case.kernel(*arrays, **case.constants)
-        output = arrays[-1].to_host() if on_gpu else arrays[-1]
+        output = np.asarray(arrays[-1])
         seconds = time.perf_counter() - start
         result = compare(output, case.expected, default_tolerance(case.arrays))
         features = ", ".join(name for opcode, name in _FEATURES.items() if opcode in ptx)

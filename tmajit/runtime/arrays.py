@@ -7,16 +7,21 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError, Error
 
+if TYPE_CHECKING:
+    import numpy.typing as npt
+    import torch
+
 _BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in dt.ALL}
 
 Argument: TypeAlias = "Array | int | float | bool | None"  # a run-time argument, once it has been read
+DTypeLike: TypeAlias = "dt.DType | npt.DTypeLike | torch.dtype"
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 StreamSource: TypeAlias = Callable[[], int]  # gives the stream on which a library now queues work
 WriteHook: TypeAlias = Callable[[Sequence[Argument]], None]
@@ -240,7 +245,9 @@ class TensorSpec:
     strides: tuple[int, ...]
     offset: int
 
-    def __init__(self, shape: ShapeLike, dtype: object, strides: Sequence[int] | None = None, offset: int = 0) -> None:
+    def __init__(
+        self, shape: ShapeLike, dtype: DTypeLike, strides: Sequence[int] | None = None, offset: int = 0
+    ) -> None:
         object.__setattr__(self, "shape", as_shape(shape))
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "strides", as_strides(strides, self.shape))

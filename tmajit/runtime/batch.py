@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from tmajit.ir.errors import ArgumentError, CompileError, Error, Location
 from tmajit.ir.parser import parse_kernel
@@ -23,6 +22,7 @@ from tmajit.ir.targets import target_named
 from tmajit.runtime import programs
 from tmajit.runtime.built import Built
 from tmajit.runtime.compilation import Job, compiler_digest
+from tmajit.runtime.dispatch import RunTimeValue
 from tmajit.runtime.kernel import Kernel
 
 Outcome = Program | CompileError
@@ -33,9 +33,12 @@ _WORKER = "from tmajit.runtime.batch import serve; serve()"
 
 
 def compile_many(
-    requests: Iterable[tuple[Kernel, Sequence[Any], Mapping[str, Any]]], *, executor: Executor | None = None
+    requests: Iterable[tuple[Kernel, Sequence[RunTimeValue], Mapping[str, object]]], *, executor: Executor | None = None
 ) -> list[Built]:
-    """`[kernel.compile(*args, **options) for kernel, args, options in requests]`, in parallel."""
+    """`[kernel.compile(*args, **options) for kernel, args, options in requests]`, in parallel.
+
+    `executor` runs the compiler; by default up to 16 worker processes do.
+    """
     checked, jobs = [], []
     for request in requests:
         if not (isinstance(request, tuple | list) and len(request) == 3 and isinstance(request[0], Kernel)):

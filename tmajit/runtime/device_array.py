@@ -4,10 +4,9 @@ import math
 import operator
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, NoReturn, SupportsIndex
+from typing import NoReturn, SupportsIndex
 
 import numpy as np
-import numpy.typing as npt
 
 from tmajit.backends.cuda import driver, memory
 from tmajit.ir.dtypes import DType
@@ -15,6 +14,7 @@ from tmajit.ir.errors import ArgumentError
 from tmajit.runtime import dlpack
 from tmajit.runtime.arrays import (
     Array,
+    DTypeLike,
     ShapeLike,
     as_dtype,
     as_shape,
@@ -139,13 +139,13 @@ class DeviceArray:
         view = np.ndarray(self.shape, self.dtype, span.data, -low, self.strides)
         return view if view.flags.c_contiguous else view.copy()
 
-    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a DeviceArray reaches the host only as a copy")
         return np.asarray(self.to_host(), dtype)
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> dict[str, object]:
         if self.dtype.type.__module__ != "numpy":
             raise AttributeError(f"__cuda_array_interface__ cannot describe {self.dtype}: use DLPack")
         driver.device(self.device).synchronize()
@@ -197,7 +197,7 @@ def to_device(array: np.ndarray | np.generic, device: int | None = None) -> Devi
 def from_pointer(
     address: int,
     shape: ShapeLike,
-    dtype: object,
+    dtype: DTypeLike,
     *,
     strides: Sequence[int] | None = None,
     stream: int | None = None,

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, cast
+from typing import cast
 
 from tmajit import language
 from tmajit.backends.cuda.driver import Device
@@ -23,7 +23,7 @@ from tmajit.runtime.built import Built
 from tmajit.runtime.calls import Call
 from tmajit.runtime.compilation import Job
 from tmajit.runtime.constants import ConstantsKey
-from tmajit.runtime.dispatch import Dispatcher
+from tmajit.runtime.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.forking import ProcessLock
 from tmajit.runtime.parameters import Parameters
@@ -51,7 +51,7 @@ class Kernel(Dispatcher):
     __name__: str
     __qualname__: str
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., object]) -> None:
         super().__init__(Parameters.of(fn))
         functools.update_wrapper(self, fn)
         self.fn = fn
@@ -66,9 +66,11 @@ class Kernel(Dispatcher):
     def __reduce__(self) -> str:
         return self.__qualname__  # pickled by name, like a function
 
-    def reference(self, /, *args: Any, **options: Any) -> None:
-        """Runs the Python function itself, eagerly, on host arrays."""
-        call = Call.of(self._parameters, *self._parameters.bind(args, options))
+    def reference(
+        self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
+    ) -> None:
+        """Runs the Python function itself, eagerly, on host arrays. `schedule` and `target` change nothing."""
+        call = self._call_of(args, keywords | {"schedule": schedule, "target": target})
         if call.device() is not None:
             raise ArgumentError(f"{call.kernel}.reference runs on host arrays", fix="copy the arrays to the host")
         self._check_constants(call)
@@ -85,17 +87,25 @@ class Kernel(Dispatcher):
         except Error as error:
             raise without_our_frames(error) from error.__cause__
 
-    def compile(self, /, *args: Any, **options: Any) -> Built:
-        """Compiles for these arguments and runs nothing. It needs no GPU, and a TensorSpec can stand for an array."""
+    def compile(
+        self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
+    ) -> Built:
+        """Compiles for these arguments and runs nothing. It needs no GPU, and a TensorSpec can stand for an array.
+
+        `target` defaults to that of the arrays' GPU, or else to the simulator's.
+        """
         try:
-            call, target = self._compile_request(args, options)
-            executable, variant = self._executable(call, target), self._variant(call)
+            call, chosen = self._compile_request(args, keywords | {"schedule": schedule, "target": target})
+            executable, variant = self._executable(call, chosen), self._variant(call)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
-        return Built(call, variant.traced, Job(variant.traced.kernel, target, call.schedule), executable.host.program)
+        return Built(call, variant.traced, Job(variant.traced.kernel, chosen, call.schedule), executable.host.program)
 
-    def _compile_request(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Call, Target]:
-        call = Call.of(self._parameters, *self._parameters.bind(args, options), specs=True)
+    def _call_of(self, args: tuple[object, ...], options: dict[str, object], *, specs: bool = False) -> Call:
+        return Call.of(self._parameters, *self._parameters.bind(args, options), specs=specs)
+
+    def _compile_request(self, args: tuple[object, ...], options: dict[str, object]) -> tuple[Call, Target]:
+        call = self._call_of(args, options, specs=True)
         ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
         device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
         target = self._target(call, device)
@@ -139,6 +149,6 @@ class Kernel(Dispatcher):
                 raise self._parameters.mismatch(f"missing the constant {name!r}")
 
 
-def kernel(fn: Callable[..., Any]) -> Kernel:
+def kernel(fn: Callable[..., object]) -> Kernel:
     """Makes a tile program of a function. Positional parameters are run-time values; keyword-only ones constants."""
     return Kernel(fn)

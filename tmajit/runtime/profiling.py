@@ -11,6 +11,7 @@ from tmajit.passes.timeline import RECORDS
 from tmajit.runtime.calls import Call
 from tmajit.runtime.compilation import Job
 from tmajit.runtime.device_array import to_device
+from tmajit.runtime.dispatch import RunTimeValue
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.kernel import Kernel
 
@@ -50,7 +51,7 @@ class _Profiled(Kernel):
         return variant.adopt(job, compilation.program)
 
 
-def profile(kernel: Kernel, *args: Any, **options: Any) -> list[Lane]:
+def profile(kernel: Kernel, *args: RunTimeValue, **options: Any) -> list[Lane]:
     """Runs the kernel twice on GPU arrays, and returns the lanes of the second run's first block."""
     profiled = _Profiled(kernel)
     for _ in range(2):

@@ -11,7 +11,7 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, Overfl
 _PARAM_KINDS = ("map", "i32", "i64", "f32")
 
 
-def to_json(program: Program) -> dict[str, Any]:
+def to_json(program: Program) -> dict[str, object]:
     return {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
 
 
@@ -25,7 +25,7 @@ def from_json(data: Any) -> Program:
     return program
 
 
-def _with_tuples(value: Any) -> Any:
+def _with_tuples(value: object) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_with_tuples, value))
     if isinstance(value, dict):
@@ -34,7 +34,7 @@ def _with_tuples(value: Any) -> Any:
 
 
 def _check(program: Program) -> None:
-    def are_below(limit: int, *numbers: Any) -> bool:
+    def are_below(limit: int, *numbers: object) -> bool:
         return all(type(number) is int and 0 <= number < limit for number in numbers)
 
     count = len(program.steps)

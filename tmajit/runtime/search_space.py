@@ -33,12 +33,12 @@ class SearchSpace:
     """Each listed configuration, combined with every choice of values."""
 
     def __init__(
-        self, parameters: Parameters, configs: Iterable[Mapping[str, Any]] | None, choices: dict[str, Any]
+        self, parameters: Parameters, configs: Iterable[Mapping[str, object]] | None, choices: Mapping[str, object]
     ) -> None:
-        listed = [{}] if configs is None else _as_list("configs", configs)
-        if not all(isinstance(config, Mapping) for config in listed):
+        listed: list[object] = [{}] if configs is None else _as_list("configs", configs)
+        self._configs = [dict(config) for config in listed if isinstance(config, Mapping)]
+        if len(self._configs) < len(listed):
             raise ArgumentError("each of autotune's configs is a dict", fix="write them like {'BM': 128, 'BN': 256}")
-        self._configs = [dict(config) for config in listed]
         if configs is None and not choices:
             # A schedule cannot change what a kernel computes, while a constant may, so none is varied unasked.
             choices = {"schedule": ...}
@@ -74,14 +74,14 @@ class SearchSpace:
         return list(distinct.values())
 
 
-def _as_list(name: str, values: Any) -> list[Any]:
+def _as_list(name: str, values: object) -> list[object]:
     listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else []
     if not listed:
         raise ArgumentError(f"autotune's {name} is a list that is not empty, got {values!r}", fix="list what to try")
     return listed
 
 
-def _near_default(name: str, default: Any) -> list[int]:
+def _near_default(name: str, default: object) -> list[object]:
     if type(default) is not int or default < 1:
         raise ArgumentError(f"{name}=... needs a positive int as the constant's default", fix="list the values to try")
     return [default, default * 2] if default % 2 else [default, default // 2, default * 2]

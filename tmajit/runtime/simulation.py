@@ -44,7 +44,7 @@ def simulate(
     """Sets up the simulator for the calls on host arrays inside the block.
 
     `seed` picks the order in which warps run and copies land, `sms` is the size of the simulated GPU, and `max_steps`
-    stops a kernel that never ends.
+    stops a kernel that never ends. What it yields counts the instructions that ran.
     """
     for name, value, least in (("seed", seed, 0), ("sms", sms, 1), ("max_steps", max_steps, 1)):
         is_valid = isinstance(value, int | np.integer) and value >= least
@@ -126,7 +126,7 @@ def _zeroed_words(count: int) -> Array:
     return Array(words.ctypes.data, layout_of((count,), (1,), dt.int64), words)
 
 
-def _simulated_map(tensor_map: TensorMap, array: Array) -> Any:
+def _simulated_map(tensor_map: TensorMap, array: Array) -> object:
     from tmajit.backends import sim
 
     form = tensor_map.format

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, Error
+from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
 from tmajit.runtime.calls import Call
 from tmajit.runtime.dispatch import Dispatcher
@@ -46,12 +47,13 @@ def torch_op(
     *,
     outputs: Mapping[str, Callable[..., "torch.Tensor"]] | None = None,
     mutates: Sequence[str] = (),
-    **options: Any,
+    schedule: Schedule | None = None,
+    **constants: Any,
 ) -> "torch.library.CustomOpDef":
     """Registers a kernel or bundle as the operator `name` ("library::operator"), and returns that operator.
 
     `outputs` maps each parameter that the operator should return to a function that allocates it from the other
-    arguments. `mutates` names the arguments that it writes in place. `options` are the kernel's constants and schedule.
+    arguments. `mutates` names the arguments that it writes in place. `schedule` and `constants` go to the kernel.
     A parameter is a tensor unless its annotation or default is an int, float or bool. The operator has no gradient
     until its `register_autograd` is called.
     """
@@ -74,7 +76,7 @@ def torch_op(
             f"outputs and mutates name each parameter that {parameters.kernel} writes once, got {declared}",
             fix=f"choose from {', '.join(parameters.names)}",
         )
-    for option in options.keys() - parameters.options:
+    for option in constants.keys() - parameters.options:
         raise parameters.mismatch(f"there is no constant {option!r}")
     inputs = [Input.of(parameters, each) for each in parameters.names if each not in allocators]
     checked = _DeclaredWrites(kernel, set(declared))
@@ -90,7 +92,7 @@ def torch_op(
     def run(*args: object) -> object:
         with torch.no_grad():  # the operator has seen to autograd already
             arguments = allocate(args)
-            checked(*[arguments[each] for each in parameters.names], **options)
+            checked(*[arguments[each] for each in parameters.names], schedule=schedule, **constants)
         return results(arguments)
 
     operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema(inputs, mutated, len(allocators)))

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, overload
+from types import EllipsisType
+from typing import NamedTuple, overload
 
 from tmajit.backends.cuda import streams
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError, CompileError
+from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
 from tmajit.runtime import batch, gpu, trials
 from tmajit.runtime.arrays import Array, layout_of
@@ -19,6 +21,7 @@ from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.compilation import Job
 from tmajit.runtime.constants import ConstantsKey
+from tmajit.runtime.dispatch import RunTimeValue
 from tmajit.runtime.executable import Executable
 from tmajit.runtime.kernel import MAX_VARIANTS, Kernel, Variant
 from tmajit.runtime.search_space import Config, SearchSpace
@@ -26,6 +29,8 @@ from tmajit.runtime.tuning_records import Record, shape_class
 
 
 class Trial(NamedTuple):
+    """One candidate of a tuned kernel, and how it did."""
+
     options: Config  # pass them to the plain kernel to get the same program
     seconds: float | None  # None if it was not timed
     skipped: str | None = None  # why it does not fit
@@ -47,16 +52,22 @@ class TunedKernel(Kernel):
         self._shows_progress = progress
         self._rankings = BoundedTable[list[Trial]](MAX_VARIANTS)
 
-    def tune(self, /, *args: Any, **options: Any) -> list[Trial]:
+    def tune(
+        self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
+    ) -> list[Trial]:
         """The trials for these GPU arguments, fastest first. It tunes if need be, and changes no array."""
-        call = Call.of(self._parameters, *self._parameters.bind(args, options))
+        call = self._call_of(args, keywords | {"schedule": schedule, "target": target})
         ordinal = call.device()
         if ordinal is None:
             raise ArgumentError(f"{call.kernel}.tune times kernels on a GPU", fix="pass GPU arrays")
         return self._ranking(call, gpu.device_for(call, ordinal))
 
-    def reference(self, /, *args: Any, **options: Any) -> None:
-        super().reference(*args, **self._space.configs({}, has_dot=False)[0] | options)
+    def reference(
+        self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
+    ) -> None:
+        """As a plain kernel's, with the first candidate's constants."""
+        first = {name: value for name, value in self._space.configs({}, has_dot=False)[0].items() if name != "schedule"}
+        super().reference(*args, schedule=schedule, target=target, **first | keywords)
 
     def _settled(self, call: Call, target: Target, device: Device | None = None) -> Call:
         """The best configuration that accepts this call. With no GPU to time them on, the first."""
@@ -188,20 +199,34 @@ def _none_fits(call: Call, first: CompileError | ArgumentError, count: int) -> C
 
 
 @overload
-def autotune(kernel: Kernel, /, **settings: Any) -> TunedKernel: ...
+def autotune(
+    kernel: Kernel,
+    /,
+    *,
+    configs: Iterable[Mapping[str, object]] | None = None,
+    executor: Executor | None = None,
+    progress: bool | None = None,
+    **choices: Iterable[object] | EllipsisType,
+) -> TunedKernel: ...
 @overload
-def autotune(**settings: Any) -> Callable[[Kernel], TunedKernel]: ...
+def autotune(
+    *,
+    configs: Iterable[Mapping[str, object]] | None = None,
+    executor: Executor | None = None,
+    progress: bool | None = None,
+    **choices: Iterable[object] | EllipsisType,
+) -> Callable[[Kernel], TunedKernel]: ...
 
 
 def autotune(
     kernel: Kernel | None = None,
     /,
     *,
-    configs: Iterable[Mapping[str, Any]] | None = None,
+    configs: Iterable[Mapping[str, object]] | None = None,
     executor: Executor | None = None,
     progress: bool | None = None,
-    **choices: Any,
-) -> Any:
+    **choices: Iterable[object] | EllipsisType,
+) -> TunedKernel | Callable[[Kernel], TunedKernel]:
     """Makes a kernel time its candidates on its first GPU call for each class of shapes. Also works as a decorator.
 
     `choices` lists the values to try for a constant or for `schedule`; `...` leaves the list to the tuner. `configs`

@@ -6,9 +6,8 @@ A record only orders the candidates. One that no longer suits its kernel can cos
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from tmajit.backends.cuda.driver import Device
 from tmajit.ir.dtypes import DType
 from tmajit.ir.schedule import Schedule
 from tmajit.runtime import disk_cache
-from tmajit.runtime.arrays import Array
+from tmajit.runtime.arrays import Argument, Array
 from tmajit.runtime.calls import Call
 from tmajit.runtime.compilation import digest_of
 from tmajit.runtime.programs import MALFORMED
@@ -36,7 +35,7 @@ def shape_class(call: Call) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(max(abs(number) - 1, 0).bit_length() for number in each) for each in numbers)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """A constant as JSON that is the same in every process."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -49,7 +48,7 @@ def _plain(value: Any) -> Any:
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def _source(fn: Callable[..., Any]) -> list[Any]:
+def _source(fn: Callable[..., object]) -> list[object]:
     captured = []
     for cell in fn.__closure__ or ():
         with suppress(ValueError):  # not bound yet
@@ -60,7 +59,7 @@ def _source(fn: Callable[..., Any]) -> list[Any]:
         return [fn.__code__.co_code.hex(), captured]
 
 
-def _layout(argument: Hashable) -> Any:
+def _layout(argument: Argument) -> object:
     if not isinstance(argument, Array):
         return argument is None
     pitches = [stride * argument.dtype.itemsize for stride in argument.strides if stride != 1]
@@ -71,7 +70,7 @@ def _layout(argument: Hashable) -> Any:
 class Record:
     """The timings of one kernel on one kind of GPU, for one class of shapes."""
 
-    def __init__(self, fn: Callable[..., Any], call: Call, device: Device, configs: Sequence[Config]) -> None:
+    def __init__(self, fn: Callable[..., object], call: Call, device: Device, configs: Sequence[Config]) -> None:
         self._names = [json.dumps({key: _plain(each[key]) for key in each}, sort_keys=True) for each in configs]
         layouts = [_layout(argument) for argument in call.arguments]
         self._key = digest_of(device.name, device.sms, _source(fn), layouts, shape_class(call), self._names)

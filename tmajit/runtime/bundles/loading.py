@@ -64,6 +64,7 @@ class Bundle(Dispatcher):
 
     @property
     def targets(self) -> tuple[str, ...]:
+        """Those that it was built for."""
         return tuple(dict.fromkeys(build.target for build in self._builds if build.target in TARGETS))
 
     def _default_target(self) -> str:
