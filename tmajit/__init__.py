@@ -2,7 +2,6 @@
 
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any as _Any
 
 from tmajit import language as _language
 from tmajit.backends.cuda.driver import DriverError
@@ -28,35 +27,43 @@ from tmajit.ir.errors import ArgumentError, CompileError, DeadlockError, Error, 
 from tmajit.ir.schedule import Schedule
 from tmajit.language import *  # noqa: F403
 from tmajit.runtime.arrays import ArrayLike, GradientError, TensorSpec
+from tmajit.runtime.arrays.device_array import DeviceArray, from_pointer, to_device
 from tmajit.runtime.built import Built
-from tmajit.runtime.device_array import DeviceArray, from_pointer, to_device
 from tmajit.runtime.kernel import Kernel, kernel
-from tmajit.runtime.simulation import simulate
+from tmajit.runtime.launch.simulation import Simulation, simulate
 
 if _TYPE_CHECKING:
-    from tmajit.runtime.batch import compile_many
-    from tmajit.runtime.bundles import load_bundle, save_bundle
+    from tmajit import hw as hw
+    from tmajit import ops as ops
+    from tmajit import sim as sim
+    from tmajit.integrations.pytorch.operators import torch_op
+    from tmajit.runtime.bundles.loading import Bundle, load_bundle
     from tmajit.runtime.bundles.manifest import BundleError
-    from tmajit.runtime.torch_ops import torch_op
-    from tmajit.runtime.tuning import autotune
+    from tmajit.runtime.bundles.saving import save_bundle
+    from tmajit.runtime.parallel_compilation import compile_many
+    from tmajit.runtime.tuning.autotune import Trial, TunedKernel, autotune
 
 __version__ = "0.1.0"
 
 # These load on first use, to keep `import tmajit` quick.
 _SUBMODULES = ("hw", "ops", "sim")
 _DEFERRED = {
-    "BundleError": "bundles.manifest",
-    "autotune": "tuning",
-    "compile_many": "batch",
-    "load_bundle": "bundles",
-    "save_bundle": "bundles",
-    "torch_op": "torch_ops",
+    "Bundle": "runtime.bundles.loading",
+    "BundleError": "runtime.bundles.manifest",
+    "Trial": "runtime.tuning.autotune",
+    "TunedKernel": "runtime.tuning.autotune",
+    "autotune": "runtime.tuning.autotune",
+    "compile_many": "runtime.parallel_compilation",
+    "load_bundle": "runtime.bundles.loading",
+    "save_bundle": "runtime.bundles.saving",
+    "torch_op": "integrations.pytorch.operators",
 }
 
 __all__ = [
     "ArgumentError",
     "ArrayLike",
     "Built",
+    "Bundle",
     "BundleError",
     "CompileError",
     "DType",
@@ -69,7 +76,10 @@ __all__ = [
     "KernelFault",
     "RaceError",
     "Schedule",
+    "Simulation",
     "TensorSpec",
+    "Trial",
+    "TunedKernel",
     "autotune",
     "bfloat16",
     "bool_",
@@ -98,12 +108,14 @@ __all__ = [
 __all__ += _language.__all__
 
 
-def __getattr__(name: str) -> _Any:
-    if name in _SUBMODULES:
-        return _importlib.import_module(f"tmajit.{name}")
-    if name in _DEFERRED:
-        return getattr(_importlib.import_module(f"tmajit.runtime.{_DEFERRED[name]}"), name)
-    raise AttributeError(f"module 'tmajit' has no attribute {name!r}")
+if not _TYPE_CHECKING:  # or a type checker would accept every name
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"tmajit.{name}")
+        if name in _DEFERRED:
+            return getattr(_importlib.import_module(f"tmajit.{_DEFERRED[name]}"), name)
+        raise AttributeError(f"module 'tmajit' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -9,8 +9,8 @@ import tmajit as tj
 from tmajit import language
 from tmajit.backends.reference import Concrete, Evaluator
 from tmajit.ir.verifier import verify
-from tmajit.runtime.calls import Call
-from tmajit.runtime.parameters import Parameters
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.arguments.parameters import Parameters
 
 
 def traced(fn, *args, **constants):

@@ -5,7 +5,7 @@ import pytest
 from runtime.stub_driver import State, StubDriver
 
 from tmajit.backends.cuda import driver
-from tmajit.runtime import gpu
+from tmajit.runtime.launch import gpu
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from tmajit.cli.demo_kernels import matmul as importable_kernel
 from tmajit.ir.core import Kernel
 from tmajit.ir.program import Param
 from tmajit.passes import host
+from tmajit.runtime.arguments.constants import constant_key
+from tmajit.runtime.arguments.specialization import classify, normalised, overlaps_itself
 from tmajit.runtime.arrays import Array, layout_of
-from tmajit.runtime.classes import classify, normalised, overlaps_itself
-from tmajit.runtime.constants import constant_key
-from tmajit.runtime.frameworks import read_array
+from tmajit.runtime.arrays.frameworks import read_array
 
 
 @st.composite

@@ -13,7 +13,7 @@ import pytest
 from runtime import programs
 
 import tmajit as tj
-from tmajit.runtime import compilation, disk_cache
+from tmajit.runtime.cache import disk_cache, jobs
 
 SCRIPT = """
 import sys, numpy as np, tmajit as tj
@@ -123,7 +123,7 @@ def test_another_compiler_target_or_schedule_misses(cold_cache, compilations, mo
     for options in ({}, {}, {"target": "sm_100a"}, {"schedule": tj.Schedule(warps=2)}):
         tj.kernel(programs.double).compile(spec, **options)
     assert len(compilations) == 3
-    monkeypatch.setattr(compilation, "compiler_digest", lambda: "another")
+    monkeypatch.setattr(jobs, "compiler_digest", lambda: "another")
     tj.kernel(programs.double).compile(spec)
     assert len(compilations) == 4
 
@@ -131,7 +131,7 @@ def test_another_compiler_target_or_schedule_misses(cold_cache, compilations, mo
 def test_the_digest_covers_all_that_the_compiler_imports():
     script = "import sys, tmajit; old = set(sys.modules); import tmajit.compiler; print(*set(sys.modules) - old)"
     added = [name for name in programs.output_of(programs.start_python("-c", script)).split() if "tmajit" in name]
-    covered = tuple(f"tmajit.{name.replace('/', '.')}" for name in compilation._COMPILER_SOURCES)
+    covered = tuple(f"tmajit.{name.replace('/', '.')}" for name in jobs._COMPILER_SOURCES)
     assert added and all(name.startswith(covered) for name in added)
 
 

@@ -17,7 +17,7 @@ from tmajit.backends import cuda
 from tmajit.backends.cuda import driver
 from tmajit.cli import demo_kernels
 from tmajit.ir import dtypes
-from tmajit.runtime import dispatch
+from tmajit.runtime.launch import dispatch
 
 
 def floats(size, device=None):
@@ -155,7 +155,7 @@ def test_pointers_are_checked(any_gpu):
 
 
 def test_running_out_of_memory(any_gpu):
-    from tmajit.runtime.device_array import empty_on_device
+    from tmajit.runtime.arrays.device_array import empty_on_device
 
     with pytest.raises(tj.DriverError, match=r"out of memory \(while allocating 1,099,511,627,776 bytes"):
         empty_on_device((2**40,), tj.int8, 0)

@@ -13,11 +13,11 @@ import pytest
 import tmajit as tj
 from tmajit.ir.program import Param, Program, Step
 from tmajit.language.signature import ScalarClass
-from tmajit.runtime import programs
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.bundles import c_launcher, c_templates
-from tmajit.runtime.calls import Call
-from tmajit.runtime.parameters import Parameters
-from tmajit.runtime.steps import Evaluator, Host
+from tmajit.runtime.cache import program_json
+from tmajit.runtime.launch.host_program import Evaluator, HostProgram
 
 EDGES = [0, 1, -1, 7, -7, 3, -3, 2**31, 2**63 - 1, -(2**63)]
 NUMPY = {
@@ -82,7 +82,7 @@ def constants(*values):
 )
 def test_bad_grids(grid, message):
     with pytest.raises(tj.ArgumentError, match=message):
-        Host(program_of(constants(*grid), grid=(0, 1, 2), cluster=2)).evaluate(call_of(0), (), 4, 4)
+        HostProgram(program_of(constants(*grid), grid=(0, 1, 2), cluster=2)).evaluate(call_of(0), (), 4, 4)
 
 
 @pytest.mark.parametrize(
@@ -100,16 +100,18 @@ def test_maps_that_the_encoder_would_refuse(values, corners, message):
     attrs = {"index": 0, "dtype_code": 6, "box": (8, 8, 1), **corners}
     steps = [*constants(1, *values), Step("tensor_map", (1, 2, 3, 4, 5, 6), attrs)]
     with pytest.raises(tj.ArgumentError, match=f"argument 'x'.*{message}"):
-        Host(program_of(steps, [Param(7, "map")])).evaluate(call_of(0), (), 4, 4)
+        HostProgram(program_of(steps, [Param(7, "map")])).evaluate(call_of(0), (), 4, 4)
 
 
 def test_only_added_offsets_let_a_launch_move_to_new_arrays():
     start = [Step("pointer", (), {"index": 1}), *constants(16)]
-    assert Host(program_of([*start, Step("add", (1, 0), {})], [Param(2, "i64"), Param(1, "i32")], (1, 1, 1))).bases == [
+    assert HostProgram(
+        program_of([*start, Step("add", (1, 0), {})], [Param(2, "i64"), Param(1, "i32")], (1, 1, 1))
+    ).bases == [
         1,
         None,
     ]
-    assert Host(program_of([*start, Step("mod", (0, 1), {})], grid=(1, 1, 1))).bases is None
+    assert HostProgram(program_of([*start, Step("mod", (0, 1), {})], grid=(1, 1, 1))).bases is None
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def test_only_added_offsets_let_a_launch_move_to_new_arrays():
     ],
 )
 def test_stored_steps_cannot_carry_code(step):
-    data = programs.to_json(program_of(constants(1)))
-    assert programs.from_json(data) == program_of(constants(1))
-    with pytest.raises(programs.MALFORMED):
-        programs.from_json(data | {"steps": [*data["steps"], step]})
+    data = program_json.to_json(program_of(constants(1)))
+    assert program_json.from_json(data) == program_of(constants(1))
+    with pytest.raises(program_json.MALFORMED):
+        program_json.from_json(data | {"steps": [*data["steps"], step]})

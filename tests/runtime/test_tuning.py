@@ -9,7 +9,8 @@ import pytest
 from runtime import programs
 
 import tmajit as tj
-from tmajit.runtime import batch, compilation
+from tmajit.runtime import parallel_compilation
+from tmajit.runtime.cache import jobs
 
 SPEC = tj.TensorSpec(1024, tj.float32)
 TOO_LARGE = 2**24
@@ -17,7 +18,7 @@ TOO_LARGE = 2**24
 
 @pytest.fixture(autouse=True)
 def one_core(monkeypatch):
-    monkeypatch.setattr(batch, "_usable_cores", lambda: 1)
+    monkeypatch.setattr(parallel_compilation, "_usable_cores", lambda: 1)
 
 
 def ones(size=1024):
@@ -76,7 +77,7 @@ def test_a_record_of_version_1_is_used_by_any_compiler(stub, cold_cache, monkeyp
     (fixture,) = Path(__file__).with_name("tuning_v1").iterdir()
     (cold_cache / fixture.name).touch(mode=0o600)
     (cold_cache / fixture.name).write_bytes(fixture.read_bytes())
-    monkeypatch.setattr(compilation, "compiler_digest", lambda: "a later release")
+    monkeypatch.setattr(jobs, "compiler_digest", lambda: "a later release")
     trials = tuned(recorded, BLOCK=[128, 256, 512], schedule=[tj.Schedule(warps=2)]).tune(ones())
     assert [trial.options["BLOCK"] for trial in trials] == [256, 512, 128] and not stub.state.launches
 
@@ -112,7 +113,7 @@ def test_the_default_space_varies_only_schedules(stub):
 
 @pytest.mark.gpu
 def test_tuning_a_matmul(cold_cache, monkeypatch):
-    monkeypatch.setattr(batch, "_usable_cores", lambda: 8)
+    monkeypatch.setattr(parallel_compilation, "_usable_cores", lambda: 8)
     a, b, c = programs.matmul_operands(2048, 2048, 512)
     arrays = [tj.to_device(each) for each in (a, b, c)]
     for matmul in (tuned(programs.matmul, BM=[64, 128], BN=...), tuned(programs.matmul)):
@@ -150,7 +151,7 @@ def check_batch(executor):
 
 
 def test_a_batch_compiles_in_worker_processes(cold_cache, compilations, monkeypatch):
-    monkeypatch.setattr(batch, "_usable_cores", lambda: 2)
+    monkeypatch.setattr(parallel_compilation, "_usable_cores", lambda: 2)
     builds = check_batch(None)
     assert not compilations
     assert builds[0].program == builds[0]._job.compile().program
@@ -174,14 +175,14 @@ def test_batches_and_tuning_on_a_dask_cluster(stub, cold_cache):
 
 
 def test_a_worker_with_another_compiler_is_refused(cold_cache, monkeypatch):
-    digests = iter([compilation.compiler_digest(), "another"])
-    monkeypatch.setattr(batch, "compiler_digest", lambda: next(digests))
+    digests = iter([jobs.compiler_digest(), "another"])
+    monkeypatch.setattr(parallel_compilation, "compiler_digest", lambda: next(digests))
     with ThreadPoolExecutor(1) as executor, pytest.raises(tj.Error, match="another version"):
         tj.compile_many([(tj.kernel(programs.double), [SPEC], {})], executor=executor)
 
 
 def test_a_worker_that_dies_is_an_error(cold_cache, monkeypatch):
-    monkeypatch.setattr(batch, "_usable_cores", lambda: 2)
-    monkeypatch.setattr(batch, "_WORKER", "raise SystemExit(9)")
+    monkeypatch.setattr(parallel_compilation, "_usable_cores", lambda: 2)
+    monkeypatch.setattr(parallel_compilation, "_WORKER", "raise SystemExit(9)")
     with pytest.raises(tj.CompileError, match="ended with status 9"):
         check_batch(None)

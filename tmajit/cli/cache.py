@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 import tmajit as tj
-from tmajit.runtime import disk_cache
+from tmajit.runtime.cache import disk_cache
 
 _SECONDS_PER_DAY = 86400
 

@@ -11,7 +11,7 @@ import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
 from tmajit.cli import cache
 from tmajit.ir.targets import DEFAULT_TARGET
-from tmajit.runtime import disk_cache
+from tmajit.runtime.cache import disk_cache
 
 _REQUIRED_PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "cuda-bindings")
 _TOOLS = {"ptxas": "cubins in bundles and SASS", "nvdisasm": "SASS"}

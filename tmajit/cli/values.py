@@ -10,7 +10,7 @@ import numpy as np
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
-from tmajit.runtime.parameters import Parameters
+from tmajit.runtime.arguments.parameters import Parameters
 
 ARGUMENT_FORMS = "'bf16[4096,4096]', 'f32[64,32].T', a .npy file, a number, True, False or None"
 

@@ -11,9 +11,9 @@ from tmajit.backends.cuda import driver
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.targets import target_named
-from tmajit.runtime import simulation
 from tmajit.runtime.arrays import Array, ArrayLike, as_dtype
-from tmajit.runtime.frameworks import framework_of, is_being_compiled, outside_the_graph, read_array
+from tmajit.runtime.arrays.frameworks import framework_of, is_being_compiled, outside_the_graph, read_array
+from tmajit.runtime.launch import simulation
 
 REAL = (dt.float16, dt.bfloat16, dt.float32)
 _OVERLAP_WORK: Any = 10**5  # numpy's bound on the search for a shared element

@@ -1,1 +1,1 @@
-"""Arguments, launches, the cache, tuning and bundles."""
+"""From a call to a launch: arrays, arguments, launch, cache, tuning and bundles, each built on those before it."""

@@ -6,8 +6,8 @@ from tmajit.ir.errors import ArgumentError
 from tmajit.ir.printer import print_kernel
 from tmajit.ir.program import Program
 from tmajit.language.signature import Traced
-from tmajit.runtime.calls import Call
-from tmajit.runtime.compilation import Job
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.cache.jobs import Job
 
 if TYPE_CHECKING:
     from tmajit.compiler import Compilation

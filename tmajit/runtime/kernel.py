@@ -16,18 +16,18 @@ from tmajit.ir.targets import Target
 from tmajit.language.blame import without_our_frames
 from tmajit.language.signature import Field, Traced
 from tmajit.language.source import remember_source
-from tmajit.runtime import gpu
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.arguments.constants import ConstantsKey
+from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.built import Built
-from tmajit.runtime.calls import Call
-from tmajit.runtime.compilation import Job
-from tmajit.runtime.constants import ConstantsKey
-from tmajit.runtime.dispatch import Dispatcher, RunTimeValue
-from tmajit.runtime.executable import Executable
+from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.forking import ProcessLock
-from tmajit.runtime.parameters import Parameters
-from tmajit.runtime.steps import Host
+from tmajit.runtime.launch import gpu
+from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
+from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.host_program import HostProgram
 
 MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
@@ -40,7 +40,7 @@ class Variant:
     executables: dict[tuple[str, Schedule], Executable] = field(default_factory=dict)
 
     def adopt(self, job: Job, program: Program) -> Executable:
-        executable = Executable(Host(program), self.traced.written, self.traced.guards, self.traced.log)
+        executable = Executable(HostProgram(program), self.traced.written, self.traced.guards, self.traced.log)
         self.executables[job.target.name, job.schedule] = executable
         return executable
 

@@ -8,12 +8,12 @@ import numpy as np
 from tmajit.ir.layouts import WARP
 from tmajit.ir.targets import MAX_THREADS, Target
 from tmajit.passes.timeline import RECORDS
-from tmajit.runtime.calls import Call
-from tmajit.runtime.compilation import Job
-from tmajit.runtime.device_array import to_device
-from tmajit.runtime.dispatch import RunTimeValue
-from tmajit.runtime.executable import Executable
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.arrays.device_array import to_device
+from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.kernel import Kernel
+from tmajit.runtime.launch.dispatch import RunTimeValue
+from tmajit.runtime.launch.executable import Executable
 
 Site = tuple[str, str | None, int | None]
 

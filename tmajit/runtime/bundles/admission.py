@@ -57,7 +57,7 @@ class _Steps:
         return [self.op("arg", index=index, field="size", axis=axis) for axis in range(self.tensor(index).rank)]
 
     def strides(self, index: int) -> list[int]:
-        """As `classes.normalised` gives them, but for the build's unit axis."""
+        """As `specialization.normalised` gives them, but for the build's unit axis."""
         tensor, sizes = self.tensor(index), self.sizes(index)
         step = self.number(ALIGNMENT // tensor.dtype.itemsize)
         limit = self.number(MAX_FORWARD_STRIDE // tensor.dtype.itemsize)

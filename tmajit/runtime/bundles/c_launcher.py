@@ -9,7 +9,7 @@ from tmajit.ir.program import Program, Step
 from tmajit.language.signature import ArgumentClass, ScalarClass, TensorClass
 from tmajit.runtime.bundles import admission, c_templates
 from tmajit.runtime.bundles.manifest import VERSION, Build, Manifest
-from tmajit.runtime.steps import map_rank
+from tmajit.runtime.launch.host_program import map_rank
 
 _EXPRESSIONS = {
     **{name: f"tj_{name}({{0}}, {{1}})" for name in ("add", "sub", "mul", "floordiv", "mod")},

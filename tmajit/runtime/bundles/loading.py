@@ -8,14 +8,14 @@ from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.targets import DEFAULT_TARGET, TARGETS, Target
 from tmajit.language.signature import ArgumentClass, TensorClass
-from tmajit.runtime import programs
+from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
+from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.bundles import admission, manifest
 from tmajit.runtime.bundles.manifest import Build, BundleError, Manifest
-from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call
-from tmajit.runtime.dispatch import Dispatcher
-from tmajit.runtime.executable import Executable
-from tmajit.runtime.parameters import Parameters
-from tmajit.runtime.steps import Evaluator, Host
+from tmajit.runtime.cache import program_json
+from tmajit.runtime.launch.dispatch import Dispatcher
+from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.host_program import Evaluator, HostProgram
 
 
 class _LoadedBuild:
@@ -23,7 +23,7 @@ class _LoadedBuild:
         self.target = build.program.target
         self.classes = build.classes
         self._checks = Evaluator(admission.checks(build, names))
-        host = Host(admission.with_normalised_strides(build))
+        host = HostProgram(admission.with_normalised_strides(build))
         self.executable = Executable(host, build.written, lambda: True, None, build.cubin)
 
     def check(self, call: Call) -> None:
@@ -95,5 +95,5 @@ def load_bundle(folder: str | os.PathLike[str]) -> Bundle:
     contents = manifest.read(Path(folder))
     try:
         return Bundle(contents)
-    except (*programs.MALFORMED, AssertionError):
+    except (*program_json.MALFORMED, AssertionError):
         raise BundleError(f"the bundle {folder} describes its arguments wrongly", fix="build it again") from None

@@ -13,8 +13,8 @@ from tmajit.ir.errors import Error
 from tmajit.ir.program import Program
 from tmajit.ir.targets import TARGETS
 from tmajit.language.signature import ArgumentClass, Field, ScalarClass, TensorClass
-from tmajit.runtime import programs
-from tmajit.runtime.compilation import digest_of
+from tmajit.runtime.cache import program_json
+from tmajit.runtime.cache.jobs import digest_of
 
 FILE_NAME = "manifest.json"
 FORMAT = "tmajit-bundle"
@@ -61,7 +61,7 @@ def to_files(manifest: Manifest, sources: dict[str, bytes]) -> dict[str, bytes]:
                 "statics": build.statics,
                 "written": build.written,
                 "constants": build.constants,
-                "program": programs.to_json(dataclasses.replace(build.program, ptx="")),
+                "program": program_json.to_json(dataclasses.replace(build.program, ptx="")),
             }
         )
     content = {
@@ -111,14 +111,14 @@ def _read_content(folder: Path) -> Any:
         if document["version"] != VERSION or digest_of(document["content"]) != document["sha256"]:
             raise _damaged(folder, f"{FILE_NAME} does not match its checksum")
         return document["content"]
-    except programs.MALFORMED:
+    except program_json.MALFORMED:
         raise _damaged(folder, f"{FILE_NAME} is not a bundle's manifest") from None
 
 
 def listed_files(folder: Path) -> list[str]:
     try:
         return [name for name in _read_content(folder)["files"] if _PLAIN_FILE_NAME.fullmatch(name)]
-    except programs.MALFORMED:
+    except program_json.MALFORMED:
         raise _damaged(folder, f"{FILE_NAME} is malformed") from None
 
 
@@ -139,7 +139,7 @@ def read(folder: Path) -> Manifest:
     try:
         builds = tuple(
             Build(
-                programs.from_json(build["program"] | {"ptx": verified(build["ptx"]).decode()}),
+                program_json.from_json(build["program"] | {"ptx": verified(build["ptx"]).decode()}),
                 tuple(map(_class_from_json, build["classes"])),
                 tuple((Field(*field), int(value)) for field, value in build["statics"]),
                 tuple(map(int, build["written"])),
@@ -154,5 +154,5 @@ def read(folder: Path) -> Manifest:
         if not any(build.program.target in TARGETS for build in builds):
             raise BundleError(f"the bundle {folder} is for targets that this tmajit lacks", fix="upgrade tmajit")
         return Manifest(str(content["name"]), parameters, builds)
-    except programs.MALFORMED:
+    except program_json.MALFORMED:
         raise _damaged(folder, f"{FILE_NAME} is malformed") from None

@@ -15,7 +15,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tmajit.ir.errors import Location
-from tmajit.runtime.arrays import GradientError
+from tmajit.runtime.arrays.array import GradientError
 
 NO_DERIVATIVE_FIX = (
     "give it one, with tj.torch_op and register_autograd or with a torch.autograd.Function; "

@@ -11,8 +11,8 @@ import numpy as np
 from tmajit.backends.cuda import driver, memory
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime import dlpack
-from tmajit.runtime.arrays import (
+from tmajit.runtime.arrays import dlpack
+from tmajit.runtime.arrays.array import (
     Array,
     DTypeLike,
     ShapeLike,

@@ -8,8 +8,8 @@ from tmajit.backends.cuda.tensor_maps import MapFormat, TensorMap
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.program import Program, Step
 from tmajit.ir.targets import MAX_GRID
+from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Argument
-from tmajit.runtime.calls import Call
 
 _WRAP = "({} + 2**63) % 2**64 - 2**63"
 _EXPRESSIONS = {
@@ -64,7 +64,7 @@ class Evaluator:
         return values
 
 
-class Host:
+class HostProgram:
     """The host part of one program."""
 
     def __init__(self, program: Program) -> None:

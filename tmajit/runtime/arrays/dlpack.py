@@ -5,7 +5,7 @@ from typing import Any
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime.arrays import Array, Framework, dense_strides, fixed_stream, layout_of
+from tmajit.runtime.arrays.array import Array, Framework, dense_strides, fixed_stream, layout_of
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # DLPack's name for stream 0

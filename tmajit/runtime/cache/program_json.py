@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tmajit.ir.program import Param, Program, Step
-from tmajit.runtime.steps import Host
+from tmajit.runtime.launch.host_program import HostProgram
 
 # What reading JSON of the wrong structure can raise.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -48,4 +48,4 @@ def _check(program: Program) -> None:
     )
     if not all(conditions):
         raise ValueError("the program is malformed")
-    Host(program)  # refuses unknown steps and missing attributes
+    HostProgram(program)  # refuses unknown steps and missing attributes

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tmajit.backends.cuda.driver import Device
+from tmajit.integrations.pytorch.schema import Input, schema, with_defaults
 from tmajit.ir.errors import ArgumentError, Error
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
-from tmajit.runtime.calls import Call
-from tmajit.runtime.dispatch import Dispatcher
-from tmajit.runtime.executable import Executable
-from tmajit.runtime.torch_schema import Input, schema, with_defaults
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.launch.dispatch import Dispatcher
+from tmajit.runtime.launch.executable import Executable
 
 if TYPE_CHECKING:
     import torch
@@ -61,7 +61,7 @@ def torch_op(
         import torch
     except ImportError:
         raise Error("tj.torch_op needs PyTorch", fix="pip install torch") from None
-    from tmajit.runtime.torch_derivatives import refuse_missing_derivatives
+    from tmajit.integrations.pytorch.derivatives import refuse_missing_derivatives
 
     if not isinstance(kernel, Dispatcher):
         raise ArgumentError(f"torch_op takes a kernel or a bundle, got {kernel!r}", fix="put @tj.kernel on it")

@@ -19,17 +19,17 @@ from tmajit.ir.printer import print_kernel
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import target_named
-from tmajit.runtime import programs
 from tmajit.runtime.built import Built
-from tmajit.runtime.compilation import Job, compiler_digest
-from tmajit.runtime.dispatch import RunTimeValue
+from tmajit.runtime.cache import program_json
+from tmajit.runtime.cache.jobs import Job, compiler_digest
 from tmajit.runtime.kernel import Kernel
+from tmajit.runtime.launch.dispatch import RunTimeValue
 
 Outcome = Program | CompileError
 
 _MAX_WORKERS = 16
 _JOBS_PER_WORKER = 2  # fewer do not repay a process's start
-_WORKER = "from tmajit.runtime.batch import serve; serve()"
+_WORKER = "from tmajit.runtime.parallel_compilation import serve; serve()"
 
 
 def compile_many(
@@ -117,7 +117,7 @@ def answer(request: str) -> str:
         program = Job(parse_kernel(text), target_named(target), Schedule(**schedule)).compile().program
     except CompileError as error:
         return json.dumps({"error": [error.rule, error.fix, error.loc and (error.loc.file, error.loc.line)]})
-    return json.dumps({"program": programs.to_json(program)})
+    return json.dumps({"program": program_json.to_json(program)})
 
 
 def _outcome(reply: str) -> Outcome:
@@ -127,7 +127,7 @@ def _outcome(reply: str) -> Outcome:
     if "error" in content:
         rule, fix, place = content["error"]
         return CompileError(rule, fix=fix, loc=place and Location(*place))
-    return programs.from_json(content["program"])
+    return program_json.from_json(content["program"])
 
 
 def serve() -> None:

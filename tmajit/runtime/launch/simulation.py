@@ -16,11 +16,11 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.targets import DEFAULT_TARGET, target_named
 from tmajit.language.signature import ALIGNMENT
+from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Array, layout_of
-from tmajit.runtime.calls import Call
-from tmajit.runtime.executable import Executable
 from tmajit.runtime.forking import NO_FORK
-from tmajit.runtime.steps import pack
+from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.host_program import pack
 
 
 @dataclass

@@ -16,13 +16,13 @@ from tmajit.ir.printer import print_kernel
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
-from tmajit.runtime import disk_cache, programs
+from tmajit.runtime.cache import disk_cache, program_json
 from tmajit.runtime.forking import NO_FORK
 
 if TYPE_CHECKING:
     from tmajit.compiler import Compilation
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _COMPILER_SOURCES = ("ir", "passes", "backends/ptx", "compiler")  # each a folder or a module
 
 
@@ -82,14 +82,16 @@ class Job:
 
     def cached(self) -> Program | None:
         stored = disk_cache.load("program", self.key)
-        with suppress(*programs.MALFORMED):
-            return None if stored is None else programs.from_json(stored)
+        with suppress(*program_json.MALFORMED):
+            return None if stored is None else program_json.from_json(stored)
         return None
 
     def remember(self, program: Program) -> None:
         # The compiler is imported late, so one that was upgraded under this process may not be the one in the key.
         if _read_compiler_digest() == compiler_digest():
-            disk_cache.store("program", self.key, f"{self.kernel.name} {self.target.name}", programs.to_json(program))
+            disk_cache.store(
+                "program", self.key, f"{self.kernel.name} {self.target.name}", program_json.to_json(program)
+            )
 
     def program(self) -> Program:
         program = self.cached()

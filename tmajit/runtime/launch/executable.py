@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tmajit.backends.cuda.driver import Device
-from tmajit.backends.cuda.launch import Function
+from tmajit.backends.cuda.functions import Function
 from tmajit.language.signature import Log
-from tmajit.runtime.steps import Host
+from tmajit.runtime.launch.host_program import HostProgram
 
 
 @dataclass(eq=False)
 class Executable:
-    host: Host
+    host: HostProgram
     written: tuple[int, ...]  # the user's arguments that it may write
     guards: Callable[[], bool]  # whether it still stands for the kernel's source
     log: Log | None

@@ -11,8 +11,8 @@ from torch._library.autograd import make_autograd_impl
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from tmajit.runtime import autograd
-from tmajit.runtime.torch_schema import Input, with_defaults
+from tmajit.integrations.pytorch.schema import Input, with_defaults
+from tmajit.runtime.arrays import autograd
 
 
 @torch.library.custom_op("tmajit::no_derivative", mutates_args=())

@@ -13,7 +13,7 @@ import numpy as np
 
 from tmajit.ir.errors import ArgumentError, CompileError, Location
 from tmajit.runtime.arrays import Argument
-from tmajit.runtime.frameworks import READERS
+from tmajit.runtime.arrays.frameworks import READERS
 
 RESERVED = ("schedule", "target")
 

@@ -14,12 +14,12 @@ import numpy as np
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.dtypes import DType
 from tmajit.ir.schedule import Schedule
-from tmajit.runtime import disk_cache
+from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Argument, Array
-from tmajit.runtime.calls import Call
-from tmajit.runtime.compilation import digest_of
-from tmajit.runtime.programs import MALFORMED
-from tmajit.runtime.search_space import Config
+from tmajit.runtime.cache import disk_cache
+from tmajit.runtime.cache.jobs import digest_of
+from tmajit.runtime.cache.program_json import MALFORMED
+from tmajit.runtime.tuning.search_space import Config
 
 VERSION = 1
 _ALIGNMENT = 16  # part of the keys, so it must not follow the compiler's

@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime.parameters import Parameters
+from tmajit.runtime.arguments.parameters import Parameters
 
 _NUMBER_KINDS = {bool: "bool", int: "SymInt", float: "float"}
 

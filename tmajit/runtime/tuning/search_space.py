@@ -6,8 +6,8 @@ from typing import Any
 
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.schedule import Schedule
-from tmajit.runtime.constants import ConstantsKey
-from tmajit.runtime.parameters import Parameters
+from tmajit.runtime.arguments.constants import ConstantsKey
+from tmajit.runtime.arguments.parameters import Parameters
 
 Config = dict[str, Any]  # constants, and perhaps "schedule"
 

@@ -15,17 +15,19 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target
-from tmajit.runtime import batch, gpu, trials
+from tmajit.runtime import parallel_compilation
+from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
+from tmajit.runtime.arguments.constants import ConstantsKey
 from tmajit.runtime.arrays import Array, layout_of
 from tmajit.runtime.bounded_table import BoundedTable
-from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call
-from tmajit.runtime.compilation import Job
-from tmajit.runtime.constants import ConstantsKey
-from tmajit.runtime.dispatch import RunTimeValue
-from tmajit.runtime.executable import Executable
+from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.kernel import MAX_VARIANTS, Kernel, Variant
-from tmajit.runtime.search_space import Config, SearchSpace
-from tmajit.runtime.tuning_records import Record, shape_class
+from tmajit.runtime.launch import gpu
+from tmajit.runtime.launch.dispatch import RunTimeValue
+from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.tuning import trials
+from tmajit.runtime.tuning.records import Record, shape_class
+from tmajit.runtime.tuning.search_space import Config, SearchSpace
 
 
 class Trial(NamedTuple):
@@ -134,7 +136,7 @@ class TunedKernel(Kernel):
                 fix="call it once before the capture",
             )
         with self._progress(call, "compiled") as progress:
-            outcomes = batch.run_jobs([each.job for each in candidates], self._executor, progress)
+            outcomes = parallel_compilation.run_jobs([each.job for each in candidates], self._executor, progress)
         distinct: dict[str, Executable] = {}  # schedules often lead to the same program
         verdicts: list[str | CompileError | ArgumentError] = []
         for candidate, outcome in zip(candidates, outcomes, strict=True):

@@ -9,10 +9,10 @@ import numpy as np
 from tmajit.backends.cuda import memory, streams
 from tmajit.backends.cuda.driver import Device
 from tmajit.language.signature import Log, TensorClass
-from tmajit.runtime import gpu
+from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Array
-from tmajit.runtime.calls import Call
-from tmajit.runtime.executable import Executable
+from tmajit.runtime.launch import gpu
+from tmajit.runtime.launch.executable import Executable
 
 _FIRST_ROUNDS = 3
 _FINAL_ROUNDS = 12

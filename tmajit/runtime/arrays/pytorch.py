@@ -10,8 +10,8 @@ from torch.autograd.graph import increment_version
 
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime import autograd
-from tmajit.runtime.arrays import Argument, Array, ArrayLike, Layout, StreamSource, WriteHook, as_dtype, layout_of
+from tmajit.runtime.arrays import autograd
+from tmajit.runtime.arrays.array import Argument, Array, ArrayLike, Layout, StreamSource, WriteHook, as_dtype, layout_of
 
 
 def read(tensor: torch.Tensor) -> Array:

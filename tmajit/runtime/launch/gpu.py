@@ -10,16 +10,16 @@ import numpy as np
 
 from tmajit.backends.cuda import driver, memory, streams
 from tmajit.backends.cuda.driver import Device
-from tmajit.backends.cuda.launch import Function, Packet
+from tmajit.backends.cuda.functions import Function, Packet
 from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.language.signature import ALIGNMENT, Log
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.arguments.specialization import overlap_windows
 from tmajit.runtime.arrays import Array, StreamSource, fixed_stream, layout_of
-from tmajit.runtime.calls import Call
-from tmajit.runtime.classes import overlap_windows
-from tmajit.runtime.executable import Executable
-from tmajit.runtime.steps import pack
+from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.host_program import pack
 
 _WORD_BYTES = dt.int64.itemsize
 _functions: dict[Hashable, Function] = {}

@@ -11,14 +11,14 @@ from tmajit.ir.errors import Error
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.language.blame import without_our_frames
-from tmajit.runtime import gpu, simulation
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.arguments.constants import ConstantsKey, constant_key
+from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Argument, Array, ArrayLike, WriteHook
+from tmajit.runtime.arrays.frameworks import is_being_compiled, outside_the_graph
 from tmajit.runtime.bounded_table import BoundedTable
-from tmajit.runtime.calls import Call
-from tmajit.runtime.constants import ConstantsKey, constant_key
-from tmajit.runtime.executable import Executable
-from tmajit.runtime.frameworks import is_being_compiled, outside_the_graph
-from tmajit.runtime.parameters import Parameters
+from tmajit.runtime.launch import gpu, simulation
+from tmajit.runtime.launch.executable import Executable
 
 MAX_PREPARED_LAUNCHES = 4096  # per kernel
 

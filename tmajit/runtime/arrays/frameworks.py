@@ -12,8 +12,8 @@ import numpy as np
 
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime import dlpack
-from tmajit.runtime.arrays import (
+from tmajit.runtime.arrays import dlpack
+from tmajit.runtime.arrays.array import (
     Argument,
     Array,
     ArrayLike,
@@ -27,7 +27,7 @@ from tmajit.runtime.arrays import (
     fixed_stream,
     layout_of,
 )
-from tmajit.runtime.device_array import DeviceArray, empty_on_device, locate
+from tmajit.runtime.arrays.device_array import DeviceArray, empty_on_device, locate
 from tmajit.runtime.forking import NO_FORK
 
 Reader = Callable[[Any], Argument]
@@ -86,7 +86,7 @@ def _reader_for(kind: type) -> Reader:
         return _read_numpy
     if is_from("torch", "Tensor"):
         with NO_FORK:
-            from tmajit.runtime import pytorch
+            from tmajit.runtime.arrays import pytorch
 
         return pytorch.read
     if is_from("cupy", "ndarray"):

@@ -8,10 +8,10 @@ from tmajit.ir.errors import ArgumentError
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.targets import Target, target_named
 from tmajit.language.signature import ArgumentClass, Field
+from tmajit.runtime.arguments.constants import check_constant
+from tmajit.runtime.arguments.parameters import RESERVED, Parameters
+from tmajit.runtime.arguments.specialization import classify, normalised, overlaps_itself
 from tmajit.runtime.arrays import Argument, Array, TensorSpec, WriteHook
-from tmajit.runtime.classes import classify, normalised, overlaps_itself
-from tmajit.runtime.constants import check_constant
-from tmajit.runtime.parameters import RESERVED, Parameters
 
 DEFAULT_SCHEDULE = Schedule()
 

@@ -1,0 +1,1 @@
+"""Kernels inside other frameworks. Each is imported only when it is used."""

@@ -1,0 +1,1 @@
+"""A kernel's parameters, and one call's arguments, checked and classified."""

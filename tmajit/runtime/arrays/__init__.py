@@ -1,0 +1,27 @@
+"""Arrays of every framework, read into one form."""
+
+from tmajit.runtime.arrays.array import (
+    Argument,
+    Array,
+    ArrayLike,
+    GradientError,
+    StreamSource,
+    TensorSpec,
+    WriteHook,
+    as_dtype,
+    fixed_stream,
+    layout_of,
+)
+
+__all__ = [
+    "Argument",
+    "Array",
+    "ArrayLike",
+    "GradientError",
+    "StreamSource",
+    "TensorSpec",
+    "WriteHook",
+    "as_dtype",
+    "fixed_stream",
+    "layout_of",
+]

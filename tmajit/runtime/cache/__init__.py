@@ -1,0 +1,1 @@
+"""Compiled programs and tuning results on disk."""

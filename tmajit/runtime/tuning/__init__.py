@@ -1,0 +1,1 @@
+"""Choosing constants and schedules by timing them."""
