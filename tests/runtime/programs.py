@@ -61,6 +61,19 @@ def product(a, b):
     return a.astype(np.float32) @ b.astype(np.float32)
 
 
+class OnlyDLPack:
+    def __init__(self, array, versioned=True):
+        self.array, self.versioned = array, versioned
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, stream=None, **options):
+        if options and not self.versioned:
+            raise TypeError("max_version")
+        return self.array.__dlpack__(stream=stream, **options)
+
+
 def start_python(*arguments, **environment):
     """A new interpreter that finds tmajit and these tests' modules."""
     path = os.pathsep.join(map(os.path.abspath, sys.path))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 torch = pytest.importorskip("torch")
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 LIKE_X = {"y": lambda x, *others: torch.empty_like(x)}
 Count = int
 

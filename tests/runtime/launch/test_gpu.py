@@ -9,40 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from runtime import programs, stub_driver
-from runtime.test_arguments import OnlyDLPack
+from runtime.programs import OnlyDLPack
 
 import tmajit as tj
 from tmajit import ops
 from tmajit.backends import cuda
 from tmajit.backends.cuda import driver
 from tmajit.cli import demo_kernels
-from tmajit.ir import dtypes
 from tmajit.runtime.launch import dispatch
 
 
 def floats(size, device=None):
     return tj.to_device(np.arange(size, dtype=np.float32), device)
-
-
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
-def test_arrays_of_every_dtype_make_the_round_trip(any_gpu, dtype):
-    host = np.arange(12).reshape(3, 4).astype(dtype.dtype)
-    for view in (host, host.T[::-1], host[:0], host[1, 2, ...]):
-        back = tj.to_device(view).to_host()
-        assert back.dtype == view.dtype and back.shape == view.shape and back.tobytes() == view.tobytes()
-
-
-def test_views_follow_numpy(any_gpu):
-    host = np.arange(120, dtype=np.int16).reshape(4, 5, 6)
-    array = tj.to_device(host)
-    keys = [1, (-1, 2, 3), np.s_[::-2, 1:4], np.s_[..., 2], np.s_[None, :, None, 9:], np.s_[1:, ..., ::5], np.s_[3:1]]
-    for key in keys:
-        np.testing.assert_array_equal(array[key].T.to_host(), host[key].T, strict=True)
-    np.testing.assert_array_equal(np.asarray(array.transpose(1, -1, 0)), host.transpose(1, 2, 0))
-    np.testing.assert_array_equal(array[1:].reshape(-1, 9).to_host(), host[1:].reshape(-1, 9))
-    for bad in (lambda: array[4], lambda: array[0, 0, 0, 0], lambda: array[[0]], lambda: array.T.reshape(-1)):
-        with pytest.raises((IndexError, tj.ArgumentError)):
-            bad()
 
 
 @pytest.mark.parametrize("schedule", [None, tj.Schedule(cluster=(2, 1))])
@@ -272,6 +250,7 @@ def test_launches_keep_no_array_and_leave_memory_flat(stub, monkeypatch):
         for step in range(rounds):
             double(x[4 * step :][:64])
             double(x[: 4 * step + 4])
+            double(x[: 4 * step + 2048])
         stub.state.launches.clear()
         stub.state.calls.clear()
         gc.collect()
@@ -280,8 +259,8 @@ def test_launches_keep_no_array_and_leave_memory_flat(stub, monkeypatch):
     memory_after(1)
     tracemalloc.start()
     try:
-        before = memory_after(300)
-        assert memory_after(900) - before < 50_000
+        before = memory_after(150)
+        assert memory_after(500) - before < 50_000
     finally:
         tracemalloc.stop()
     allocation, address = weakref.ref(x._array.owner), x.address

@@ -20,7 +20,7 @@ from tmajit.cli import demo_kernels
 from tmajit.runtime.arrays import as_dtype, layout_of
 from tmajit.runtime.bundles import c_templates
 
-HERE = Path(__file__).parent
+FIXTURES = Path(__file__).parents[1]
 CC = ["cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 SQUARE = tj.TensorSpec((256, 256), tj.float16)
 
@@ -98,13 +98,13 @@ x, y = np.arange(300, dtype=np.float32), np.zeros(300, np.float32)
 tj.load_bundle(sys.argv[1])(x, y, 2.0)
 print((y == 2 * x).all())
 """
-    assert programs.output_of(programs.start_python("-c", script, HERE / "bundle_v1")) == "True\n"
+    assert programs.output_of(programs.start_python("-c", script, FIXTURES / "bundle_v1")) == "True\n"
 
 
 def test_a_c_program_gets_the_right_product_from_the_stub(stub, bundle, tmp_path):
     # The stub's functions are Python, so the program runs inside this process. It has no versioned names.
     source = tmp_path / "user.c"
-    source.write_text((HERE / "bundle_user.c").read_text().replace("_v2", "").replace("int main", "int run"))
+    source.write_text((FIXTURES / "bundle_user.c").read_text().replace("_v2", "").replace("int main", "int run"))
     command = [
         *CC,
         "-shared",
@@ -124,7 +124,7 @@ def test_a_c_program_gets_the_right_product_from_the_stub(stub, bundle, tmp_path
 @pytest.mark.gpu
 def test_a_c_program_gets_the_right_product_from_a_gpu(bundle, tmp_path):
     loaded = re.search(r"/\S+/libcuda\.so\S*", Path("/proc/self/maps").read_text())[0]
-    sources = [HERE / "bundle_user.c", bundle / "matmul.c"]
+    sources = [FIXTURES / "bundle_user.c", bundle / "matmul.c"]
     subprocess.run([*CC, "-O2", "-I", bundle, *sources, loaded, "-o", tmp_path / "user"], check=True)
     assert subprocess.run([tmp_path / "user"]).returncode == 0
 
@@ -218,7 +218,7 @@ def test_scalars_awkward_names_and_several_builds(stub, tmp_path):
 def test_two_headers_fit_in_one_cpp_file(bundle, tmp_path):
     source = tmp_path / "server.cpp"
     source.write_text('#include "matmul.h"\n#include "scale.h"\ntmajit_tensor t = {0, TMAJIT_BFLOAT16, 1, {8}, {1}};')
-    includes = ["-I", bundle, "-I", HERE / "bundle_v1"]
+    includes = ["-I", bundle, "-I", FIXTURES / "bundle_v1"]
     assert subprocess.run(["c++", "-Wall", "-Werror", "-fsyntax-only", *includes, source]).returncode == 0
 
 
@@ -267,7 +267,7 @@ def rewrite_manifest(folder, change):
     ],
 )
 def test_a_damaged_bundle_is_refused_and_can_be_built_again(tmp_path, damage, message):
-    folder = shutil.copytree(HERE / "bundle_v1", tmp_path / "bundle")
+    folder = shutil.copytree(FIXTURES / "bundle_v1", tmp_path / "bundle")
     damage(folder)
     with pytest.raises(tj.BundleError, match=message):
         tj.load_bundle(folder)
@@ -283,7 +283,7 @@ def test_a_damaged_bundle_is_refused_and_can_be_built_again(tmp_path, damage, me
 @pytest.mark.parametrize("text", ['{"name": "my web app"}', "// not JSON"])
 def test_a_folder_that_is_no_bundle_loses_nothing(tmp_path, text):
     (tmp_path / "manifest.json").write_text(text)
-    shutil.copy(HERE / "bundle_v1" / "scale.c", tmp_path)
+    shutil.copy(FIXTURES / "bundle_v1" / "scale.c", tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(tj.BundleError, match=r"manifest\.json exists"):
         tj.save_bundle(tmp_path, tj.kernel(programs.double).compile(tj.TensorSpec(64, tj.float32)))

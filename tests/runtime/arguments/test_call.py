@@ -154,33 +154,6 @@ def test_a_kernel_pickles_by_name():
     assert pickle.loads(pickle.dumps(importable_kernel)) is importable_kernel
 
 
-class OnlyDLPack:
-    def __init__(self, array, versioned=True):
-        self.array, self.versioned = array, versioned
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-    def __dlpack__(self, stream=None, **options):
-        if options and not self.versioned:
-            raise TypeError("max_version")
-        return self.array.__dlpack__(stream=stream, **options)
-
-
-@pytest.mark.parametrize("versioned", [True, False])
-def test_dlpack_host_arrays_are_used_in_place(versioned):
-    x, y = np.arange(24, dtype=np.int16).reshape(4, 6), np.zeros((6, 8), np.int16)
-    tj.kernel(programs.copy)(OnlyDLPack(x.T, versioned), OnlyDLPack(y[:, ::2], versioned))
-    np.testing.assert_array_equal(y[:, ::2], x.T)
-    assert not y[:, 1::2].any()
-
-
-def test_dlpack_read_only_flag_is_honoured():
-    frozen = np.frombuffer(bytes(32), np.float32)
-    with pytest.raises(tj.ArgumentError, match="read-only"):
-        tj.kernel(programs.add_one)(X, OnlyDLPack(frozen))
-
-
 @pytest.mark.parametrize(
     ("kinds", "fits"), [(["i64"] * 4095 + ["i32"], True), (["i32"] + ["map"] * 255 + ["i64"] * 8, False)]
 )

@@ -1,0 +1,1 @@
+from runtime.fixtures import cold_cache, compilations, stub  # noqa: F401

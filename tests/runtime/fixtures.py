@@ -1,0 +1,77 @@
+"""Fixtures for the tests of the runtime and of what stands on it."""
+
+import atexit
+import ctypes
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+from runtime.stub_driver import State, StubDriver
+
+from tmajit.backends.cuda import driver
+from tmajit.runtime.launch import gpu
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("TMAJIT_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The kernels that reach the compiler in this process."""
+    from tmajit import compiler
+
+    seen, compile_kernel = [], compiler.compile_kernel
+
+    def counted(kernel, *settings):
+        seen.append(kernel.name)
+        return compile_kernel(kernel, *settings)
+
+    monkeypatch.setattr(compiler, "compile_kernel", counted)
+    return seen
+
+
+@cache
+def _stub_library():
+    """Not a fixture, of which each folder that imports these would get its own."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        if shutil.which("cc") is None:
+            pytest.skip("the stub driver needs a C compiler")
+        folder = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, folder)
+        return StubDriver(Path(folder))
+    pytest.skip("a process can hold only one libcuda, and a real one is installed")
+
+
+def _forget_devices():
+    driver._load.cache_clear()
+    driver.device.cache_clear()
+    driver._started_in = None
+    gpu._functions.clear()
+    gpu._log_buffer.cache_clear()
+
+
+@pytest.fixture
+def stub():
+    """Two simulated GPUs behind the real cuda-bindings. Use kernels made in the test, which know no earlier GPU."""
+    stub_library = _stub_library()
+    _forget_devices()
+    state = stub_library.state = State()
+    yield stub_library
+    stub_library.state = None
+    stub_library.contexts.clear()
+    _forget_devices()
+    assert not state.crashes, state.crashes[0]
+
+
+@pytest.fixture(params=["stub", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    if request.param == "stub":
+        request.getfixturevalue("stub")
