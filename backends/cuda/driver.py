@@ -199,7 +199,7 @@ class Device:
         """The calling thread's green context if it has one on this GPU, and otherwise the whole GPU."""
         cu = started()
         context = checked(cu.cuCtxGetCurrent(), "asking for the current context")
-        if int(context) != self.context and self.is_current() and version() >= _GREEN_CONTEXTS_SINCE:
+        if int(context) not in (0, self.context) and self.is_current() and version() >= _GREEN_CONTEXTS_SINCE:
             status, green = cu.cuStreamGetGreenCtx(0)
             if not status and int(green):
                 resource = cu.cuGreenCtxGetDevResource(green, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)

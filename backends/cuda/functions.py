@@ -156,9 +156,11 @@ class Packet:
         if not status and int(context) == self._context:
             self._send_in_context(stream, moves)
             return True
-        if self._function.device.partition().context != self._context:
+        device = self._function.device
+        is_on_device = not status and int(context) != 0 and device.is_current()
+        if (device.partition().context if is_on_device else device.context) != self._context:
             return False
-        with streams.in_primary_context(self._function.device, stream):
+        with streams.in_primary_context(device, stream) if is_on_device else device.primary():
             self._send_in_context(stream, moves)
         return True
 

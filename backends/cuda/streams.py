@@ -43,8 +43,8 @@ def order(device: Device, *, first: int, then: int) -> None:
 
 @contextmanager
 def in_primary_context(device: Device, stream: int) -> Iterator[None]:
-    """For queueing work from another context. If `stream` is that one's default stream, events order the two."""
-    if stream not in _DEFAULT_STREAMS or not device.is_current():
+    """For queueing work from another context of this GPU. If `stream` is a default one, events order the two."""
+    if stream not in _DEFAULT_STREAMS:
         with device.primary():
             yield
         return
