@@ -18,5 +18,5 @@ def test_dlpack_host_arrays_are_used_in_place(versioned):
 
 def test_dlpack_read_only_flag_is_honoured():
     frozen = np.frombuffer(bytes(32), np.float32)
-    with pytest.raises(tj.ArgumentError, match="read-?only"):  # numpy 2.0 itself refuses to export it
+    with pytest.raises(tj.ArgumentError, match=r"read-?only"):  # numpy 2.0 itself refuses to export it
         tj.kernel(programs.add_one)(np.zeros(8, np.float32), OnlyDLPack(frozen))
