@@ -1,7 +1,7 @@
 """Device memory and copies."""
 
 import weakref
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -17,12 +17,12 @@ class Allocation:
         self.nbytes = nbytes
         self.address = 0
         if nbytes:
-            with device.current() as cu:
+            with device.primary() as cu:
                 self.address = int(checked(cu.cuMemAlloc(nbytes), f"allocating {nbytes:,} bytes"))
             weakref.finalize(self, _free, cu, device, self.address).atexit = False
 
 
-def _free(cu: Any, device: Device, address: int) -> None:
+def _free(cu: ModuleType, device: Device, address: int) -> None:
     if not driver.is_usable():
         return
     # Statuses are ignored: a finalizer has no caller to tell, and a faulted context refuses everything.

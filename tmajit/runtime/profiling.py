@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tmajit.compiler import compile_kernel
 from tmajit.ir.hardware.targets import MAX_THREADS, Target
 from tmajit.ir.layouts import WARP
 from tmajit.passes.lower.timeline import RECORDS
-from tmajit.runtime.calls import Call
-from tmajit.runtime.compilation import Job
-from tmajit.runtime.device_array import to_device
-from tmajit.runtime.executable import Executable
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.arrays.device_array import to_device
+from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.kernel import Kernel
+from tmajit.runtime.launch.dispatch import RunTimeValue
+from tmajit.runtime.launch.executable import Executable
 
 Site = tuple[str, str | None, int | None]
 
@@ -45,12 +45,13 @@ class _Profiled(Kernel):
     def _executable(self, call: Call, target: Target) -> Executable:
         """The buffer's address is in the code, so this program bypasses the cache."""
         variant = self._variant(call)
-        compilation = compile_kernel(variant.traced.kernel, target, call.schedule, timeline=self.records.address)
-        self.sites = compilation.stages["narrow"].attrs["sites"]
-        return variant.adopt(Job(variant.traced.kernel, target, call.schedule), compilation.program)
+        job = Job(variant.traced.kernel, target, call.schedule)
+        compilation = job.compile(timeline=self.records.address)
+        self.sites = compilation.stages["timeline"].attrs["sites"]
+        return variant.adopt(job, compilation.program)
 
 
-def profile(kernel: Kernel, *args: Any, **options: Any) -> list[Lane]:
+def profile(kernel: Kernel, *args: RunTimeValue, **options: Any) -> list[Lane]:
     """Runs the kernel twice on GPU arrays, and returns the lanes of the second run's first block."""
     profiled = _Profiled(kernel)
     for _ in range(2):

@@ -8,13 +8,14 @@ from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS, Target
 from tmajit.language.signature import ArgumentClass, TensorClass
-from tmajit.runtime import programs
+from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
+from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.bundles import admission, manifest
 from tmajit.runtime.bundles.manifest import Build, BundleError, Manifest
-from tmajit.runtime.calls import DEFAULT_SCHEDULE, Call, Parameters
-from tmajit.runtime.dispatch import Dispatcher
-from tmajit.runtime.executable import Executable
-from tmajit.runtime.steps import Evaluator, Host
+from tmajit.runtime.cache import program_json
+from tmajit.runtime.launch.dispatch import Dispatcher
+from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.host_program import Evaluator, HostProgram
 
 
 class _LoadedBuild:
@@ -22,7 +23,7 @@ class _LoadedBuild:
         self.target = build.program.target
         self.classes = build.classes
         self._checks = Evaluator(admission.checks(build, names))
-        host = Host(admission.with_normalised_strides(build))
+        host = HostProgram(admission.with_normalised_strides(build))
         self.executable = Executable(host, build.written, lambda: True, None, build.cubin)
 
     def check(self, call: Call) -> None:
@@ -41,12 +42,19 @@ def _kind(argument: ArgumentClass) -> str:
     return "None" if argument is None else f"a Python {argument.kind}"
 
 
+def _annotation(argument: ArgumentClass) -> object:
+    if isinstance(argument, TensorClass):
+        return inspect.Parameter.empty
+    return argument and {"int": int, "float": float, "bool": bool}[argument.kind]
+
+
 class Bundle(Dispatcher):
     """A kernel from a bundle. It is called like the kernel, without constants."""
 
     def __init__(self, contents: Manifest) -> None:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(name, kind) for name in contents.parameters])
+        parameters = zip(contents.parameters, map(_annotation, contents.builds[0].classes), strict=True)
+        signature = inspect.Signature([inspect.Parameter(name, kind, annotation=hint) for name, hint in parameters])
         super().__init__(Parameters(contents.name, signature))
         self.name = contents.name
         self._builds = [_LoadedBuild(build, contents.parameters) for build in contents.builds]
@@ -56,6 +64,7 @@ class Bundle(Dispatcher):
 
     @property
     def targets(self) -> tuple[str, ...]:
+        """Those that it was built for."""
         return tuple(dict.fromkeys(build.target for build in self._builds if build.target in TARGETS))
 
     def _default_target(self) -> str:
@@ -86,5 +95,5 @@ def load_bundle(folder: str | os.PathLike[str]) -> Bundle:
     contents = manifest.read(Path(folder))
     try:
         return Bundle(contents)
-    except (*programs.MALFORMED, AssertionError):
+    except (*program_json.MALFORMED, AssertionError):
         raise BundleError(f"the bundle {folder} describes its arguments wrongly", fix="build it again") from None

@@ -1,0 +1,216 @@
+"""The door: reads each argument of a call, once, whichever library made it. It imports none that the caller has not.
+
+What it returns is all that the rest of the runtime sees. An array's library is reached again only as a `Framework`.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tmajit.ir.dtypes import DType
+from tmajit.ir.errors import ArgumentError
+from tmajit.runtime.arrays import dlpack
+from tmajit.runtime.arrays.array import (
+    Argument,
+    Array,
+    ArrayLike,
+    Framework,
+    Layout,
+    StreamSource,
+    TensorSpec,
+    as_dtype,
+    dense_strides,
+    element_strides,
+    fixed_stream,
+    layout_of,
+)
+from tmajit.runtime.arrays.device_array import DeviceArray, empty_on_device, locate
+from tmajit.runtime.forking import NO_FORK
+
+Reader = Callable[[Any], Argument]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+class NotAnArray(ArgumentError):
+    """A value is of no kind that a kernel takes."""
+
+
+class _Readers(dict[type, Reader]):
+    def __missing__(self, kind: type) -> Reader:
+        reader = _reader_for(kind)
+        if reader is not _read_foreign:  # any type at all ends up there, and would be kept alive
+            self[kind] = reader
+        return reader
+
+
+READERS = _Readers()  # by exact type; each raises ArgumentError for a value that it cannot use
+
+
+def is_being_compiled() -> bool:
+    """Whether torch.compile is tracing the caller. Left alone, it would trace into the compiler and the simulator."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def outside_the_graph(function: _Function) -> _Function:
+    """For use if `is_being_compiled`: a call of the result breaks the graph."""
+    return sys.modules["torch"].compiler.disable(function)
+
+
+def read_array(value: object) -> Array | None:
+    """None if the value is not an array."""
+    try:
+        argument = READERS[type(value)](value)
+    except NotAnArray:
+        return None
+    return argument if isinstance(argument, Array) else None
+
+
+def _reader_for(kind: type) -> Reader:
+    def is_from(module: str, name: str) -> bool:
+        return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+    if kind in (Array, type(None)):
+        return lambda value: value
+    if issubclass(kind, bool | np.bool_):
+        return bool
+    if issubclass(kind, int | np.integer):
+        return _read_int
+    if issubclass(kind, float | np.floating) or (issubclass(kind, np.generic) and "float" in kind.__name__):
+        return float
+    if issubclass(kind, DeviceArray):
+        return lambda array: array._array
+    if issubclass(kind, np.ndarray):
+        return _read_numpy
+    if is_from("torch", "Tensor"):
+        with NO_FORK:
+            from tmajit.runtime.arrays import pytorch
+
+        return pytorch.read
+    if is_from("cupy", "ndarray"):
+        return _read_cupy
+    if is_from("jax.core", "Tracer"):
+        return _refuse_jax_tracer
+    return _read_jax if is_from("jax", "Array") else _read_foreign
+
+
+def _read_int(value: int | np.integer) -> int:
+    number = int(value)
+    if not -(2**63) <= number < 2**63:
+        raise ArgumentError(f"{number} does not fit an int64", fix="pass it in a uint64 array, or in two halves")
+    return number
+
+
+def _read_numpy(array: np.ndarray) -> Array:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise ArgumentError("a masked array's mask would be ignored", fix="pass its filled()")
+    dtype = as_dtype(array.dtype)
+    strides = element_strides(array.strides, array.shape, dtype)
+    read_only = None if array.flags.writeable else "pass a writable array, such as its copy()"
+    return Array(array.ctypes.data, layout_of(array.shape, strides, dtype, read_only=read_only), array)
+
+
+class _Plain:
+    """Results are numpy arrays on the host, and `DeviceArray`s on a GPU."""
+
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
+        return np.empty(shape, dtype.dtype) if like.device is None else empty_on_device(shape, dtype, like.device)
+
+    def adopt(self, written: ArrayLike, like: Array) -> ArrayLike:
+        return written
+
+    def write_hook(
+        self, kernel: str, names: Sequence[str], arguments: Sequence[Argument], written: Sequence[int]
+    ) -> None:
+        return None
+
+
+class _CuPy(_Plain):
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(like.device):
+            return cupy.empty(shape, dtype.dtype)
+
+
+class _Jax(_Plain):
+    def adopt(self, written: ArrayLike, like: Array) -> ArrayLike:
+        """JAX's arrays are immutable, so it may have one only once it is final."""
+        jax = sys.modules["jax"]
+        if isinstance(written, np.ndarray):
+            producer, _ = like.owner
+            return jax.device_put(written, next(iter(producer.devices())))
+        return jax.numpy.from_dlpack(written)
+
+
+_PLAIN, _CUPY, _JAX = _Plain(), _CuPy(), _Jax()
+
+
+def framework_of(array: Array) -> Framework:
+    return array.layout.framework or _PLAIN
+
+
+def _read_cupy(array: Any) -> Array:
+    data = array.data
+    return Array(data.ptr, _cupy_layout(array.shape, array.strides, array.dtype, data.device_id), array)
+
+
+@lru_cache(maxsize=256)
+def _cupy_layout(shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: np.dtype, device: int) -> Layout:
+    element_type = as_dtype(dtype)
+    strides = element_strides(byte_strides, shape, element_type)
+    return layout_of(shape, strides, element_type, device, _CUPY, stream=_cupy_stream(device))
+
+
+@cache
+def _cupy_stream(device: int) -> StreamSource:
+    current = sys.modules["cupy"].cuda.get_current_stream
+    return lambda: current(device).ptr
+
+
+def _refuse_jax_tracer(tracer: object) -> Array:
+    raise ArgumentError("it is being traced by JAX", fix="call the kernel outside jax.jit, grad and vmap")
+
+
+def _read_jax(array: Any) -> Array:
+    if array.is_deleted():
+        raise ArgumentError("JAX has deleted or donated its memory", fix="pass an array that is still in use")
+    if len(array.devices()) != 1:
+        raise ArgumentError("it is spread over several devices", fix="pass one of its addressable_shards")
+    as_dtype(array.dtype)  # JAX has errors of its own for the types that DLPack lacks
+    immutable = "JAX arrays are immutable: write into a tj.to_device array, and convert it with jnp.from_dlpack"
+    return dlpack.read(array, _JAX, immutable)
+
+
+def _read_foreign(value: object) -> Array:
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is not None:
+        return _read_interface(value, interface)
+    if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        return dlpack.read(value)
+    if isinstance(value, TensorSpec):
+        raise NotAnArray("a TensorSpec holds no data", fix="pass an array, or call the kernel's compile()")
+    raise NotAnArray(
+        f"expected an array, int, float, bool or None, got {type(value).__name__}",
+        fix="make it an array, or a constant by putting its parameter after a * in the kernel's definition",
+    )
+
+
+def _read_interface(owner: object, interface: dict[str, Any]) -> Array:
+    if interface.get("mask") is not None:
+        raise ArgumentError("a masked array's mask would be ignored", fix="pass an array with no mask")
+    dtype, shape = as_dtype(np.dtype(interface["typestr"])), tuple(map(int, interface["shape"]))
+    byte_strides, stream = interface.get("strides"), interface.get("stream")
+    strides = dense_strides(shape) if byte_strides is None else element_strides(byte_strides, shape, dtype)
+    address, read_only = interface["data"]
+    layout = layout_of(
+        shape,
+        strides,
+        dtype,
+        locate(Array(address or 0, layout_of(shape, strides, dtype))),
+        read_only="pass an array that its library lets others write" if read_only else None,
+        stream=None if stream is None else fixed_stream(0 if stream == dlpack.LEGACY_STREAM else stream),
+        needs_wait=stream is None,
+    )
+    return Array(address or 0, layout, owner)
