@@ -9,11 +9,11 @@ import numpy as np
 from tmajit.ir.errors import KernelFault
 
 from . import reports
-from .clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, SHARED_PROXY, Clock
-from .lanes import WARP_SIZE, holds_everywhere
+from .lanes import all_equal
 from .machine import Cta, Warp
-from .memory import OFFSET_MASK, RANK_SHIFT, WINDOW_BITS, WINDOWS, Memory, PlainMemory, cta_name
-from .shadow import Access, Conflict, Kind
+from .memory import OFFSET_MASK, RANK_SHIFT, WINDOW_BITS, WINDOWS, LocalMemory, Memory, PlainMemory, cta_name
+from .shadow_memory import Access, Conflict, Kind
+from .vector_clocks import AGENT_BITS, AGENT_MASK, GLOBAL_PROXY, ORDERED, SHARED_PROXY, Clock
 
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
 SPACES = (*SHARED_SPACES, "global", "const", "local", "param", "param::entry")
@@ -24,8 +24,8 @@ Target = tuple[Memory, np.ndarray, "slice | np.ndarray", "Cta | None"]
 _ALL = slice(None)
 
 
-def local_memory(warp: Warp) -> PlainMemory:
-    return PlainMemory("local", warp.launch.program.sizes["local"], WARP_SIZE)
+def local_memory(warp: Warp) -> LocalMemory:
+    return LocalMemory(warp.launch.program.kernel.frame_bytes)
 
 
 def shared_owner(warp: Warp, address: int, space: str | None) -> tuple[Cta, int]:
@@ -51,8 +51,9 @@ def resolve(warp: Warp, space: str | None, addresses: np.ndarray) -> list[Target
     if space in SHARED_SPACES:
         targets: list[Target] = []
         for _, chosen in _partition(addresses >> RANK_SHIFT):
-            cta, _ = shared_owner(warp, int(addresses[chosen][0]), space)
-            targets.append((cta.shared, addresses[chosen] & OFFSET_MASK, chosen, cta))
+            own = addresses[chosen]
+            cta, _ = shared_owner(warp, own.item(0), space)
+            targets.append((cta.shared, own & OFFSET_MASK if cta.rank else own, chosen, cta))
         return targets
     if space is not None:
         return [(warp.state(local_memory) if space == "local" else warp.launch.parameters, addresses, _ALL, None)]
@@ -68,9 +69,8 @@ def resolve(warp: Warp, space: str | None, addresses: np.ndarray) -> list[Target
 
 
 def _partition(keys: np.ndarray) -> Iterator[tuple[int, slice | np.ndarray]]:
-    first = keys.item(0)
-    if holds_everywhere(keys == first):
-        yield first, _ALL
+    if all_equal(keys):
+        yield keys.item(0), _ALL
     else:
         for key in np.unique(keys).tolist():
             yield key, np.flatnonzero(keys == key)
@@ -138,7 +138,7 @@ def load(warp: Warp, target: Target, lane_ids: np.ndarray, size: int, kind: Kind
     memory, addresses, _, owner = target
     memory.check(addresses, size, False)
     if isinstance(memory, PlainMemory):
-        return memory.read(addresses + lane_ids * memory.pitch if memory.space == "local" else addresses, size)
+        return memory.read(memory.places(addresses, lane_ids, size), size)
     if kind:
         track(warp, memory, thread_access(warp, kind, lane_ids, owner), addresses, size)
     return memory.read(addresses, size)
@@ -150,7 +150,7 @@ def store(warp: Warp, target: Target, lane_ids: np.ndarray, values: np.ndarray, 
     size = values.itemsize
     memory.check(addresses, size, True)
     if isinstance(memory, PlainMemory):
-        memory.write(addresses + lane_ids * memory.pitch, size, values)
+        memory.write(memory.places(addresses, lane_ids, size), size, values)
         return
 
     def differing_bytes() -> np.ndarray:
@@ -158,7 +158,7 @@ def store(warp: Warp, target: Target, lane_ids: np.ndarray, values: np.ndarray, 
 
     access = thread_access(warp, kind, lane_ids, owner)
     access.changed_bytes = lambda: np.sort((addresses[:, None] + np.arange(size))[differing_bytes()])
-    track(warp, memory, access, addresses, size)
+    check_races(warp, memory, access, addresses, size)
     memory.write(addresses, size, values)
     if kind is Kind.WRITE and not warp.actor.unordered and memory.read(addresses, size).tobytes() != values.tobytes():
         loser = int(differing_bytes().any(axis=1).argmax())

@@ -4,34 +4,27 @@ Each family of instructions registers a decoder. The decoder takes the modifiers
 any that are left make the instruction an error, so that nothing is ever silently ignored.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tmajit.ir.errors import CompileError, KernelFault, Location
+from tmajit.ir.errors import CompileError, KernelFault
 
 from .formats import STORAGE, UNSIGNED
-from .lanes import WARP_SIZE, Lanes, holds_everywhere
-from .syntax import Address, FloatBits, Group, Name, Operand, Statement
+from .instruction import Instruction, Reader, Registers
+from .lanes import WARP_SIZE, Lanes, all_equal
+from .machine import Run, Warp
+from .program import Program, Routine
+from .special_registers import SPECIAL_REGISTERS
+from .syntax import SINK, Address, Group, Name, Number, Operand, Statement
+from .variables import literal_value
 
-if TYPE_CHECKING:
-    from .machine import Warp
-    from .program import Program
-
-Registers = list[np.ndarray]
-Reader = Callable[[Registers], np.ndarray]
-Writer = Callable[["Warp", Lanes, np.ndarray], None]
-# Returns None to go on, a `Wait` to block, a place to jump to, or a list of places with the lanes bound for each.
-Run = Callable[["Warp", Lanes], Any]
+Writer = Callable[[Warp, Lanes, np.ndarray], None]
 Decoder = Callable[["Form"], Run]
 
 DECODERS: dict[str, Decoder] = {}
-EXIT = -1
 NOT_MODELLED = "docs/simulator.md lists what the simulator models"
 
 
@@ -47,52 +40,38 @@ def do_nothing(warp: Warp, lanes: Lanes) -> None:
     """Runs a hint, which has no effect on results."""
 
 
-@dataclass(eq=False, slots=True)
-class Instruction:
-    opcode: str
-    line: int
-    locations: tuple[Location, ...]  # the Python line, then the lines that it was inlined at
-    run: Run = do_nothing
-    guard: int | None = None
-    guard_flip: int = 0  # all ones under `@!p`
-    reads: set[int] = field(default_factory=set)
-    writes: set[int] = field(default_factory=set)
-    registers: frozenset[int] = frozenset()
-    targets: Sequence[int] = ()
-    falls_through: bool = True
-    is_meeting_point: bool = False  # lanes that have diverged may join up here
-    is_aligned: bool = False  # every live lane of the warp must run it together
-    members: Reader | None = None  # or the lanes of this mask must
-    is_plain_store: bool = False
-
-    @property
-    def location(self) -> Location | None:
-        return self.locations[0] if self.locations else None
+@lru_cache(maxsize=1 << 12)
+def _name_and_modifiers(opcode: str) -> tuple[str, ...]:
+    """The name is the longest start of the opcode that has a decoder, or else empty."""
+    words = opcode.split(".")
+    length = max((length for length in range(len(words) + 1) if ".".join(words[:length]) in DECODERS), default=0)
+    return ".".join(words[:length]), *words[length:]
 
 
 class Form:
     """A statement while it is being decoded."""
 
-    def __init__(self, program: Program, index: int, statement: Statement, instruction: Instruction) -> None:
+    def __init__(
+        self, program: Program, routine: Routine, index: int, statement: Statement, instruction: Instruction
+    ) -> None:
         self.program = program
-        self.index = index
+        self.routine = routine
+        self.index = index  # among the routine's statements
         self.statement = statement
         self.instruction = instruction
-        words = statement.opcode.split(".")
-        lengths = [length for length in range(1, len(words) + 1) if ".".join(words[:length]) in DECODERS]
-        if not lengths:
+        self.name, *self.modifiers = _name_and_modifiers(statement.opcode)
+        if not self.name:
             raise self.error(f"unknown instruction `{statement.opcode}`", NOT_MODELLED)
-        self.name = ".".join(words[: lengths[-1]])
-        self.modifiers = words[lengths[-1] :]
 
-    def decode(self) -> None:
+    def decode(self) -> Run:
         if guard := self.statement.guard:
             self.instruction.guard = self.register(Name(guard.text), "pred")
             self.instruction.guard_flip = -guard.negated
-        self.instruction.run = DECODERS[self.name](self)
+        run = DECODERS[self.name](self)
         if self.modifiers:
             raise self.error(f"unknown modifier `.{self.modifiers[0]}` in `{self.statement.opcode}`", NOT_MODELLED)
         self.instruction.registers = frozenset(self.instruction.reads | self.instruction.writes)
+        return run
 
     def error(self, problem: str, fix: str | None = None) -> CompileError:
         return self.program.error(self.statement, problem, fix)
@@ -150,7 +129,9 @@ class Form:
     def _slot(self, operand: Operand, dtype: np.dtype) -> tuple[int, np.dtype]:
         if not isinstance(operand, Name):
             raise self.error("expected a register")
-        found = self.program.slot(operand, self.statement.scope, dtype)
+        if operand.text in SPECIAL_REGISTERS:
+            return self.program.preset_slot(operand.text, operand.offset, dtype, self.program.kernel), dtype
+        found = self.program.slot(operand, self.statement.scope, self.routine, dtype)
         if found is None:
             raise self.error(f"`{operand.text}` is not declared")
         if (found[1].kind == "b") != (dtype.kind == "b") or found[1].itemsize < dtype.itemsize:
@@ -165,7 +146,7 @@ class Form:
     def register(self, operand: Operand, type_name: str, written: bool = False) -> int:
         """The place in the register file of an operand that has exactly the type's size."""
         dtype = STORAGE[type_name]
-        if not written and isinstance(operand, int | float | FloatBits):
+        if not written and isinstance(operand, Number):
             return self.program.constant_slot(self.literal(operand, type_name))
         if written and self.size_of(operand) is None:
             raise self.error("the destination must be a declared register")
@@ -175,7 +156,7 @@ class Form:
         (self.instruction.writes if written else self.instruction.reads).add(index)
         return index
 
-    def literal(self, operand: int | float | FloatBits, type_name: str) -> np.ndarray:
+    def literal(self, operand: Number, type_name: str) -> np.ndarray:
         value = literal_value(operand, STORAGE[type_name])
         if value is None:
             raise self.error(f"a floating-point literal cannot be a .{type_name} operand")
@@ -183,7 +164,7 @@ class Form:
 
     def reader(self, operand: Operand, type_name: str) -> Reader:
         dtype = STORAGE[type_name]
-        if isinstance(operand, int | float | FloatBits):
+        if isinstance(operand, Number):
             value = self.literal(operand, type_name).repeat(WARP_SIZE)
             return lambda registers: value
         if isinstance(operand, Group) and operand.items and dtype.itemsize // len(operand.items) in UNSIGNED:
@@ -208,7 +189,7 @@ class Form:
 
     def writer(self, operand: Operand, type_name: str) -> Writer:
         """Writes values of the type's size. A wider register gets them extended, with the sign if the type has one."""
-        if operand == Name("_"):
+        if operand == SINK:
             return lambda warp, lanes, value: None
         dtype = STORAGE[type_name]
         size = self.size_of(operand)
@@ -243,7 +224,7 @@ class Form:
         scope = self.statement.scope
         while isinstance(operand, Name):
             if operand.text in scope.labels:
-                return scope.labels[operand.text]
+                return self.routine.start + scope.labels[operand.text]
             if scope.parent is None:
                 raise self.error(f"the label `{operand.text}` is not defined")
             scope = scope.parent
@@ -259,19 +240,11 @@ class Form:
                 return lambda warp, lanes: write(warp, lanes, function(a(warp.registers)))
             case [a, b]:
                 return lambda warp, lanes: write(warp, lanes, function(a(warp.registers), b(warp.registers)))
+            case [a, b, c]:
+                return lambda warp, lanes: write(
+                    warp, lanes, function(a(warp.registers), b(warp.registers), c(warp.registers))
+                )
         return lambda warp, lanes: write(warp, lanes, function(*[read(warp.registers) for read in readers]))
-
-
-def literal_value(operand: int | float | FloatBits, dtype: np.dtype) -> np.ndarray | None:
-    """A literal as an array of one element, or None if it cannot have the type."""
-    if isinstance(operand, FloatBits):
-        bits = np.array([operand.bits], UNSIGNED[operand.size])
-        if operand.size == dtype.itemsize:
-            return bits.view(dtype)
-        operand = float(bits.view(f"f{operand.size}")[0])
-    if dtype.kind == "f":
-        return np.array([operand], dtype)
-    return None if isinstance(operand, float) else np.array([operand % (1 << 64)], np.uint64).astype(dtype)
 
 
 def interleaved(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -285,6 +258,6 @@ def interleaved(parts: Sequence[np.ndarray]) -> np.ndarray:
 def uniform(values: np.ndarray, lanes: Lanes, what: str) -> int:
     """The value of an operand that all of `lanes` must agree on."""
     values = values[lanes.index]
-    if not holds_everywhere(values == values[0]):
+    if not all_equal(values):
         raise KernelFault(f"{what} must be the same in every thread of the warp")
-    return int(values[0])
+    return values.item(0)

@@ -11,7 +11,7 @@ from sim.cases import DATA
 from sim.snippets import kernel, run
 
 from tmajit import sim
-from tmajit.backends.sim.program import load_program
+from tmajit.backends.sim.loader import load_program
 from tmajit.backends.sim.syntax import parse
 from tmajit.ir.errors import CompileError, Error
 
@@ -65,6 +65,10 @@ def test_spacing_and_comments_change_nothing(random):
 def test_integer_literals_keep_their_value(value, spelling):
     literal = "-" * (value < 0) + spelling.format(abs(value))
     assert run(f"st.global.u64 [%out], {literal};", out=np.zeros(1, np.uint64), block=1)[0] == value % (1 << 64)
+
+
+def test_a_byte_order_mark_and_windows_line_ends_change_nothing():
+    assert statements("\ufeff" + PTX.replace("\n", "\r\n")) == statements(PTX)
 
 
 def test_inner_scopes_have_their_own_registers_and_labels():

@@ -5,13 +5,13 @@ import importlib.metadata
 import platform
 import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
 from tmajit.cli import cache
 from tmajit.ir.hardware.targets import DEFAULT_TARGET
-from tmajit.runtime import disk_cache
+from tmajit.runtime.cache import disk_cache
 
 _REQUIRED_PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "cuda-bindings")
 _TOOLS = {"ptxas": "cubins in bundles and SASS", "nvdisasm": "SASS"}
@@ -24,7 +24,7 @@ class Finding(NamedTuple):
     is_fault: bool = False  # as opposed to something optional that is absent
 
 
-def register(commands: Any) -> None:
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("doctor", help="report the driver, GPUs, tools and cache")
     parser.set_defaults(run=_doctor)
 

@@ -1,14 +1,15 @@
-"""Instructions by which the lanes of a warp exchange values. None of them orders memory."""
+"""Instructions by which the lanes of a warp exchange values. None orders the lanes' accesses."""
 
 import numpy as np
 
 from tmajit.ir.errors import KernelFault
 
-from ..decode import Form, Reader, Run, decodes
+from ..decode import Form, decodes
 from ..formats import INTEGER_REDUCTIONS, float_extreme
+from ..instruction import Reader
 from ..lanes import ALL_BITS, LANE_IDS, WARP_SIZE, Lanes, bits_of, holds_everywhere, lanes_of
-from ..machine import Warp
-from ..syntax import Group, Name, Operand
+from ..machine import Run, Warp
+from ..syntax import SINK, Group, Operand
 
 _LANE_BITS = (1 << LANE_IDS).astype(np.uint32)
 
@@ -31,7 +32,7 @@ def teams(masks: np.ndarray, lanes: Lanes) -> list[Lanes]:
 
 
 def _value_and_predicate(form: Form, destination: Operand) -> tuple[Operand, ...]:
-    return form.items(destination, 2) if isinstance(destination, Group) else (destination, Name("_"))
+    return form.items(destination, 2) if isinstance(destination, Group) else (destination, SINK)
 
 
 @decodes("shfl")
@@ -62,6 +63,9 @@ def _shuffle(form: Form) -> Run:
             values[~lanes.mask[origin]] = 0x7FFD_7FFD
         write(warp, lanes, values)
         write_valid(warp, lanes, valid)
+        # Cooperative groups let one lane acquire and pass the news on by a shuffle, for which the ISA wants a barrier.
+        if warp.knowledge.private and not warp.launch.strict:
+            warp.knowledge.learn(lanes, warp.knowledge.learnt_by_any(lanes))
 
     return run
 
