@@ -1,9 +1,5 @@
 """The tile language: its tracer and its public functions."""
 
-# `tile` and `tensor` each close a cycle of imports with the modules that implement their methods, so they go first.
-from tmajit.language.tile import Tile  # isort: skip
-from tmajit.language.tensor import Tensor  # isort: skip
-
 from tmajit.ir.dtypes import (
     bfloat16,
     bool_,
@@ -21,7 +17,6 @@ from tmajit.ir.dtypes import (
     uint32,
     uint64,
 )
-from tmajit.language.control import require
 from tmajit.language.elementwise import (
     abs,
     cdiv,
@@ -53,11 +48,13 @@ from tmajit.language.entry import trace as trace
 from tmajit.language.functions import function
 from tmajit.language.groups import ragged
 from tmajit.language.iteration import tiles, unroll
-from tmajit.language.launch import num_sms, static
+from tmajit.language.launch import num_sms, require, static
 from tmajit.language.memory import atomic, gather, load, put, scatter, store, take
 from tmajit.language.reductions import bincount, dot
 from tmajit.language.restride import im2col
 from tmajit.language.shapes import arange, broadcast_to, concatenate, full, stack, zeros
+from tmajit.language.tensor import Tensor
+from tmajit.language.tile import Tile
 
 bool = bool_
 

@@ -12,6 +12,10 @@ from tmajit.language.context import Tracer, active, is_user_frame
 RESULT = "_tj_result"  # the variable in which a rewritten function keeps what it returns
 
 
+class LostNames(dict[str, tuple[str, str]]):
+    """For one trace: why each name has lost its value, and the fix."""
+
+
 def display_name(name: str) -> str:
     return "the returned value" if name == RESULT else f"`{name}`"
 
@@ -55,8 +59,8 @@ def _suggestion(exception: Exception) -> str | None:
 def _translated(exception: Exception) -> Error:
     current = active()
     unbound = re.search(r"variable '(\w+)'", str(exception)) if isinstance(exception, NameError) else None
-    if unbound and isinstance(current, Tracer) and unbound[1] in current.unbound:
-        reason, fix = current.unbound[unbound[1]]
+    if unbound and isinstance(current, Tracer) and unbound[1] in current.part(LostNames):
+        reason, fix = current.part(LostNames)[unbound[1]]
         return CompileError(f"{display_name(unbound[1])} {reason}", fix=fix)
     if unbound:
         return CompileError(f"`{unbound[1]}` is used before it has a value", fix="assign it first")

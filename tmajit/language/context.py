@@ -1,11 +1,12 @@
 """The builder that the language's functions emit into: a `Tracer`, or the reference's `Evaluator`."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -13,22 +14,19 @@ from tmajit.backends.reference import Evaluator
 from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import float64
-from tmajit.ir.errors import CompileError, Error, Location
+from tmajit.ir.errors import CompileError, Location
 from tmajit.ir.types import Type
 from tmajit.language.libraries import Origin, origin_of
-from tmajit.language.retracing import History, Pass
 from tmajit.language.signature import ArgumentClass, Field, TensorClass
-from tmajit.language.stepping import unobserved
-
-if TYPE_CHECKING:
-    from tmajit.language.printing import LogWriter
-    from tmajit.language.state import State
 
 MAX_OPS = 100_000
 MAX_NESTING = 64
 MAX_UNROLLED = 65_536
 MAX_TILE_ELEMENTS = 2**20
 MAX_TILE_RANK = 5
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _active: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
@@ -53,29 +51,60 @@ def user_location() -> Location:
     return Location(frame.f_code.co_filename, frame.f_lineno)
 
 
+class TracingHooks(NamedTuple):
+    """What the language needs of `tmajit.tracing`, which stands above it."""
+
+    # Stops following the Python that runs, until the result is called.
+    pause: Callable[[], Callable[[], object]]
+    # For a loop that was not rewritten: once its body has run, the result names the variables that it changed.
+    watch_variables: Callable[[FrameType], Callable[[], list[str]]]
+
+
+def unobserved(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Spares long work of our own, which runs none of the user's code, the cost of being followed."""
+
+    @functools.wraps(function)
+    def paused(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        b = _active.get()
+        if not isinstance(b, Tracer):
+            return function(*args, **kwargs)
+        resume = b.hooks.pause()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            resume()
+
+    return paused
+
+
 class Tracer(Builder):
     """A builder that stamps each op with the user's line, and refuses a value outside the region that made it."""
 
-    def __init__(self, name: str, classes: Sequence[ArgumentClass], read_static: Callable[[Field], int]) -> None:
+    def __init__(
+        self, name: str, classes: Sequence[ArgumentClass], read_static: Callable[[Field], int], hooks: TracingHooks
+    ) -> None:
         self.kernel = Kernel(name)
         super().__init__(self.kernel.body)
         self.classes = classes
         self.read_static = read_static
+        self.hooks = hooks
         self.statics: dict[Field, int] = {}
-        self.log: LogWriter | None = None
-        self.states: list[State] = []  # the Python state of each open run-time region
-        self.passes = [Pass(History(), allows_guesses=False)]  # over the kernel, and over each open loop's body
-        self.unbound: dict[str, tuple[str, str]] = {}  # why a name has lost its value, and the fix
-        self.aliased: list[tuple[list[Any], tuple[Any, ...]]] = []  # lists that must keep these contents
         self.missing_source: str | None = None  # why a function is running without its control flow rewritten
-        self.failure: Error | None = None  # raised in a run-time region, so the user's `except` cannot undo it
         self.tiles_block: Block | None = None
+        self.conditional_depth = 0  # the open run-time branches and loops, other than `tiles`
         self.op_count = 0
         self.unrolled = 0
         self.spare: set[Value] = set()  # made in case they are needed: see `lazy`
         self.makes_spares = False
         self._open = [self.block]
         self._homes: dict[Value, Block] = {}
+        self._parts: dict[type, Any] = {}
+
+    def part(self, kind: type[_T]) -> _T:
+        """The state that a module above this one keeps for one trace. It is made on first use."""
+        if kind not in self._parts:
+            self._parts[kind] = kind()
+        return self._parts[kind]
 
     @unobserved
     def op(

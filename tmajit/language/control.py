@@ -8,33 +8,26 @@ from typing import Any
 
 from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_, int64
-from tmajit.ir.errors import ArgumentError, CompileError
+from tmajit.ir.errors import CompileError
 from tmajit.language import launch, printing
-from tmajit.language.context import is_tracing, tracer
-from tmajit.language.elementwise import maximum, minimum
+from tmajit.language.context import tracer
+from tmajit.language.elementwise import maximum, minimum, truth
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
 from tmajit.language.objects import cell_value
-from tmajit.language.operands import Index, as_tile, convert, index_value
+from tmajit.language.operands import Index, convert, index_value
 from tmajit.language.patterns import NOT_RETURNED
 from tmajit.language.printing import formatted, joined
 from tmajit.language.reach import Reach
 from tmajit.language.regions import Loop, branch, cells_of
-from tmajit.language.state import check_aliased_lists, refuse_iterators
-from tmajit.language.tile import Tile, describe
+from tmajit.language.state import Regions, check_aliased_lists, refuse_iterators
+from tmajit.language.tile import Tile
 
-__all__ = ["NOT_RETURNED", "formatted", "joined"]
+__all__ = ["NOT_RETURNED", "formatted", "joined", "truth"]
 
 Thunk = Callable[[], Any]
 Names = tuple[str, ...]
 
 _EXHAUSTED = object()
-
-
-def truth(x: object) -> Tile | bool:
-    if not isinstance(x, Tile):
-        return bool(x)
-    x.check_is_condition()
-    return x if x.dtype is bool_ else x.astype(bool_)
 
 
 def if_(test: object, then: Thunk, otherwise: Thunk, assigned: Names = ()) -> Any:
@@ -175,40 +168,18 @@ def assert_(test: object, message: Thunk | None) -> None:
     condition = truth(test)
     if condition is True:
         return
-    if condition is False and all(state.is_tiles for state in tracer().states):
+    if condition is False and not tracer().conditional_depth:
         raise CompileError(f"assertion failed: {message()}" if message else "assertion failed")
     if isinstance(condition, Tile) and tracer().at_top_level and launch.known_at_launch(condition):
-        launch.require(condition, printing.failure_without_values(message))
+        launch.check_at_launch(condition, printing.failure_without_values(message))
         return
     branch(convert(not_(condition), bool_), [partial(printing.record_failure, message), _nothing])
 
 
-def require(condition: Any, message: str) -> None:
-    """Refuses a call for which the condition is false, with an ArgumentError and before the kernel starts.
-
-    The condition may depend on sizes, int and bool arguments and constants. Unlike `assert`, it costs the GPU nothing.
-    """
-    if not isinstance(message, str):
-        raise CompileError(f"require's message must be a string, got {describe(message)}", fix="pass a constant text")
-    if not is_tracing():
-        if not condition:
-            raise ArgumentError(message)
-        return
-    holds = truth(condition)
-    if not launch.known_at_launch(holds) or not all(state.is_tiles for state in tracer().states):
-        raise CompileError(
-            "the launcher checks tj.require, so it can depend only on sizes and on int and bool arguments, "
-            "and cannot stand under a run-time branch or loop",
-            fix="use `assert`, which the kernel checks",
-        )
-    launch.require(holds if isinstance(holds, Tile) else as_tile(holds), message)
-
-
 def check_state() -> None:
     """Follows each statement that may change an object, so that a refusal names that statement's line."""
-    b = tracer()
-    if b.states:
-        b.states[-1].check()
+    if states := tracer().part(Regions).states:
+        states[-1].check()
     check_aliased_lists()
 
 

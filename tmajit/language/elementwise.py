@@ -24,7 +24,7 @@ from tmajit.language.operands import (
     kind_of,
 )
 from tmajit.language.promotion import BOOL, WEAK_INT, Intent, Kind, as_float_kind, as_numeric_kind, computed_in
-from tmajit.language.tile import Operand, Tile, describe
+from tmajit.language.tile import TILE_RULES, Operand, Tile, describe
 
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
@@ -48,6 +48,14 @@ def _computed(name: str, compute: Callable[..., Tile], *operands: Operand) -> Ti
         intent=widening.intent_of_result(name, result, operands),
         padding=padding.of_elementwise(result.shape, operands),
     )
+
+
+def truth(x: object) -> Tile | bool:
+    """`x` as a condition."""
+    if not isinstance(x, Tile):
+        return bool(x)
+    x.check_is_condition()
+    return x if x.dtype is bool_ else x.astype(bool_)
 
 
 def astype(x: Tile, dtype: DType) -> Tile:
@@ -343,3 +351,9 @@ def next_power_of_2(x: Any) -> Any:
     for distance in (1, 2, 4, 8, 16, 32):
         below = below | (below >> distance)
     return _as_kind(below + 1, x.kind)
+
+
+TILE_RULES.operate = operate
+TILE_RULES.signed = signed
+TILE_RULES.invert = invert
+TILE_RULES.astype = astype

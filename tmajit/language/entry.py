@@ -13,16 +13,18 @@ from tmajit.ir.dtypes import BY_NAME, float32, float64, int64
 from tmajit.ir.errors import ArgumentError, CompileError, Error, KernelFault, Location
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Global, scalar
+from tmajit.language import stepping
 from tmajit.language.blame import blamed, without_our_frames
-from tmajit.language.context import Tracer, activated, builder
+from tmajit.language.context import Tracer, TracingHooks, activated, builder
 from tmajit.language.functions import as_plain_function, call
 from tmajit.language.iteration import left_tiles_early
 from tmajit.language.lazy import Lazy, without_unused_spares
 from tmajit.language.operands import Index
-from tmajit.language.printing import LogReader
+from tmajit.language.printing import log_reader
 from tmajit.language.promotion import Intent, as_number
 from tmajit.language.reads import Reads
 from tmajit.language.recorder import Recorder
+from tmajit.language.regions import watch_variables
 from tmajit.language.signature import (
     ALIGNMENT,
     INT_MULTIPLE,
@@ -32,11 +34,11 @@ from tmajit.language.signature import (
     Field,
     ScalarClass,
     TensorClass,
-    Traced,
 )
-from tmajit.language.state import check_aliased_lists, note_use_of_array
+from tmajit.language.state import Regions, check_aliased_lists, note_use_of_array
 from tmajit.language.tensor import Storage, Tensor
 from tmajit.language.tile import Tile, describe
+from tmajit.language.traced import Traced
 
 REFERENCE_SMS = 4
 
@@ -47,10 +49,15 @@ def trace(
     constants: Mapping[str, Any],
     statics: Callable[[Field], int],
 ) -> Traced:
-    """See `signature` for the protocol."""
+    """`classes` has one entry for each positional parameter, and `constants` the keyword arguments of the call.
+
+    `statics` gives a field's value in this call.
+    """
     function = as_plain_function(fn)
-    b = Tracer(function.__name__, classes, statics)
-    recorder = Recorder(Reads(function, constants.values(), before_use=partial(note_use_of_array, b.states)))
+    b = Tracer(function.__name__, classes, statics, TracingHooks(stepping.pause, watch_variables))
+    recorder = Recorder(
+        Reads(function, constants.values(), before_use=partial(note_use_of_array, b.part(Regions).states))
+    )
     with activated(b):
         try:
             arguments = _arguments(function, classes)
@@ -69,7 +76,7 @@ def trace(
         guards=guards,
         statics=tuple(b.statics.items()),
         written=tuple(sorted(written)),
-        log=LogReader(tuple(b.log.statements)) if b.log else None,
+        log=log_reader(b),
     )
 
 
@@ -180,8 +187,8 @@ def _argument_of(write: Op) -> int:
 
 
 def _check_finished(b: Tracer) -> None:
-    if b.failure:
-        raise b.failure
+    if failure := b.part(Regions).failure:
+        raise failure
     check_aliased_lists()
     if b.tiles_block is None:
         return

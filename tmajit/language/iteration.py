@@ -19,8 +19,6 @@ from tmajit.language.context import MAX_UNROLLED, is_tracing, too_much_unrolling
 from tmajit.language.elementwise import maximum, where
 from tmajit.language.groups import Ragged, RaggedAxis
 from tmajit.language.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
-from tmajit.language.patterns import same
-from tmajit.language.state import State
 from tmajit.language.tile import Tile
 
 _NEAR = 2**62  # bounds within this are less than 2^63 apart
@@ -149,14 +147,10 @@ class Tiles:
         """Runs the body once. A `break` never resumes this generator, and the tracer then finds no `tiles` op."""
         b = tracer()
         extents, loc = self.begin(), user_location()
-        before = dict(frame.f_locals)
-        state = State(before.items(), is_tiles=True)
+        changed_variables = b.hooks.watch_variables(frame)
         block = b.open(Block([Value(scalar(int64)) for _ in extents]))
         yield self.item(block.args)
-        after = frame.f_locals
-        changed = [name for name, value in before.items() if not same(value, after.get(name))]
-        changed += [slot.name for slot in state.rewind().changes if slot.name not in after]
-        if changed:
+        if changed := changed_variables():
             raise CompileError(
                 f"`{changed[0]}` changes in the loop over tj.tiles, but nothing is carried between its iterations",
                 fix="use a new name inside the loop, or accumulate with tj.store(..., reduce='add')",

@@ -7,11 +7,12 @@ import numpy as np
 from tmajit.backends.reference import Concrete, evaluate
 from tmajit.ir.core import Op, Value
 from tmajit.ir.dtypes import int64
-from tmajit.ir.errors import CompileError
+from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.ops import ARITHMETIC
 from tmajit.ir.types import scalar
 from tmajit.language.context import builder, is_tracing, tracer
-from tmajit.language.operands import Index
+from tmajit.language.elementwise import truth
+from tmajit.language.operands import Index, as_tile
 from tmajit.language.signature import Field
 from tmajit.language.tile import Tile, describe
 
@@ -38,7 +39,7 @@ def known_at_launch(x: Index) -> bool:
     return not isinstance(x, Tile) or not is_tracing() or _recipe(x.value) is not None
 
 
-def require(condition: Tile | bool, message: str) -> None:
+def check_at_launch(condition: Tile | bool, message: str) -> None:
     """Makes the launcher refuse a call for which the condition is false, wherever in the kernel this stands."""
     if not isinstance(condition, Tile):
         if not condition:
@@ -61,6 +62,27 @@ def require(condition: Tile | bool, message: str) -> None:
                 operands = [copies.get(operand, operand) for operand in op.operands]
                 copies[op.result] = b.value(op.name, operands, op.result.type, **op.attrs)
         b.op("require", [copies[condition.value]], message=message)
+
+
+def require(condition: Any, message: str) -> None:
+    """Refuses a call for which the condition is false, with an ArgumentError and before the kernel starts.
+
+    The condition may depend on sizes, int and bool arguments and constants. Unlike `assert`, it costs the GPU nothing.
+    """
+    if not isinstance(message, str):
+        raise CompileError(f"require's message must be a string, got {describe(message)}", fix="pass a constant text")
+    if not is_tracing():
+        if not condition:
+            raise ArgumentError(message)
+        return
+    holds = truth(condition)
+    if not known_at_launch(holds) or tracer().conditional_depth:
+        raise CompileError(
+            "the launcher checks tj.require, so it can depend only on sizes and on int and bool arguments, "
+            "and cannot stand under a run-time branch or loop",
+            fix="use `assert`, which the kernel checks",
+        )
+    check_at_launch(holds if isinstance(holds, Tile) else as_tile(holds), message)
 
 
 def assume(x: Index, lo: int | None, hi: int | None) -> Index:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tmajit.ir.core import Kernel, Value
 from tmajit.language.context import Tracer, builder
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.simplify.dead_code import Pruner, is_root
 
-if TYPE_CHECKING:
-    from tmajit.language.tile import Operand
-
 _LONGEST_CHAIN = 16  # bounds the recursion, and what a loop of the reference keeps alive
+
+
+class Accompanied(Protocol):
+    """A tile."""
+
+    wide: Lazy | None
+    padding: Lazy | None
 
 
 class Lazy:
@@ -22,7 +26,7 @@ class Lazy:
 
     __slots__ = ("_compute", "_value", "depth")
 
-    def __init__(self, compute: Callable[[], Value], sources: Iterable[Operand] = ()) -> None:
+    def __init__(self, compute: Callable[[], Value], sources: Iterable[Accompanied | float] = ()) -> None:
         self._compute = compute
         self._value: Value | None = None
         earlier = (lazy for x in sources if not isinstance(x, int | float) for lazy in (x.wide, x.padding) if lazy)

@@ -31,7 +31,7 @@ from tmajit.language.operands import (
 )
 from tmajit.language.promotion import cast_number, fitted
 from tmajit.language.shapes import arange, reshape
-from tmajit.language.tensor import Tensor, as_tensor
+from tmajit.language.tensor import TENSOR_RULES, Tensor, as_tensor
 from tmajit.language.tile import Operand, Tile, describe
 
 
@@ -223,3 +223,7 @@ def atomic(t: Any, indices: Any, op: str, value: Any) -> Tile:
     operands = [t.ir_view(), _stored(t, operand, shape), *_element_operands(_targets(t, at), shape)]
     old = builder().value("atomic", operands, tile_type(shape, t.dtype), op=op)
     return Tile(old, padding=padding.of_read(shape, None, t.coordinates(at)))
+
+
+TENSOR_RULES.load = load
+TENSOR_RULES.store = store

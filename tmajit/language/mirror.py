@@ -122,9 +122,7 @@ class Mirror:
     def _local(self, name: str) -> Operand:
         return known(variables_of(self.frame).get(name, ABSENT))
 
-    @_handles(
-        "LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW_LOAD_FAST_BORROW"
-    )
+    @_handles("LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW_LOAD_FAST_BORROW")
     def _load_locals(self, instruction: Instruction) -> None:
         self._stack += map(self._local, instruction.argument if instruction.growth == 2 else [instruction.argument])
 

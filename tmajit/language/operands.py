@@ -153,11 +153,6 @@ def convert(x: Operand, dtype: DType, shape: Shape | None = None, *, keep_infini
     return value if value.shape == shape else b.value("broadcast", [value], tile_type(shape, dtype))
 
 
-def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Lets `f(2, 3)` mean `f((2, 3))`."""
-    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
-
-
 def as_tuple(x: object) -> tuple[Any, ...]:
     return tuple(x) if isinstance(x, tuple | list) else (x,)
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from tmajit.ir.core import Block
 from tmajit.ir.dtypes import DType, float64, int64
 from tmajit.ir.errors import CompileError, KernelFault, Location
 from tmajit.ir.types import Global, scalar
-from tmajit.language.context import is_tracing, tracer, user_location
+from tmajit.language.context import Tracer, is_tracing, tracer, user_location
 from tmajit.language.memory import put
 from tmajit.language.operands import Index, index_value
 from tmajit.language.shapes import arange, reshape
@@ -100,13 +101,16 @@ class LogReader:
 
 class LogWriter:
     def __init__(self) -> None:
+        self.statements: list[Statement] = []
+
+    @cached_property
+    def buffer(self) -> Tensor:
         b = tracer()
         group = 1 + max((each.group for each in b.classes if isinstance(each, TensorClass)), default=-1)
         with b.inside(b.kernel.body):
             type_ = Global("pointer", int64)
             pointer = b.value("pointer", [], type_, index=len(b.classes), name="log", align=ALIGNMENT, group=group)
-            self.buffer = Tensor.whole(Storage.strided("log", pointer, 0, [WORDS], [1], small=True, nonempty=True))
-        self.statements: list[Statement] = []
+            return Tensor.whole(Storage.strided("log", pointer, 0, [WORDS], [1], small=True, nonempty=True))
 
     def register(self, text: Text, room: int) -> int:
         """Returns the statement's number."""
@@ -143,10 +147,9 @@ class LogWriter:
                 position += tile.size
 
 
-def _writer() -> LogWriter:
-    b = tracer()
-    b.log = b.log or LogWriter()
-    return b.log
+def log_reader(b: Tracer) -> LogReader | None:
+    statements = b.part(LogWriter).statements
+    return LogReader(tuple(statements)) if statements else None
 
 
 def _holds_tiles(item: object) -> bool:
@@ -198,7 +201,7 @@ def record_print(*items: Any, sep: str = " ", end: str = "\n", flush: bool = Fal
     if not is_tracing():
         print(*text.pieces, end="", flush=flush)
         return
-    log = _writer()
+    log = tracer().part(LogWriter)
     number = log.register(text, WORDS - PRINTS_START)
     with _once_per_launch():
         log.write(PRINTS_START + log.claim(PRINTED, log.statements[number].words), number, text)
@@ -215,7 +218,7 @@ def failure_without_values(message: Callable[[], Any] | None) -> str:
 
 
 def record_failure(message: Callable[[], Any] | None) -> None:
-    log = _writer()
+    log = tracer().part(LogWriter)
     text = _failure(message)
     number = log.register(text, PRINTS_START - FAILURE_START)
     with _once_per_launch(), tracer().when((log.claim(FAILED, 1) == 0).value):

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tmajit.language.context import unobserved
 from tmajit.language.libraries import Origin, origin_of, origin_of_class
 from tmajit.language.objects import ABSENT, ATOMS, cell_value
-from tmajit.language.stepping import unobserved
 
 _CONTAINERS = (list, dict, set, deque, bytearray)
 _REFLECTION = {"getattr", "setattr", "delattr", "hasattr", "vars"}

@@ -27,7 +27,7 @@ from tmajit.language.operands import (
     tile_type,
 )
 from tmajit.language.shapes import arange, concatenate, full, reshape
-from tmajit.language.tile import Axes, Tile, describe
+from tmajit.language.tile import TILE_RULES, Axes, Tile, describe
 
 _SCAN_PIECE = 128  # a vector of four for each lane
 
@@ -171,3 +171,10 @@ def _accumulator_dtype(a: DType, b: DType) -> DType:
     if a.is_integer:
         return int32
     return float64 if a is float64 else float32
+
+
+TILE_RULES.total = total
+TILE_RULES.extreme = extreme
+TILE_RULES.position_of_extreme = position_of_extreme
+TILE_RULES.running_total = running_total
+TILE_RULES.dot = dot

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from types import CellType
+from types import CellType, FrameType
 from typing import Any
 
 from tmajit.ir.core import Block, Value
@@ -10,7 +10,7 @@ from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import ARITHMETIC, OPS
 from tmajit.ir.types import scalar
-from tmajit.language.blame import display_name
+from tmajit.language.blame import LostNames, display_name
 from tmajit.language.context import tracer, user_location
 from tmajit.language.objects import ABSENT, cell_value
 from tmajit.language.patterns import (
@@ -25,7 +25,7 @@ from tmajit.language.patterns import (
     same,
     unify,
 )
-from tmajit.language.retracing import Pass
+from tmajit.language.retracing import OpenPasses, Pass
 from tmajit.language.state import Outcome, Slot, Snapshot, State, freeze_if_aliased, lists_in
 
 MAX_SPECULATED_OPS = 24
@@ -41,7 +41,7 @@ def _lose(slot: Slot, mismatch: Mismatch, construct: str) -> None:
     reason = f"{reason} (see the {construct} at line {user_location().line})"
     if not slot.is_variable:
         raise CompileError(f"{display_name(slot.name)} {reason}", fix=fix)
-    tracer().unbound[slot.name] = (reason, fix)
+    tracer().part(LostNames)[slot.name] = (reason, fix)
 
 
 def _check_usable(value: Any) -> None:
@@ -53,7 +53,7 @@ def branch(condition: Value, arms: Sequence[Callable[[], Any]], assigned: Collec
     """Emits an `if` over two functions, and returns their merged result."""
     b = tracer()
     state = State([("", arm) for arm in arms], assigned)
-    known_reasons = dict(b.unbound)
+    known_reasons = dict(b.part(LostNames))
     result = Slot(CellType(), 0, "", ABSENT)
     blocks, outcomes = [Block(), Block()], []
     for arm, block in zip(arms, blocks, strict=True):
@@ -79,7 +79,7 @@ def branch(condition: Value, arms: Sequence[Callable[[], Any]], assigned: Collec
             if slot is result:
                 raise CompileError(f"this expression {mismatch.args[0]}", fix=mismatch.args[1]) from None
             lost_within = any(outcome[slot] is ABSENT for outcome in outcomes) and slot.entry is not ABSENT
-            if not (lost_within and b.unbound.get(slot.name) is not known_reasons.get(slot.name)):
+            if not (lost_within and b.part(LostNames).get(slot.name) is not known_reasons.get(slot.name)):
                 _lose(slot, mismatch, "`if`")
             lost.append(slot)
 
@@ -126,6 +126,19 @@ def _select(condition: Value, x: Value, y: Value) -> Value:
     return b.select(condition, x, y)
 
 
+def watch_variables(frame: FrameType) -> Callable[[], list[str]]:
+    """For `tiles` in a function that was not rewritten. See `TracingHooks`."""
+    before = dict(frame.f_locals)
+    state = State(before.items(), is_tiles=True)
+
+    def changed() -> list[str]:
+        after = frame.f_locals
+        rebound = [name for name, value in before.items() if not same(value, after.get(name))]
+        return rebound + [slot.name for slot in state.rewind().changes if slot.name not in after]
+
+    return changed
+
+
 class Loop:
     """A loop's body, traced again until the types of what it carries have settled.
 
@@ -136,7 +149,7 @@ class Loop:
         self._state = State([("", function) for function in functions], assigned, is_tiles=is_tiles)
         self._patterns: dict[Slot, Any] = {}  # the slots that are carried
         self._lost: dict[Slot, None] = {}  # those that change but cannot be carried
-        self._history = tracer().passes[-1].history_of(functions[0].__code__)
+        self._history = tracer().part(OpenPasses)[-1].history_of(functions[0].__code__)
         self._guessed: set[Slot] = set()  # those that start as they last settled
         # The rest describes the latest trace of the body.
         self.block = Block()
@@ -159,7 +172,7 @@ class Loop:
     def trace(self, leading: int, run: Callable[[list[Value]], Any]) -> Any:
         """Returns what `run` returned the last time. The block still lacks its yield."""
         b = tracer()
-        outer, spent = b.passes[-1], (b.op_count, b.unrolled)
+        outer, spent = b.part(OpenPasses)[-1], (b.op_count, b.unrolled)
         if outer.allows_guesses and self._history.patterns:
             outer.holds_guess = True
             self._guess()
@@ -189,13 +202,13 @@ class Loop:
         self._lists = {slot: lists_in([value]) for slot, value in self._inside.items()}
         for slot, value in (self._inside | dict.fromkeys(self._lost, ABSENT)).items():
             slot.set(value)
-        b.passes.append(current)
+        b.part(OpenPasses).append(current)
         try:
             with b.inside(self.block), self._state.running():
                 result = run(self.block.args[:leading])
                 self._outcome = self._state.rewind()
         finally:
-            b.passes.pop()
+            b.part(OpenPasses).pop()
         return result
 
     def _remember(self) -> None:
@@ -242,7 +255,7 @@ class Loop:
                 if slot in self._guessed:  # it may be the guess that does not fit
                     self._guessed.remove(slot)
                     continue
-                if self._outcome[slot] is not ABSENT or slot.name not in tracer().unbound:
+                if self._outcome[slot] is not ABSENT or slot.name not in tracer().part(LostNames):
                     _lose(slot, mismatch, "loop")
                 self._lost[slot] = None
         return settled

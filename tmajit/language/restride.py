@@ -13,20 +13,13 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.types import Global
 from tmajit.language.context import builder, is_tracing, tracer
 from tmajit.language.elementwise import clip, maximum, where
-from tmajit.language.launch import assume, known_at_launch, require
+from tmajit.language.launch import assume, check_at_launch, known_at_launch
 from tmajit.language.operands import Index, as_index, as_tuple, constant_int, index_value
 from tmajit.language.signature import SMALL, TensorClass
-from tmajit.language.tensor import IDLE_STRIDE, Span, Storage, Tensor, as_tensor
+from tmajit.language.tensor import IDLE_STRIDE, TENSOR_RULES, Span, Storage, Tensor, as_tensor, product
 from tmajit.language.tile import Tile
 
 Factors = tuple[int, Counter[Value]]
-
-
-def product(numbers: Sequence[Index]) -> Index:
-    result: Index = 1
-    for number in numbers:
-        result = result * number
-    return result
 
 
 def _is_constant(x: Index, number: int) -> bool:
@@ -74,16 +67,16 @@ def _resolved_shape(t: Tensor, shape: Sequence[object]) -> list[Index]:
     message = f"`{t.storage.name}` does not have the number of elements that its reshape asks for"
     for size in given:
         if isinstance(size, Tile) and not size.value.made_by("assume") and known_at_launch(size):
-            require(size >= 0, f"`{t.storage.name}` is reshaped to a negative size")
+            check_at_launch(size >= 0, f"`{t.storage.name}` is reshaped to a negative size")
     have, want = _uncancelled(t.shape, given)
     if not unknown:
-        require(have == want, message)
+        check_at_launch(have == want, message)
         return sizes
     if _is_constant(want, 0):
         raise CompileError("-1 cannot be worked out beside a size of 0", fix="give every size")
     sizes[unknown[0]] = have // want
     if not _is_constant(want, 1):
-        require(sizes[unknown[0]] * want == have, message)
+        check_at_launch(sizes[unknown[0]] * want == have, message)
     return sizes
 
 
@@ -117,7 +110,7 @@ def _merged_stride(t: Tensor, axes: list[int]) -> Index:
         for size in filter(known_at_launch, (*t.shape, *t.storage.sizes)):
             even = even | (size == 0)
     fix = "pass a contiguous array, and name each axis that the reshape keeps by its size in `.shape`"
-    require(even, f"`{t.storage.name}` cannot be reshaped without a copy: {fix}")
+    check_at_launch(even, f"`{t.storage.name}` cannot be reshaped without a copy: {fix}")
     return stride
 
 
@@ -229,7 +222,12 @@ def _bounded_outputs(image: Storage, outputs: list[Index]) -> tuple[list[Index],
         return clamped, product([batch, *clamped])  # a call that expects no output pixels passes an empty output
     pixels = batch
     for output in outputs:
-        require(output >= 1, f"im2col's window is larger than `{image.name}` with its padding")
+        check_at_launch(output >= 1, f"im2col's window is larger than `{image.name}` with its padding")
         pixels = pixels * output
-        require((output <= SMALL) & (pixels <= SMALL), f"padding gives `{image.name}` more than {SMALL} output pixels")
+        check_at_launch(
+            (output <= SMALL) & (pixels <= SMALL), f"padding gives `{image.name}` more than {SMALL} output pixels"
+        )
     return [assume(output, 1, SMALL) for output in outputs], assume(pixels, 1, SMALL)
+
+
+TENSOR_RULES.reshape = reshape

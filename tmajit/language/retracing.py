@@ -32,3 +32,10 @@ class Pass:
         """A helper's loop, or one in an unrolled loop, has a history for each time that the pass meets it."""
         self._met[loop] += 1
         return self.history.inner[loop, self._met[loop]]
+
+
+class OpenPasses(list[Pass]):
+    """Over the kernel, and over the body of each loop that is being traced."""
+
+    def __init__(self) -> None:
+        super().__init__([Pass(History(), allows_guesses=False)])

@@ -13,10 +13,10 @@ from types import CellType, CodeType, FunctionType
 
 from tmajit.ir.errors import CompileError, Location
 from tmajit.language import control
+from tmajit.language.context import unobserved
 from tmajit.language.jumps import HOOKS, SCOPES, JumpLowering, assign, at, hook, load
 from tmajit.language.regions import cells_of
 from tmajit.language.source import Definition, class_around, compile_like, definition_of, nested_code
-from tmajit.language.stepping import unobserved
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _PREFIX = "_tj_"

@@ -28,7 +28,7 @@ from tmajit.language.operands import (
     tile_type,
 )
 from tmajit.language.promotion import Intent, as_dtype, fitted
-from tmajit.language.tile import Tile, describe
+from tmajit.language.tile import TILE_RULES, Tile, describe
 
 
 def _moved(move: Callable[..., Tile], *parts: Tile) -> Tile:
@@ -220,3 +220,9 @@ def reinterpret(x: Tile, dtype: DType) -> Tile:
     for piece in range(1, count):
         joined = joined | (words[..., piece::count].astype(_unsigned(new)) << (piece * old))
     return reinterpret(joined, dtype)
+
+
+TILE_RULES.reinterpret = reinterpret
+TILE_RULES.reshape = reshape
+TILE_RULES.transpose = transpose
+TILE_RULES.index = index

@@ -1,23 +1,7 @@
-"""What the tracer is told about a call, and what it hands back.
+"""The classes of arguments: all that a trace may assume of a call."""
 
-    tmajit.language.trace(fn, classes, constants, statics) -> Traced
-    tmajit.language.reference(fn, args, constants) -> None
+from typing import NamedTuple
 
-`classes` has one entry per positional parameter of `fn`, and `constants` one per keyword-only parameter that the call
-gave (the others take their defaults). `statics(field)` returns the actual value of a `Field` in this call; the tracer
-calls it only for `tj.static`. `args` holds numpy arrays, Python numbers and None.
-
-A `Traced` serves every later call with equal classes and constants, as long as `guards()` is true and each field in
-`statics` has the value recorded there.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
-
-import numpy as np
-
-from tmajit.ir.core import Kernel
 from tmajit.ir.dtypes import DType
 
 ALIGNMENT = 16  # bytes
@@ -57,32 +41,3 @@ class Field(NamedTuple):
     argument: int
     field: str  # "value" (of an int or bool argument) or "size"
     axis: int | None = None
-
-
-class Log(Protocol):
-    """The buffer behind `print` and `assert`: one hidden argument, after the user's.
-
-    It is `words` int64 values, aligned to ALIGNMENT bytes. The IR reads only its `pointer`. Before each launch the
-    runtime zeroes the first `header_words`; once the launch has ended it hands a host copy to `report`.
-    """
-
-    @property
-    def words(self) -> int: ...
-
-    @property
-    def header_words(self) -> int: ...
-
-    def used_words(self, header: np.ndarray) -> int:
-        """How much of the buffer `report` needs, given its header."""
-
-    def report(self, buffer: np.ndarray) -> None:
-        """Prints the records in order, then raises KernelFault if an assert failed."""
-
-
-@dataclass(frozen=True)
-class Traced:
-    kernel: Kernel
-    guards: Callable[[], bool]  # whether the globals, cells and attributes that tracing read are unchanged
-    statics: tuple[tuple[Field, int], ...]  # what `tj.static` read, with the values that it found
-    written: tuple[int, ...]  # the user's arguments that the kernel may write
-    log: Log | None

@@ -7,17 +7,18 @@ carried in the IR (variables, and the items of lists) or be refused.
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import CellType
 from typing import Any
 
 import numpy as np
 
-from tmajit.ir.errors import CompileError
+from tmajit.ir.errors import CompileError, Error
 from tmajit.language.blame import blamed
-from tmajit.language.context import tracer, user_frame
+from tmajit.language.context import tracer, unobserved, user_frame
+from tmajit.language.libraries import Origin, origin_of
 from tmajit.language.objects import ABSENT, cell_value
 from tmajit.language.reach import Reach, contents, still_holds
-from tmajit.language.stepping import unobserved
 
 _CARRY_INSTEAD = "keep the value in a variable, or in a list of fixed length; tj.unroll makes a loop run while tracing"
 
@@ -62,6 +63,15 @@ class Outcome:
     def items_of(self, items: list[Any]) -> list[Any]:
         """A list's contents as that run left them."""
         return [self.changes.get(Slot(items, index, "", None), item) for index, item in enumerate(items)]
+
+
+@dataclass
+class Regions:
+    """One trace's run-time loops and branches."""
+
+    states: list["State"] = field(default_factory=list)  # of those that are open
+    aliased: list["Snapshot"] = field(default_factory=list)  # lists that must keep these contents
+    failure: Error | None = None  # raised in one of them, so the user's `except` cannot undo it
 
 
 class State:
@@ -128,14 +138,17 @@ class State:
     @contextmanager
     def running(self) -> Iterator[None]:
         b = tracer()
-        b.states.append(self)
+        regions = b.part(Regions)
+        regions.states.append(self)
+        b.conditional_depth += not self.is_tiles
         try:
             yield
         except Exception as exception:
-            b.failure = blamed(exception)
-            raise b.failure from None
+            regions.failure = blamed(exception)
+            raise regions.failure from None
         finally:
-            b.states.pop()
+            regions.states.pop()
+            b.conditional_depth -= not self.is_tiles
 
 
 def note_use_of_array(states: list[State], used: object) -> None:
@@ -182,19 +195,19 @@ def freeze_if_aliased(sources: list[list[Snapshot]], merged: list[Snapshot]) -> 
     frame = user_frame()
     variables: list[Any] = []
     while frame.f_back and frame.f_globals.get("__name__") != "tmajit.language.entry":
-        if not frame.f_globals.get("__name__", "").startswith("tmajit.language"):
+        if origin_of(frame.f_globals) is not Origin.OURS:
             variables.extend(frame.f_locals.values())
         frame = frame.f_back
     named = {id(items) for items, _ in lists_in(variables)}
     for path in sources:
         identities = {id(items) for items, _ in path}
         if identities & named or len(identities) < len(path):
-            tracer().aliased += [*merged, *(snapshot for each in sources for snapshot in each)]
+            tracer().part(Regions).aliased += [*merged, *(snapshot for each in sources for snapshot in each)]
             return
 
 
 def check_aliased_lists() -> None:
-    if not all(still_holds(items, before) for items, before in tracer().aliased):
+    if not all(still_holds(items, before) for items, before in tracer().part(Regions).aliased):
         raise CompileError(
             "a list changes in place, but run-time control flow decides which names refer to it",
             fix="build a new list instead of changing this one, or use tuples",

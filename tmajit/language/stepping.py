@@ -11,12 +11,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol
 
 from tmajit.language.libraries import is_followable
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
 class Observer(Protocol):
@@ -127,7 +124,7 @@ if sys.version_info >= (3, 12):
                 observer.leave(sys._getframe(1), None)
 
     _monitor = _Monitor()
-    _pause = _monitor.pause
+    pause = _monitor.pause
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_monitor.after_fork)
 
@@ -199,7 +196,7 @@ else:
                 observer.missed_steps = True
                 sys.settrace(sys.gettrace() or tracing.displaced)
 
-    def _pause() -> Callable[[], object]:
+    def pause() -> Callable[[], object]:
         tracing = getattr(hook := sys.gettrace(), "__self__", None)
         if not isinstance(tracing, _Tracing) or tracing.displaced:
             return lambda: None
@@ -213,17 +210,3 @@ else:
         variables = frame.f_locals
         _write_back(frame, 0)
         return variables
-
-
-def unobserved(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Spares long work of our own, which runs none of the user's code, the cost of the events."""
-
-    @functools.wraps(function)
-    def paused(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        resume = _pause()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            resume()
-
-    return paused

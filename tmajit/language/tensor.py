@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,12 +13,23 @@ from tmajit.ir.types import Global
 from tmajit.language.context import builder, is_tracing
 from tmajit.language.elementwise import cdiv, clip, maximum
 from tmajit.language.launch import assume
-from tmajit.language.operands import Index, as_index, constant_int, expanded_key, index_value, permutation, unpacked
+from tmajit.language.operands import Index, as_index, constant_int, expanded_key, index_value, permutation
 from tmajit.language.signature import ALIGNMENT, SMALL
-from tmajit.language.tile import Tile, describe
+from tmajit.language.tile import Tile, describe, unpacked
 
 # An axis of size 1 may have any stride; this one suits TMA for every dtype.
 IDLE_STRIDE = ALIGNMENT
+
+
+class TensorRules:
+    """Like `TileRules`, for the modules that import this one."""
+
+    load: Callable[[Tensor, tuple[()], tuple[()]], Tile]
+    store: Callable[[Tensor, tuple[()], Any], None]
+    reshape: Callable[[Tensor, Sequence[object]], Tensor]
+
+
+TENSOR_RULES = TensorRules()
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +100,7 @@ class Tensor:
 
     @property
     def size(self) -> Any:
-        return restride.product(self.shape)
+        return product(self.shape)
 
     @property
     def T(self) -> Tensor:
@@ -100,11 +111,11 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in another shape, without a copy. One size may be -1."""
-        return restride.reshape(self, unpacked(shape))
+        return TENSOR_RULES.reshape(self, unpacked(shape))
 
     def __getitem__(self, key: Any) -> Any:
         view = self._select(key)
-        return view if view.ndim else memory.load(view, (), ())
+        return view if view.ndim else TENSOR_RULES.load(view, (), ())
 
     def __setitem__(self, key: Any, value: Any) -> None:
         view = self._select(key)
@@ -113,7 +124,7 @@ class Tensor:
                 f"assignment writes one scalar to one element, got {describe(value)} for {view!r}",
                 fix="index every axis, or write a tile with tj.store(t, at, tile)",
             )
-        memory.store(view, (), value)
+        TENSOR_RULES.store(view, (), value)
 
     def _select(self, key: Any) -> Tensor:
         view = self
@@ -239,6 +250,13 @@ class Tensor:
         return f"{self.ndim}-D {self.dtype} tensor `{self.storage.name}`"
 
 
+def product(numbers: Sequence[Index]) -> Index:
+    result: Index = 1
+    for number in numbers:
+        result = result * number
+    return result
+
+
 def _replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
@@ -261,7 +279,3 @@ def as_tensor(t: object, function: str) -> Tensor:
             fix="pass the array as a positional argument of the kernel, and leave at least one axis unindexed",
         )
     return t
-
-
-# These modules make tensors, so they can only be imported once the class exists.
-from tmajit.language import memory, restride  # noqa: E402

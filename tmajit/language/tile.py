@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,30 @@ from tmajit.language.promotion import Intent, Kind, Number, as_dtype, as_number
 Axes = int | tuple[int, ...] | None
 
 
+class TileRules:
+    """What a tile's methods do. The modules that compute with tiles import this one, and each fills in its own."""
+
+    operate: Callable[[str, object, object], Tile]
+    signed: Callable[[str, Tile], Tile]
+    invert: Callable[[Tile], Tile]
+    astype: Callable[[Tile, DType], Tile]
+    reinterpret: Callable[[Tile, DType], Tile]
+    reshape: Callable[[Tile, Sequence[object]], Tile]
+    transpose: Callable[[Tile, Sequence[object]], Tile]
+    index: Callable[[Tile, object], Tile]
+    total: Callable[[Tile, Axes, bool], Tile]
+    extreme: Callable[[str, Tile, Axes, bool], Tile]
+    position_of_extreme: Callable[[str, Tile, int | None, bool], Tile]
+    running_total: Callable[[Tile, int | None], Tile]
+    dot: Callable[[Tile, Tile], Tile]
+
+
+TILE_RULES = TileRules()
+
+
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tile, Any], Tile]:
     def method(self: Tile, other: Any) -> Tile:
-        return elementwise.operate(name, other, self) if reflected else elementwise.operate(name, self, other)
+        return TILE_RULES.operate(name, other, self) if reflected else TILE_RULES.operate(name, self, other)
 
     return method
 
@@ -72,32 +93,32 @@ class Tile:
         return self.transpose()
 
     def astype(self, dtype: Any) -> Tile:
-        return elementwise.astype(self, as_dtype(dtype))
+        return TILE_RULES.astype(self, as_dtype(dtype))
 
     def view(self, dtype: Any) -> Tile:
         """The same bits as another dtype. If the widths differ, the last axis changes length."""
-        return shapes.reinterpret(self, as_dtype(dtype))
+        return TILE_RULES.reinterpret(self, as_dtype(dtype))
 
     def reshape(self, *shape: Any) -> Tile:
-        return shapes.reshape(self, operands.unpacked(shape))
+        return TILE_RULES.reshape(self, unpacked(shape))
 
     def transpose(self, *axes: Any) -> Tile:
-        return shapes.transpose(self, operands.unpacked(axes))
+        return TILE_RULES.transpose(self, unpacked(axes))
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tile:
-        return reductions.total(self, axis, keepdims)
+        return TILE_RULES.total(self, axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tile:
-        return reductions.extreme("max", self, axis, keepdims)
+        return TILE_RULES.extreme("max", self, axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tile:
-        return reductions.extreme("min", self, axis, keepdims)
+        return TILE_RULES.extreme("min", self, axis, keepdims)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tile:
-        return reductions.position_of_extreme("max", self, axis, keepdims)
+        return TILE_RULES.position_of_extreme("max", self, axis, keepdims)
 
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tile:
-        return reductions.position_of_extreme("min", self, axis, keepdims)
+        return TILE_RULES.position_of_extreme("min", self, axis, keepdims)
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self.astype(bool).max(axis, keepdims)
@@ -106,7 +127,7 @@ class Tile:
         return self.astype(bool).min(axis, keepdims)
 
     def cumsum(self, axis: int | None = None) -> Tile:
-        return reductions.running_total(self, axis)
+        return TILE_RULES.running_total(self, axis)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -124,10 +145,10 @@ class Tile:
     __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
 
     def __eq__(self, other: Any) -> Any:
-        return False if other is None else elementwise.operate("eq", self, other)
+        return False if other is None else TILE_RULES.operate("eq", self, other)
 
     def __ne__(self, other: Any) -> Any:
-        return True if other is None else elementwise.operate("ne", self, other)
+        return True if other is None else TILE_RULES.operate("ne", self, other)
 
     def __divmod__(self, other: Any) -> tuple[Tile, Tile]:
         return self // other, self % other
@@ -136,22 +157,22 @@ class Tile:
         return other // self, other % self
 
     def __matmul__(self, other: Tile) -> Tile:
-        return reductions.dot(self, other)
+        return TILE_RULES.dot(self, other)
 
     def __neg__(self) -> Tile:
-        return elementwise.signed("neg", self)
+        return TILE_RULES.signed("neg", self)
 
     def __pos__(self) -> Tile:
         return self
 
     def __abs__(self) -> Tile:
-        return elementwise.signed("abs", self)
+        return TILE_RULES.signed("abs", self)
 
     def __invert__(self) -> Tile:
-        return elementwise.invert(self)
+        return TILE_RULES.invert(self)
 
     def __getitem__(self, key: Any) -> Tile:
-        return shapes.index(self, key)
+        return TILE_RULES.index(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise CompileError("tiles are immutable", fix="build a new tile with tj.where or tj.concatenate")
@@ -219,6 +240,11 @@ class Tile:
 Operand = Tile | Number
 
 
+def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Lets `f(2, 3)` mean `f((2, 3))`."""
+    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+
+
 def format_array(array: np.ndarray, spec: str) -> str:
     """How a tile prints, in the reference and from the GPU alike."""
     if array.dtype.name.startswith(("bfloat16", "float8", "float16")):
@@ -240,7 +266,3 @@ def describe(x: object) -> str:
     if isinstance(x, tuple | list):
         return f"{type(x).__name__} of length {len(x)}"
     return repr(x) if type(x).__module__ == "tmajit.language.tensor" else type(x).__name__
-
-
-# These modules make tiles, so they can only be imported once the class exists.
-from tmajit.language import elementwise, operands, reductions, shapes  # noqa: E402

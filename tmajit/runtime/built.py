@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.program import Program
 from tmajit.ir.text.printer import print_kernel
-from tmajit.language.signature import Traced
+from tmajit.language.traced import Traced
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.cache.jobs import Job
 

@@ -14,8 +14,9 @@ from tmajit.ir.hardware.targets import Target
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.language.blame import without_our_frames
-from tmajit.language.signature import Field, Traced
+from tmajit.language.signature import Field
 from tmajit.language.source import remember_source
+from tmajit.language.traced import Traced
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.constants import ConstantsKey
 from tmajit.runtime.arguments.parameters import Parameters

@@ -8,7 +8,7 @@ from tmajit.backends.reference import evaluate
 from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
 from tmajit.language.context import tracer
-from tmajit.language.launch import known_at_launch, require
+from tmajit.language.launch import check_at_launch, known_at_launch
 from tmajit.language.operands import Index
 from tmajit.language.signature import Field
 from tmajit.language.tile import Tile
@@ -23,7 +23,7 @@ def demand(condition: Any, rule: str, fix: str, *, got: Index | None = None) -> 
         )
     if not _in_this_call(condition):
         raise CompileError(rule if got is None else f"{rule}, got {_in_this_call(got)}", fix=fix)
-    require(condition, f"{rule}; {fix}")
+    check_at_launch(condition, f"{rule}; {fix}")
 
 
 def _in_this_call(x: Index) -> int:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from tmajit.ir.core import Op, Value
 from tmajit.ir.errors import CompileError
@@ -25,11 +24,8 @@ class Scope:
     elected: str | None = None  # the "role" or "warp" of which one thread runs
 
 
-_scopes: WeakKeyDictionary[Tracer, Scope] = WeakKeyDictionary()
-
-
 def scope() -> Scope:
-    return _scopes.setdefault(tracer(), Scope())
+    return tracer().part(Scope)
 
 
 def grid_op(what: str) -> Op:

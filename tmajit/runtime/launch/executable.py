@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.backends.cuda.functions import Function
-from tmajit.language.signature import Log
+from tmajit.language.traced import Log
 from tmajit.runtime.launch.host_program import HostProgram
 
 

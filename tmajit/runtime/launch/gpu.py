@@ -14,7 +14,8 @@ from tmajit.backends.cuda.functions import Function, Packet
 from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.language.signature import ALIGNMENT, Log
+from tmajit.language.signature import ALIGNMENT
+from tmajit.language.traced import Log
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.specialization import overlap_windows
 from tmajit.runtime.arrays import Array, StreamSource, fixed_stream, layout_of

@@ -8,7 +8,8 @@ import numpy as np
 
 from tmajit.backends.cuda import memory, streams
 from tmajit.backends.cuda.driver import Device
-from tmajit.language.signature import Log, TensorClass
+from tmajit.language.signature import TensorClass
+from tmajit.language.traced import Log
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.launch import gpu
