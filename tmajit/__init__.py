@@ -31,6 +31,7 @@ from tmajit.runtime.arrays.device_array import DeviceArray, from_pointer, to_dev
 from tmajit.runtime.built import Built
 from tmajit.runtime.kernel import Kernel, kernel
 from tmajit.runtime.launch.simulation import Simulation, simulate
+from tmajit.tracing import function
 
 if _TYPE_CHECKING:
     from tmajit import hw as hw
@@ -90,6 +91,7 @@ __all__ = [
     "float32",
     "float64",
     "from_pointer",
+    "function",
     "int8",
     "int16",
     "int32",

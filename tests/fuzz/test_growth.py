@@ -7,9 +7,9 @@ import pytest
 import tmajit as tj
 from tmajit.backends.ptx.kernel import emit_llvm
 from tmajit.ir.hardware.targets import TARGETS
-from tmajit.language import trace
-from tmajit.language.signature import TensorClass
+from tmajit.language.core.argument_classes import TensorClass
 from tmajit.passes.pipeline import run_passes
+from tmajit.tracing import trace
 
 USUAL = 8  # repeats of each program's body
 MOST_GROWTH = 13  # for ten times as many

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tmajit as tj
-from tmajit import language
+from tmajit import tracing
 from tmajit.backends.reference import Concrete, Evaluator
 from tmajit.ir.verifier import verify
 from tmajit.runtime.arguments.call import Call
@@ -15,7 +15,7 @@ from tmajit.runtime.arguments.parameters import Parameters
 
 def traced(fn, *args, **constants):
     call = Call.of(Parameters.of(fn), args, constants)
-    result = language.trace(fn, call.classes, call.constants, call.field)
+    result = tracing.trace(fn, call.classes, call.constants, call.field)
     verify(result.kernel, "trace")
     return result
 

@@ -1,4 +1,4 @@
-"""The tile language: its tracer and its public functions."""
+"""What a kernel may call."""
 
 from tmajit.ir.dtypes import (
     bfloat16,
@@ -17,6 +17,7 @@ from tmajit.ir.dtypes import (
     uint32,
     uint64,
 )
+from tmajit.language.core.tile import Tile
 from tmajit.language.elementwise import (
     abs,
     cdiv,
@@ -43,18 +44,14 @@ from tmajit.language.elementwise import (
     tanh,
     where,
 )
-from tmajit.language.entry import reference as reference
-from tmajit.language.entry import trace as trace
-from tmajit.language.functions import function
-from tmajit.language.groups import ragged
 from tmajit.language.iteration import tiles, unroll
-from tmajit.language.launch import num_sms, require, static
+from tmajit.language.launch_values import num_sms, require, static
 from tmajit.language.memory import atomic, gather, load, put, scatter, store, take
+from tmajit.language.ragged_extents import ragged
 from tmajit.language.reductions import bincount, dot
-from tmajit.language.restride import im2col
+from tmajit.language.reshaped_views import im2col
 from tmajit.language.shapes import arange, broadcast_to, concatenate, full, stack, zeros
 from tmajit.language.tensor import Tensor
-from tmajit.language.tile import Tile
 
 bool = bool_
 
@@ -86,7 +83,6 @@ __all__ = [
     "floor",
     "fma",
     "full",
-    "function",
     "gather",
     "im2col",
     "int8",

@@ -11,9 +11,9 @@ from typing import Any
 from tmajit.ir.dtypes import DType, bool_, float64, int64, uint64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import COMPARISONS
-from tmajit.language import padding, widening
-from tmajit.language.context import builder, is_tracing
-from tmajit.language.operands import (
+from tmajit.language.core import padding, widening
+from tmajit.language.core.context import builder, is_tracing
+from tmajit.language.core.operands import (
     as_indices,
     as_operand,
     as_tile,
@@ -23,8 +23,8 @@ from tmajit.language.operands import (
     convert,
     kind_of,
 )
-from tmajit.language.promotion import BOOL, WEAK_INT, Intent, Kind, as_float_kind, as_numeric_kind, computed_in
-from tmajit.language.tile import TILE_RULES, Operand, Tile, describe
+from tmajit.language.core.promotion import BOOL, WEAK_INT, Intent, Kind, as_float_kind, as_numeric_kind, computed_in
+from tmajit.language.core.tile import TILE_RULES, Operand, Tile, describe
 
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}

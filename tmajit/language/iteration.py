@@ -15,11 +15,11 @@ from tmajit.ir.dtypes import int64, uint64
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.types import scalar
-from tmajit.language.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, user_location
+from tmajit.language.core.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, user_location
+from tmajit.language.core.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
+from tmajit.language.core.tile import Tile
 from tmajit.language.elementwise import maximum, where
-from tmajit.language.groups import Ragged, RaggedAxis
-from tmajit.language.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
-from tmajit.language.tile import Tile
+from tmajit.language.ragged_extents import Ragged, RaggedAxis
 
 _NEAR = 2**62  # bounds within this are less than 2^63 apart
 

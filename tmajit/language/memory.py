@@ -9,10 +9,9 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import EVICTIONS, L2_PROMOTIONS, REDUCE_OPS
-from tmajit.language import padding
-from tmajit.language.context import builder
-from tmajit.language.elementwise import where
-from tmajit.language.operands import (
+from tmajit.language.core import padding
+from tmajit.language.core.context import builder
+from tmajit.language.core.operands import (
     Index,
     Shape,
     as_index,
@@ -29,10 +28,11 @@ from tmajit.language.operands import (
     shape_of,
     tile_type,
 )
-from tmajit.language.promotion import cast_number, fitted
+from tmajit.language.core.promotion import cast_number, fitted
+from tmajit.language.core.tile import Operand, Tile, describe
+from tmajit.language.elementwise import where
 from tmajit.language.shapes import arange, reshape
 from tmajit.language.tensor import TENSOR_RULES, Tensor, as_tensor
-from tmajit.language.tile import Operand, Tile, describe
 
 
 def _check_rank(t: Tensor, count: int, what: str, fix: str) -> None:

@@ -19,13 +19,13 @@ from tmajit.ir.core import Block
 from tmajit.ir.dtypes import DType, float64, int64
 from tmajit.ir.errors import CompileError, KernelFault, Location
 from tmajit.ir.types import Global, scalar
-from tmajit.language.context import Tracer, is_tracing, tracer, user_location
+from tmajit.language.core.argument_classes import ALIGNMENT, TensorClass
+from tmajit.language.core.context import Tracer, is_tracing, tracer, user_location
+from tmajit.language.core.operands import Index, index_value
+from tmajit.language.core.tile import Tile, format_array
 from tmajit.language.memory import put
-from tmajit.language.operands import Index, index_value
 from tmajit.language.shapes import arange, reshape
-from tmajit.language.signature import ALIGNMENT, TensorClass
 from tmajit.language.tensor import Storage, Tensor
-from tmajit.language.tile import Tile, format_array
 
 WORDS = 2**18
 PRINTED, FAILED = 0, 1  # the header's words

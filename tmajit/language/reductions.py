@@ -8,11 +8,10 @@ from typing import Any
 
 from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tmajit.ir.errors import CompileError
-from tmajit.language import padding, widening
-from tmajit.language.context import MAX_TILE_RANK, builder, is_tracing
-from tmajit.language.elementwise import isnan, where
-from tmajit.language.lazy import Lazy
-from tmajit.language.operands import (
+from tmajit.language.core import padding, widening
+from tmajit.language.core.context import MAX_TILE_RANK, builder, is_tracing
+from tmajit.language.core.lazy import Lazy
+from tmajit.language.core.operands import (
     as_indices,
     as_operand,
     as_tile,
@@ -26,8 +25,9 @@ from tmajit.language.operands import (
     shape_of,
     tile_type,
 )
+from tmajit.language.core.tile import TILE_RULES, Axes, Tile, describe
+from tmajit.language.elementwise import isnan, where
 from tmajit.language.shapes import arange, concatenate, full, reshape
-from tmajit.language.tile import TILE_RULES, Axes, Tile, describe
 
 _SCAN_PIECE = 128  # a vector of four for each lane
 

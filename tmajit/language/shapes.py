@@ -10,10 +10,10 @@ from tmajit.ir import dtypes
 from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType, bool_, float32, int64
 from tmajit.ir.errors import CompileError
-from tmajit.language import padding, widening
-from tmajit.language.context import builder
-from tmajit.language.lazy import Lazy
-from tmajit.language.operands import (
+from tmajit.language.core import padding, widening
+from tmajit.language.core.context import builder
+from tmajit.language.core.lazy import Lazy
+from tmajit.language.core.operands import (
     Shape,
     as_operand,
     as_tile,
@@ -27,8 +27,8 @@ from tmajit.language.operands import (
     permutation,
     tile_type,
 )
-from tmajit.language.promotion import Intent, as_dtype, fitted
-from tmajit.language.tile import TILE_RULES, Tile, describe
+from tmajit.language.core.promotion import Intent, as_dtype, fitted
+from tmajit.language.core.tile import TILE_RULES, Tile, describe
 
 
 def _moved(move: Callable[..., Tile], *parts: Tile) -> Tile:

@@ -10,12 +10,12 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import CompileError
 from tmajit.ir.types import Global
-from tmajit.language.context import builder, is_tracing
+from tmajit.language.core.argument_classes import ALIGNMENT, SMALL
+from tmajit.language.core.context import builder, is_tracing
+from tmajit.language.core.operands import Index, as_index, constant_int, expanded_key, index_value, permutation
+from tmajit.language.core.tile import Tile, describe, unpacked
 from tmajit.language.elementwise import cdiv, clip, maximum
-from tmajit.language.launch import assume
-from tmajit.language.operands import Index, as_index, constant_int, expanded_key, index_value, permutation
-from tmajit.language.signature import ALIGNMENT, SMALL
-from tmajit.language.tile import Tile, describe, unpacked
+from tmajit.language.launch_values import assume
 
 # An axis of size 1 may have any stride; this one suits TMA for every dtype.
 IDLE_STRIDE = ALIGNMENT

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.program import Program
 from tmajit.ir.text.printer import print_kernel
-from tmajit.language.traced import Traced
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.cache.jobs import Job
+from tmajit.tracing.traced import Traced
 
 if TYPE_CHECKING:
     from tmajit.compiler import Compilation

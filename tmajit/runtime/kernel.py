@@ -7,16 +7,13 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import cast
 
-from tmajit import language
+from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, Error
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
-from tmajit.language.blame import without_our_frames
-from tmajit.language.signature import Field
-from tmajit.language.source import remember_source
-from tmajit.language.traced import Traced
+from tmajit.language.core.argument_classes import Field
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.constants import ConstantsKey
 from tmajit.runtime.arguments.parameters import Parameters
@@ -29,6 +26,9 @@ from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.host_program import HostProgram
+from tmajit.tracing.syntax.source import remember_source
+from tmajit.tracing.traced import Traced
+from tmajit.tracing.user_errors import without_our_frames
 
 MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
@@ -84,7 +84,7 @@ class Kernel(Dispatcher):
                     hook(call.arguments)
 
         try:
-            language.reference(self.fn, values, call.constants, before_write)
+            tracing.reference(self.fn, values, call.constants, before_write)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
 
@@ -138,7 +138,7 @@ class Kernel(Dispatcher):
                 if variant and variant.traced.guards():
                     return variant
             self._check_constants(call)
-            variant = Variant(language.trace(self.fn, call.classes, call.constants, call.field))
+            variant = Variant(tracing.trace(self.fn, call.classes, call.constants, call.field))
             statics = variant.traced.statics
             self._variants.put((family, statics), variant, constants.held)
             self._static_fields.put(family, known_fields | {tuple(each for each, _ in statics)}, constants.held)

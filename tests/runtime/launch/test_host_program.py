@@ -12,7 +12,7 @@ import pytest
 
 import tmajit as tj
 from tmajit.ir.program import Param, Program, Step
-from tmajit.language.signature import ScalarClass
+from tmajit.language.core.argument_classes import ScalarClass
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.bundles import c_launcher, c_templates

@@ -7,7 +7,7 @@ from typing import Any
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import Target, target_named
 from tmajit.ir.schedule import Schedule
-from tmajit.language.signature import ArgumentClass, Field
+from tmajit.language.core.argument_classes import ArgumentClass, Field
 from tmajit.runtime.arguments.constants import check_constant
 from tmajit.runtime.arguments.parameters import RESERVED, Parameters
 from tmajit.runtime.arguments.specialization import classify, normalised, overlaps_itself

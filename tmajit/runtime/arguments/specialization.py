@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from tmajit.language.signature import (
+from tmajit.language.core.argument_classes import (
     ALIGNMENT,
     INT_MULTIPLE,
     MAX_FORWARD_STRIDE,

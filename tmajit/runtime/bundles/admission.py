@@ -8,7 +8,14 @@ from functools import reduce
 from itertools import combinations
 
 from tmajit.ir.program import Param, Program, Step
-from tmajit.language.signature import ALIGNMENT, INT_MULTIPLE, MAX_FORWARD_STRIDE, SMALL, ScalarClass, TensorClass
+from tmajit.language.core.argument_classes import (
+    ALIGNMENT,
+    INT_MULTIPLE,
+    MAX_FORWARD_STRIDE,
+    SMALL,
+    ScalarClass,
+    TensorClass,
+)
 from tmajit.runtime.bundles.manifest import Build
 
 _FIX = "pass arguments like those that the bundle was built for, or build it for these too"

@@ -6,7 +6,7 @@ from tmajit.backends.cuda import tensor_maps
 from tmajit.backends.cuda.tensor_maps import MapFormat
 from tmajit.ir.hardware import targets
 from tmajit.ir.program import Program, Step
-from tmajit.language.signature import ArgumentClass, ScalarClass, TensorClass
+from tmajit.language.core.argument_classes import ArgumentClass, ScalarClass, TensorClass
 from tmajit.runtime.bundles import admission, c_templates
 from tmajit.runtime.bundles.manifest import VERSION, Build, Manifest
 from tmajit.runtime.launch.host_program import map_rank

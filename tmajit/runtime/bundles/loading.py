@@ -7,7 +7,7 @@ from pathlib import Path
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS, Target
-from tmajit.language.signature import ArgumentClass, TensorClass
+from tmajit.language.core.argument_classes import ArgumentClass, TensorClass
 from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.bundles import admission, manifest

@@ -12,7 +12,7 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import Error
 from tmajit.ir.hardware.targets import TARGETS
 from tmajit.ir.program import Program
-from tmajit.language.signature import ArgumentClass, Field, ScalarClass, TensorClass
+from tmajit.language.core.argument_classes import ArgumentClass, Field, ScalarClass, TensorClass
 from tmajit.runtime.cache import program_json
 from tmajit.runtime.cache.jobs import digest_of
 

@@ -13,7 +13,7 @@ from tmajit.backends.cuda import toolkit
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.program import Program
-from tmajit.language.signature import TensorClass
+from tmajit.language.core.argument_classes import TensorClass
 from tmajit.runtime.built import Built
 from tmajit.runtime.bundles import c_launcher, folders, manifest
 from tmajit.runtime.bundles.c_templates import MAX_RANK

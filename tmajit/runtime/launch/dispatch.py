@@ -9,7 +9,6 @@ from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import Error
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.schedule import Schedule
-from tmajit.language.blame import without_our_frames
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.constants import ConstantsKey, constant_key
 from tmajit.runtime.arguments.parameters import Parameters
@@ -19,6 +18,7 @@ from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.launch import gpu, simulation
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.host_program import float_bytes
+from tmajit.tracing.user_errors import without_our_frames
 
 MAX_PREPARED_LAUNCHES = 4096  # per kernel
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.backends.cuda.functions import Function
-from tmajit.language.traced import Log
 from tmajit.runtime.launch.host_program import HostProgram
+from tmajit.tracing.traced import Log
 
 
 @dataclass(eq=False)

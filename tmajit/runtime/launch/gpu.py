@@ -14,13 +14,13 @@ from tmajit.backends.cuda.functions import Function, Packet
 from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.language.signature import ALIGNMENT
-from tmajit.language.traced import Log
+from tmajit.language.core.argument_classes import ALIGNMENT
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.specialization import overlap_windows
 from tmajit.runtime.arrays import Array, StreamSource, fixed_stream, layout_of
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.host_program import float_bytes, pack
+from tmajit.tracing.traced import Log
 
 _WORD_BYTES = dt.int64.itemsize
 _functions: dict[Hashable, Function] = {}

@@ -15,7 +15,7 @@ from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
-from tmajit.language.signature import ALIGNMENT
+from tmajit.language.core.argument_classes import ALIGNMENT
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Array, layout_of
 from tmajit.runtime.forking import NO_FORK

@@ -8,12 +8,12 @@ import numpy as np
 
 from tmajit.backends.cuda import memory, streams
 from tmajit.backends.cuda.driver import Device
-from tmajit.language.signature import TensorClass
-from tmajit.language.traced import Log
+from tmajit.language.core.argument_classes import TensorClass
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.executable import Executable
+from tmajit.tracing.traced import Log
 
 _FIRST_ROUNDS = 3
 _FINAL_ROUNDS = 12

@@ -1,0 +1,1 @@
+from language.fixtures import evaluate, execute, execute_once  # noqa: F401

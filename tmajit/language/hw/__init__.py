@@ -1,1 +1,0 @@
-"""The explicit level. `tmajit.hw` is its public face."""

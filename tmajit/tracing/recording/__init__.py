@@ -1,0 +1,1 @@
+"""Records what a trace reads from Python, so that each call can check that it is unchanged."""

@@ -1,0 +1,1 @@
+"""From a function to one whose control flow is calls of `control_flow.hooks`."""
