@@ -64,17 +64,17 @@ def sets_a_global(x, y):
 
 def advances_an_iterator(x, y):
     numbers = iter([1, 2, 3])
-    for i in range(x.shape[0]):  # here
-        y[i] = next(numbers)
+    for i in range(x.shape[0]):
+        y[i] = next(numbers)  # here
 
 
 def advances_a_generator_in_a_helper(x, y):
     ones = (1 for _ in range(9))
 
     def following():
-        return next(ones)
+        return next(ones)  # here
 
-    if x[0, 0] > 0:  # here
+    if x[0, 0] > 0:
         y[0] = following()
 
 

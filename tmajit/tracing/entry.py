@@ -1,7 +1,6 @@
 """The two ways to run a kernel's function: `trace` records IR, and `reference` computes on numpy."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -31,7 +30,7 @@ from tmajit.language.core.tile import Tile, describe
 from tmajit.language.iteration import left_tiles_early
 from tmajit.language.printing import log_reader
 from tmajit.language.tensor import Storage, Tensor
-from tmajit.tracing.control_flow.outer_state import Regions, check_aliased_lists, note_use_of_array
+from tmajit.tracing.control_flow.outer_state import Regions
 from tmajit.tracing.control_flow.regions import watch_variables
 from tmajit.tracing.functions import as_plain_function, call
 from tmajit.tracing.recording import stepping
@@ -55,10 +54,8 @@ def trace(
     """
     function = as_plain_function(fn)
     b = Tracer(function.__name__, classes, statics, TracingHooks(stepping.pause, watch_variables))
-    recorder = Recorder(
-        Reads(function, constants.values(), before_use=partial(note_use_of_array, b.part(Regions).states))
-    )
     with activated(b):
+        recorder = Recorder(Reads(function, constants.values(), b.part(Regions)))
         try:
             arguments = _arguments(function, classes)
             for op in b.kernel.body.ops:
@@ -189,7 +186,7 @@ def _argument_of(write: Op) -> int:
 def _check_finished(b: Tracer) -> None:
     if failure := b.part(Regions).failure:
         raise failure
-    check_aliased_lists()
+    b.part(Regions).frozen.check()
     if b.tiles_block is None:
         return
     if not b.at_top_level:

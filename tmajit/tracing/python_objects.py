@@ -117,6 +117,11 @@ def nature_of(thing: object) -> Nature:
     return _kind(type(thing)).nature
 
 
+def is_inert(thing: object) -> bool:
+    """Whether it can neither change nor lead to anything that can."""
+    return type(thing) in ATOMS or thing is ABSENT or nature_of(thing) in INERT
+
+
 def native_base(class_: type) -> Any:
     """The first class in the MRO that is not written in Python."""
     return class_.__mro__[_kind(class_).native_position]
@@ -258,7 +263,7 @@ def within(*things: Any) -> Iterator[Any]:
     waiting = list(things)
     while waiting:
         thing = waiting.pop()
-        if type(thing) in ATOMS or id(thing) in seen or thing is ABSENT or nature_of(thing) in INERT:
+        if is_inert(thing) or id(thing) in seen:
             continue
         seen[id(thing)] = thing
         if type(thing) is not tuple:

@@ -2,7 +2,7 @@
 
 import builtins
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from typing import Any
 
@@ -17,23 +17,23 @@ from tmajit.language.elementwise import maximum, minimum, truth
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
 from tmajit.language.printing import formatted, joined
 from tmajit.tracing.control_flow.merging import NOT_RETURNED
-from tmajit.tracing.control_flow.outer_state import Regions, check_aliased_lists, refuse_iterators
-from tmajit.tracing.control_flow.reachable_objects import Reach
+from tmajit.tracing.control_flow.outer_state import OuterState
 from tmajit.tracing.control_flow.regions import Loop, branch, cells_of
 from tmajit.tracing.python_objects import cell_value
 
 __all__ = ["NOT_RETURNED", "formatted", "joined", "truth"]
 
 Thunk = Callable[[], Any]
+Body = Callable[[Any], None]
 Names = tuple[str, ...]
 
 _EXHAUSTED = object()
 
 
-def if_(test: object, then: Thunk, otherwise: Thunk, assigned: Names = ()) -> Any:
+def if_(test: object, then: Thunk, otherwise: Thunk) -> Any:
     condition = truth(test)
     if isinstance(condition, Tile):
-        return branch(condition.value, [then, otherwise], assigned)
+        return branch(condition.value, [then, otherwise])
     return then() if condition else otherwise()
 
 
@@ -89,10 +89,10 @@ def while_(test: Thunk, body: Thunk, assigned: Names) -> None:
     loop.emit("while", [condition.value], [again])
 
 
-def for_(iterable: Any, body: Callable[[Any], None], assigned: Names, looping: str | None, header: Thunk) -> None:
-    """`looping` names the variable that `break` and `return` clear, if the body has either.
+def for_(iterable: Any, body: Body, assigned: Names, looping: str | None = None, header: Thunk | None = None) -> None:
+    """If the body has a `break` or a `return`, `looping` names the variable that they clear.
 
-    `header` is never called: it shows what the iterable was made from.
+    `header` comes with it, and is never called: it shows what the iterable was made from.
     """
     if isinstance(iterable, range):
         iterable = Range.of(iterable.start, iterable.stop, iterable.step)
@@ -101,10 +101,10 @@ def for_(iterable: Any, body: Callable[[Any], None], assigned: Names, looping: s
     elif isinstance(iterable, Range):
         _for_range(iterable, body, assigned, looping)
     else:
-        _for_unrolled(iterable, body, assigned, looping, header)
+        _for_unrolled(iterable, body, looping, header)
 
 
-def _for_tiles(tiles: Tiles, body: Callable[[Any], None], assigned: Names, looping: str | None) -> None:
+def _for_tiles(tiles: Tiles, body: Body, assigned: Names, looping: str | None) -> None:
     def run(origins: list[Value]) -> None:
         body(tiles.item(origins))
         if looping and cell_value(cells_of(body)[looping]) is not True:
@@ -123,7 +123,7 @@ def _is_positive(step: Index) -> bool:
     return step.value.made_by("num_sms", "block_count") is not None
 
 
-def _for_range(bounds: Range, body: Callable[[Any], None], assigned: Names, looping: str | None) -> None:
+def _for_range(bounds: Range, body: Body, assigned: Names, looping: str | None) -> None:
     b = tracer()
     ascending = _is_positive(bounds.step) and not bounds.is_reversed
     count, first, stride = (0, 0, 0) if ascending else bounds.counted()
@@ -146,18 +146,28 @@ def _for_range(bounds: Range, body: Callable[[Any], None], assigned: Names, loop
     loop.emit("while", [b.apply("lt", start, stop), start], [again, following], own=1)
 
 
-def _for_unrolled(
-    iterable: Iterable[Any], body: Callable[[Any], None], assigned: Names, looping: str | None, header: Thunk
-) -> None:
+def _for_unrolled(iterable: Iterable[object], body: Body, looping: str | None, header: Thunk | None) -> None:
     items = iter(iterable)
     while (unbroken := cell_value(cells_of(body)[looping]) if looping else True) is not False:
-        if unbroken is not True:  # the loop may have ended, so it must not use up an iterator that others can see
-            refuse_iterators(Reach([("", header)]))
-        item = next(items, _EXHAUSTED)
+        item = next(items, _EXHAUSTED) if unbroken is True else _next_without_effect(items, header)
         if item is _EXHAUSTED:
             return
         tracer().count_unrolled()
-        if_(unbroken, partial(body, item), _nothing, assigned)
+        if_(unbroken, partial(body, item), _nothing)
+
+
+def _next_without_effect(items: Iterator[object], header: Thunk | None) -> object:
+    """The loop may have ended at run time, so it must not use up an iterator that others can see."""
+    state = OuterState([("", header)])
+    with state.running():
+        state.refuse_iterators()
+        item = next(items, _EXHAUSTED)
+        if changes := state.rewind().changes:
+            raise CompileError(
+                f"the iterator of this loop changes `{next(iter(changes)).name}`, but the loop may have ended",
+                fix="make the items a tuple before the loop",
+            )
+    return item
 
 
 def _nothing() -> None:
@@ -174,13 +184,6 @@ def assert_(test: object, message: Thunk | None) -> None:
         launch_values.check_at_launch(condition, printing.failure_without_values(message))
         return
     branch(convert(not_(condition), bool_), [partial(printing.record_failure, message), _nothing])
-
-
-def check_state() -> None:
-    """Follows each statement that may change an object, so that a refusal names that statement's line."""
-    if states := tracer().part(Regions).states:
-        states[-1].check()
-    check_aliased_lists()
 
 
 def range_(*arguments: Any) -> Range | range:

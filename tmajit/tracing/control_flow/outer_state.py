@@ -1,26 +1,29 @@
 """The Python state around a run-time loop or branch.
 
-A region's body is run while tracing, however often the kernel will run it. So every change that it makes must either be
-carried in the IR (variables, and the items of lists) or be refused.
+A region's body is run while tracing, however often the kernel will run it. So every change that it makes to an outer
+object, one that is older than the region, must either be carried in the IR (variables, and the items of lists) or be
+refused. The body can get at such an object only from its variables and globals, by reads that the recorder reports. So
+what is read from an outer object is outer too, and gets a snapshot just before the first operation that may change it.
 """
 
+import functools
+import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from types import CellType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
 from tmajit.ir.errors import CompileError, Error
-from tmajit.language.core.code_origin import Origin, origin_of
-from tmajit.language.core.context import tracer, unobserved, user_frame
-from tmajit.tracing.control_flow.reachable_objects import Reach, contents, still_holds
-from tmajit.tracing.python_objects import ABSENT, cell_value
+from tmajit.language.core.code_origin import Origin, is_within, origin_of, origin_of_class
+from tmajit.language.core.context import is_user_frame, tracer, unobserved
+from tmajit.tracing.control_flow.aliased_lists import FrozenLists
+from tmajit.tracing.control_flow.snapshots import Snapshot
+from tmajit.tracing.python_objects import ABSENT, BOUND_METHODS, Nature, cell_value, is_inert, nature_of, parts
 from tmajit.tracing.user_errors import blamed
 
-_CARRY_INSTEAD = "keep the value in a variable, or in a list of fixed length; tj.unroll makes a loop run while tracing"
+_MEMOISING_LIBRARIES = ("functools", "enum", "pathlib", "copyreg")  # they keep caches in the user's objects
+_MOST_SEARCHED = 64  # objects, for the lists that a region may carry
 
 
 class Slot:
@@ -35,6 +38,10 @@ class Slot:
     @property
     def is_variable(self) -> bool:
         return not isinstance(self.holder, list)
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.index] if isinstance(self.holder, list) else cell_value(self.holder)
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, list):
@@ -65,150 +72,191 @@ class Outcome:
         return [self.changes.get(Slot(items, index, "", None), item) for index, item in enumerate(items)]
 
 
-@dataclass
 class Regions:
-    """One trace's run-time loops and branches."""
+    """One trace's run-time loops and branches. The recorder tells them what the trace reads, and may change."""
 
-    states: list["State"] = field(default_factory=list)  # of those that are open
-    aliased: list["Snapshot"] = field(default_factory=list)  # lists that must keep these contents
-    failure: Error | None = None  # raised in one of them, so the user's `except` cannot undo it
+    def __init__(self) -> None:
+        self.open: list[OuterState] = []
+        self.frozen = FrozenLists()
+        self.failure: Error | None = None  # raised in one of them, so the user's `except` cannot undo it
+
+    def note_root(self, root: object) -> None:
+        """It is outer for all of them, unless it is a library's own globals."""
+        for state in self.open:
+            if id(root) not in state.names and (type(root) is not dict or origin_of(root) is Origin.USER):
+                state.add(root, getattr(root, "__name__", ""))
+
+    def note_read(self, holder: object, value: object, key: object) -> None:
+        for state in self.open:
+            if state.is_as_it_was(holder) and id(value) not in state.names:
+                name = state.names[id(holder)]
+                if type(key) is str and not name:
+                    name = key
+                elif type(key) is str and not key.startswith("_") and nature_of(holder) is not Nature.CONTAINER:
+                    name = f"{name}.{key}"
+                state.add(value, name)
+
+    def before_change(self, holder: object) -> None:
+        self.frozen.before_change(holder)
+        for state in self.open:
+            if id(holder) in state.names and not _is_memoising():
+                state.snapshot(holder).before_change()
 
 
-class State:
+def _is_memoising() -> bool:
+    frame = sys._getframe(1)
+    while frame.f_back and not is_user_frame(frame):
+        if is_within(frame.f_globals.get("__name__"), _MEMOISING_LIBRARIES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class OuterState:
     """`roots` are the functions that make up the region, or else its variables."""
 
-    def __init__(self, roots: Iterable[tuple[str, Any]], assigned: Collection[str] = (), *, is_tiles: bool = False):
+    @unobserved
+    def __init__(self, roots: Iterable[tuple[str, object]], *, is_tiles: bool = False) -> None:
         self.is_tiles = is_tiles
-        self._reach = Reach(roots)
-        refuse_iterators(self._reach, assigned)
+        self.names: dict[int, str] = {}  # of the outer objects that are known so far
+        self._objects: list[object] = []  # the same, which this keeps alive
+        self._variables: dict[int, Slot] = {}
+        self._snapshots: dict[int, Snapshot] = {}
+        self._regions = tracer().part(Regions)
+        for name, root in roots:
+            self.add(root, name)
+        self._find_lists()
 
-    def note_use(self, used: np.ndarray) -> None:
-        """An array may be large, so it is copied only if its values are about to be used."""
-        for array, name in self._reach.arrays:
-            if id(array) not in self._reach.containers and np.may_share_memory(array, used):
-                self._reach.containers[id(array)] = (array, name, contents(array))
+    def add(self, thing: object, name: str) -> None:
+        """Notes an outer object, and those that Python takes out of it with no read that the recorder would see."""
+        waiting = [(thing, name)]
+        while waiting:
+            thing, name = waiting.pop()
+            if id(thing) in self.names or is_inert(thing):
+                continue
+            self.names[id(thing)] = name
+            self._objects.append(thing)
+            if type(thing) is FunctionType:
+                waiting += self._add_variables(thing)
+            waiting += [(part, name) for part in _unseen_parts(thing)]
+
+    def _add_variables(self, function: FunctionType) -> list[tuple[object, str]]:
+        """Returns the values and names of those that are new."""
+        found, is_carried = [], origin_of(function.__globals__) is Origin.USER
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._variables:
+                found.append((value := cell_value(cell), name))
+                if is_carried:
+                    self._variables[id(cell)] = Slot(cell, 0, name, value)
+        return found
+
+    def _find_lists(self) -> None:
+        """A loop can start from a guess at its types only for the slots that it knows before its body has run."""
+        position = searched = 0
+        while position < len(self._objects) and searched < _MOST_SEARCHED:
+            thing, position = self._objects[position], position + 1
+            if not _may_hold_lists(thing):
+                continue
+            searched += 1
+            for state in (*self._regions.open, self):
+                if state.is_as_it_was(thing) and isinstance(thing, list):
+                    state.snapshot(thing)
+                elif state.is_as_it_was(thing):
+                    state._add_parts(Snapshot(thing, state.names[id(thing)]))
+
+    def is_as_it_was(self, thing: object) -> bool:
+        """Whether it is an outer object that nothing can have changed."""
+        return id(thing) in self.names and id(thing) not in self._snapshots
+
+    def snapshot(self, thing: object) -> Snapshot:
+        if id(thing) not in self._snapshots:
+            self._snapshots[id(thing)] = Snapshot(thing, self.names[id(thing)])
+            self._add_parts(self._snapshots[id(thing)])
+        return self._snapshots[id(thing)]
+
+    def _add_parts(self, snapshot: Snapshot) -> None:
+        for part in snapshot.parts:
+            self.add(part, snapshot.name)
+
+    def refuse_iterators(self) -> None:
+        """For a region in which tmajit itself advances them, unseen by the recorder."""
+        for thing in list(self._objects):
+            if nature_of(thing) is Nature.ITERATOR:
+                self.snapshot(thing)
+        self._refuse_changes()
+
+    def _refuse_changes(self) -> None:
+        for snapshot in self._snapshots.values():
+            if difference := snapshot.difference():
+                raise CompileError(
+                    f"{difference} under run-time control flow, which the kernel cannot express",
+                    fix="keep the value in a variable, or in a list of fixed length; or create the object inside; "
+                    "tj.unroll makes a loop run while tracing",
+                    loc=snapshot.loc,
+                )
+
+    def _items(self) -> Iterator[tuple[list[Any], int, str, Any]]:
+        for snapshot in self._snapshots.values():
+            if isinstance(snapshot.holder, list):
+                for index, entry in enumerate(snapshot.items or ()):
+                    yield snapshot.holder, index, snapshot.name, entry
 
     def slots(self) -> dict[tuple[str, int], Slot]:
-        """All of them, under keys that stay the same when the region is traced again."""
-        slots = [Slot(cell, 0, name, entry) for cell, name, entry in self._reach.cells.values()]
-        for container, name, before in self._reach.containers.values():
-            if isinstance(container, list):
-                slots += [Slot(container, index, f"{name}[{index}]", entry) for index, entry in enumerate(before)]
+        """Those known so far, under keys that stay the same when the region is traced again."""
+        items = (Slot(holder, index, f"{name}[{index}]", entry) for holder, index, name, entry in self._items())
         namesakes: Counter[str] = Counter()
         keyed = {}
-        for slot in slots:
+        for slot in (*self._variables.values(), *items):
             namesakes[slot.name] += 1
             keyed[slot.name, namesakes[slot.name]] = slot
         return keyed
 
     @unobserved
-    def check(self) -> None:
-        """Refuses the changes that cannot be carried."""
-        reach = self._reach
-        for container, name, before in reach.containers.values():
-            if isinstance(container, list):
-                if len(container) != len(before):
-                    raise _refusal(f"the list `{name}` changes length")
-            elif not still_holds(container, before):
-                raise _refusal(f"the {type(container).__name__} `{name}` changes")
-        for owner, name, value in reach.attributes.values():
-            if getattr(owner, name, ABSENT) is not value:
-                raise _refusal(f"the attribute `{name}` is set")
-        for variables, name, value in reach.globals.values():
-            if variables.get(name, ABSENT) is not value:
-                raise _refusal(f"the global `{name}` is set")
-
-    @unobserved
     def rewind(self) -> Outcome:
-        """Puts every slot back as it was before the region, and returns what they held."""
-        self.check()
-        changes = {}
-        for cell, name, entry in self._reach.cells.values():
-            if cell_value(cell) is not entry:
-                changes[Slot(cell, 0, name, entry)] = cell_value(cell)
-        for container, name, before in self._reach.containers.values():
-            if isinstance(container, list) and not still_holds(container, before):
-                for index, (entry, item) in enumerate(zip(before, container, strict=True)):
-                    if item is not entry:
-                        changes[Slot(container, index, f"{name}[{index}]", entry)] = item
+        """Puts every slot back as it was before the region, and returns what they held. Refuses other changes."""
+        self._refuse_changes()
+        changes = {slot: slot.value for slot in self._variables.values() if slot.value is not slot.entry}
+        for holder, index, name, entry in self._items():
+            if holder[index] is not entry:
+                changes[Slot(holder, index, f"{name}[{index}]", entry)] = holder[index]
         for slot in changes:
             slot.set(slot.entry)
         return Outcome(changes)
 
+    def open(self) -> None:
+        self._regions.open.append(self)
+        tracer().conditional_depth += not self.is_tiles
+
+    def close(self) -> None:
+        self._regions.open.remove(self)
+        tracer().conditional_depth -= not self.is_tiles
+
     @contextmanager
     def running(self) -> Iterator[None]:
-        b = tracer()
-        regions = b.part(Regions)
-        regions.states.append(self)
-        b.conditional_depth += not self.is_tiles
+        self.open()
         try:
             yield
         except Exception as exception:
-            regions.failure = blamed(exception)
-            raise regions.failure from None
+            self._regions.failure = blamed(exception)
+            raise self._regions.failure from None
         finally:
-            regions.states.pop()
-            b.conditional_depth -= not self.is_tiles
+            self.close()
 
 
-def note_use_of_array(states: list[State], used: object) -> None:
-    if isinstance(used, np.ndarray):
-        for state in states:
-            state.note_use(used)
+def _unseen_parts(thing: Any) -> Iterable[object]:
+    class_ = type(thing)
+    if class_ is FunctionType:
+        return (*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values())
+    if issubclass(class_, tuple):
+        return (class_, *tuple.__iter__(thing))
+    if class_ in (*BOUND_METHODS, property, staticmethod, classmethod, functools.partial):
+        return parts(thing)
+    if issubclass(class_, type):  # operators and constructors call its methods
+        return (*thing.__bases__, *vars(thing).values()) if origin_of_class(thing) is Origin.USER else ()
+    return (class_,)
 
 
-def refuse_iterators(reach: Reach, rebound: Collection[str] = ()) -> None:
-    """Their state cannot be compared before and after, so the mention of one is enough."""
-    for name in reach.iterators:
-        if name not in rebound:
-            raise CompileError(
-                f"the iterator `{name}` was made outside this run-time loop or branch and cannot advance inside it",
-                fix="make it a tuple, or create it inside",
-            )
-
-
-def _refusal(what: str) -> CompileError:
-    return CompileError(f"{what} under run-time control flow, which the kernel cannot express", fix=_CARRY_INSTEAD)
-
-
-Snapshot = tuple[list[Any], tuple[Any, ...]]
-
-
-def lists_in(values: Iterable[Any]) -> list[Snapshot]:
-    found: list[Snapshot] = []
-    expanded: set[int] = set()
-    waiting = list(values)
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, list):
-            found.append((value, tuple(value)))
-        if isinstance(value, list | tuple) and id(value) not in expanded:
-            expanded.add(id(value))
-            waiting.extend(value)
-    return found
-
-
-def freeze_if_aliased(sources: list[list[Snapshot]], merged: list[Snapshot]) -> None:
-    """A merged list is a copy. That shows if a source (listed per path) has another name and either list changes."""
-    if not merged:
-        return
-    frame = user_frame()
-    variables: list[Any] = []
-    while frame.f_back and frame.f_globals.get("__name__") != "tmajit.tracing.entry":
-        if origin_of(frame.f_globals) is not Origin.OURS:
-            variables.extend(frame.f_locals.values())
-        frame = frame.f_back
-    named = {id(items) for items, _ in lists_in(variables)}
-    for path in sources:
-        identities = {id(items) for items, _ in path}
-        if identities & named or len(identities) < len(path):
-            tracer().part(Regions).aliased += [*merged, *(snapshot for each in sources for snapshot in each)]
-            return
-
-
-def check_aliased_lists() -> None:
-    if not all(still_holds(items, before) for items, before in tracer().part(Regions).aliased):
-        raise CompileError(
-            "a list changes in place, but run-time control flow decides which names refer to it",
-            fix="build a new list instead of changing this one, or use tuples",
-        )
+def _may_hold_lists(thing: object) -> bool:
+    if issubclass(type(thing), (type, ModuleType, FunctionType, tuple, *BOUND_METHODS)):
+        return False
+    return nature_of(thing) in (Nature.PLAIN, Nature.CONTAINER, Nature.WRAPPER)

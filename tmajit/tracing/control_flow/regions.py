@@ -11,6 +11,7 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import ARITHMETIC, OPS
 from tmajit.ir.types import scalar
 from tmajit.language.core.context import tracer, user_location
+from tmajit.tracing.control_flow.aliased_lists import ListContents, lists_in
 from tmajit.tracing.control_flow.merging import (
     Mismatch,
     extracted,
@@ -23,7 +24,7 @@ from tmajit.tracing.control_flow.merging import (
     same,
     unify,
 )
-from tmajit.tracing.control_flow.outer_state import Outcome, Slot, Snapshot, State, freeze_if_aliased, lists_in
+from tmajit.tracing.control_flow.outer_state import Outcome, OuterState, Regions, Slot
 from tmajit.tracing.control_flow.retracing import OpenPasses, Pass
 from tmajit.tracing.python_objects import ABSENT, cell_value
 from tmajit.tracing.user_errors import LostNames, display_name
@@ -49,10 +50,10 @@ def _check_usable(value: Any) -> None:
         raise Mismatch("was made in a `with` block that has ended", "compute it again here")
 
 
-def branch(condition: Value, arms: Sequence[Callable[[], Any]], assigned: Collection[str] = ()) -> Any:
+def branch(condition: Value, arms: Sequence[Callable[[], Any]]) -> Any:
     """Emits an `if` over two functions, and returns their merged result."""
     b = tracer()
-    state = State([("", arm) for arm in arms], assigned)
+    state = OuterState([("", arm) for arm in arms])
     known_reasons = dict(b.part(LostNames))
     result = Slot(CellType(), 0, "", ABSENT)
     blocks, outcomes = [Block(), Block()], []
@@ -91,7 +92,7 @@ def branch(condition: Value, arms: Sequence[Callable[[], Any]], assigned: Collec
     merged = {slot: filled(pattern, results) for slot, pattern in patterns.items()}
     for slot, value in (merged | dict.fromkeys(lost, ABSENT)).items():
         slot.set(value)
-    freeze_if_aliased(sources, lists_in(merged.values()))
+    b.part(Regions).frozen.add_if_aliased(sources, lists_in(merged.values()))
     assert isinstance(result.holder, CellType)
     return result.holder.cell_contents
 
@@ -129,9 +130,11 @@ def _select(condition: Value, x: Value, y: Value) -> Value:
 def watch_variables(frame: FrameType) -> Callable[[], list[str]]:
     """For `tiles` in a function that was not rewritten. See `TracingHooks`."""
     before = dict(frame.f_locals)
-    state = State(before.items(), is_tiles=True)
+    state = OuterState(before.items(), is_tiles=True)
+    state.open()
 
     def changed() -> list[str]:
+        state.close()
         after = frame.f_locals
         rebound = [name for name, value in before.items() if not same(value, after.get(name))]
         return rebound + [slot.name for slot in state.rewind().changes if slot.name not in after]
@@ -146,7 +149,7 @@ class Loop:
     """
 
     def __init__(self, functions: Sequence[Callable[..., Any]], assigned: Collection[str], *, is_tiles: bool = False):
-        self._state = State([("", function) for function in functions], assigned, is_tiles=is_tiles)
+        self._state = OuterState([("", function) for function in functions], is_tiles=is_tiles)
         self._patterns: dict[Slot, Any] = {}  # the slots that are carried
         self._lost: dict[Slot, None] = {}  # those that change but cannot be carried
         self._history = tracer().part(OpenPasses)[-1].history_of(functions[0].__code__)
@@ -154,7 +157,7 @@ class Loop:
         # The rest describes the latest trace of the body.
         self.block = Block()
         self._inside: dict[Slot, Any] = {}  # what the carried slots held when it began
-        self._lists: dict[Slot, list[Snapshot]] = {}  # and the lists within that
+        self._lists: dict[Slot, list[ListContents]] = {}  # and the lists within that
         self._outcome = Outcome({})
         self._arguments: list[Value] = []  # one per hole
         self._invariants: dict[Value, Value] = {}  # the arguments that never change, with their initial values
@@ -303,4 +306,6 @@ class Loop:
                 _lose(slot, Mismatch("is bound on only some paths", fix), "loop")
         for slot, value in (final | dict.fromkeys(self._lost, ABSENT)).items():
             slot.set(value)
-        freeze_if_aliased(sources, [*lists_in(final.values()), *(each for slot in final for each in self._lists[slot])])
+        b.part(Regions).frozen.add_if_aliased(
+            sources, [*lists_in(final.values()), *(each for slot in final for each in self._lists[slot])]
+        )

@@ -169,7 +169,9 @@ class Mirror:
     )
     def _store(self, instruction: Instruction) -> Operand:
         if instruction.name.endswith("GLOBAL"):
-            self._reads.may_change(self._globals)
+            for variables in (self._globals, self.frame.f_globals):  # a function without source has a copy
+                self._reads.add_root(variables)
+                self._reads.may_change(variables)
         elif instruction.name.endswith("DEREF"):
             self._reads.assigned_cells.add(instruction.argument)
         if not instruction.name.startswith("DELETE"):

@@ -14,6 +14,7 @@ from typing import Any
 from tmajit.ir.errors import Location
 from tmajit.language.core.code_origin import Origin, origin_of, origin_of_class
 from tmajit.language.core.context import activated, user_location
+from tmajit.tracing.control_flow.outer_state import Regions
 from tmajit.tracing.python_objects import (
     ABSENT,
     BOUND_METHODS,
@@ -22,6 +23,7 @@ from tmajit.tracing.python_objects import (
     cell_value,
     class_member,
     contents,
+    is_inert,
     is_method,
     is_value,
     native_base,
@@ -72,8 +74,7 @@ def keyword_default(function: FunctionType, name: str) -> Any:
 
 
 class Reads:
-    def __init__(self, kernel: FunctionType, constants: Iterable[Any], before_use: Callable[[Any], None]) -> None:
-        """`before_use` is told of an array just before its values may be read or written."""
+    def __init__(self, kernel: FunctionType, constants: Iterable[Any], regions: Regions) -> None:
         self.roots: dict[int, Any] = {id(kernel): kernel}  # namespaces and functions that every call shares
         self.constants: list[Any] = []  # roots that only the caller should keep alive
         self.uses: Counter[Hashable] = Counter()  # by a read's key, or the name of a closure variable
@@ -81,7 +82,7 @@ class Reads:
         self.ran: set[tuple[str, str]] = set()  # the file and name of each function, which rewriting keeps
         self.copies: set[int] = set()
         self.unwatchable: dict[int, Location] = {}  # by object, where it was first read
-        self._before_use = before_use
+        self._regions = regions
         self._by_holder: defaultdict[int, dict[Hashable, Read]] = defaultdict(dict)
         self._changed: dict[int, Any] = {}  # holders that tracing may have written to
         self._kernel = kernel
@@ -91,6 +92,7 @@ class Reads:
 
     def add_root(self, root: Any) -> None:
         self.roots[id(root)] = root
+        self._regions.note_root(root)
 
     def _add_constant(self, constant: Any) -> None:
         """A call may pass an equal one that is made anew, so the roots are its parts."""
@@ -128,7 +130,10 @@ class Reads:
         read = self._record(function, holder, *arguments)
         self.uses[read.key] += 1
         # What is read from a copy must be read from the one that the guards make.
-        return read.value if read.is_copy and not is_method(read.value) else read.evaluate(), read.key
+        value = read.value if read.is_copy and not is_method(read.value) else read.evaluate()
+        if not is_inert(value):
+            self._regions.note_read(holder, value, arguments[0] if arguments else None)
+        return value, read.key
 
     def read_contents(self, thing: Any) -> None:
         """Whatever reads them may change them too."""
@@ -145,8 +150,7 @@ class Reads:
         return [self._record(closed_over, function, position) for position in range(len(function.__closure__ or ()))]
 
     def may_change(self, holder: Any) -> None:
-        if nature_of(holder) is Nature.DATA:
-            self._before_use(holder)
+        self._regions.before_change(holder)
         self._changed[id(holder)] = holder
 
     def of(self, holder: Any) -> Iterator[Read]:

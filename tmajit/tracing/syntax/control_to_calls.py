@@ -192,7 +192,7 @@ class _Rewriter(ast.NodeTransformer):
         assigned = _assigned([*node.body, *node.orelse])
         then = self._block("then", assigned, self._statements(node.body))
         otherwise = self._block("else", assigned, self._statements(node.orelse))
-        call = _call("if_", self._condition(node.test), load(then.name), load(otherwise.name), self._names(assigned))
+        call = _call("if_", self._condition(node.test), load(then.name), load(otherwise.name))
         return [at(node, each) for each in (then, otherwise, ast.Expr(call))]
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
@@ -208,13 +208,14 @@ class _Rewriter(ast.NodeTransformer):
         body = self._block(
             "body", assigned, [ast.Assign([node.target], load(item)), *self._statements(node.body)], item
         )
-        looping = ast.Constant(self._jumps.looping.get(node))
-        header = ast.Lambda(_parameters(), copy.deepcopy(node.iter))
+        early_end: list[ast.expr] = []
+        if looping := self._jumps.looping.get(node):
+            early_end = [ast.Constant(looping), ast.Lambda(_parameters(), copy.deepcopy(node.iter))]
         iterable = self.visit(node.iter)
         match iterable:
             case ast.Call(func=ast.Name(id="reversed") as function, args=[argument], keywords=[]):
                 iterable = _call("backwards", function, argument)
-        call = _call("for_", iterable, load(body.name), self._names(assigned), looping, header)
+        call = _call("for_", iterable, load(body.name), self._names(assigned), *early_end)
         return [at(node, each) for each in (body, ast.Expr(call))]
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
@@ -229,13 +230,6 @@ class _Rewriter(ast.NodeTransformer):
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | list[ast.stmt]:
         """A nonlocal name cannot be annotated."""
         return self.visit(at(node, ast.Assign([node.target], node.value) if node.value else ast.Pass()))
-
-    def _may_mutate(self, node: ast.stmt) -> list[ast.stmt]:
-        plain = isinstance(node, ast.Assign) and all(isinstance(target, ast.Name) for target in node.targets)
-        self.generic_visit(node)
-        return [node] if plain else [node, at(node, ast.Expr(_call("check_state")))]
-
-    visit_Expr = visit_Assign = visit_AugAssign = visit_Delete = _may_mutate
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if self._stays_plain(*node.values[1:]):
