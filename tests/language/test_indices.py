@@ -280,3 +280,40 @@ def test_too_many_tiles_are_refused(how):
 
     with tj.simulate(), pytest.raises(tj.ArgumentError, match=r"at most \d+ tiles"):
         getattr(kernel, how)(np.zeros(1, np.int32), MOST)
+
+
+def test_a_value_that_first_meets_a_size_inside_a_loop_is_sized_from_then_on(execute_once):
+    def kernel(table, rows, y):
+        position, stride = rows[0], 1
+        for step in range(3):
+            y[0, step] = table[position % 101]
+            y[1, step] = table[rows[0] * stride % 101]
+            position, stride = position * table.shape[0], stride * table.shape[0]
+
+    y = np.zeros((2, 3), np.int32)
+    execute_once(kernel, np.arange(1000, dtype=np.int32), np.array([2**30], np.int32), y)
+    assert y.tolist() == [[2**30 * 1000**step % 101 for step in range(3)]] * 2
+
+
+# Each makes a scalar of a tile's element, and an index of that scalar.
+SCALARS = {
+    "int32": (lambda x: x, lambda x: x),
+    "float": (lambda x: x * 1.0, lambda x: x.astype(tj.int32)),
+    "bool": (lambda x: x > 2, lambda x: x * 3),
+    "weak": (lambda x: tj.where(x > 2, 3, 0), lambda x: x),
+}
+
+
+@pytest.mark.parametrize("kind", SCALARS)
+def test_a_carried_scalar_keeps_its_padding(evaluate, kind):
+    def kernel(index, y, *, to_scalar, to_index):
+        previous, row = to_scalar(index[0]), y[1:2, 3]
+        for i in range(3):
+            tj.put(y[0], to_index(previous), 1, reduce="add")
+            tj.store(row, 0, tj.full(1, 1), reduce="add")
+            picked = tj.load(index, i, 2)[0]
+            previous, row = to_scalar(picked) if i < 5 else previous, y[1:2, picked]
+
+    y = np.zeros((2, 4), np.int32)
+    evaluate(kernel, np.array([3], np.int32), y, to_scalar=SCALARS[kind][0], to_index=SCALARS[kind][1])
+    assert y.tolist() == [[0, 0, 0, 2]] * 2

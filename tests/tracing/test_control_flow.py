@@ -93,6 +93,35 @@ def while_true(n):
     return half
 
 
+def nested_while_true(n):
+    total = 0
+    while True:
+        k = n
+        while True:
+            width, pair, k = 3, [k, k + 1], k - 2
+            if k < 0:
+                break
+        total += sum((1, 2, 4)[:width]) + pair[1]
+        if (n := n - 3) < 0:
+            return total
+
+
+def first_trip_differs(n):
+    """The inner loop reads what only its first trip binds."""
+    total = 0
+    while True:
+        trip = 0
+        while True:
+            if trip == 0:
+                first = n
+            total, trip = total + first, trip + 1
+            if trip > n:
+                break
+        del first
+        if (n := n - 3) < 0:
+            return total
+
+
 def return_from_loops(n):
     for i in range(n):
         for j in range(n):
@@ -210,6 +239,8 @@ PROGRAMS = [
     loop_else,
     collatz,
     while_true,
+    nested_while_true,
+    first_trip_differs,
     return_from_loops,
     return_from_while_true,
     steps,
@@ -258,6 +289,14 @@ def random_block(rng, depth, in_loop):
             lines += [f"if {condition()}:", f"    {jump}"]
         elif kind == "if":
             lines += nested(f"if {condition()}:", in_loop)
+        elif kind == "while" and rng.random() < 0.5:
+            header, *body = nested("while True:", True)
+            lines += [
+                f"fuel{depth} = {name()} % 3",
+                header,
+                f"    if (fuel{depth} := fuel{depth} - 1) < 0: break",
+                *body,
+            ]
         elif kind == "while":
             lines += [f"fuel{depth} = {name()} % 3", *nested(f"while (fuel{depth} := fuel{depth} - 1) >= 0:", True)]
         else:

@@ -85,6 +85,24 @@ def test_tracing_nested_loops_takes_polynomial_work(tmp_path, capsys, cause):
     assert y[0] == 0.5 * 2**depth
 
 
+def test_nested_loops_that_break_make_ir_of_polynomial_size(tmp_path):
+    def size(depth):
+        lines = ["def kernel(x):", "    total = 0"]
+        for k in range(1, depth + 1):
+            lines += ["    " * k + line for line in (f"n{k} = 0", "while True:")]
+        for k in range(depth, 0, -1):
+            ending = (f"last{k} = n{k} = n{k} + 1", f"total += last{min(k + 1, depth)}", f"if n{k} >= x[0]: break")
+            lines += ["    " * (k + 1) + line for line in ending]
+        (path := tmp_path / f"nest{depth}.py").write_text("\n".join([*lines, "    x[1] = total\n"]))
+        kernel, x, expected = runpy.run_path(str(path))["kernel"], np.array([2, 0]), [2, 0]
+        interpret(trace := traced(kernel, x), x)
+        kernel(expected)
+        assert x.tolist() == expected
+        return len(trace.kernel.find("while"))
+
+    assert size(8) <= 8 * 9 / 2  # doubling at each level gives 255
+
+
 def huge_copy(x):
     tj.store(x, (0, 0), tj.load(x, (0, 0), (1024, 1024)))
 

@@ -30,8 +30,8 @@ from tmajit.language.core.tile import Tile, describe
 from tmajit.language.iteration import left_tiles_early
 from tmajit.language.printing import log_reader
 from tmajit.language.tensor import Storage, Tensor
+from tmajit.tracing.control_flow.loops import watch_variables
 from tmajit.tracing.control_flow.outer_state import Regions
-from tmajit.tracing.control_flow.regions import watch_variables
 from tmajit.tracing.functions import as_plain_function, call
 from tmajit.tracing.recording import stepping
 from tmajit.tracing.recording.reads import Reads

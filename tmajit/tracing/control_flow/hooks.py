@@ -16,10 +16,13 @@ from tmajit.language.core.tile import Tile
 from tmajit.language.elementwise import maximum, minimum, truth
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
 from tmajit.language.printing import formatted, joined
+from tmajit.tracing.control_flow.branches import branch
+from tmajit.tracing.control_flow.loops import Loop
 from tmajit.tracing.control_flow.merging import NOT_RETURNED
 from tmajit.tracing.control_flow.outer_state import OuterState
-from tmajit.tracing.control_flow.regions import Loop, branch, cells_of
-from tmajit.tracing.python_objects import cell_value
+from tmajit.tracing.control_flow.regions import cells_of
+from tmajit.tracing.control_flow.retracing import OpenPasses
+from tmajit.tracing.python_objects import ABSENT, cell_value
 
 __all__ = ["NOT_RETURNED", "formatted", "joined", "truth"]
 
@@ -46,8 +49,9 @@ def or_(first: object, rest: Thunk) -> Any:
 
 
 def not_(x: object) -> Tile | bool:
+    """Like Python's bool, the result is never padding."""
     condition = truth(x)
-    return ~condition if isinstance(condition, Tile) else not condition
+    return Tile((~condition).value) if isinstance(condition, Tile) else not condition
 
 
 def constant(x: Any, construct: str) -> Any:
@@ -73,20 +77,36 @@ def _are_tuples_with_tiles(x: object, y: object) -> bool:
 
 
 def while_(test: Thunk, body: Thunk, assigned: Names) -> None:
-    """Unrolls for as long as the condition is a constant."""
-    while not isinstance(condition := truth(test()), Tile):
-        if not condition:
-            return
-        tracer().count_unrolled()
-        body()
+    """Unrolls for as long as the condition is a constant.
+
+    The trip that ends this is then in the IR twice, unrolled and as the loop's body. So that nested loops do not double
+    at each level, one that is met again starts its run-time loop with that trip.
+    """
 
     def run(_: list[Value]) -> Value:
         body()
         return convert(truth(test()), bool_)
 
-    loop = Loop([body, test], assigned)
-    again = loop.trace(0, run)
-    loop.emit("while", [condition.value], [again])
+    b, trip = tracer(), None
+    passes = b.part(OpenPasses)
+    while not isinstance(condition := truth(test()), Tile):
+        if not condition:
+            return
+        b.count_unrolled()
+        trip = passes[-1].history_of(body.__code__)
+        if trip.bound_after is not None and not trip.must_unroll:
+            loop = Loop([body, test], assigned, trip)
+            if again := loop.trace_entered(run, trip.bound_after):
+                loop.emit("while", [convert(True, bool_)], [again])
+                return
+            trip.must_unroll = True
+        with passes.unrolling(trip):
+            body()
+    loop = Loop([body, test], assigned, trip)
+    loop.emit("while", [condition.value], [loop.trace(0, run)])
+    if trip:
+        cells = cells_of(body) | cells_of(test)
+        trip.bound_after = {name for name in assigned if name in cells and cell_value(cells[name]) is not ABSENT}
 
 
 def for_(iterable: Any, body: Body, assigned: Names, looping: str | None = None, header: Thunk | None = None) -> None:

@@ -49,7 +49,7 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, Tile):
-        return (a.value, a.weak, a.wide, a.padding) == (b.value, b.weak, b.wide, b.padding)
+        return all(getattr(a, field) == getattr(b, field) for field in Tile.__slots__)
     if isinstance(a, Tensor):
         return a.storage is b.storage and a.axes == b.axes and same(a.spans, b.spans)
     if isinstance(a, tuple):
@@ -111,7 +111,7 @@ def unify(a: Any, b: Any) -> Any:
     if first is None or second is None or type(a) is not type(b) or len(first) != len(second):
         raise _differs(a, b, "only numbers, tiles and views, and tuples and lists of them, can differ between paths")
     pattern = _rebuilt(a, [unify(x, y) for x, y in zip(first, second, strict=True)])
-    if isinstance(pattern, Span) and any(hole != Hole(WEAK_INT, ()) for hole in holes(pattern)):
+    if isinstance(pattern, Span) and any(isinstance(x, Hole) and (x.kind, x.shape) != (WEAK_INT, ()) for x in pattern):
         raise _differs(a, b, "carry the view's bounds instead")
     return pattern
 

@@ -6,7 +6,8 @@ changed, so a pass that holds one is never kept: it is repeated, with the loops 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ class History:
 
     patterns: dict[Hashable, Any] = field(default_factory=dict)
     inner: defaultdict[Hashable, "History"] = field(default_factory=lambda: defaultdict(History))
+    # For the trip of a `while` after which its condition was no longer a constant:
+    bound_after: set[str] | None = None  # the names that had a value once the loop had ended
+    must_unroll: bool = False  # it has failed as the first trip of a run-time loop
 
 
 @dataclass
@@ -39,3 +43,13 @@ class OpenPasses(list[Pass]):
 
     def __init__(self) -> None:
         super().__init__([Pass(History(), allows_guesses=False)])
+
+    @contextmanager
+    def unrolling(self, history: History) -> Iterator[None]:
+        """A trip that is part of the current pass, but whose inner loops have that history."""
+        self.append(trip := Pass(history, self[-1].allows_guesses))
+        try:
+            yield
+        finally:
+            self.pop()
+            self[-1].holds_guess |= trip.holds_guess
