@@ -13,7 +13,7 @@ from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import SWIZZLES, Shape, SharedLayout, dense, paneled
 from tmajit.ir.types import Shared
-from tmajit.language.core.context import tracer
+from tmajit.language.core.context import tracer, unobserved
 from tmajit.language.core.operands import (
     as_operand,
     as_tuple,
@@ -152,6 +152,7 @@ class SharedTile:
             )
         return start // layout.width * layout.pitch, shape, layout
 
+    @unobserved
     def _sliced(self, axis: int, bounds: slice) -> SharedTile:
         size = self.shape[axis]
         start = 0 if bounds.start is None else constant_within(bounds.start, "a buffer slice's start", 0, size - 1)
@@ -160,6 +161,7 @@ class SharedTile:
         offset, shape, layout = self._cut(axis, start, stop - start)
         return self if shape == self.shape else self._view(offset, offset, shape, layout)
 
+    @unobserved
     def _indexed(self, axis: int, index: Any) -> SharedTile:
         if axis == self._layout.minor:
             raise CompileError(

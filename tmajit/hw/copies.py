@@ -26,7 +26,7 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import IM2COL_CORNER_BITS, TMA_ALIGN, TMA_REDUCE_TYPES, TMA_SHARED_ALIGN
 from tmajit.ir.ops import EVICTIONS, REDUCE_OPS
 from tmajit.ir.types import BARRIER, Global
-from tmajit.language.core.context import tracer
+from tmajit.language.core.context import tracer, unobserved
 from tmajit.language.core.operands import Index, as_indices, as_tuple, convert, index_value
 from tmajit.language.core.tile import Tile, describe
 from tmajit.language.elementwise import clip
@@ -180,6 +180,7 @@ def tma_wait(pending: int = 0, *, read: bool = False) -> None:
     explicit("hw.tma_wait").op("bulk_wait", pending=pending, read=flag(read, "read"))
 
 
+@unobserved
 def _load(
     tensor_map: Map,
     dst: SharedTile,
@@ -205,6 +206,7 @@ def _load(
         )
 
 
+@unobserved
 def _store(tensor_map: Map, src: SharedTile, origin: Sequence[Index], mode: str, op: str | None, evict: object) -> None:
     b, storage, value = explicit("a copy"), tensor_map._storage, tensor_map._value
     for coordinate in origin:

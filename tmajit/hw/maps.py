@@ -25,7 +25,7 @@ from tmajit.ir.hardware.targets import (
 from tmajit.ir.layouts import Shape
 from tmajit.ir.ops import L2_PROMOTIONS
 from tmajit.ir.types import Global
-from tmajit.language.core.context import tracer
+from tmajit.language.core.context import tracer, unobserved
 from tmajit.language.core.operands import as_tuple, constant_int
 from tmajit.language.reshaped_views import standalone
 from tmajit.language.tensor import Storage, Tensor, as_tensor
@@ -229,6 +229,7 @@ def _per_axis(setting: object, what: str, count: int, least: int, most: int) -> 
     return tuple(constant_within(item, what, least, most) for item in items)
 
 
+@unobserved
 def _mappable(t: Tensor, ranks: Sequence[int], what: str) -> Storage:
     if t.ndim not in ranks:
         allowed = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ranks[0]

@@ -12,7 +12,7 @@ from tmajit.ir.dtypes import DType, bool_, float64, int64, uint64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import COMPARISONS
 from tmajit.language.core import padding, widening
-from tmajit.language.core.context import builder, is_tracing
+from tmajit.language.core.context import builder, is_tracing, unobserved
 from tmajit.language.core.operands import (
     as_indices,
     as_operand,
@@ -58,11 +58,13 @@ def truth(x: object) -> Tile | bool:
     return x if x.dtype is bool_ else x.astype(bool_)
 
 
+@unobserved
 def astype(x: Tile, dtype: DType) -> Tile:
     wide = widening.wide_after_cast(x, dtype)
     return Tile(cast(x, dtype), wide=wide, intent=x.intent if wide else Intent.BITS, padding=x.padding)
 
 
+@unobserved
 def operate(name: str, first: object, second: object) -> Tile:
     """A binary operator, by the name of its IR op."""
     x, y = as_operand(first), as_operand(second)
@@ -180,6 +182,7 @@ def invert(x: Tile) -> Tile:
     return _computed("not", partial(_apply, "not", x.kind), x)
 
 
+@unobserved
 def where(condition: Any, x: Any, y: Any) -> Tile:
     """`x` where the condition is true or non-zero, and `y` elsewhere."""
     mask, arms = as_tile(condition), [as_operand(x), as_operand(y)]
@@ -195,6 +198,7 @@ def where(condition: Any, x: Any, y: Any) -> Tile:
     return Tile(chosen.value, chosen.weak, wide=chosen.wide, intent=chosen.intent, padding=state)
 
 
+@unobserved
 def _extreme(name: str, first: object, second: object) -> Any:
     x, y = as_operand(first), as_operand(second)
     if isinstance(x, Tile) or isinstance(y, Tile):
@@ -257,6 +261,7 @@ def rint(x: Any) -> Tile:
     return _rounding("rint", x)
 
 
+@unobserved
 def _math(name: str, *arguments: object) -> Tile:
     def compute(*operands: Operand) -> Tile:
         kind = as_float_kind(common_kind(operands))
@@ -325,6 +330,7 @@ def sigmoid(x: Any) -> Tile:
     return _math("sigmoid", x)
 
 
+@unobserved
 def cdiv(x: Any, y: Any) -> Any:
     """`x / y` rounded up, for integers. On constants it gives a constant, outside a kernel too."""
     dividend, divisor = as_operand(x), as_operand(y)

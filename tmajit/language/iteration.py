@@ -15,7 +15,7 @@ from tmajit.ir.dtypes import int64, uint64
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.types import scalar
-from tmajit.language.core.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, user_location
+from tmajit.language.core.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, unobserved, user_location
 from tmajit.language.core.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
 from tmajit.language.core.tile import Tile
 from tmajit.language.elementwise import maximum, where
@@ -44,6 +44,7 @@ class Range:
             raise CompileError("range's step cannot be 0", fix="use a positive or negative step")
         return Range(start, stop, step)
 
+    @unobserved
     def counted(self) -> tuple[Index, Index, Index]:
         """The number of iterations, the first index, and what each adds to it, wrapping. A step of 0 gives none."""
         start, stop, step = map(as_tile, (self.start, self.stop, self.step))
@@ -88,6 +89,7 @@ class Tiles:
         self._bare = bare
         self.steps = tuple(steps)
 
+    @unobserved
     def begin(self) -> list[Value]:
         """Emits what precedes the loop, and returns the op's operands."""
         b = tracer()
@@ -108,6 +110,7 @@ class Tiles:
             for axis, extent in zip(self._axes, self._extents, strict=True)
         ]
 
+    @unobserved
     def item(self, origins: Sequence[Value]) -> Any:
         """What the loop's target receives. To be called first in the body."""
         tracer().tiles_block = tracer().block

@@ -10,7 +10,7 @@ from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import EVICTIONS, L2_PROMOTIONS, REDUCE_OPS
 from tmajit.language.core import padding
-from tmajit.language.core.context import builder
+from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.operands import (
     Index,
     Shape,
@@ -85,6 +85,7 @@ def _load_hints(evict: object, l2_promotion: object) -> dict[str, Any]:
     }
 
 
+@unobserved
 def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object, **attrs: Any) -> Tile:
     filler = 0 if fill is None else as_operand(fill)
     number = fitted(0 if isinstance(filler, Tile) else filler, t.dtype)
@@ -144,6 +145,7 @@ def load(
     return _read("load", t, origin, extents, fill, axes=t.axes, **_load_hints(evict, l2_promotion))
 
 
+@unobserved
 def store(t: Any, at: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
     """Writes the tile, cast to `t.dtype`, from `t[at]` on. Nothing outside the view changes.
 
@@ -175,6 +177,7 @@ def gather(
     return _read("gather", t, origin, shape, fill, axes=t.axes, **_load_hints(evict, l2_promotion))
 
 
+@unobserved
 def scatter(t: Any, rows: Any, col: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
     """Writes row i of the tile to row `rows[i]`, from column `col` on. Rows outside the view are skipped."""
     t = as_tensor(t, "scatter")
@@ -199,6 +202,7 @@ def take(t: Any, indices: Any, *, fill: Any = None) -> Tile:
     return _read("load", t.at(at), (), (), fill, axes=())
 
 
+@unobserved
 def put(t: Any, indices: Any, tile: Any, *, reduce: str | None = None) -> None:
     """`t[indices] = tile`, with indices as in `take`. Those outside the view are skipped."""
     t = as_tensor(t, "put")

@@ -9,7 +9,7 @@ from typing import Any
 from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tmajit.ir.errors import CompileError
 from tmajit.language.core import padding, widening
-from tmajit.language.core.context import MAX_TILE_RANK, builder, is_tracing
+from tmajit.language.core.context import MAX_TILE_RANK, builder, is_tracing, unobserved
 from tmajit.language.core.lazy import Lazy
 from tmajit.language.core.operands import (
     as_indices,
@@ -39,6 +39,7 @@ def _widened(x: Tile) -> Tile:
     return Tile(convert(x, {"float": float32, "uint": uint32}.get(x.dtype.kind, int32)))
 
 
+@unobserved
 def _accompanied(name: str, compute: Callable[[Tile], Tile], x: Tile, state: Callable[[Tile], Lazy | None]) -> Tile:
     """The result of `compute`, with its wide value, and with the padding that `state` gives for it."""
     result = compute(x)
@@ -132,6 +133,7 @@ def bincount(x: Any, length: int) -> Tile:
     return Tile(builder().value("bincount", [convert(x, int32, x.shape or (1,))], type_))
 
 
+@unobserved
 def dot(a: Any, b: Any, acc: Any = None, *, precision: str | None = None) -> Tile:
     """`acc + a @ b` for 2-D tiles of one dtype, summed in float32, int32 or float64.
 

@@ -12,7 +12,7 @@ from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.types import Global
 from tmajit.language.core.argument_classes import SMALL, TensorClass
-from tmajit.language.core.context import builder, is_tracing, tracer
+from tmajit.language.core.context import builder, is_tracing, tracer, unobserved
 from tmajit.language.core.operands import Index, as_index, as_tuple, constant_int, index_value
 from tmajit.language.core.tile import Tile
 from tmajit.language.elementwise import clip, maximum, where
@@ -123,6 +123,7 @@ def _start(t: Tensor, strides: Sequence[Index]) -> Index:
     return offset
 
 
+@unobserved
 def reshape(t: Tensor, shape: Sequence[object]) -> Tensor:
     strides = t.strides_for("reshape")
     wanted = _resolved_shape(t, shape)
@@ -182,6 +183,7 @@ def _paddings(padding: object, count: int) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(constant_int(side, "padding", least=0) for side in (pair[0], pair[-1])) for pair in pairs)
 
 
+@unobserved
 def im2col(x: Any, window: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Tensor:
     """A view `[taps, output pixels, channels]` of a channels-last tensor `[batch, *spatial, channels]`, to load from.
 

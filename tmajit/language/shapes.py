@@ -11,7 +11,7 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType, bool_, float32, int64
 from tmajit.ir.errors import CompileError
 from tmajit.language.core import padding, widening
-from tmajit.language.core.context import builder
+from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.lazy import Lazy
 from tmajit.language.core.operands import (
     Shape,
@@ -31,6 +31,7 @@ from tmajit.language.core.promotion import Intent, as_dtype, fitted
 from tmajit.language.core.tile import TILE_RULES, Tile, describe
 
 
+@unobserved
 def _moved(move: Callable[..., Tile], *parts: Tile) -> Tile:
     """What accompanies the elements moves with them."""
     result = move(*parts)
@@ -67,6 +68,7 @@ def zeros(shape: Any, dtype: Any = float32) -> Tile:
     return full(shape, 0, dtype)
 
 
+@unobserved
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tile:
     """The integers of `range(start, stop, step)`, which are constants. Without a dtype the tile is weak."""
     bounds = (0, start, step) if stop is None else (start, stop, step)

@@ -11,7 +11,7 @@ from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import CompileError
 from tmajit.ir.types import Global
 from tmajit.language.core.argument_classes import ALIGNMENT, SMALL
-from tmajit.language.core.context import builder, is_tracing
+from tmajit.language.core.context import builder, is_tracing, unobserved
 from tmajit.language.core.operands import Index, as_index, constant_int, expanded_key, index_value, permutation
 from tmajit.language.core.tile import Tile, describe, unpacked
 from tmajit.language.elementwise import cdiv, clip, maximum
@@ -126,6 +126,7 @@ class Tensor:
             )
         TENSOR_RULES.store(view, (), value)
 
+    @unobserved
     def _select(self, key: Any) -> Tensor:
         view = self
         position = 0

@@ -22,8 +22,8 @@ from tmajit.language.core.argument_classes import (
     ScalarClass,
     TensorClass,
 )
-from tmajit.language.core.context import Tracer, TracingHooks, activated, builder
-from tmajit.language.core.lazy import Lazy, without_unused_spares
+from tmajit.language.core.context import Tracer, TracingHooks, activated, builder, unobserved
+from tmajit.language.core.lazy import Lazy
 from tmajit.language.core.operands import Index
 from tmajit.language.core.promotion import Intent, as_number
 from tmajit.language.core.tile import Tile, describe
@@ -36,6 +36,7 @@ from tmajit.tracing.functions import as_plain_function, call
 from tmajit.tracing.recording import stepping
 from tmajit.tracing.recording.reads import Reads
 from tmajit.tracing.recording.recorder import Recorder
+from tmajit.tracing.spares import drop_unused_spares
 from tmajit.tracing.traced import Traced
 from tmajit.tracing.user_errors import blamed, without_our_frames
 
@@ -67,9 +68,10 @@ def trace(
             error = without_our_frames(blamed(exception))
             error.loc = error.loc or _definition(function)
             raise error from None
+    drop_unused_spares(b.kernel, b.spare)
     written = {_argument_of(op) for op in _writes(b.kernel.body.ops)} - {len(classes)}
     return Traced(
-        kernel=without_unused_spares(b),
+        kernel=b.kernel,
         guards=guards,
         statics=tuple(b.statics.items()),
         written=tuple(sorted(written)),
@@ -120,6 +122,7 @@ def _general_class(argument: Any, name: str) -> ArgumentClass:
     return ScalarClass("bool" if isinstance(number, bool) else "int" if isinstance(number, int) else "float")
 
 
+@unobserved
 def _arguments(function: FunctionType, classes: Sequence[ArgumentClass]) -> list[Tensor | Tile | None]:
     arguments: list[Tensor | Tile | None] = []
     for index, class_ in enumerate(classes):

@@ -114,7 +114,8 @@ def is_array_class(class_: type) -> bool:
 
 
 def nature_of(thing: object) -> Nature:
-    return _kind(type(thing)).nature
+    known = _kinds.get(id(type(thing)))  # without a call, as most instructions come here
+    return (known[0] if known else _kind(type(thing))).nature
 
 
 def is_inert(thing: object) -> bool:

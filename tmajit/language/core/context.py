@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -61,17 +61,19 @@ class TracingHooks(NamedTuple):
 
 
 def unobserved(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Spares long work of our own, which runs none of the user's code, the cost of being followed."""
+    """For work of our own that runs none of the user's code: it is not followed, and its ops share one location."""
 
     @functools.wraps(function)
     def paused(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         b = _active.get()
-        if not isinstance(b, Tracer):
+        if not isinstance(b, Tracer) or b.is_paused:
             return function(*args, **kwargs)
         resume = b.hooks.pause()
         try:
+            b.is_paused, b.loc = True, user_location()
             return function(*args, **kwargs)
         finally:
+            b.is_paused = False
             resume()
 
     return paused
@@ -88,6 +90,7 @@ class Tracer(Builder):
         self.classes = classes
         self.read_static = read_static
         self.hooks = hooks
+        self.is_paused = False  # see `unobserved`
         self.statics: dict[Field, int] = {}
         self.missing_source: str | None = None  # why a function is running without its control flow rewritten
         self.tiles_block: Block | None = None
@@ -106,7 +109,6 @@ class Tracer(Builder):
             self._parts[kind] = kind()
         return self._parts[kind]
 
-    @unobserved
     def op(
         self,
         name: str,
@@ -116,6 +118,8 @@ class Tracer(Builder):
         /,
         **attrs: Any,
     ) -> Op:
+        if not self.is_paused:
+            return _paused_op(self, name, operands, types, blocks, **attrs)
         self.op_count += not self.makes_spares
         if self.op_count > MAX_OPS:
             raise CompileError(
@@ -123,9 +127,8 @@ class Tracer(Builder):
                 fix="loop with `range` where it now unrolls, or split the kernel",
             )
         for operand in operands:
-            if isinstance(operand, Value):
-                self.check_visible(operand)
-        self.loc = user_location()
+            if isinstance(operand, Value) and self._homes.get(operand) not in self._open:
+                self._refuse_hidden(operand)
         op = super().op(name, operands, types, blocks, **attrs)
         for result in op.results:
             self._homes[result] = self.block
@@ -136,9 +139,7 @@ class Tracer(Builder):
     def is_visible(self, value: Value) -> bool:
         return self._homes.get(value) in self._open
 
-    def check_visible(self, value: Value) -> None:
-        if self.is_visible(value):
-            return
+    def _refuse_hidden(self, value: Value) -> NoReturn:
         origin = f" (at {value.op.loc})" if value.op else ""
         if value not in self._homes:
             raise CompileError(f"this value was made by another trace{origin}", fix="compute it in this kernel")
@@ -187,6 +188,9 @@ class Tracer(Builder):
         self.unrolled += 1
         if self.unrolled > MAX_UNROLLED:
             raise too_much_unrolling()
+
+
+_paused_op = unobserved(Tracer.op)
 
 
 def too_much_unrolling() -> CompileError:

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from tmajit.ir.core import Kernel, Value
+from tmajit.ir.core import Value
 from tmajit.language.core.context import Tracer, builder
-from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.simplify.dead_code import Pruner, is_root
 
 _LONGEST_CHAIN = 16  # bounds the recursion, and what a loop of the reference keeps alive
 
@@ -62,12 +60,3 @@ def making_spares() -> Iterator[None]:
         yield
     finally:
         b.makes_spares = outer
-
-
-def without_unused_spares(b: Tracer) -> Kernel:
-    if not b.spare:
-        return b.kernel
-    ops = [op for op in b.kernel.walk() if op.name != "yield"]
-    values = [value for op in ops for value in (*op.results, *(arg for block in op.blocks for arg in block.args))]
-    roots = [op for op in ops if is_root(op) or op.blocks]
-    return Pruner(b.kernel, Structure(b.kernel).slice(roots, set(values) - b.spare)).run()

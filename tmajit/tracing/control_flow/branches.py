@@ -8,7 +8,7 @@ from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import bool_
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import ARITHMETIC, OPS
-from tmajit.language.core.context import tracer
+from tmajit.language.core.context import tracer, unobserved
 from tmajit.tracing.control_flow.aliased_lists import lists_in
 from tmajit.tracing.control_flow.merging import (
     Mismatch,
@@ -72,6 +72,7 @@ def branch(condition: Value, arms: Sequence[Callable[[], Any]]) -> Any:
     return result.holder.cell_contents
 
 
+@unobserved
 def _emit_if(condition: Value, blocks: list[Block]) -> list[Value]:
     """A few scalar operations are done on both paths, so that the passes see conditions and bounds as arithmetic."""
     b = tracer()

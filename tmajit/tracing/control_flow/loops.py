@@ -9,7 +9,7 @@ from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.errors import Error
 from tmajit.ir.types import scalar
-from tmajit.language.core.context import tracer
+from tmajit.language.core.context import tracer, unobserved
 from tmajit.tracing.control_flow.aliased_lists import ListContents, lists_in
 from tmajit.tracing.control_flow.merging import (
     NOT_RETURNED,
@@ -143,6 +143,7 @@ class Loop:
                     self._patterns[slot] = unify(old, overlaid(old, self._history.patterns[key]))
                     self._guessed.add(slot)
 
+    @unobserved
     def _settle(self) -> bool:
         """Widens the patterns to fit what the body left, and says whether they fitted already."""
         settled = True
@@ -228,6 +229,7 @@ class Loop:
         )
         return not (untouched or same(last, slot.entry))
 
+    @unobserved
     def emit(self, name: str, operands: Sequence[Value], yielded: Sequence[Value], own: int = 0, **attrs: Any) -> None:
         """Ends the block and emits the loop. The first `own` results are the loop's, not the variables'."""
         b = tracer()

@@ -5,7 +5,7 @@ from typing import Any
 
 from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
-from tmajit.language.core.context import tracer, user_location
+from tmajit.language.core.context import tracer, unobserved, user_location
 from tmajit.tracing.control_flow.merging import (
     Mismatch,
     extracted,
@@ -34,6 +34,7 @@ def check_usable(value: Any) -> None:
         raise Mismatch("was made in a `with` block that has ended", "compute it again here")
 
 
+@unobserved
 def carried_values(patterns: dict[Slot, Any], outcome: Outcome) -> list[Value]:
     return [
         value

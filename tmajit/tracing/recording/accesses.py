@@ -23,6 +23,7 @@ from tmajit.tracing.python_objects import (
     Nature,
     attempt,
     class_member,
+    is_inert,
     is_method,
     is_value,
     native_base,
@@ -138,7 +139,8 @@ class Accesses:
     def consumed(self, *operands: Operand) -> Operand:
         """The result remembers only the objects that may have more to read."""
         holders = []
-        for thing in within(*[each.origin for each in operands]):
+        origins = [origin for each in operands if not is_inert(origin := each.origin) and origin is not NEW_FUNCTION]
+        for thing in within(*origins) if origins else ():
             self._hand_over(thing)
             nature, class_ = nature_of(thing), type(thing)
             if nature in (Nature.PLAIN, Nature.WRAPPER) or (nature is Nature.CONTAINER and class_.__dictoffset__):

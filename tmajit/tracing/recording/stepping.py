@@ -47,6 +47,7 @@ if sys.version_info >= (3, 12):
                     self._switch_on()
                 self._observers.setdefault(threading.get_ident(), []).append(observer)
                 observer.missed_steps |= self._tool is None
+                self._listen()
 
         def stop(self) -> None:
             with self._lock:
@@ -55,8 +56,23 @@ if sys.version_info >= (3, 12):
 
         def pause(self) -> Callable[[], object]:
             observers = self._observers.get(threading.get_ident(), [])
-            observers.append(None)
-            return observers.pop
+
+            def resume() -> None:
+                with self._lock:
+                    observers.pop()
+                    self._listen()
+
+            with self._lock:
+                observers.append(None)
+                self._listen()
+            return resume
+
+        def _listen(self) -> None:
+            """While all are paused, the libraries that our own work calls run with no callback."""
+            if self._tool is not None:
+                is_needed = any(observers[-1] for observers in self._observers.values())
+                for event in (_EVENTS.PY_START, _EVENTS.PY_RESUME):
+                    sys.monitoring.register_callback(self._tool, event, self._on_start if is_needed else None)
 
         def after_fork(self) -> None:
             self._lock = threading.Lock()
@@ -68,8 +84,6 @@ if sys.version_info >= (3, 12):
                 return
             sys.monitoring.use_tool_id(self._tool, "tmajit")
             for event, callback in (
-                (_EVENTS.PY_START, self._on_start),
-                (_EVENTS.PY_RESUME, self._on_start),
                 (_EVENTS.PY_THROW, self._on_throw),
                 (_EVENTS.INSTRUCTION, self._on_instruction),
                 (_EVENTS.PY_RETURN, self._on_return),
@@ -112,7 +126,7 @@ if sys.version_info >= (3, 12):
             self._enter(sys._getframe(1))
 
         def _on_instruction(self, _code: CodeType, offset: int) -> None:
-            if observer := self._current():
+            if (observers := self._observers.get(threading.get_ident())) and (observer := observers[-1]):
                 observer.step(sys._getframe(1), offset)
 
         def _on_return(self, _code: CodeType, _offset: int, value: object) -> None:

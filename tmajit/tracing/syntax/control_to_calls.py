@@ -5,11 +5,12 @@ the tracer can read and replace around a run-time branch or loop.
 """
 
 import ast
-import copy
 import functools
 import itertools
+import pickle
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType
+from typing import TypeVar
 
 from tmajit.ir.errors import CompileError, Location
 from tmajit.language.core.context import unobserved
@@ -20,16 +21,23 @@ from tmajit.tracing.syntax.source import Definition, class_around, compile_like,
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _PREFIX = "_tj_"
+_Node = TypeVar("_Node", bound=ast.AST)
 
 
 def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """The nodes of one scope."""
-    for node in nodes:
-        yield node
+    waiting = list(nodes)
+    while waiting:
+        yield (node := waiting.pop())
         if isinstance(node, _COMPREHENSIONS):
             yield from (each.target for each in ast.walk(node) if isinstance(each, ast.NamedExpr))
-        elif not isinstance(node, SCOPES):
-            yield from _own_nodes(ast.iter_child_nodes(node))
+        elif not isinstance(node, (*SCOPES, ast.Name, ast.Constant)):
+            waiting += ast.iter_child_nodes(node)
+
+
+def _copied(node: _Node) -> _Node:
+    """Several times as quick as `copy.deepcopy`."""
+    return pickle.loads(pickle.dumps(node))
 
 
 def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
@@ -210,7 +218,7 @@ class _Rewriter(ast.NodeTransformer):
         )
         early_end: list[ast.expr] = []
         if looping := self._jumps.looping.get(node):
-            early_end = [ast.Constant(looping), ast.Lambda(_parameters(), copy.deepcopy(node.iter))]
+            early_end = [ast.Constant(looping), ast.Lambda(_parameters(), _copied(node.iter))]
         iterable = self.visit(node.iter)
         match iterable:
             case ast.Call(func=ast.Name(id="reversed") as function, args=[argument], keywords=[]):
@@ -306,7 +314,7 @@ def _renamed(code: CodeType, name: str, qualname: str) -> CodeType:
 @functools.lru_cache(maxsize=256)
 def _rewritten_code(code: CodeType, filename: str, definition: Definition) -> CodeType:
     """Code objects compare equal across files, so the filename is part of the key."""
-    node = copy.deepcopy(definition)
+    node = _copied(definition)
     body: list[ast.stmt] = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
     parameters = node.args
     # The original function supplies the defaults, and nothing needs the annotations.

@@ -9,7 +9,7 @@ import linecache
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
@@ -87,18 +87,26 @@ def class_around(definition: Definition) -> str | None:
 
 
 @functools.lru_cache(maxsize=8)
-def _parsed(text: str) -> tuple[ast.Module, dict[int, list[Definition]]]:
+def _parsed(text: str) -> ast.Module:
     with _without_warnings():
-        tree = ast.parse(text)
-    by_line: dict[int, list[Definition]] = {}
-    for node in ast.walk(tree):  # from the outside in
-        if isinstance(node, Definition):
-            by_line.setdefault(_first_line(node), []).append(node)
-        elif isinstance(node, ast.ClassDef):
-            for inner in (inner for statement in node.body for inner in ast.walk(statement)):
-                if isinstance(inner, Definition):
-                    _classes[inner] = node.name
-    return tree, by_line
+        return ast.parse(text)
+
+
+def _definitions_at(line: int, nodes: Iterable[ast.AST], class_name: str | None = None) -> Iterator[Definition]:
+    for node in nodes:
+        if isinstance(node, ast.stmt) and not _holds_line(node, line):
+            continue
+        if isinstance(node, Definition) and _first_line(node) == line:
+            if class_name:
+                _classes[node] = class_name
+            yield node
+        for child in ast.iter_child_nodes(node):
+            around = node.name if isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt) else class_name
+            yield from _definitions_at(line, [child], around)
+
+
+def _holds_line(statement: ast.stmt, line: int) -> bool:
+    return _first_line(statement) <= line <= (statement.end_lineno or 0)
 
 
 def _first_line(node: ast.stmt | ast.expr) -> int:
@@ -108,13 +116,14 @@ def _first_line(node: ast.stmt | ast.expr) -> int:
 @functools.lru_cache(maxsize=256)
 def _matching_definition(code: CodeType, text: str) -> Definition | None:
     try:
-        tree, by_line = _parsed(text)
         line = code.co_firstlineno
-        statements = [each for each in tree.body if _first_line(each) <= line <= (each.end_lineno or 0)]
-        fresh = list(nested_code(compile_like(code, ast.Module(statements, []))))
+        statements = [each for each in _parsed(text).body if _holds_line(each, line)]
+        # With its imports a function compiles to the very same code, which is quick to compare.
+        imports = [each for each in _parsed(text).body if isinstance(each, ast.Import | ast.ImportFrom)]
+        fresh = list(nested_code(compile_like(code, ast.Module([*imports, *statements], []))))
     except (SyntaxError, ValueError):
         return None
-    nodes = [node for node in by_line.get(line, []) if getattr(node, "name", "<lambda>") == code.co_name]
+    nodes = [node for node in _definitions_at(line, statements) if getattr(node, "name", "<lambda>") == code.co_name]
     candidates = [each for each in fresh if (each.co_name, each.co_firstlineno) == (code.co_name, line)]
     if len(nodes) > 1:  # lambdas on one line
         nodes = [node for node in nodes if isinstance(node, ast.Lambda) and _is_compiled_from(code, node)]
@@ -149,6 +158,8 @@ def _tokens(code: CodeType) -> list[Token]:
 
 
 def _same_code(actual: CodeType, fresh: CodeType, definition: Definition) -> bool:
+    if actual == fresh:
+        return True
     actual_tokens, fresh_tokens = _tokens(actual), _tokens(fresh)
     if actual_tokens == fresh_tokens:
         return True
