@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, overload
 
 from tmajit.hw.buffers import MAX_SLOTS, SharedTile, Slots, declare_buffer, slots_of
 from tmajit.hw.scope import (
@@ -22,7 +22,8 @@ from tmajit.ir.dtypes import int32
 from tmajit.ir.errors import CompileError
 from tmajit.ir.types import BARRIER, CHANNEL, scalar
 from tmajit.language.core.context import Tracer, tracer
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.promotion import DTypeLike
+from tmajit.language.core.tile import Index, Scalar, ShapeLike, Tile
 
 MAX_COUNT = 2**20 - 1  # of arrivals, and of bytes (PTX ISA, "Contents of the mbarrier object")
 
@@ -43,7 +44,7 @@ class Barrier:
     name: str
     _rank: Value | None = None  # of the block that holds it, if that may be another
 
-    def remote(self, rank: Any) -> Barrier:
+    def remote(self, rank: Index) -> Barrier:
         """The same barrier in the block of that rank in the cluster."""
         return replace(self, _rank=operand_within(rank, "a rank in this cluster", 0, cluster_size() - 1))
 
@@ -51,12 +52,12 @@ class Barrier:
         """Each thread that runs this arrives once. With `cluster`, it hands its ordinary writes to the other block."""
         tracer().op("barrier_arrive", [self._value, *self._ranks], cluster=flag(cluster, "cluster") or None)
 
-    def expect(self, nbytes: Any, *, arrive: bool = True) -> None:
+    def expect(self, nbytes: Index, *, arrive: bool = True) -> None:
         """Each thread that runs this adds to the bytes that the phase waits for, and then arrives."""
         operands = [self._value, _byte_count(nbytes), *self._ranks]
         tracer().op("barrier_expect", operands, arrive=flag(arrive, "arrive"))
 
-    def wait(self, parity: Any, *, cluster: bool = False) -> None:
+    def wait(self, parity: Index, *, cluster: bool = False) -> None:
         """Waits for the end of phase n, given n % 2. With `cluster`, other blocks' ordinary writes become visible."""
         if self._rank is not None:
             raise CompileError(
@@ -74,7 +75,11 @@ class Barrier:
         return f"barrier `{self.name}`"
 
 
-def barrier(count: int = 1, *, slots: int | None = None, name: str | None = None) -> Any:
+@overload
+def barrier(count: int = 1, *, slots: None = None, name: str | None = None) -> Barrier: ...
+@overload
+def barrier(count: int = 1, *, slots: int, name: str | None = None) -> Slots[Barrier]: ...
+def barrier(count: int = 1, *, slots: int | None = None, name: str | None = None) -> Barrier | Slots[Barrier]:
     """Declares an mbarrier whose phases take `count` arrivals, or with `slots` that many, to be indexed."""
     b, label = at_top_level("hw.barrier"), declared_name(name, "barrier")
     count = constant_within(count, "a barrier's count of arrivals", 1, MAX_COUNT)
@@ -94,49 +99,59 @@ class Channel:
     stages: int
     pair: str | None = None
 
-    def shared(self, shape: Any, dtype: Any, *, swizzle: int = 0, name: str | None = None) -> Slots[SharedTile]:
+    def shared(
+        self, shape: ShapeLike, dtype: DTypeLike, *, swizzle: int = 0, name: str | None = None
+    ) -> Slots[SharedTile]:
         """Declares a buffer with one slot per stage."""
         return slots_of(declare_buffer(shape, dtype, swizzle, name, self._value), self.stages)
 
-    def tmem(self, dtype: Any, BM: int, BN: int, *, name: str | None = None) -> TMemTile:
+    def tmem(self, dtype: DTypeLike, BM: int, BN: int, *, name: str | None = None) -> TMemTile:
         """Declares a tile in tensor memory for each stage, and returns the first, to be indexed by a slot."""
         return TMemTile(dtype, BM, BN, slots=self.stages, name=name)
 
-    def acquire(self) -> Tile:
+    def acquire(self) -> Scalar:
         """Waits until the next slot is free, and returns its number."""
         return Tile(tracer().value("acquire", [self._value], scalar(int32)))
 
-    def barrier(self, slot: Any) -> Barrier:
+    def barrier(self, slot: Index) -> Barrier:
         """The barrier that copies into this slot signal."""
         full = Barrier(tracer().value("channel_barrier", [self._value, self._slot(slot)], BARRIER), self.name)
         return full.remote(0) if self.pair == "operands" else full
 
-    def publish(self, slot: Any, nbytes: Any = None, *, by: str | None = None) -> None:
+    def publish(
+        self,
+        slot: Index,
+        nbytes: Index | None = None,
+        *,
+        by: Literal["thread", "warp", "threads", "commit"] | None = None,
+    ) -> None:
         """The slot is full once `nbytes` of TMA copies have landed, and each signaller has come here.
 
         `by` is one "thread" (the default with `nbytes`), each "warp", all "threads" (the default without), or a
         "commit" of the elected thread's tcgen05 MMAs.
         """
-        if by is None:
-            by = _PUBLISHERS[self.pair][0] if self.pair or nbytes is not None else "threads"
-        choice(by, self._signal_name("publish"), _PUBLISHERS[self.pair])
-        if by == "commit" and nbytes is not None:
+        allowed = _PUBLISHERS[self.pair]
+        usual = allowed[0] if self.pair or nbytes is not None else "threads"
+        signaller = choice(usual if by is None else by, self._signal_name("publish"), allowed)
+        if signaller == "commit" and nbytes is not None:
             raise CompileError("a commit brings no bytes", fix="give the copies a channel of their own")
         expected = [] if nbytes is None else [_byte_count(nbytes)]
-        _signalling(by, "publish").op("publish", [self._value, self._slot(slot), *expected], by=by)
+        _signalling(signaller, "publish").op("publish", [self._value, self._slot(slot), *expected], by=signaller)
 
-    def wait(self) -> Tile:
+    def wait(self) -> Scalar:
         """Waits until the next slot is full, and returns its number."""
         return Tile(tracer().value("wait", [self._value], scalar(int32)))
 
-    def release(self, slot: Any, *, by: str | None = None) -> None:
+    def release(
+        self, slot: Index, *, by: Literal["warp", "thread", "warpgroup", "threads", "commit"] | None = None
+    ) -> None:
         """Hands the slot back.
 
         `by` is each "warp" (the default), one "thread", each "warpgroup" (after wgmma), all "threads", or a "commit".
         """
         allowed = _RELEASERS[self.pair]
-        by = choice(allowed[0] if by is None else by, self._signal_name("release"), allowed)
-        _signalling(by, "release").op("release", [self._value, self._slot(slot)], by=by)
+        signaller = choice(allowed[0] if by is None else by, self._signal_name("release"), allowed)
+        _signalling(signaller, "release").op("release", [self._value, self._slot(slot)], by=signaller)
 
     def _signal_name(self, end: str) -> str:
         return f"in a {end} of a pair's {self.pair}, by" if self.pair else "by"
@@ -152,7 +167,9 @@ def _signalling(by: str, what: str) -> Tracer:
     return tracer() if by in ("thread", "commit") else collective(f"a {what} with by={by!r}")
 
 
-def channel(stages: int, *, cluster: bool = False, pair: str | None = None, name: str | None = None) -> Channel:
+def channel(
+    stages: int, *, cluster: bool = False, pair: Literal["operands", "results"] | None = None, name: str | None = None
+) -> Channel:
     """Declares a ring. With `cluster`, a slot is free only once every block has released it, as multicast needs.
 
     For MMAs that block 0 issues for a pair: with `pair="operands"` both blocks fill a slot and block 0 consumes it;
@@ -160,7 +177,7 @@ def channel(stages: int, *, cluster: bool = False, pair: str | None = None, name
     """
     b, label = at_top_level("hw.channel"), declared_name(name, "channel")
     stages = constant_within(stages, "a channel's stages", 1, MAX_SLOTS)
-    attrs: dict[str, Any] = {"cluster": flag(cluster, "cluster")}
+    attrs: dict[str, object] = {"cluster": flag(cluster, "cluster")}
     if choice(pair, "pair", tuple(_PUBLISHERS)):
         if cluster or cluster_size() != 2:
             raise CompileError(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from types import EllipsisType
+from typing import Generic, TypeVar, overload
 
 from tmajit.hw.scope import at_top_level, choice, collective, constant_within, declared_name, operand_within
 from tmajit.ir.core import Value
@@ -25,10 +26,12 @@ from tmajit.language.core.operands import (
     shape_of,
     tile_type,
 )
-from tmajit.language.core.promotion import as_dtype
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.promotion import DTypeLike, as_dtype
+from tmajit.language.core.tile import Index, ShapeLike, Tile, TileLike
 
 T = TypeVar("T")
+
+_Subscript = Index | slice | EllipsisType
 
 MAX_SLOTS = 1024
 
@@ -41,7 +44,7 @@ class Slots(Generic[T]):
     _count: int
     _select: Callable[[Value], T]
 
-    def __getitem__(self, index: Any) -> T:
+    def __getitem__(self, index: Index) -> T:
         return self._select(operand_within(index, f"an index into `{self._name}`", 0, self._count - 1))
 
     def __len__(self) -> int:
@@ -64,14 +67,17 @@ class SharedTile:
 
     @property
     def shape(self) -> Shape:
+        """Its extents."""
         return self._value.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self._value.dtype
 
     @property
     def swizzle(self) -> int:
+        """The swizzle's span in bytes, or 0."""
         return self._layout.swizzle
 
     @property
@@ -86,14 +92,14 @@ class SharedTile:
             raise CompileError(f"only a 2-D buffer has a transpose, got {self!r}", fix="index it down to two axes")
         return self._view(0, 0, self.shape[::-1], self._layout.transposed())
 
-    def load(self, at: Any = None, shape: Any = None) -> Tile:
+    def load(self, at: ShapeLike | None = None, shape: ShapeLike | None = None) -> Tile:
         """Reads the buffer, or the part of that shape at a constant position, with all threads of the role."""
         b = collective("a load from shared memory")
         extents = self.shape if shape is None else constant_shape(shape)
         start = self._start_of(at, extents)
         return Tile(b.value("shared_load", [self._value], tile_type(extents, self.dtype), start=start))
 
-    def store(self, tile: Any, at: Any = None) -> None:
+    def store(self, tile: TileLike, at: ShapeLike | None = None) -> None:
         """Writes a tile, cast to the buffer's dtype, with all threads of the role. A scalar fills the buffer."""
         b, data = collective("a store to shared memory"), as_operand(tile)
         extents = shape_of(data) or self.shape
@@ -109,7 +115,7 @@ class SharedTile:
         step, shape, layout = self._cut(axis, extent % self.shape[axis], extent)
         return Slots(self.name, parts, lambda index: self._view(_times(index, step), step, shape, layout))
 
-    def __getitem__(self, key: Any) -> SharedTile:
+    def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> SharedTile:
         """Takes slices with constant bounds, and indices, which may be run-time values, on the leading axes."""
         view, axis = self, 0
         for item in expanded_key(key, len(self.shape), repr(self)):
@@ -162,7 +168,7 @@ class SharedTile:
         return self if shape == self.shape else self._view(offset, offset, shape, layout)
 
     @unobserved
-    def _indexed(self, axis: int, index: Any) -> SharedTile:
+    def _indexed(self, axis: int, index: object) -> SharedTile:
         if axis == self._layout.minor:
             raise CompileError(
                 f"the contiguous axis of {self!r} cannot be indexed", fix="read it with .load(), and index the tile"
@@ -173,7 +179,7 @@ class SharedTile:
         multiple = step if position.constant is None else step * position.constant
         return self._view(_times(position, step), multiple, shape[:axis] + shape[axis + 1 :], layout)
 
-    def _start_of(self, at: Any, extents: Shape) -> tuple[int, ...] | None:
+    def _start_of(self, at: object, extents: Shape) -> tuple[int, ...] | None:
         self._check_aligned(self._layout.alignment, "a buffer that threads read or write")
         if at is None and extents == self.shape:
             return None
@@ -204,7 +210,9 @@ def swizzle_span(swizzle: object) -> int:
     return choice(swizzle, "swizzle", (0, *reversed(SWIZZLES)))
 
 
-def declare_buffer(shape: Any, dtype: Any, swizzle: int, name: str | None, *channel: Value, **attrs: Any) -> SharedTile:
+def declare_buffer(
+    shape: ShapeLike, dtype: DTypeLike, swizzle: int, name: str | None, *channel: Value, **attrs: object
+) -> SharedTile:
     b = at_top_level("a shared buffer's declaration")
     type_ = tile_type(constant_shape(shape), as_dtype(dtype))
     extents, itemsize = type_.shape, type_.dtype.itemsize
@@ -231,7 +239,17 @@ def slots_of(first: SharedTile, count: int) -> Slots[SharedTile]:
     return Slots(first.name, count, select)
 
 
-def shared(shape: Any, dtype: Any, *, swizzle: int = 0, slots: int | None = None, name: str | None = None) -> Any:
+@overload
+def shared(
+    shape: ShapeLike, dtype: DTypeLike, *, swizzle: int = 0, slots: None = None, name: str | None = None
+) -> SharedTile: ...
+@overload
+def shared(
+    shape: ShapeLike, dtype: DTypeLike, *, swizzle: int = 0, slots: int, name: str | None = None
+) -> Slots[SharedTile]: ...
+def shared(
+    shape: ShapeLike, dtype: DTypeLike, *, swizzle: int = 0, slots: int | None = None, name: str | None = None
+) -> SharedTile | Slots[SharedTile]:
     """Declares a tile in shared memory, or with `slots` that many, to be indexed.
 
     With a swizzle of 32, 64 or 128 bytes the tile is kept as panels that wide, as TMA writes and wgmma reads them.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tmajit.hw.barriers import Barrier
 from tmajit.hw.buffers import SharedTile
@@ -27,9 +26,10 @@ from tmajit.ir.hardware.targets import IM2COL_CORNER_BITS, TMA_ALIGN, TMA_REDUCE
 from tmajit.ir.ops import EVICTIONS, REDUCE_OPS
 from tmajit.ir.types import BARRIER, Global
 from tmajit.language.core.context import tracer, unobserved
-from tmajit.language.core.operands import Index, as_indices, as_tuple, convert, index_value
-from tmajit.language.core.tile import Tile, describe
+from tmajit.language.core.operands import as_indices, as_tuple, convert, index_value
+from tmajit.language.core.tile import Index, Position, Tile, describe
 from tmajit.language.elementwise import clip
+from tmajit.language.memory import Eviction, Reduction
 
 MAX_PENDING_GROUPS = 63
 
@@ -38,11 +38,11 @@ def tma_load(
     tensor_map: TensorMap,
     dst: SharedTile,
     barrier: Barrier,
-    coords: Any,
+    coords: Position,
     *,
-    multicast: Any = None,
+    multicast: Index | None = None,
     cta_group: int = 1,
-    evict: str | None = None,
+    evict: Eviction | None = None,
 ) -> None:
     """Starts filling `dst` from the box at `coords`. `barrier` receives `dst.nbytes` bytes.
 
@@ -57,12 +57,12 @@ def tma_load_im2col(
     tensor_map: Im2colMap,
     dst: SharedTile,
     barrier: Barrier,
-    coords: Any,
-    filter_offsets: Any,
+    coords: Position,
+    filter_offsets: Position,
     *,
-    multicast: Any = None,
+    multicast: Index | None = None,
     cta_group: int = 1,
-    evict: str | None = None,
+    evict: Eviction | None = None,
 ) -> None:
     """As `tma_load`. `coords` is (n, *spatial, c) of the first window's corner in the input.
 
@@ -77,12 +77,12 @@ def tma_gather4(
     tensor_map: Gather4Map,
     dst: SharedTile,
     barrier: Barrier,
-    rows: Any,
-    col: Any = 0,
+    rows: Sequence[Index],
+    col: Index = 0,
     *,
-    multicast: Any = None,
+    multicast: Index | None = None,
     cta_group: int = 1,
-    evict: str | None = None,
+    evict: Eviction | None = None,
 ) -> None:
     """As `tma_load`, for four rows from column `col` on. A row outside the matrix reads zeros."""
     instance(tensor_map, Gather4Map, "tma_gather4's map", "hw.tensor_map_gather4")
@@ -94,12 +94,12 @@ def tma_gather4_tile(
     tensor_map: Gather4Map,
     dst: SharedTile,
     barrier: Barrier,
-    rows: Any,
-    col: Any = 0,
+    rows: Tile | Sequence[Index],
+    col: Index = 0,
     *,
-    multicast: Any = None,
+    multicast: Index | None = None,
     cta_group: int = 1,
-    evict: str | None = None,
+    evict: Eviction | None = None,
 ) -> None:
     """Gathers a whole tile, of the map's `tile_shape`. `barrier` receives `dst.nbytes` bytes.
 
@@ -130,13 +130,15 @@ def tma_gather4_tile(
     b.op("tma_gather", [tensor_map._value, dst._value, clamped, column, _signalled(barrier, 1)], evict=_evict(evict))
 
 
-def tma_store(tensor_map: TensorMap, src: SharedTile, coords: Any, *, evict: str | None = None) -> None:
+def tma_store(tensor_map: TensorMap, src: SharedTile, coords: Position, *, evict: Eviction | None = None) -> None:
     """Starts writing `src` to the box at `coords`, clipped to the tensor. It joins this thread's open group."""
     instance(tensor_map, TensorMap, "tma_store's map", "hw.tensor_map")
     _store(tensor_map, src, _origin(tensor_map, coords), "tile", None, evict)
 
 
-def tma_reduce(tensor_map: TensorMap, src: SharedTile, coords: Any, op: str, *, evict: str | None = None) -> None:
+def tma_reduce(
+    tensor_map: TensorMap, src: SharedTile, coords: Position, op: Reduction, *, evict: Eviction | None = None
+) -> None:
     """As `tma_store`, but combines each element atomically with the one in memory."""
     instance(tensor_map, TensorMap, "tma_reduce's map", "hw.tensor_map")
     allowed = TMA_REDUCE_TYPES[choice(op, "tma_reduce's op", REDUCE_OPS)]
@@ -148,13 +150,15 @@ def tma_reduce(tensor_map: TensorMap, src: SharedTile, coords: Any, op: str, *, 
     _store(tensor_map, src, _origin(tensor_map, coords), "tile", op, evict)
 
 
-def tma_scatter4(tensor_map: Gather4Map, src: SharedTile, rows: Any, col: Any = 0, *, evict: str | None = None) -> None:
+def tma_scatter4(
+    tensor_map: Gather4Map, src: SharedTile, rows: Sequence[Index], col: Index = 0, *, evict: Eviction | None = None
+) -> None:
     """As `tma_store`, to four rows from column `col` on. Rows past the end are skipped; none may be negative."""
     instance(tensor_map, Gather4Map, "tma_scatter4's map", "hw.tensor_map_gather4")
     _store(tensor_map, src, [*_rows(rows, ROWS_PER_GATHER), _column(tensor_map, col)], "scatter4", None, evict)
 
 
-def tma_prefetch(tensor_map: Map, coords: Any, filter_offsets: Any = None) -> None:
+def tma_prefetch(tensor_map: Map, coords: Position, filter_offsets: Position | None = None) -> None:
     """Asks for one box to be brought into the L2 cache. For a gather4 map, `coords` is four rows and the column."""
     offsets: list[Value] = []
     if isinstance(tensor_map, Im2colMap):
@@ -188,7 +192,7 @@ def _load(
     origin: Sequence[Index],
     offsets: Sequence[Value],
     mode: str,
-    multicast: Any,
+    multicast: Index | None,
     cta_group: int,
     evict: object,
 ) -> None:

@@ -1,7 +1,5 @@
 """Hardware rules about a call's arguments."""
 
-from typing import Any
-
 import numpy as np
 
 from tmajit.backends.reference import evaluate
@@ -9,12 +7,11 @@ from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
 from tmajit.language.core.argument_classes import Field
 from tmajit.language.core.context import tracer
-from tmajit.language.core.operands import Index
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.tile import Index, Tile
 from tmajit.language.launch_values import check_at_launch, known_at_launch
 
 
-def demand(condition: Any, rule: str, fix: str, *, got: Index | None = None) -> None:
+def demand(condition: Tile | bool, rule: str, fix: str, *, got: Index | None = None) -> None:
     """Refuses the call being traced, with its numbers, and has the launcher check every later call."""
     if not known_at_launch(condition):
         raise CompileError(

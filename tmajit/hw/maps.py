@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tmajit.hw.buffers import swizzle_span
 from tmajit.hw.demands import demand
@@ -27,6 +26,7 @@ from tmajit.ir.ops import L2_PROMOTIONS
 from tmajit.ir.types import Global
 from tmajit.language.core.context import tracer, unobserved
 from tmajit.language.core.operands import as_tuple, constant_int
+from tmajit.language.core.tile import Index, ShapeLike
 from tmajit.language.reshaped_views import standalone
 from tmajit.language.tensor import Storage, Tensor, as_tensor
 
@@ -46,10 +46,12 @@ class Map:
 
     @property
     def dtype(self) -> dt.DType:
+        """The type of the tensor's elements."""
         return self._value.dtype
 
     @property
     def ndim(self) -> int:
+        """The tensor's rank."""
         return len(self._storage.sizes)
 
     @property
@@ -74,17 +76,17 @@ class Im2colMap(Map):
     stride: Shape
 
     @property
-    def output_shape(self) -> tuple[Any, ...]:
+    def output_shape(self) -> tuple[Index, ...]:
         """How many positions the window takes along each spatial axis."""
         axes = zip(self._storage.sizes[1:-1], self.lower, self.upper, self.stride, strict=True)
         return tuple((size + (upper - lower - 1)) // step + 1 for size, lower, upper, step in axes)
 
-    def coordinates(self, pixel: Any, channel: Any = 0) -> tuple[Any, ...]:
+    def coordinates(self, pixel: Index, channel: Index = 0) -> tuple[Index, ...]:
         """(n, *spatial, c) of the box that starts at an output pixel, counted row by row over all images."""
-        rest: Any = scalar_index(pixel, "a pixel")
-        corner: list[Any] = []
+        rest = scalar_index(pixel, "a pixel")
+        corner: list[Index] = []
         for size, lower, step in reversed(list(zip(self.output_shape, self.lower, self.stride, strict=True))):
-            rest, position = divmod(rest, size)
+            rest, position = rest // size, rest % size
             corner.insert(0, position * step + lower)
         return rest, *corner, channel
 
@@ -98,6 +100,7 @@ class Gather4Map(Map):
 
     @property
     def box_width(self) -> int:
+        """The columns that one instruction moves."""
         return self.box[1]
 
     @property
@@ -112,12 +115,12 @@ class Gather4Map(Map):
 
 
 def tensor_map(
-    t: Any,
-    box: Any,
+    t: Tensor,
+    box: ShapeLike,
     *,
     swizzle: int = 0,
     l2_promotion: int | None = None,
-    element_strides: Any = None,
+    element_strides: ShapeLike | None = None,
     fill_nan: bool = False,
 ) -> TensorMap:
     """A map for copying boxes of a tensor of rank 1 to 5, whose last axis is contiguous.
@@ -137,13 +140,13 @@ def tensor_map(
 
 
 def tensor_map_im2col(
-    t: Any,
+    t: Tensor,
     pixels: int,
     channels: int,
     *,
-    lower: Any = 0,
-    upper: Any = 0,
-    stride: Any = 1,
+    lower: ShapeLike = 0,
+    upper: ShapeLike = 0,
+    stride: ShapeLike = 1,
     swizzle: int = 0,
     l2_promotion: int | None = None,
     fill_nan: bool = False,
@@ -174,14 +177,14 @@ def tensor_map_im2col(
 
 
 def tensor_map_gather4(
-    t: Any,
+    t: Tensor,
     tile_width: int,
     tile_height: int = ROWS_PER_GATHER,
     tile_stride: int | None = None,
     swizzle: int = 0,
     l2_promotion: int | None = None,
     *,
-    rows: Any = None,
+    rows: Index | None = None,
 ) -> Gather4Map:
     """A map for moving rows of a matrix, four at a time, in tiles of `tile_height` by `tile_width`.
 
@@ -211,7 +214,7 @@ def tensor_map_gather4(
     return Gather4Map(value, storage, (ROWS_PER_GATHER, box_width), swizzle, height, width)
 
 
-def _as_rows(flat: Tensor, rows: Any, width: int, pitch: int) -> Tensor:
+def _as_rows(flat: Tensor, rows: Index | None, width: int, pitch: int) -> Tensor:
     storage = standalone(flat, "a gather4 map")
     assert storage.strides
     fitting = (storage.sizes[0] + (pitch - width)) // pitch
@@ -256,7 +259,9 @@ def _mappable(t: Tensor, ranks: Sequence[int], what: str) -> Storage:
     return storage
 
 
-def _encoded(storage: Storage, box: Shape, swizzle: int, l2_promotion: object, fill_nan: bool, **attrs: Any) -> Value:
+def _encoded(
+    storage: Storage, box: Shape, swizzle: int, l2_promotion: object, fill_nan: bool, **attrs: object
+) -> Value:
     dtype = storage.value.dtype
     row_bytes = box[-1] * dtype.itemsize
     if row_bytes % TMA_ALIGN:

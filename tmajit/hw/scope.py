@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tmajit.ir.core import Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP
 from tmajit.language.core.context import Tracer, tracer, user_location
-from tmajit.language.core.operands import Index, as_index, constant_int, index_value
-from tmajit.language.core.tile import Tile, describe
+from tmajit.language.core.operands import as_index, constant_int, index_value
+from tmajit.language.core.tile import Index, Tile, describe
 
 T = TypeVar("T")
 
@@ -76,10 +76,11 @@ def instance(x: object, kind: type[T], what: str, source: str) -> T:
     return x
 
 
-def choice(x: Any, what: str, allowed: Sequence[Any]) -> Any:
-    if not any(type(x) is type(option) and x == option for option in allowed):
-        raise CompileError(f"{what} cannot be {describe(x)}", fix=f"use one of {', '.join(map(repr, allowed))}")
-    return x
+def choice(x: object, what: str, allowed: Sequence[T]) -> T:
+    for option in allowed:
+        if type(x) is type(option) and x == option:
+            return option
+    raise CompileError(f"{what} cannot be {describe(x)}", fix=f"use one of {', '.join(map(repr, allowed))}")
 
 
 def flag(x: object, what: str) -> bool:

@@ -1,9 +1,9 @@
 """The launch shape, roles, thread numbers, barriers over threads, and inline PTX."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Literal, overload
 
 from tmajit.hw.demands import demand
 from tmajit.hw.scope import (
@@ -26,8 +26,8 @@ from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import scalar
 from tmajit.language.core.context import tracer, user_frame, user_location
 from tmajit.language.core.operands import as_tile, as_tuple, index_value
-from tmajit.language.core.promotion import as_dtype
-from tmajit.language.core.tile import Tile, describe
+from tmajit.language.core.promotion import DTypeLike, as_dtype
+from tmajit.language.core.tile import Index, Position, Scalar, Tile, TileLike, describe
 from tmajit.language.launch_values import known_at_launch
 
 MAX_WARPS = MAX_THREADS // WARP
@@ -39,7 +39,11 @@ REGISTER_STEP = 8
 _JUMP_FLAG = "_tj_running"
 
 
-def grid(blocks: Any, *, cluster: int = 1, warps: int | None = None) -> Any:
+@overload
+def grid(blocks: Index, *, cluster: int = 1, warps: int | None = None) -> Scalar: ...
+@overload
+def grid(blocks: Sequence[Index], *, cluster: int = 1, warps: int | None = None) -> tuple[Scalar, ...]: ...
+def grid(blocks: Position, *, cluster: int = 1, warps: int | None = None) -> Scalar | tuple[Scalar, ...]:
     """Sets the launch shape, in place of `tj.tiles`, and returns this block's index.
 
     `blocks` is a count or a tuple (x, y, z), and the index has the same form. `cluster` blocks along x form a cluster.
@@ -74,7 +78,7 @@ def grid(blocks: Any, *, cluster: int = 1, warps: int | None = None) -> Any:
 
 
 @contextmanager
-def _region(kind: str, /, **attrs: Any) -> Iterator[None]:
+def _region(kind: str, /, **attrs: object) -> Iterator[None]:
     b, frame, start = tracer(), user_frame(), user_location()
     # The tracer turns `break`, `continue` and `return` into flags, which would here stop every thread, not just these.
     flags = {name: value for name, value in frame.f_locals.items() if name.startswith(_JUMP_FLAG)}
@@ -148,51 +152,59 @@ def elected(*, per_warp: bool = False) -> Iterator[None]:
             )
 
 
-def _number(name: str, **attrs: Any) -> Tile:
+def _number(name: str, **attrs: object) -> Scalar:
     return Tile(explicit(f"hw.{name}").value(name, [], scalar(int64), **attrs), weak=True)
 
 
-def block_index(axis: int = 0) -> Tile:
+def block_index(axis: int = 0) -> Scalar:
     """This block's position along the grid's x (0), y (1) or z (2) axis."""
     return _number("block_index", axis=constant_within(axis, "a grid axis", 0, 2))
 
 
-def block_count(axis: int = 0) -> Tile:
+def block_count(axis: int = 0) -> Scalar:
     """The grid's size along an axis."""
     return _number("block_count", axis=constant_within(axis, "a grid axis", 0, 2))
 
 
-def cluster_rank() -> Tile:
+def cluster_rank() -> Scalar:
     """This block's position in its cluster."""
     return _number("cluster_rank", size=cluster_size(), stride=1)
 
 
-def warp_index() -> Tile:
+def warp_index() -> Scalar:
     """This warp's position in its role. Unlike other scalars, it differs between threads."""
     return _number("warp_index")
 
 
-def thread_index() -> Tile:
+def thread_index() -> Scalar:
     """This thread's position in its role. Unlike other scalars, it differs between threads."""
     return _number("thread_index")
 
 
-def resident_blocks() -> Tile:
+def resident_blocks() -> Scalar:
     """How many blocks of this kernel the GPU holds at once, in whole clusters: the grid of a persistent kernel."""
     return Tile(tracer().value("resident_blocks", [], scalar(int64)), weak=True)
 
 
-def sync(among: str = "role") -> None:
+def sync(among: Literal["warp", "role", "block", "cluster"] = "role") -> None:
     """Waits for all threads of the "warp", "role", "block" or "cluster". Outside roles, the role is the block."""
     collective("hw.sync").op("sync", scope=choice(among, "the scope of a sync", ("warp", "role", "block", "cluster")))
 
 
-def fence_proxy(space: str = "shared") -> None:
+def fence_proxy(space: Literal["shared", "global", "all"] = "shared") -> None:
     """Orders this thread's ordinary accesses to "shared", "global" or "all" memory with TMA's and wgmma's."""
     explicit("hw.fence_proxy").op("fence_proxy", space=choice(space, "a fence's space", ("shared", "global", "all")))
 
 
-def asm(text: str, *operands: Any, returns: Any = ()) -> Any:
+@overload
+def asm(text: str, *operands: TileLike, returns: tuple[()] = ()) -> None: ...  # type: ignore[overload-overlap]
+@overload
+def asm(text: str, *operands: TileLike, returns: DTypeLike) -> Scalar: ...
+@overload
+def asm(text: str, *operands: TileLike, returns: tuple[DTypeLike, ...] | list[DTypeLike]) -> tuple[Scalar, ...]: ...
+def asm(
+    text: str, *operands: TileLike, returns: DTypeLike | Sequence[DTypeLike] = ()
+) -> Scalar | tuple[Scalar, ...] | None:
     """Inline PTX on scalars, run by each thread. $0, $1, ... name the results and then the operands.
 
     `returns` is a dtype or a tuple of them, and the result has the same form.

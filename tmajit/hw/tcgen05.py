@@ -1,6 +1,6 @@
 """Blackwell's tensor cores."""
 
-from typing import Any
+from typing import Literal
 
 from tmajit.hw.barriers import Barrier
 from tmajit.hw.buffers import SharedTile
@@ -13,7 +13,7 @@ from tmajit.ir.hardware.tensor_memory import LANES, M_TILE_ROWS
 from tmajit.ir.types import BARRIER
 from tmajit.language.core.context import Tracer
 from tmajit.language.core.operands import as_tile
-from tmajit.language.core.tile import describe
+from tmajit.language.core.tile import Index, Scalar, describe
 
 
 def tcgen05_mma(
@@ -21,9 +21,9 @@ def tcgen05_mma(
     b: SharedTile,
     acc: TMemTile,
     *,
-    accumulate: Any = True,
+    accumulate: Scalar | bool = True,
     cta_group: int = 1,
-    precision: str | None = None,
+    precision: Literal["tf32"] | None = None,
 ) -> None:
     """Starts `acc += a @ b`, or `acc = a @ b` unless `accumulate`, for a of (M, K) and b of (K, N).
 
@@ -52,7 +52,7 @@ def tcgen05_mma(
     tracer.op("tcgen05_mma", [acc.tmem_addr.value, left, b._value, keeps.value], rows=a.shape[0], a_dtype=a_dtype)
 
 
-def tcgen05_commit(barrier: Barrier, *, multicast: Any = None) -> None:
+def tcgen05_commit(barrier: Barrier, *, multicast: Index | None = None) -> None:
     """Arrives once on `barrier` when this thread's earlier MMAs have finished, and their operands are free.
 
     With the mask `multicast`, it arrives on that barrier in each block whose rank's bit is set.
@@ -67,7 +67,7 @@ def tcgen05_commit(barrier: Barrier, *, multicast: Any = None) -> None:
         raise CompileError("a multicast commit names its blocks by the mask", fix="pass this block's barrier")
 
 
-def tcgen05_fence(when: str) -> None:
+def tcgen05_fence(when: Literal["before", "after"]) -> None:
     """Orders this thread's tcgen05 operations with a barrier: "before" it signals one, or "after" it has waited."""
     explicit("hw.tcgen05_fence").op("tcgen05_fence", when=choice(when, "a tcgen05 fence's place", ("before", "after")))
 

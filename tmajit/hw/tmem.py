@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 from tmajit.hw.scope import (
     at_top_level,
@@ -19,22 +19,22 @@ from tmajit.hw.scope import (
 )
 from tmajit.hw.structure import warp_index
 from tmajit.hw.tmem_layouts import REPEAT, Arrangement, Transfer
-from tmajit.ir import types
+from tmajit.ir import layouts, types
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import DType, bool_, int32
 from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, COLUMNS, LANE_SHIFT, LANES, M_TILE_ROWS, m_tile_offset
-from tmajit.ir.layouts import WARP, WARPGROUP, Index, Shape, round_up
+from tmajit.ir.layouts import WARP, WARPGROUP, Shape, round_up
 from tmajit.language.core.context import tracer
 from tmajit.language.core.operands import as_operand, constant_int, convert, shape_of, tile_type
-from tmajit.language.core.promotion import as_dtype
-from tmajit.language.core.tile import Tile, describe
+from tmajit.language.core.promotion import DTypeLike, as_dtype
+from tmajit.language.core.tile import Index, Scalar, Tile, TileLike, describe
 
 _COLUMN_ALIGNMENT = 16  # of an allocation, so that an accumulator starts where one of CUTLASS's could
 _WARPS_PER_GROUP = WARPGROUP // WARP
 
 
-def tmem_allocate(columns: int, *, name: str | None = None) -> Tile:
+def tmem_allocate(columns: int, *, name: str | None = None) -> Scalar:
     """Declares columns of tensor memory, and returns their address. They are allocated when the block starts."""
     b = at_top_level("an allocation of tensor memory")
     columns = constant_within(columns, "the number of tensor-memory columns", 1, COLUMNS)
@@ -71,11 +71,18 @@ class TMemTile:
 
     dtype: DType
     shape: Shape
-    tmem_addr: Tile
+    tmem_addr: Scalar
     _slots: int | None  # how many tiles are known to lie side by side from here on
 
     def __init__(
-        self, dtype: Any, BM: int, BN: int, tmem_addr: Any = None, *, slots: int | None = None, name: str | None = None
+        self,
+        dtype: DTypeLike,
+        BM: int,
+        BN: int,
+        tmem_addr: Index | None = None,
+        *,
+        slots: int | None = None,
+        name: str | None = None,
     ) -> None:
         explicit("a tile in tensor memory")
         object.__setattr__(self, "dtype", _checked_dtype(as_dtype(dtype)))
@@ -93,10 +100,12 @@ class TMemTile:
 
     @property
     def dtype_size(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def num_m_tiles(self) -> int:
+        """How many m-tiles, of 64 rows each, it has."""
         return self.shape[0] // M_TILE_ROWS
 
     @property
@@ -104,7 +113,7 @@ class TMemTile:
         """How many columns of tensor memory the tile takes."""
         return self._width * -(-self.shape[0] // LANES)
 
-    def __getitem__(self, index: Any) -> TMemTile:
+    def __getitem__(self, index: Index) -> TMemTile:
         """The tile of this size that lies `index` tiles further on. The index may be a run-time value."""
         count = self._slots or COLUMNS // self.columns
         position = operand_within(index, f"with {count} slots, an index into tensor memory", 0, count - 1)
@@ -114,7 +123,7 @@ class TMemTile:
 
     __iter__ = None  # Python would otherwise iterate by indexing
 
-    def offset(self, m_mma: int = 0, n_mma: Any = 0) -> Tile:
+    def offset(self, m_mma: int = 0, n_mma: Index = 0) -> Tile:
         """The address of m-tile `m_mma` of `self[n_mma]`."""
         m_tile = constant_within(m_mma, "an m-tile's number", 0, round_up(self.num_m_tiles, 2) - 1)
         return self[n_mma].tmem_addr + m_tile_offset(m_tile, self._width)
@@ -125,7 +134,12 @@ class TMemTile:
         return self._assembled(arrangement, dict.fromkeys(arrangement.registers, convert(0, self.dtype)))
 
     def store_async(
-        self, src: Any, num_threads: int | None = None, *, layout: str | None = None, src_offset: int | None = None
+        self,
+        src: TileLike | Sequence[TileLike],
+        num_threads: int | None = None,
+        *,
+        layout: Literal["stmatrix", "rows"] | None = None,
+        src_offset: int | None = None,
     ) -> None:
         """Starts writing `src`, cast to this dtype. `hw.tmem_wait_store` waits for it.
 
@@ -135,7 +149,7 @@ class TMemTile:
         is_run = isinstance(src, tuple | list)
         choice(layout, "the layout of a store", ("rows", None) if is_run else ("stmatrix", "rows", None))
         arrangement = self._arrangement(num_threads, by_rows=is_run or layout == "rows")
-        if is_run:
+        if isinstance(src, tuple | list):
             registers = self._run_of(src, arrangement, src_offset)
         else:
             registers = _disassembled(arrangement, self._part_of(src, src_offset))
@@ -197,9 +211,9 @@ class TMemTile:
             address += group * arrangement.second_group_offset
         return address, (group == 0).value
 
-    def _loaded(self, arrangement: Arrangement, repeats: range | None = None) -> dict[Index, Value]:
+    def _loaded(self, arrangement: Arrangement, repeats: range | None = None) -> dict[layouts.Index, Value]:
         b, (first_lane, in_first_group) = tracer(), self._share_of_warp(arrangement)
-        registers: dict[Index, Value] = {}
+        registers: dict[layouts.Index, Value] = {}
         for transfer in arrangement.transfers(repeats):
             address, results = (first_lane + transfer.offset).value, [types.scalar(self.dtype)] * len(transfer.elements)
             with b.inside(Block()) as reading:
@@ -211,13 +225,13 @@ class TMemTile:
             registers.update(zip(transfer.elements, values, strict=True))
         return registers
 
-    def _assembled(self, arrangement: Arrangement, registers: dict[Index, Value], chunk: bool = False) -> Tile:
+    def _assembled(self, arrangement: Arrangement, registers: dict[layouts.Index, Value], chunk: bool = False) -> Tile:
         b, type_ = tracer(), tile_type(self.shape, self.dtype)
         operands = [registers[at] for at in arrangement.registers]
         placed = b.value("assemble", operands, replace(type_, layout=arrangement.layout), chunk=chunk or None)
         return Tile(b.value("reshape", [placed], type_))  # the language's tiles get their layouts later
 
-    def _part_of(self, src: Any, src_offset: object) -> Value:
+    def _part_of(self, src: object, src_offset: object) -> Value:
         data, (rows, columns) = as_operand(src), self.shape
         shape = shape_of(data)
         if src_offset is not None and isinstance(data, Tile) and len(shape) == 2 and shape[1] >= columns:
@@ -234,7 +248,9 @@ class TMemTile:
             )
         return convert(data, self.dtype, self.shape)
 
-    def _run_of(self, src: Sequence[Any], arrangement: Arrangement, src_offset: object) -> dict[Index, Value]:
+    def _run_of(
+        self, src: Sequence[object], arrangement: Arrangement, src_offset: object
+    ) -> dict[layouts.Index, Value]:
         places = arrangement.registers
         start = 0 if src_offset is None else constant_int(src_offset, "src_offset", least=0)
         if start + len(places) > len(src) or (src_offset is None and len(src) != len(places)):
@@ -248,13 +264,13 @@ class TMemTile:
         return {at: convert(item, self.dtype) for at, item in zip(places, run, strict=True)}
 
 
-def _disassembled(arrangement: Arrangement, tile: Value) -> dict[Index, Value]:
+def _disassembled(arrangement: Arrangement, tile: Value) -> dict[layouts.Index, Value]:
     places, digits = arrangement.registers, tuple(map(tuple, arrangement.layout.digits))
     op = tracer().op("disassemble", [tile], [types.scalar(tile.dtype)] * len(places), digits=digits)
     return dict(zip(places, op.results, strict=True))
 
 
-def _attributes(transfer: Transfer, arrangement: Arrangement) -> dict[str, Any]:
+def _attributes(transfer: Transfer, arrangement: Arrangement) -> dict[str, object]:
     shape = f"{transfer.shape}.x{transfer.repeats}"
     return {"shape": shape, "second_half": transfer.second_half, "threads": arrangement.threads}
 

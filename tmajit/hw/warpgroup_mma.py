@@ -1,6 +1,6 @@
 """Hopper's tensor cores."""
 
-from typing import Any
+from typing import Literal, overload
 
 from tmajit.hw.buffers import SharedTile
 from tmajit.hw.mma_rules import MAX_N, check_buffer, check_depth, check_dtypes, check_shapes
@@ -8,12 +8,14 @@ from tmajit.hw.scope import collective, constant_within, instance
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import CompileError
 from tmajit.language.core.operands import as_operand, convert, kind_of, shape_of, tile_type
-from tmajit.language.core.tile import Tile, describe
+from tmajit.language.core.tile import Tile, TileLike, describe
 
 MAX_PENDING_GROUPS = 63
 
 
-def wgmma(a: SharedTile | Tile, b: SharedTile, acc: Any = None, *, precision: str | None = None) -> Tile:
+def wgmma(
+    a: SharedTile | Tile, b: SharedTile, acc: TileLike | None = None, *, precision: Literal["tf32"] | None = None
+) -> Tile:
     """Starts `acc + a @ b` for a of (M, K) and b of (K, N), as one group. Each warpgroup takes 64 rows in turn.
 
     Until the result has passed through `wgmma_wait` it can only be the `acc` of another `wgmma`, and the operands must
@@ -41,7 +43,13 @@ def wgmma(a: SharedTile | Tile, b: SharedTile, acc: Any = None, *, precision: st
     return Tile(tracer.value("wgmma", operands, type_))
 
 
-def wgmma_wait(*tiles: Tile, pending: int = 0) -> Any:
+@overload
+def wgmma_wait(*, pending: int = 0) -> None: ...
+@overload
+def wgmma_wait(tile: Tile, /, *, pending: int = 0) -> Tile: ...
+@overload
+def wgmma_wait(first: Tile, second: Tile, /, *others: Tile, pending: int = 0) -> tuple[Tile, ...]: ...
+def wgmma_wait(*tiles: Tile, pending: int = 0) -> Tile | tuple[Tile, ...] | None:
     """Waits until at most `pending` groups are in flight, and returns the given results, now usable."""
     tracer = collective("hw.wgmma_wait")
     pending = constant_within(pending, "the number of pending groups", 0, MAX_PENDING_GROUPS)

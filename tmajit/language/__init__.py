@@ -17,7 +17,7 @@ from tmajit.ir.dtypes import (
     uint32,
     uint64,
 )
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.tile import Index, Scalar, Tile, TileLike
 from tmajit.language.elementwise import (
     abs,
     cdiv,
@@ -46,7 +46,7 @@ from tmajit.language.elementwise import (
 )
 from tmajit.language.iteration import tiles, unroll
 from tmajit.language.launch_values import num_sms, require, static
-from tmajit.language.memory import atomic, gather, load, put, scatter, store, take
+from tmajit.language.memory import Reduction, atomic, gather, load, put, scatter, store, take
 from tmajit.language.ragged_extents import ragged
 from tmajit.language.reductions import bincount, dot
 from tmajit.language.reshaped_views import im2col
@@ -56,8 +56,12 @@ from tmajit.language.tensor import Tensor
 bool = bool_
 
 __all__ = [
+    "Index",
+    "Reduction",
+    "Scalar",
     "Tensor",
     "Tile",
+    "TileLike",
     "abs",
     "arange",
     "atomic",

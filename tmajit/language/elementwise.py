@@ -6,7 +6,7 @@ import builtins
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar, overload
 
 from tmajit.ir.dtypes import DType, bool_, float64, int64, uint64
 from tmajit.ir.errors import CompileError
@@ -24,8 +24,10 @@ from tmajit.language.core.operands import (
     kind_of,
 )
 from tmajit.language.core.promotion import BOOL, WEAK_INT, Intent, Kind, as_float_kind, as_numeric_kind, computed_in
-from tmajit.language.core.tile import TILE_RULES, Operand, Tile, describe
+from tmajit.language.core.tile import TILE_RULES, Index, Operand, Tile, TileLike, describe
 
+_Constant = TypeVar("_Constant", int, float)
+_Integer = TypeVar("_Integer", Tile, int)
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
 
@@ -183,7 +185,7 @@ def invert(x: Tile) -> Tile:
 
 
 @unobserved
-def where(condition: Any, x: Any, y: Any) -> Tile:
+def where(condition: TileLike, x: TileLike, y: TileLike) -> Tile:
     """`x` where the condition is true or non-zero, and `y` elsewhere."""
     mask, arms = as_tile(condition), [as_operand(x), as_operand(y)]
     shape = common_shape([mask, *arms])
@@ -199,7 +201,7 @@ def where(condition: Any, x: Any, y: Any) -> Tile:
 
 
 @unobserved
-def _extreme(name: str, first: object, second: object) -> Any:
+def _extreme(name: str, first: object, second: object) -> Operand:
     x, y = as_operand(first), as_operand(second)
     if isinstance(x, Tile) or isinstance(y, Tile):
         return operate(name, x, y)
@@ -210,33 +212,59 @@ def _extreme(name: str, first: object, second: object) -> Any:
     return float(result) if isinstance(x, float) or isinstance(y, float) else result
 
 
-def maximum(x: Any, y: Any) -> Any:
+@overload
+def maximum(x: Tile, y: TileLike) -> Tile: ...
+@overload
+def maximum(x: TileLike, y: Tile) -> Tile: ...
+@overload
+def maximum(x: _Constant, y: _Constant) -> _Constant: ...
+def maximum(x: TileLike, y: TileLike) -> Operand:
     """The greater of each pair, or NaN if either is. Constants give a constant."""
     return _extreme("max", x, y)
 
 
-def minimum(x: Any, y: Any) -> Any:
+@overload
+def minimum(x: Tile, y: TileLike) -> Tile: ...
+@overload
+def minimum(x: TileLike, y: Tile) -> Tile: ...
+@overload
+def minimum(x: _Constant, y: _Constant) -> _Constant: ...
+def minimum(x: TileLike, y: TileLike) -> Operand:
     """The lesser of each pair, or NaN if either is. Constants give a constant."""
     return _extreme("min", x, y)
 
 
-def clip(x: Any, lo: Any = None, hi: Any = None) -> Any:
+@overload
+def clip(x: Tile, lo: TileLike | None = None, hi: TileLike | None = None) -> Tile: ...
+@overload
+def clip(x: TileLike, lo: Tile, hi: TileLike | None = None) -> Tile: ...
+@overload
+def clip(x: TileLike, lo: TileLike | None, hi: Tile) -> Tile: ...
+@overload
+def clip(x: TileLike, *, hi: Tile) -> Tile: ...
+@overload
+def clip(x: _Constant, lo: _Constant | None = None, hi: _Constant | None = None) -> _Constant: ...
+def clip(x: TileLike, lo: TileLike | None = None, hi: TileLike | None = None) -> Operand:
     """`minimum(maximum(x, lo), hi)`; a bound may be None."""
-    raised = as_operand(x) if lo is None else maximum(x, lo)
-    return raised if hi is None else minimum(raised, hi)
+    raised = as_operand(x) if lo is None else _extreme("max", x, lo)
+    return raised if hi is None else _extreme("min", raised, hi)
 
 
-def abs(x: Any) -> Any:
+@overload
+def abs(x: Tile) -> Tile: ...
+@overload
+def abs(x: _Constant) -> _Constant: ...
+def abs(x: TileLike) -> Operand:
     """The absolute value."""
     return as_operand(x).__abs__()
 
 
-def isnan(x: Any) -> Tile:
+def isnan(x: TileLike) -> Tile:
     """True where `x` is NaN."""
     return operate("ne", x, x)
 
 
-def fma(x: Any, y: Any, z: Any) -> Tile:
+def fma(x: TileLike, y: TileLike, z: TileLike) -> Tile:
     """`x * y + z`, rounded once."""
     return _math("fma", x, y, z)
 
@@ -246,17 +274,17 @@ def _rounding(name: str, x: object) -> Tile:
     return _math(name, tile) if tile.dtype.is_float else tile
 
 
-def floor(x: Any) -> Tile:
+def floor(x: TileLike) -> Tile:
     """Rounds down, keeping the dtype."""
     return _rounding("floor", x)
 
 
-def ceil(x: Any) -> Tile:
+def ceil(x: TileLike) -> Tile:
     """Rounds up, keeping the dtype."""
     return _rounding("ceil", x)
 
 
-def rint(x: Any) -> Tile:
+def rint(x: TileLike) -> Tile:
     """Rounds to the nearest integer, ties to even, keeping the dtype."""
     return _rounding("rint", x)
 
@@ -270,68 +298,74 @@ def _math(name: str, *arguments: object) -> Tile:
     return _computed(name, compute, *map(as_operand, arguments))
 
 
-def exp(x: Any) -> Tile:
+def exp(x: TileLike) -> Tile:
     """e to the power of `x`."""
     return _math("exp", x)
 
 
-def exp2(x: Any) -> Tile:
+def exp2(x: TileLike) -> Tile:
     """2 to the power of `x`."""
     return _math("exp2", x)
 
 
-def log(x: Any) -> Tile:
+def log(x: TileLike) -> Tile:
     """The natural logarithm."""
     return _math("log", x)
 
 
-def log2(x: Any) -> Tile:
+def log2(x: TileLike) -> Tile:
     """The logarithm to base 2."""
     return _math("log2", x)
 
 
-def log1p(x: Any) -> Tile:
+def log1p(x: TileLike) -> Tile:
     """`log(1 + x)`, accurate near 0."""
     return _math("log1p", x)
 
 
-def sqrt(x: Any) -> Tile:
+def sqrt(x: TileLike) -> Tile:
     """The square root, correctly rounded."""
     return _math("sqrt", x)
 
 
-def rsqrt(x: Any) -> Tile:
+def rsqrt(x: TileLike) -> Tile:
     """`1 / sqrt(x)`."""
     return _math("rsqrt", x)
 
 
-def sin(x: Any) -> Tile:
+def sin(x: TileLike) -> Tile:
     """The sine of an angle in radians."""
     return _math("sin", x)
 
 
-def cos(x: Any) -> Tile:
+def cos(x: TileLike) -> Tile:
     """The cosine of an angle in radians."""
     return _math("cos", x)
 
 
-def tanh(x: Any, *, approximate: bool = False) -> Tile:
+def tanh(x: TileLike, *, approximate: bool = False) -> Tile:
     """The hyperbolic tangent. If `approximate`, it takes one instruction, and is right to 11 bits."""
     return _math("fast_tanh" if approximate else "tanh", x)
 
 
-def erf(x: Any) -> Tile:
+def erf(x: TileLike) -> Tile:
     """The error function."""
     return _math("erf", x)
 
 
-def sigmoid(x: Any) -> Tile:
+def sigmoid(x: TileLike) -> Tile:
     """`1 / (1 + exp(-x))`."""
     return _math("sigmoid", x)
 
 
+@overload
+def cdiv(x: int, y: int) -> int: ...
+@overload
+def cdiv(x: Tile, y: Index) -> Tile: ...
+@overload
+def cdiv(x: Index, y: Tile) -> Tile: ...
 @unobserved
-def cdiv(x: Any, y: Any) -> Any:
+def cdiv(x: Index, y: Index) -> Index:
     """`x / y` rounded up, for integers. On constants it gives a constant, outside a kernel too."""
     dividend, divisor = as_operand(x), as_operand(y)
     kind = common_kind([dividend, divisor])
@@ -342,18 +376,22 @@ def cdiv(x: Any, y: Any) -> Any:
         return where(is_near_end, (dividend - 1) // divisor + 1, (dividend + (divisor - 1)) // divisor)
     if isinstance(dividend, Tile) or isinstance(divisor, Tile):
         return _computed("floordiv", _rounded_up, dividend, divisor)
-    return _rounded_up(dividend, divisor)
+    return _rounded_up(int(dividend), int(divisor))
 
 
-def _rounded_up(dividend: Any, divisor: Any) -> Any:
+def _rounded_up(dividend: _Integer, divisor: _Integer) -> _Integer:
     return dividend // divisor + (dividend % divisor != 0)  # this form cannot overflow a narrow type
 
 
-def next_power_of_2(x: Any) -> Any:
+@overload
+def next_power_of_2(x: int) -> int: ...
+@overload
+def next_power_of_2(x: Tile) -> Tile: ...
+def next_power_of_2(x: Index) -> Index:
     """The least power of two that is at least `x`. On a constant it gives a constant, outside a kernel too."""
     if not isinstance(x, Tile):
         return 1 << max(int(as_indices(x, "next_power_of_2's argument")) - 1, 0).bit_length()
-    below = maximum(as_indices(x, "next_power_of_2's argument"), 1) - 1
+    below = maximum(as_tile(as_indices(x, "next_power_of_2's argument")), 1) - 1
     for distance in (1, 2, 4, 8, 16, 32):
         below = below | (below >> distance)
     return _as_kind(below + 1, x.kind)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import int64, uint64
@@ -16,11 +16,12 @@ from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.types import scalar
 from tmajit.language.core.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, unobserved, user_location
-from tmajit.language.core.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.operands import as_index, as_tile, as_tuple, constant_int, index_value
+from tmajit.language.core.tile import Index, Scalar, ShapeLike, Tile
 from tmajit.language.elementwise import maximum, where
 from tmajit.language.ragged_extents import Ragged, RaggedAxis
 
+_Origin = TypeVar("_Origin", covariant=True)
 _NEAR = 2**62  # bounds within this are less than 2^63 apart
 
 
@@ -34,7 +35,7 @@ class Range:
     is_reversed: bool = False
 
     @staticmethod
-    def of(*arguments: Any) -> "Range":
+    def of(*arguments: object) -> "Range":
         if not 1 <= len(arguments) <= 3:
             raise TypeError(f"range expected 1 to 3 arguments, got {len(arguments)}")
         indices = (as_index(argument, "an argument of range") for argument in arguments)
@@ -72,7 +73,7 @@ class Range:
         return map(as_tile, numbers[::-1] if self.is_reversed else numbers)
 
 
-def unroll(*bounds: Any) -> tuple[int, ...]:
+def unroll(*bounds: int) -> tuple[int, ...]:
     """Like `range`, but a `for` over it is unrolled, so its index is a compile-time constant."""
     numbers = range(*(constant_int(bound, "an argument of tj.unroll") for bound in bounds))
     if len(numbers) > MAX_UNROLLED:
@@ -80,7 +81,7 @@ def unroll(*bounds: Any) -> tuple[int, ...]:
     return tuple(numbers)
 
 
-class Tiles:
+class Tiles(Generic[_Origin]):
     """The iterable that `tiles` returns."""
 
     def __init__(self, extents: Sequence[Index | Ragged], steps: Sequence[int], *, bare: bool) -> None:
@@ -118,7 +119,7 @@ class Tiles:
         items = [axis.locate(origin) if axis else origin for axis, origin in zip(self._axes, scalars, strict=True)]
         return items[0] if self._bare else tuple(items)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[_Origin]:
         if not is_tracing():
             return self._in_order()
         frame = sys._getframe(1)
@@ -171,7 +172,17 @@ def left_tiles_early() -> CompileError:
     )
 
 
-def tiles(extents: Any, steps: Any) -> Tiles:
+@overload
+def tiles(extents: Index, steps: int) -> Tiles[Scalar]: ...
+@overload
+def tiles(extents: Ragged, steps: int) -> Tiles[tuple[Scalar, Scalar]]: ...
+@overload
+def tiles(extents: Sequence[Index], steps: ShapeLike) -> Tiles[tuple[Scalar, ...]]: ...
+@overload
+def tiles(extents: Sequence[Index | Ragged], steps: ShapeLike) -> Tiles[tuple[Any, ...]]: ...
+@overload
+def tiles(extents: Index | Ragged, steps: Sequence[int]) -> Tiles[tuple[Any]]: ...
+def tiles(extents: Index | Ragged | Sequence[Index | Ragged], steps: ShapeLike) -> Tiles[object]:
     """Loops in parallel over the origins of the tiles that cover `extents`. An extent may be `tj.ragged(offsets)`."""
     sizes = [each if isinstance(each, Ragged) else as_index(each, "an extent") for each in as_tuple(extents)]
     strides = [constant_int(step, "a step of tj.tiles", least=1) for step in as_tuple(steps)]

@@ -1,6 +1,7 @@
 """Values that are known when a kernel is launched: they can be specialised on, or checked by the launcher."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from tmajit.ir.ops import ARITHMETIC
 from tmajit.ir.types import scalar
 from tmajit.language.core.argument_classes import Field
 from tmajit.language.core.context import builder, is_tracing, tracer
-from tmajit.language.core.operands import Index, as_tile
-from tmajit.language.core.tile import Tile, describe
+from tmajit.language.core.operands import as_tile
+from tmajit.language.core.tile import Index, Scalar, Tile, describe
 from tmajit.language.elementwise import truth
 
 
@@ -64,7 +65,7 @@ def check_at_launch(condition: Tile | bool, message: str) -> None:
         b.op("require", [copies[condition.value]], message=message)
 
 
-def require(condition: Any, message: str) -> None:
+def require(condition: Tile | bool, message: str) -> None:
     """Refuses a call for which the condition is false, with an ArgumentError and before the kernel starts.
 
     The condition may depend on sizes, int and bool arguments and constants. Unlike `assert`, it costs the GPU nothing.
@@ -91,7 +92,13 @@ def assume(x: Index, lo: int | None, hi: int | None) -> Index:
     return Tile(builder().value("assume", [x.value], x.value.type, lo=lo, hi=hi), weak=True, intent=x.intent)
 
 
-def static(x: Any) -> Any:
+@overload
+def static(x: Index) -> int: ...
+@overload
+def static(x: float) -> float: ...
+@overload
+def static(x: Sequence[Index]) -> tuple[int, ...]: ...
+def static(x: Tile | float | Sequence[Index]) -> float | tuple[int, ...]:
     """A size or an int argument as a Python int. The kernel is compiled again for each value that it takes."""
     if isinstance(x, tuple | list):
         return tuple(static(item) for item in x)
@@ -100,7 +107,7 @@ def static(x: Any) -> Any:
     if isinstance(x, Tile) and isinstance(x.value, Concrete) and not x.shape:
         return x.value.data.item()
     recipe = _recipe(x.value) if isinstance(x, Tile) else None
-    if recipe is None:
+    if recipe is None or not isinstance(x, Tile):
         raise CompileError(
             f"tj.static takes sizes, int or bool arguments and arithmetic on them; this {describe(x)} is none of them",
             fix="pass the value as a keyword-only constant, or use it at run time",
@@ -124,6 +131,6 @@ def _specialise(arg: Op) -> int:
     return b.statics[field]
 
 
-def num_sms() -> Tile:
+def num_sms() -> Scalar:
     """The number of streaming multiprocessors of the GPU that runs the kernel."""
     return Tile(builder().value("num_sms", [], scalar(int64)), weak=True)

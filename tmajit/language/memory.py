@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_, int64
@@ -12,7 +12,6 @@ from tmajit.ir.ops import EVICTIONS, L2_PROMOTIONS, REDUCE_OPS
 from tmajit.language.core import padding
 from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.operands import (
-    Index,
     Shape,
     as_index,
     as_indices,
@@ -29,10 +28,13 @@ from tmajit.language.core.operands import (
     tile_type,
 )
 from tmajit.language.core.promotion import cast_number, fitted
-from tmajit.language.core.tile import Operand, Tile, describe
+from tmajit.language.core.tile import Index, Operand, Position, ShapeLike, Tile, TileLike, describe
 from tmajit.language.elementwise import where
 from tmajit.language.shapes import arange, reshape
 from tmajit.language.tensor import TENSOR_RULES, Tensor, as_tensor
+
+Reduction = Literal["add", "min", "max", "and", "or", "xor", "inc", "dec"]
+Eviction = Literal["first", "normal", "last"]
 
 
 def _check_rank(t: Tensor, count: int, what: str, fix: str) -> None:
@@ -78,7 +80,7 @@ def _targets(t: Tensor, at: Sequence[Index]) -> list[Index]:
     return [padding.sent_outside(coordinate) for coordinate in t.coordinates(at)]
 
 
-def _load_hints(evict: object, l2_promotion: object) -> dict[str, Any]:
+def _load_hints(evict: object, l2_promotion: object) -> dict[str, object]:
     return {
         "evict": one_of(evict, "evict", EVICTIONS),
         "l2_promotion": one_of(l2_promotion, "l2_promotion", L2_PROMOTIONS),
@@ -86,7 +88,7 @@ def _load_hints(evict: object, l2_promotion: object) -> dict[str, Any]:
 
 
 @unobserved
-def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object, **attrs: Any) -> Tile:
+def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object, **attrs: object) -> Tile:
     filler = 0 if fill is None else as_operand(fill)
     number = fitted(0 if isinstance(filler, Tile) else filler, t.dtype)
     start = t.coordinates(at)
@@ -101,7 +103,7 @@ def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object,
         return [reshape(as_tile(line), (-1, *[1] * (len(shape) - 1 - axis))) for axis, line in enumerate(lines)]
 
     def is_inside() -> Tile:
-        inside: Any = True
+        inside: Tile | bool = True
         for coordinate, span in zip(t.coordinates(indices()), t.spans, strict=True):
             inside = inside & (span.lo <= coordinate) & (coordinate < span.hi)
         return as_tile(inside)
@@ -124,7 +126,7 @@ def _stored(t: Tensor, value: Operand, shape: Shape) -> Value:
     return convert(value, t.dtype, shape)
 
 
-def _reduction(t: Tensor, op: Any, what: str, allowed: Sequence[str] = REDUCE_OPS) -> str | None:
+def _reduction(t: Tensor, op: str | None, what: str, allowed: Sequence[str] = REDUCE_OPS) -> str | None:
     one_of(op, what, allowed)
     needs_integers = op in ("inc", "dec", "and", "or", "xor")
     if (needs_integers and t.dtype.is_float) or (t.dtype is bool_ and op in ("add", "min", "max", "inc", "dec")):
@@ -136,7 +138,13 @@ def _reduction(t: Tensor, op: Any, what: str, allowed: Sequence[str] = REDUCE_OP
 
 
 def load(
-    t: Any, at: Any, shape: Any, *, fill: Any = None, evict: str | None = None, l2_promotion: int | None = None
+    t: Tensor,
+    at: Position,
+    shape: ShapeLike,
+    *,
+    fill: TileLike | None = None,
+    evict: Eviction | None = None,
+    l2_promotion: int | None = None,
 ) -> Tile:
     """The tile of that shape whose first element is `t[at]`. Outside the view it reads `fill`, or padding."""
     t = as_tensor(t, "load")
@@ -146,7 +154,9 @@ def load(
 
 
 @unobserved
-def store(t: Any, at: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
+def store(
+    t: Tensor, at: Position, tile: TileLike, *, reduce: Reduction | None = None, evict: Eviction | None = None
+) -> None:
     """Writes the tile, cast to `t.dtype`, from `t[at]` on. Nothing outside the view changes.
 
     With `reduce`, each element is combined atomically with the one in memory.
@@ -161,13 +171,13 @@ def store(t: Any, at: Any, tile: Any, *, reduce: str | None = None, evict: str |
 
 
 def gather(
-    t: Any,
-    rows: Any,
-    col: Any,
+    t: Tensor,
+    rows: Tile,
+    col: Index,
     width: int,
     *,
-    fill: Any = None,
-    evict: str | None = None,
+    fill: TileLike | None = None,
+    evict: Eviction | None = None,
     l2_promotion: int | None = None,
 ) -> Tile:
     """`t[rows, col:col + width]` for a 1-D tile of rows. Outside the view it reads `fill`, or padding."""
@@ -178,7 +188,9 @@ def gather(
 
 
 @unobserved
-def scatter(t: Any, rows: Any, col: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
+def scatter(
+    t: Tensor, rows: Tile, col: Index, tile: Tile, *, reduce: Reduction | None = None, evict: Eviction | None = None
+) -> None:
     """Writes row i of the tile to row `rows[i]`, from column `col` on. Rows outside the view are skipped."""
     t = as_tensor(t, "scatter")
     origin, value = _row_origin(t, rows, col, "scatter"), as_tile(tile)
@@ -192,7 +204,7 @@ def scatter(t: Any, rows: Any, col: Any, tile: Any, *, reduce: str | None = None
     builder().op("scatter", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
 
 
-def take(t: Any, indices: Any, *, fill: Any = None) -> Tile:
+def take(t: Tensor, indices: Position, *, fill: TileLike | None = None) -> Tile:
     """`t[indices]`, with one tile of indices per axis; they broadcast together. `fill` is as in `load`."""
     t = as_tensor(t, "take")
     at = _element_indices(t, indices, "take")
@@ -203,7 +215,7 @@ def take(t: Any, indices: Any, *, fill: Any = None) -> Tile:
 
 
 @unobserved
-def put(t: Any, indices: Any, tile: Any, *, reduce: str | None = None) -> None:
+def put(t: Tensor, indices: Position, tile: TileLike, *, reduce: Reduction | None = None) -> None:
     """`t[indices] = tile`, with indices as in `take`. Those outside the view are skipped."""
     t = as_tensor(t, "put")
     at, value = _element_indices(t, indices, "put"), as_operand(tile)
@@ -215,7 +227,7 @@ def put(t: Any, indices: Any, tile: Any, *, reduce: str | None = None) -> None:
     builder().op("put", operands, reduce=_reduction(t, reduce, "reduce"))
 
 
-def atomic(t: Any, indices: Any, op: str, value: Any) -> Tile:
+def atomic(t: Tensor, indices: Position, op: Reduction | Literal["exchange"], value: TileLike) -> Tile:
     """Combines `value` into `t[indices]` and returns the old values, 0 outside the view.
 
     `op` is one of `store`'s reductions or "exchange". It acquires and releases at GPU scope.

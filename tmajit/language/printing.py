@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from tmajit.ir.errors import CompileError, KernelFault, Location
 from tmajit.ir.types import Global, scalar
 from tmajit.language.core.argument_classes import ALIGNMENT, TensorClass
 from tmajit.language.core.context import Tracer, is_tracing, tracer, user_location
-from tmajit.language.core.operands import Index, index_value
-from tmajit.language.core.tile import Tile, format_array
+from tmajit.language.core.operands import index_value
+from tmajit.language.core.tile import Index, Tile, format_array
 from tmajit.language.memory import put
 from tmajit.language.shapes import arange, reshape
 from tmajit.language.tensor import Storage, Tensor
@@ -156,7 +156,7 @@ def _holds_tiles(item: object) -> bool:
     return isinstance(item, Tile | Text) or (isinstance(item, tuple | list) and any(map(_holds_tiles, item)))
 
 
-def formatted(item: Any, conversion: str, spec: str) -> str | Text:
+def formatted(item: object, conversion: str, spec: str) -> str | Text:
     """One field of an f-string, or one argument of `print`."""
     if not _holds_tiles(item):
         return format({"r": repr, "s": str, "a": ascii}[conversion](item) if conversion else item, spec)
@@ -167,6 +167,7 @@ def formatted(item: Any, conversion: str, spec: str) -> str | Text:
     if isinstance(item, Tile):
         format_array(np.zeros((), item.dtype.dtype), spec)  # a bad specification fails here, at its line
         return Text((Formatted(item, spec),))
+    assert isinstance(item, tuple | list)
     opening, closing = "[]" if isinstance(item, list) else ("(", ",)" if len(item) == 1 else ")")
     return joined(opening, *_separated([formatted(each, "r", "") for each in item], ", "), closing)
 
@@ -194,7 +195,9 @@ def _once_per_launch() -> AbstractContextManager[None]:
     return b.when(b.apply("eq", b.value("block_index", [], scalar(int64), axis=0), 0))
 
 
-def record_print(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False, file: Any = None) -> None:
+def record_print(
+    *items: object, sep: str = " ", end: str = "\n", flush: bool = False, file: object | None = None
+) -> None:
     if file is not None:
         raise CompileError("a kernel prints to standard output only", fix="leave out `file`")
     text = _as_text(*_separated([formatted(item, "s", "") for item in items], sep), end)
@@ -207,17 +210,17 @@ def record_print(*items: Any, sep: str = " ", end: str = "\n", flush: bool = Fal
         log.write(PRINTS_START + log.claim(PRINTED, log.statements[number].words), number, text)
 
 
-def _failure(message: Callable[[], Any] | None) -> Text:
+def _failure(message: Callable[[], object] | None) -> Text:
     return _as_text("assertion failed: ", formatted(message(), "s", "")) if message else _as_text("assertion failed")
 
 
-def failure_without_values(message: Callable[[], Any] | None) -> str:
+def failure_without_values(message: Callable[[], object] | None) -> str:
     """For an assert that the launcher checks. Its error lists the arguments, which makes up for the values."""
     with tracer().inside(Block()):  # a block that never runs
         return "".join(piece if isinstance(piece, str) else "?" for piece in _failure(message).pieces)
 
 
-def record_failure(message: Callable[[], Any] | None) -> None:
+def record_failure(message: Callable[[], object] | None) -> None:
     log = tracer().part(LogWriter)
     text = _failure(message)
     number = log.register(text, PRINTS_START - FAILURE_START)

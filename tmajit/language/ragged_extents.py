@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.types import scalar
 from tmajit.language.core.context import tracer
-from tmajit.language.core.operands import Index, as_index, as_tile, index_value
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.operands import as_index, as_tile, index_value
+from tmajit.language.core.tile import Index, Tile
 from tmajit.language.elementwise import cdiv, maximum, minimum, where
 from tmajit.language.launch_values import assume
 from tmajit.language.tensor import Tensor, as_tensor
@@ -21,6 +20,8 @@ RUNS = 4
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
+    """The extent that `ragged` returns."""
+
     offsets: Tensor
 
     def offset(self, group: Index) -> Index:
@@ -35,7 +36,7 @@ class Ragged:
         ]
 
 
-def ragged(offsets: Any) -> Ragged:
+def ragged(offsets: Tensor) -> Ragged:
     """An extent for `tiles` that covers each group `offsets[g]:offsets[g + 1]` and yields `(g, origin within it)`."""
     offsets = as_tensor(offsets, "ragged")
     if offsets.ndim != 1 or not offsets.dtype.is_integer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Literal
 
 from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tmajit.ir.errors import CompileError
@@ -25,7 +25,7 @@ from tmajit.language.core.operands import (
     shape_of,
     tile_type,
 )
-from tmajit.language.core.tile import TILE_RULES, Axes, Tile, describe
+from tmajit.language.core.tile import TILE_RULES, Axes, Tile, TileLike, describe
 from tmajit.language.elementwise import isnan, where
 from tmajit.language.shapes import arange, concatenate, full, reshape
 
@@ -120,7 +120,7 @@ def _running_total_in_pieces(x: Tile) -> Tile:
     return Tile(reshape(before[..., None] + running_total(pieces, -1), x.shape).value, x.weak)
 
 
-def bincount(x: Any, length: int) -> Tile:
+def bincount(x: Tile, length: int) -> Tile:
     """How many elements of an integer tile equal each of 0 to `length - 1`, as int32. Other values are left out."""
     x, length = as_tile(x), constant_int(length, "bincount's length", least=1)
     if not x.dtype.is_integer:
@@ -134,7 +134,7 @@ def bincount(x: Any, length: int) -> Tile:
 
 
 @unobserved
-def dot(a: Any, b: Any, acc: Any = None, *, precision: str | None = None) -> Tile:
+def dot(a: Tile, b: Tile, acc: TileLike | None = None, *, precision: Literal["tf32"] | None = None) -> Tile:
     """`acc + a @ b` for 2-D tiles of one dtype, summed in float32, int32 or float64.
 
     With `precision="tf32"`, float32 operands keep only 10 bits of mantissa, which is much faster.

@@ -6,15 +6,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.types import Global
 from tmajit.language.core.argument_classes import SMALL, TensorClass
 from tmajit.language.core.context import builder, is_tracing, tracer, unobserved
-from tmajit.language.core.operands import Index, as_index, as_tuple, constant_int, index_value
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.operands import as_index, as_tuple, constant_int, index_value
+from tmajit.language.core.tile import Index, ShapeLike, Tile
 from tmajit.language.elementwise import clip, maximum, where
 from tmajit.language.launch_values import assume, check_at_launch, known_at_launch
 from tmajit.language.tensor import IDLE_STRIDE, TENSOR_RULES, Span, Storage, Tensor, as_tensor, product
@@ -103,7 +102,7 @@ def _merged_stride(t: Tensor, axes: list[int]) -> Index:
         stride = where(is_idle, stride, inner) if isinstance(is_idle, Tile) else inner
     if _is_constant(strides[-1], 1) and sizes[-1] is t.storage.sizes[axes[-1]]:
         stride = 1  # wide accesses need to know this; the price is refusing a lone column of a wider array
-    even: Any = True
+    even: Tile | bool = True
     for axis in range(len(sizes) - 1):
         even = even & (idle[axis] | (strides[axis] == stride * product(sizes[axis + 1 :])))
     if not (t.storage.nonempty and t.is_unsliced):
@@ -165,7 +164,7 @@ def standalone(t: Tensor, use: str) -> Storage:
     return replace(storage, nonempty=storage.nonempty and t.ndim == len(t.spans))
 
 
-def _per_axis(setting: object, what: str, count: int) -> tuple[Any, ...]:
+def _per_axis(setting: object, what: str, count: int) -> tuple[object, ...]:
     items = tuple(setting) if isinstance(setting, tuple | list) else (setting,) * count
     if len(items) != count:
         raise CompileError(
@@ -184,7 +183,9 @@ def _paddings(padding: object, count: int) -> tuple[tuple[int, ...], ...]:
 
 
 @unobserved
-def im2col(x: Any, window: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Tensor:
+def im2col(
+    x: Tensor, window: ShapeLike, stride: ShapeLike = 1, padding: int | Sequence[ShapeLike] = 0, dilation: ShapeLike = 1
+) -> Tensor:
     """A view `[taps, output pixels, channels]` of a channels-last tensor `[batch, *spatial, channels]`, to load from.
 
     Each setting is an int or one per spatial axis; an axis's padding may be `(before, after)`.
@@ -195,21 +196,20 @@ def im2col(x: Any, window: Any, stride: Any = 1, padding: Any = 0, dilation: Any
             f"im2col takes a tensor of rank 3, 4 or 5, got {x!r}", fix="lay it out as [batch, *spatial, channels]"
         )
     count = x.ndim - 2
-    settings: dict[str, Any] = {
+    settings = {
         what: tuple(constant_int(item, f"im2col's {what}", least=1) for item in _per_axis(setting, what, count))
         for what, setting in (("window", window), ("stride", stride), ("dilation", dilation))
     }
-    settings["padding"] = _paddings(padding, count)
+    paddings = _paddings(padding, count)
     image = standalone(x, "im2col")
     outputs: list[Index] = []
     for axis, size in enumerate(image.sizes[1:-1]):
         reach = settings["dilation"][axis] * (settings["window"][axis] - 1) + 1
         step = settings["stride"][axis]
-        outputs.append((size + (sum(settings["padding"][axis]) - reach + step)) // step)
+        outputs.append((size + (sum(paddings[axis]) - reach + step)) // step)
     outputs, pixels = _bounded_outputs(image, outputs)
-    value = builder().value(
-        "im2col", [image.value, *map(index_value, [*outputs, pixels])], Global("tensor", x.dtype, 3), **settings
-    )
+    operands = [image.value, *map(index_value, [*outputs, pixels])]
+    value = builder().value("im2col", operands, Global("tensor", x.dtype, 3), **settings, padding=paddings)
     sizes = (math.prod(settings["window"]), pixels, image.sizes[-1])
     return Tensor.whole(replace(image, value=value, sizes=sizes, strides=None, small=False, nonempty=False))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tmajit.ir import dtypes
 from tmajit.ir.core import Value
@@ -27,8 +26,8 @@ from tmajit.language.core.operands import (
     permutation,
     tile_type,
 )
-from tmajit.language.core.promotion import Intent, as_dtype, fitted
-from tmajit.language.core.tile import TILE_RULES, Tile, describe
+from tmajit.language.core.promotion import DTypeLike, Intent, as_dtype, fitted
+from tmajit.language.core.tile import TILE_RULES, ShapeLike, Tile, TileLike, describe
 
 
 @unobserved
@@ -48,28 +47,28 @@ def _moved(move: Callable[..., Tile], *parts: Tile) -> Tile:
     )
 
 
-def _rearranged(name: str, x: Tile, shape: Shape, **attrs: Any) -> Tile:
+def _rearranged(name: str, x: Tile, shape: Shape, **attrs: object) -> Tile:
     return _moved(lambda x: Tile(builder().value(name, [x.value], tile_type(shape, x.dtype), **attrs), x.weak), x)
 
 
-def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
+def full(shape: ShapeLike, value: TileLike, dtype: DTypeLike | None = None) -> Tile:
     """A tile filled with a number or a run-time scalar."""
     operand = as_operand(value)
     if dtype is None:
         filled = broadcast_to(operand, shape)
         intent = filled.intent if filled.wide else Intent.BITS
         return Tile(filled.value, wide=filled.wide, intent=intent, padding=filled.padding)
-    value = convert(operand, as_dtype(dtype), constant_shape(shape), keep_infinity=True)
-    return Tile(value, padding=padding.of_elementwise(value.shape, [operand]))
+    typed = convert(operand, as_dtype(dtype), constant_shape(shape), keep_infinity=True)
+    return Tile(typed, padding=padding.of_elementwise(typed.shape, [operand]))
 
 
-def zeros(shape: Any, dtype: Any = float32) -> Tile:
+def zeros(shape: ShapeLike, dtype: DTypeLike = float32) -> Tile:
     """A tile of zeros."""
     return full(shape, 0, dtype)
 
 
 @unobserved
-def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tile:
+def arange(start: int, stop: int | None = None, step: int = 1, dtype: DTypeLike | None = None) -> Tile:
     """The integers of `range(start, stop, step)`, which are constants. Without a dtype the tile is weak."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     if any(isinstance(bound, Tile) for bound in bounds):
@@ -86,7 +85,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ti
     return result.astype(dtype)
 
 
-def broadcast_to(x: Any, shape: Any) -> Tile:
+def broadcast_to(x: TileLike, shape: ShapeLike) -> Tile:
     """Repeats `x` along new leading axes and along its axes of extent 1."""
     operand, extents = as_operand(x), constant_shape(shape)
     if not isinstance(operand, Tile):
@@ -133,7 +132,7 @@ def index(x: Tile, key: object) -> Tile:
     return reshape(x, shape)
 
 
-def _selection(item: Any, extent: int) -> range:
+def _selection(item: object, extent: int) -> range:
     parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
     if any(isinstance(part, Tile) for part in parts):
         raise CompileError(
@@ -159,7 +158,7 @@ def _parts(tiles: object) -> list[Tile]:
     return [as_tile(part) for part in tiles]
 
 
-def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
+def concatenate(tiles: Sequence[TileLike], axis: int = 0) -> Tile:
     """Joins tiles along an axis that they have."""
     parts = _parts(tiles)
     first = parts[0].shape
@@ -182,7 +181,7 @@ def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
     return _moved(join, *parts)
 
 
-def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
+def stack(tiles: Sequence[TileLike], axis: int = 0) -> Tile:
     """Joins tiles of one shape, or scalars, along a new axis."""
     parts = _parts(tiles)
     shape = parts[0].shape

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast, overload
 
 from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType
@@ -12,20 +13,23 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.types import Global
 from tmajit.language.core.argument_classes import ALIGNMENT, SMALL
 from tmajit.language.core.context import builder, is_tracing, unobserved
-from tmajit.language.core.operands import Index, as_index, constant_int, expanded_key, index_value, permutation
-from tmajit.language.core.tile import Tile, describe, unpacked
+from tmajit.language.core.operands import as_index, constant_int, expanded_key, index_value, permutation
+from tmajit.language.core.tile import Index, Scalar, ShapeLike, Tile, TileLike, describe, unpacked
 from tmajit.language.elementwise import cdiv, clip, maximum
 from tmajit.language.launch_values import assume
 
 # An axis of size 1 may have any stride; this one suits TMA for every dtype.
 IDLE_STRIDE = ALIGNMENT
 
+_Item = TypeVar("_Item")
+_Subscript = Index | slice | EllipsisType | None
+
 
 class TensorRules:
     """Like `TileRules`, for the modules that import this one."""
 
     load: Callable[[Tensor, tuple[()], tuple[()]], Tile]
-    store: Callable[[Tensor, tuple[()], Any], None]
+    store: Callable[[Tensor, tuple[()], TileLike], None]
     reshape: Callable[[Tensor, Sequence[object]], Tensor]
 
 
@@ -88,36 +92,48 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.storage.value.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.axes)
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(self.spans[axis].size for axis in self.axes)
+    def shape(self) -> tuple[Scalar, ...]:
+        """Its sizes. One that the kernel gave as a constant, as to `reshape`, is a Python int."""
+        return cast(tuple[Scalar, ...], tuple(self.spans[axis].size for axis in self.axes))
 
     @property
-    def size(self) -> Any:
-        return product(self.shape)
+    def size(self) -> Scalar:
+        """The number of elements."""
+        return cast(Scalar, product(self.shape))
 
     @property
     def T(self) -> Tensor:
+        """The view with its axes reversed."""
         return self.transpose()
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def transpose(self, *axes: ShapeLike) -> Tensor:
+        """Axis i of the view is `axes[i]`. With no arguments the axes are reversed."""
         return replace(self, axes=tuple(self.axes[axis] for axis in permutation(unpacked(axes), self.ndim)))
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: Index | Sequence[Index]) -> Tensor:
         """The same elements in another shape, without a copy. One size may be -1."""
         return TENSOR_RULES.reshape(self, unpacked(shape))
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Any: ...
+    @overload
+    def __getitem__(self, key: slice | EllipsisType | tuple[_Subscript, ...] | None) -> Tensor: ...
+    def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> Tensor | Scalar:
+        """A view. With every axis indexed it is the element, so for integers alone the rank decides the type."""
         view = self._select(key)
         return view if view.ndim else TENSOR_RULES.load(view, (), ())
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Index | tuple[Index, ...], value: TileLike) -> None:
+        """Writes one element, unless it is outside the view."""
         view = self._select(key)
         if view.ndim or (isinstance(value, Tile) and value.shape):
             raise CompileError(
@@ -127,7 +143,7 @@ class Tensor:
         TENSOR_RULES.store(view, (), value)
 
     @unobserved
-    def _select(self, key: Any) -> Tensor:
+    def _select(self, key: object) -> Tensor:
         view = self
         position = 0
         for item in expanded_key(key, self.ndim, repr(self)):
@@ -235,17 +251,18 @@ class Tensor:
             fix="read a tile with tj.load(t, at, shape), or a scalar by indexing every axis",
         )
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _not_a_tile
-    __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = _not_a_tile
+    if not TYPE_CHECKING:  # so that a type checker refuses these too
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _not_a_tile
+        __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = _not_a_tile
+
+        def __len__(self) -> int:
+            raise CompileError("len() must give a Python int, and a size is a run-time value", fix="use t.shape[0]")
 
     def __eq__(self, other: object) -> bool:
         return False if other is None else self._not_a_tile()
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self!r} has no truth value", fix="test an optional argument with `is not None`")
-
-    def __len__(self) -> int:
-        raise CompileError("len() must give a Python int, and a size is a run-time value", fix="use t.shape[0]")
 
     def __repr__(self) -> str:
         return f"{self.ndim}-D {self.dtype} tensor `{self.storage.name}`"
@@ -258,7 +275,7 @@ def product(numbers: Sequence[Index]) -> Index:
     return result
 
 
-def _replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
+def _replaced(items: tuple[_Item, ...], position: int, item: _Item) -> tuple[_Item, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
 

@@ -11,6 +11,7 @@ from tmajit.backends.cuda import driver
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import Target, target_named
+from tmajit.language import Index, Tensor
 from tmajit.runtime.arrays import Array, ArrayLike, as_dtype
 from tmajit.runtime.arrays.frameworks import framework_of, is_being_compiled, outside_the_graph, read_array
 from tmajit.runtime.launch import simulation
@@ -18,6 +19,7 @@ from tmajit.runtime.launch import simulation
 REAL = (dt.float16, dt.bfloat16, dt.float32)
 _OVERLAP_WORK: Any = 10**5  # numpy's bound on the search for a shared element
 
+ArrayT = TypeVar("ArrayT", bound=ArrayLike)  # an op's result is of its first argument's framework
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -146,7 +148,7 @@ def view(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     return array.view(shape, strides)
 
 
-def plane(tensor: Any, leading: Sequence[Any]) -> Any:
+def plane(tensor: Tensor, leading: Sequence[Index]) -> Tensor:
     """In a kernel: the tensor at these leading indices, of which there may be none."""
     return tensor[tuple(leading)] if leading else tensor
 

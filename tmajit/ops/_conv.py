@@ -2,17 +2,21 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, merged, public_op
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, merged, public_op
 from tmajit.ops._copy import copy
-from tmajit.ops._epilogue import activation_named
+from tmajit.ops._epilogue import Activation, TileFunction, activation_named
 from tmajit.ops._stem import Settings, with_rows_as_channels
 from tmajit.ops._tiles import Product, choose
+from tmajit.runtime.arrays import ArrayLike
+
+_PerAxis = tuple[int, ...]
 
 
-def _at_tap(w: Any, tap: Any, window: tuple[int, ...]) -> Any:
+def _at_tap(w: tj.Tensor, tap: tj.Index, window: tuple[int, ...]) -> tj.Tensor:
     """[filters, channels]. Indexing each axis of the window takes any view of `w`, as a reshape would not."""
     for axis, size in enumerate(window):
         w = w[:, tap // math.prod(window[axis + 1 :]) % size]
@@ -20,7 +24,16 @@ def _at_tap(w: Any, tap: Any, window: tuple[int, ...]) -> Any:
 
 
 @tj.kernel
-def conv_kernel(x: Any, w: Any, y: Any, bias: Any, *, settings: Any, activation: Any, tile: Any) -> None:
+def conv_kernel(
+    x: tj.Tensor,
+    w: tj.Tensor,
+    y: tj.Tensor,
+    bias: tj.Tensor | None,
+    *,
+    settings: tuple[_PerAxis, _PerAxis, tuple[tuple[int, int], ...], _PerAxis],
+    activation: TileFunction | None,
+    tile: tuple[int, int, int],
+) -> None:
     PIXELS, FILTERS, BK = tile
     patches = tj.im2col(x, *settings)
     for p, f in tj.tiles(y.shape, (PIXELS, FILTERS)):
@@ -34,9 +47,9 @@ def conv_kernel(x: Any, w: Any, y: Any, bias: Any, *, settings: Any, activation:
         tj.store(y, (p, f), activation(acc) if activation else acc)
 
 
-def _per_axis(arguments: Arguments, name: str, setting: Any, count: int, least: int) -> tuple[Any, ...]:
-    def number(value: Any) -> int:
-        if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+def _per_axis(arguments: Arguments, name: str, setting: object, count: int, least: int) -> tuple[Any, ...]:
+    def number(value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < least:
             raise arguments.refuse(f"`{name}` takes ints of at least {least}, got {setting!r}", "correct it")
         return operator.index(value)
 
@@ -51,16 +64,16 @@ def _per_axis(arguments: Arguments, name: str, setting: Any, count: int, least: 
 
 @public_op
 def conv(
-    x: Any,
-    w: Any,
+    x: ArrayT,
+    w: ArrayLike,
     *,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    activation: Any = None,
-    out: Any = None,
-) -> Any:
+    bias: ArrayLike | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int | tuple[int, int]] = 0,
+    dilation: int | Sequence[int] = 1,
+    activation: Activation | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """Cross-correlates `x` [N, *spatial, C] with `w` [K, *window, C], in 1 to 3 dimensions, giving [N, *output, K].
 
     Each setting is an int or one per spatial axis; an axis's padding may be `(before, after)`.
@@ -85,10 +98,18 @@ def conv(
     (rows,) = merged([result], keep=1)
     if len(rows.shape) > 2:  # the pixels of this `out` are not evenly spaced
         dense = arguments.temporary(result.shape, result.dtype)
-        geometry = {"stride": strides, "padding": paddings, "dilation": dilations}
-        conv(image, weights, bias=offsets, activation=activation, out=dense, **geometry)
+        conv(
+            image,
+            weights,
+            bias=offsets,
+            stride=strides,
+            padding=paddings,
+            dilation=dilations,
+            activation=activation,
+            out=dense,
+        )
         copy(dense, result)
-        return out
+        return arguments.result(written, out)
     settings = Settings(tuple(window), strides, paddings, dilations)
     image, weights, settings = with_rows_as_channels(arguments, image, weights, settings, result)
     pitches = (abs(image.strides[-2]), max(map(abs, weights.strides)))

@@ -1,25 +1,23 @@
 """Moving data: any view to any view, and rows by index."""
 
-from typing import Any
-
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ir.ops import REDUCE_OPS
-from tmajit.ops._arguments import Arguments, merged, permuted, plane, public_op
-from tmajit.runtime.arrays import Array
+from tmajit.ops._arguments import Arguments, ArrayT, merged, permuted, plane, public_op
+from tmajit.runtime.arrays import Array, ArrayLike
 
 _TILE_BYTES = 8192
 _DEFAULT, _PLAIN, _SIXTEEN_WARPS = tj.Schedule(), tj.Schedule(plan="plain"), tj.Schedule(warps=16)
 
 
 @tj.kernel
-def copy_kernel(src: Any, dst: Any, *, reduce: Any, tile: Any) -> None:
+def copy_kernel(src: tj.Tensor, dst: tj.Tensor, *, reduce: tj.Reduction | None, tile: tuple[int, ...]) -> None:
     for origin in tj.tiles(dst.shape, (1,) * (dst.ndim - len(tile)) + tile):
         leading, at = list(origin[: -len(tile)]), origin[-len(tile) :]
         tj.store(plane(dst, leading), at, tj.load(plane(src, leading), at, tile), reduce=reduce)
 
 
-def _check_reduce(arguments: Arguments, reduce: Any, target: Array) -> None:
+def _check_reduce(arguments: Arguments, reduce: object, target: Array) -> None:
     allowed = REDUCE_OPS[:3] if target.dtype.is_float else REDUCE_OPS
     if reduce is not None and reduce not in allowed:
         raise arguments.refuse(f"{target} cannot be reduced by {reduce!r}", f"use one of {', '.join(allowed)}")
@@ -39,7 +37,7 @@ def _suits_long_runs(source: Array, target: Array, sms: int) -> bool:
 
 
 @public_op
-def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
+def copy(src: ArrayLike, dst: ArrayT, *, reduce: tj.Reduction | None = None) -> ArrayT:
     """Copies `src` into `dst`, or reduces it into `dst`, converting its type. Returns `dst`."""
     arguments = Arguments("copy")
     source = arguments.array("src", src)
@@ -63,20 +61,22 @@ def copy(src: Any, dst: Any, *, reduce: str | None = None) -> Any:
 
 
 @tj.kernel
-def gather_kernel(table: Any, index: Any, out: Any, *, tile: Any) -> None:
+def gather_kernel(table: tj.Tensor, index: tj.Tensor, out: tj.Tensor, *, tile: tuple[int, int]) -> None:
     for row, column in tj.tiles(out.shape, tile):
         tj.store(out, (row, column), tj.gather(table, tj.load(index, row, tile[0]), column, tile[1]))
 
 
 @tj.kernel
-def scatter_kernel(table: Any, index: Any, rows: Any, *, reduce: Any, tile: Any) -> None:
+def scatter_kernel(
+    table: tj.Tensor, index: tj.Tensor, rows: tj.Tensor, *, reduce: tj.Reduction | None, tile: tuple[int, int]
+) -> None:
     for row, column in tj.tiles(rows.shape, tile):
         targets = tj.load(index, row, tile[0], fill=-1)
         tj.scatter(table, targets, column, tj.load(rows, (row, column), tile), reduce=reduce)
 
 
 @public_op
-def gather_rows(table: Any, index: Any, *, out: Any = None) -> Any:
+def gather_rows(table: ArrayT, index: ArrayLike, *, out: ArrayT | None = None) -> ArrayT:
     """`table[index]`. An index outside the table, a negative one too, gives a row of zeros."""
     arguments = Arguments("gather_rows")
     source, picked = arguments.array("table", table, [2]), arguments.array("index", index, [1], (dt.int32, dt.int64))
@@ -86,7 +86,7 @@ def gather_rows(table: Any, index: Any, *, out: Any = None) -> Any:
 
 
 @public_op
-def scatter_rows(table: Any, index: Any, rows: Any, *, reduce: str | None = None) -> Any:
+def scatter_rows(table: ArrayT, index: ArrayLike, rows: ArrayLike, *, reduce: tj.Reduction | None = None) -> ArrayT:
     """`table[index] = rows`, in place, skipping indices outside the table. Returns `table`.
 
     Repeated indices all apply under `reduce`; without it, each element takes one of their values.

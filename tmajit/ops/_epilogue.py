@@ -2,43 +2,46 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.ops._arguments import Arguments
 
+TileFunction = Callable[[tj.Tile], tj.Tile]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"] | TileFunction
+
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
-def relu(x: Any) -> Any:
+def relu(x: tj.Tile) -> tj.Tile:
     return tj.maximum(x, 0)
 
 
-def _gelu(x: Any) -> Any:
+def _gelu(x: tj.Tile) -> tj.Tile:
     half = 0.5 * x
     return half + half * tj.erf(x * math.sqrt(0.5))
 
 
-def _gelu_tanh(x: Any) -> Any:
+def _gelu_tanh(x: tj.Tile) -> tj.Tile:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which takes fewer instructions."""
     return x * tj.sigmoid(x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * (x * x)))
 
 
-def _coarse_gelu_tanh(x: Any) -> Any:
+def _coarse_gelu_tanh(x: tj.Tile) -> tj.Tile:
     """Within 2^-12 of x, which a bfloat16 result hides."""
     half, slope = 0.5 * x, _GELU_SLOPE / 2
     return half + half * tj.tanh(x * (slope + slope * 0.044715 * (x * x)), approximate=True)
 
 
-def _silu(x: Any) -> Any:
+def _silu(x: tj.Tile) -> tj.Tile:
     return x * tj.sigmoid(x)
 
 
-_ACTIVATIONS = {"relu": relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
+_ACTIVATIONS: dict[str, TileFunction] = {"relu": relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
 
 
-def activation_named(arguments: Arguments, activation: Any, result: dt.DType) -> Callable[[Any], Any] | None:
+def activation_named(arguments: Arguments, activation: Activation | None, result: dt.DType) -> TileFunction | None:
     if activation is None or callable(activation):
         return activation
     if not isinstance(activation, str) or activation not in _ACTIVATIONS:

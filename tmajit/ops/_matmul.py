@@ -1,38 +1,39 @@
 """Matrix products: plain, batched and grouped."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
-from tmajit.ops._arguments import REAL, Arguments, public_op, view
-from tmajit.ops._epilogue import activation_named, relu
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, public_op, view
+from tmajit.ops._epilogue import Activation, TileFunction, activation_named, relu
 from tmajit.ops._tiles import SLAB, Product, choose, choose_for_few_rows
-from tmajit.runtime.arrays import Array, as_dtype
+from tmajit.runtime.arrays import Array, ArrayLike, as_dtype
+from tmajit.runtime.arrays.array import DTypeLike
 
 _FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
 _OPERAND_TYPES = (*REAL, *_FLOAT8, dt.float64, dt.int8, dt.uint8)
 _MOST_AXES = 5
 
 
-def _accumulator(dtype: Any) -> Any:
+def _accumulator(dtype: dt.DType) -> dt.DType:
     return tj.int32 if dtype.is_integer else tj.float64 if dtype == tj.float64 else tj.float32
 
 
-def _step(a: Any, b: Any, acc: Any) -> Any:
+def _step(a: tj.Tile, b: tj.Tile, acc: tj.Tile) -> tj.Tile:
     """The tensor cores sum float8 products coarsely, so those are added to the total a step at a time."""
     return acc + tj.dot(a, b) if a.dtype in _FLOAT8 else tj.dot(a, b, acc)
 
 
-def _has_fractions(scales: Any, bias: Any, activation: Any) -> bool:
+def _has_fractions(scales: Sequence[object], bias: tj.Tensor | Array | None, activation: Activation | None) -> bool:
     """Whether an epilogue takes an integer sum out of the integers."""
     is_scaled = any(scale is not None for scale in scales)
     return is_scaled or (bias is not None and bias.dtype.is_float) or activation not in (None, "relu", relu)
 
 
-def _matrix(operand: Any, batch: list[Any]) -> Any:
+def _matrix(operand: tj.Tensor, batch: list[tj.Scalar]) -> tj.Tensor:
     """Batch axes broadcast as in numpy."""
     for index in batch[len(batch) - (operand.ndim - 2) :]:
         operand = operand[tj.minimum(index, operand.shape[0] - 1)]
@@ -41,7 +42,16 @@ def _matrix(operand: Any, batch: list[Any]) -> Any:
 
 @tj.kernel
 def matmul_kernel(
-    a: Any, b: Any, c: Any, bias: Any, row_scale: Any, column_scale: Any, scale: Any, *, activation: Any, tile: Any
+    a: tj.Tensor,
+    b: tj.Tensor,
+    c: tj.Tensor,
+    bias: tj.Tensor | None,
+    row_scale: tj.Tensor | None,
+    column_scale: tj.Tensor | None,
+    scale: tj.Scalar | None,
+    *,
+    activation: TileFunction | None,
+    tile: tuple[int, int, int],
 ) -> None:
     BM, BN, BK = tile
     few_rows = BM < SLAB  # the tensor cores take as few as 8 columns, so the product is transposed
@@ -66,7 +76,9 @@ def matmul_kernel(
         tj.store(_matrix(c, batch), (m, n), activation(acc) if activation else acc)
 
 
-def _operands(arguments: Arguments, names: tuple[str, str], values: tuple[Any, Any], ranks: Any) -> list[Array]:
+def _operands(
+    arguments: Arguments, names: tuple[str, str], values: tuple[ArrayLike, ArrayLike], ranks: Sequence[Sequence[int]]
+) -> list[Array]:
     left = arguments.array(names[0], values[0], ranks[0], _OPERAND_TYPES)
     right = arguments.array(names[1], values[1], ranks[1], _FLOAT8 if left.dtype in _FLOAT8 else (left.dtype,))
     if left.shape[-1] != right.shape[-2]:
@@ -87,7 +99,7 @@ def _result_type(operand: dt.DType, has_fractions: bool = False) -> dt.DType:
     return dt.bfloat16 if operand in _FLOAT8 else operand
 
 
-def _scale(arguments: Arguments, name: str, value: Any, shapes: list[tuple[int, ...]]) -> tuple[Array | None, float]:
+def _scale(arguments: Arguments, name: str, value: object, shapes: list[tuple[int, ...]]) -> tuple[Array | None, float]:
     """A vector, or a 1x1 array that scales the whole tensor; and a plain number."""
     if value is None or isinstance(value, int | float | np.number):
         return None, 1.0 if value is None else float(value)
@@ -101,16 +113,16 @@ def _scale(arguments: Arguments, name: str, value: Any, shapes: list[tuple[int, 
 
 @public_op
 def matmul(
-    a: Any,
-    b: Any,
+    a: ArrayT,
+    b: ArrayLike,
     *,
-    bias: Any = None,
-    activation: Any = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
-    out_dtype: Any = None,
-    out: Any = None,
-) -> Any:
+    bias: ArrayLike | None = None,
+    activation: Activation | None = None,
+    scale_a: ArrayLike | float | None = None,
+    scale_b: ArrayLike | float | None = None,
+    out_dtype: DTypeLike | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`activation((a @ b) * scale_a * scale_b + bias)`. Batch axes broadcast as in numpy.
 
     A scale is a number, an array of one element, or one per row of `a` or column of `b`.
@@ -152,7 +164,9 @@ def matmul(
 
 
 @tj.kernel
-def grouped_kernel(x: Any, w: Any, offsets: Any, index: Any, y: Any, *, tile: Any) -> None:
+def grouped_kernel(
+    x: tj.Tensor, w: tj.Tensor, offsets: tj.Tensor, index: tj.Tensor | None, y: tj.Tensor, *, tile: tuple[int, int, int]
+) -> None:
     BM, BN, BK = tile
     for (group, m), n in tj.tiles((tj.ragged(offsets), y.shape[1]), (BM, BN)):
         # Only the store clips to the group: multiplying a few of the next group's rows is cheaper than masking them.
@@ -166,7 +180,7 @@ def grouped_kernel(x: Any, w: Any, offsets: Any, index: Any, y: Any, *, tile: An
 
 
 @tj.kernel
-def _clear_ungrouped(offsets: Any, y: Any, *, BM: int = 16, BN: int = 256) -> None:
+def _clear_ungrouped(offsets: tj.Tensor, y: tj.Tensor, *, BM: int = 16, BN: int = 256) -> None:
     before, after = y[: offsets[0]], y[offsets[offsets.shape[0] - 1] :]
     for m, n in tj.tiles((tj.maximum(before.shape[0], after.shape[0]), y.shape[1]), (BM, BN)):
         tj.store(before, (m, n), tj.zeros((BM, BN), y.dtype))
@@ -174,7 +188,9 @@ def _clear_ungrouped(offsets: Any, y: Any, *, BM: int = 16, BN: int = 256) -> No
 
 
 @public_op
-def grouped_matmul(x: Any, w: Any, offsets: Any, *, index: Any = None, out: Any = None) -> Any:
+def grouped_matmul(
+    x: ArrayT, w: ArrayLike, offsets: ArrayLike, *, index: ArrayLike | None = None, out: ArrayT | None = None
+) -> ArrayT:
     """Rows `offsets[g]:offsets[g + 1]` of `x`, or of `x[index]`, times `w[g]`, into the same rows of the result.
 
     The offsets stay on the device, and must not decrease. Rows that no group covers are zero in a new result, and

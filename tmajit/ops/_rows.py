@@ -1,11 +1,11 @@
 """Softmax and RMS norm, over the last axis. A row that fits the registers is read once, and a longer one twice."""
 
 import math
-from typing import Any
+from typing import TypedDict
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, merged, plane, public_op
-from tmajit.runtime.arrays import Array
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, merged, plane, public_op
+from tmajit.runtime.arrays import Array, ArrayLike
 
 _WIDEST = 32768  # elements: 32 for each of a block's 1024 threads
 _CHUNK = 8192
@@ -14,7 +14,7 @@ _RANKS = range(1, 65)
 
 
 @tj.kernel
-def softmax_kernel(x: Any, y: Any, *, tile: Any, whole: bool) -> None:
+def softmax_kernel(x: tj.Tensor, y: tj.Tensor, *, tile: tuple[int, int], whole: bool) -> None:
     for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
         source, target = plane(x, leading), plane(y, leading)
         if whole:
@@ -33,7 +33,9 @@ def softmax_kernel(x: Any, y: Any, *, tile: Any, whole: bool) -> None:
 
 
 @tj.kernel
-def rms_norm_kernel(x: Any, weight: Any, y: Any, eps: Any, *, tile: Any, whole: bool) -> None:
+def rms_norm_kernel(
+    x: tj.Tensor, weight: tj.Tensor, y: tj.Tensor, eps: tj.Scalar, *, tile: tuple[int, int], whole: bool
+) -> None:
     width = x.shape[-1]
     for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
         source, target = plane(x, leading), plane(y, leading)
@@ -52,7 +54,12 @@ def rms_norm_kernel(x: Any, weight: Any, y: Any, eps: Any, *, tile: Any, whole: 
                 tj.store(target, (row, column), values * scale * tj.load(weight, column, tile[1]))
 
 
-def _tiling(x: Array) -> dict[str, Any]:
+class _Tiling(TypedDict):
+    tile: tuple[int, int]
+    whole: bool
+
+
+def _tiling(x: Array) -> _Tiling:
     width = tj.next_power_of_2(max(x.shape[-1], 1))
     if width > _WIDEST:
         return {"tile": (1, _CHUNK), "whole": False}
@@ -60,7 +67,7 @@ def _tiling(x: Array) -> dict[str, Any]:
 
 
 @public_op
-def softmax(x: Any, *, out: Any = None) -> Any:
+def softmax(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     """Over the last axis, computed in float32."""
     arguments = Arguments("softmax")
     source = arguments.array("x", x, _RANKS, REAL)
@@ -70,7 +77,7 @@ def softmax(x: Any, *, out: Any = None) -> Any:
 
 
 @public_op
-def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None) -> Any:
+def rms_norm(x: ArrayT, weight: ArrayLike, eps: float = 1e-6, *, out: ArrayT | None = None) -> ArrayT:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last axis, computed in float32."""
     arguments = Arguments("rms_norm")
     source = arguments.array("x", x, _RANKS, REAL)

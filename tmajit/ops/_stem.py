@@ -5,7 +5,7 @@ one run in memory, and can pose as the channels of a window that is one pixel wi
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tmajit as tj
 from tmajit.ops._arguments import Arguments, plane, view
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
 
 @tj.kernel
-def pad_kernel(src: Any, dst: Any, before: Any, *, tile: Any) -> None:
+def pad_kernel(src: tj.Tensor, dst: tj.Tensor, before: tj.Scalar, *, tile: tuple[int, int]) -> None:
     for *leading, pixel in tj.tiles(dst.shape[:-1], (1,) * (dst.ndim - 2) + tile[:1]):
         tj.store(plane(dst, leading), (pixel, 0), tj.load(plane(src, leading), (pixel - before, 0), tile))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import Any
 
 import numpy as np
 
@@ -24,9 +23,8 @@ from tmajit.language.core.argument_classes import (
 )
 from tmajit.language.core.context import Tracer, TracingHooks, activated, builder, unobserved
 from tmajit.language.core.lazy import Lazy
-from tmajit.language.core.operands import Index
 from tmajit.language.core.promotion import Intent, as_number
-from tmajit.language.core.tile import Tile, describe
+from tmajit.language.core.tile import Index, Tile, describe
 from tmajit.language.iteration import left_tiles_early
 from tmajit.language.printing import log_reader
 from tmajit.language.tensor import Storage, Tensor
@@ -44,9 +42,9 @@ REFERENCE_SMS = 4
 
 
 def trace(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     classes: Sequence[ArgumentClass],
-    constants: Mapping[str, Any],
+    constants: Mapping[str, object],
     statics: Callable[[Field], int],
 ) -> Traced:
     """`classes` has one entry for each positional parameter, and `constants` the keyword arguments of the call.
@@ -80,9 +78,9 @@ def trace(
 
 
 def reference(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    constants: Mapping[str, Any],
+    fn: Callable[..., object],
+    args: Sequence[object],
+    constants: Mapping[str, object],
     before_write: Callable[[str], None] | None = None,
 ) -> None:
     """Runs the unrewritten function on numpy arrays, one iteration of `tiles` after another."""
@@ -107,7 +105,7 @@ def _parameter_name(function: FunctionType, index: int) -> str:
     return code.co_varnames[index] if index < code.co_argcount else f"args{index - code.co_argcount}"
 
 
-def _general_class(argument: Any, name: str) -> ArgumentClass:
+def _general_class(argument: object, name: str) -> ArgumentClass:
     """The class that assumes nothing."""
     if argument is None:
         return None

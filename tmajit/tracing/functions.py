@@ -35,7 +35,7 @@ def function(fn: _Function) -> _Function:
     remember_source(plain)
 
     @functools.wraps(plain)
-    def helper(*args: Any, **kwargs: Any) -> Any:
+    def helper(*args: object, **kwargs: object) -> object:
         return plain(*args, **kwargs) if active() is None else call(plain, args, kwargs)
 
     return cast(_Function, helper)
@@ -76,7 +76,7 @@ def _reference_range(fn: FunctionType) -> Callable[..., Any]:
                 case ast.For(iter=ast.Call(func=ast.Name(id="reversed"), args=[iterable])) | ast.For(iter=iterable):
                     loops.add(position_of(iterable))
 
-    def range_(*arguments: Any) -> Any:
+    def range_(*arguments: object) -> Any:
         caller = sys._getframe(1)
         in_for = _positions(caller.f_code)[caller.f_lasti // 2] in loops
         return Range.of(*arguments) if in_for else hooks.range_(*arguments)

@@ -140,7 +140,7 @@ def owner_of(function: Any) -> Any:
     return function.__self__ if is_method(function) else ABSENT
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     name = attempt(getattr, function, "__name__")
     return name if isinstance(name, str) else ""
 
@@ -179,7 +179,7 @@ def same_value(new: Any, old: Any) -> bool:
     return new is old or (repr(new) == repr(old) and bool(new == old or old != old))
 
 
-def attempt(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def attempt(function: Callable[..., object], /, *arguments: object, **keywords: object) -> Any:
     try:
         return function(*arguments, **keywords)
     except Exception:
@@ -258,7 +258,7 @@ def _data(thing: Any) -> tuple[Any, ...]:
     return (memoryview(thing).tobytes(),)
 
 
-def within(*things: Any) -> Iterator[Any]:
+def within(*things: object) -> Iterator[Any]:
     """They, and all that native code can get out of them at any depth, without values, tiles and plain tuples."""
     seen: dict[int, Any] = {}
     waiting = list(things)

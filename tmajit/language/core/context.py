@@ -116,7 +116,7 @@ class Tracer(Builder):
         types: Sequence[Type] = (),
         blocks: Sequence[Block] = (),
         /,
-        **attrs: Any,
+        **attrs: object,
     ) -> Op:
         if not self.is_paused:
             return _paused_op(self, name, operands, types, blocks, **attrs)

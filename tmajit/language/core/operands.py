@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import reduce
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -34,11 +34,11 @@ from tmajit.language.core.promotion import (
     kind_of_number,
     promote,
 )
-from tmajit.language.core.tile import Operand, Tile, describe
+from tmajit.language.core.tile import Index, Operand, Tile, describe
 
 Shape = tuple[int, ...]
-Index = Tile | int  # a constant, or a weak integer
 
+_Choice = TypeVar("_Choice")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -160,7 +160,7 @@ def convert(x: Operand, dtype: DType, shape: Shape | None = None, *, keep_infini
     return value if value.shape == shape else b.value("broadcast", [value], tile_type(shape, dtype))
 
 
-def as_tuple(x: object) -> tuple[Any, ...]:
+def as_tuple(x: object) -> tuple[object, ...]:
     return tuple(x) if isinstance(x, tuple | list) else (x,)
 
 
@@ -228,7 +228,7 @@ def index_value(x: Index) -> Value:
     return convert(x, int64)
 
 
-def expanded_key(key: object, rank: int, what: str) -> list[Any]:
+def expanded_key(key: object, rank: int, what: str) -> list[object]:
     """A subscript, with a full slice for each axis that it leaves out."""
     items = list(key) if isinstance(key, tuple) else [key]
     dots = [position for position, item in enumerate(items) if item is Ellipsis]
@@ -242,7 +242,7 @@ def expanded_key(key: object, rank: int, what: str) -> list[Any]:
     return items
 
 
-def one_of(choice: Any, what: str, allowed: Sequence[Any]) -> Any:
+def one_of(choice: _Choice, what: str, allowed: Sequence[object]) -> _Choice:
     """An optional setting."""
     if choice is not None and (isinstance(choice, Tile) or choice not in allowed):
         raise CompileError(

@@ -14,8 +14,8 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_, int32, int64
 from tmajit.language.core.context import MAX_TILE_ELEMENTS, builder
 from tmajit.language.core.lazy import Lazy
-from tmajit.language.core.operands import Index, Shape, convert
-from tmajit.language.core.tile import Operand, Tile
+from tmajit.language.core.operands import Shape, convert
+from tmajit.language.core.tile import Index, Operand, Tile
 
 STATE = int32
 _RUNNING_SUM = -1  # padding that holds the total so far, and so is real once it is picked out

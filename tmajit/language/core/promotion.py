@@ -2,7 +2,7 @@
 
 import math
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from tmajit.ir.errors import CompileError
 from tmajit.language.core.context import is_tracing
 
 Number = bool | int | float
+
+
+class _TorchDType(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+DTypeLike = DType | np.dtype | _TorchDType | type[np.generic] | type[float] | type[int] | str
 
 
 class Kind(NamedTuple):
@@ -48,14 +56,16 @@ def kind_of_number(number: Number) -> Kind:
     return WEAK_INT if isinstance(number, int) else WEAK_FLOAT
 
 
-def as_dtype(spelling: Any) -> DType:
+def as_dtype(spelling: object) -> DType:
     """Takes numpy's and PyTorch's dtypes too."""
     if isinstance(spelling, DType):
         return spelling
     if spelling is float:
         return float32
-    is_numpy_type = spelling in (bool, int) or (isinstance(spelling, type) and issubclass(spelling, np.generic))
-    name = np.dtype(spelling).name if is_numpy_type else str(spelling).removeprefix("torch.")
+    if isinstance(spelling, type) and (spelling in (bool, int) or issubclass(spelling, np.generic)):
+        name = np.dtype(spelling).name
+    else:
+        name = str(spelling).removeprefix("torch.")
     if name not in dtypes.BY_NAME:
         raise CompileError(
             f"expected a dtype, got {spelling!r}", fix=f"use one of {', '.join(f'tj.{each}' for each in dtypes.ALL)}"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,9 +15,11 @@ from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import CompileError
 from tmajit.language.core.context import Tracer, active
 from tmajit.language.core.lazy import Lazy
-from tmajit.language.core.promotion import Intent, Kind, Number, as_dtype, as_number
+from tmajit.language.core.promotion import DTypeLike, Intent, Kind, Number, as_dtype, as_number
 
 Axes = int | tuple[int, ...] | None
+ShapeLike = int | Sequence[int]
+_Subscript = int | slice | EllipsisType | None
 
 
 class TileRules:
@@ -40,8 +43,8 @@ class TileRules:
 TILE_RULES = TileRules()
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Tile, Any], Tile]:
-    def method(self: Tile, other: Any) -> Tile:
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Tile, TileLike], Tile]:
+    def method(self: Tile, other: TileLike) -> Tile:
         return TILE_RULES.operate(name, other, self) if reflected else TILE_RULES.operate(name, self, other)
 
     return method
@@ -70,10 +73,12 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Its extents, which are constants."""
         return self.value.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.value.dtype
 
     @property
@@ -82,51 +87,65 @@ class Tile:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def T(self) -> Tile:
+        """The tile with its axes reversed."""
         return self.transpose()
 
-    def astype(self, dtype: Any) -> Tile:
+    def astype(self, dtype: DTypeLike) -> Tile:
+        """A cast. One from float to integer truncates and saturates, and one to float8 saturates."""
         return TILE_RULES.astype(self, as_dtype(dtype))
 
-    def view(self, dtype: Any) -> Tile:
+    def view(self, dtype: DTypeLike) -> Tile:
         """The same bits as another dtype. If the widths differ, the last axis changes length."""
         return TILE_RULES.reinterpret(self, as_dtype(dtype))
 
-    def reshape(self, *shape: Any) -> Tile:
+    def reshape(self, *shape: ShapeLike) -> Tile:
+        """The same elements in row-major order. One extent may be -1."""
         return TILE_RULES.reshape(self, unpacked(shape))
 
-    def transpose(self, *axes: Any) -> Tile:
+    def transpose(self, *axes: ShapeLike) -> Tile:
+        """Axis i of the result is `axes[i]`. With no arguments the axes are reversed."""
         return TILE_RULES.transpose(self, unpacked(axes))
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """The sum along `axis`, or of all elements, in at least 32 bits and in the compiler's order."""
         return TILE_RULES.total(self, axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """The greatest element along `axis`, or of all. NaN is passed on."""
         return TILE_RULES.extreme("max", self, axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """The least element along `axis`, or of all. NaN is passed on."""
         return TILE_RULES.extreme("min", self, axis, keepdims)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        """The position of the first greatest element, or of the first NaN."""
         return TILE_RULES.position_of_extreme("max", self, axis, keepdims)
 
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        """The position of the first least element, or of the first NaN."""
         return TILE_RULES.position_of_extreme("min", self, axis, keepdims)
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """Whether an element is true or non-zero."""
         return self.astype(bool).max(axis, keepdims)
 
     def all(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """Whether every element is true or non-zero."""
         return self.astype(bool).min(axis, keepdims)
 
     def cumsum(self, axis: int | None = None) -> Tile:
+        """The running sums along `axis`, or of the flattened tile, in at least 32 bits."""
         return TILE_RULES.running_total(self, axis)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -144,17 +163,17 @@ class Tile:
     __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
     __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
 
-    def __eq__(self, other: Any) -> Any:
-        return False if other is None else TILE_RULES.operate("eq", self, other)
+    def __eq__(self, other: object) -> Tile:  # type: ignore[override]
+        return False if other is None else TILE_RULES.operate("eq", self, other)  # type: ignore[return-value]
 
-    def __ne__(self, other: Any) -> Any:
-        return True if other is None else TILE_RULES.operate("ne", self, other)
+    def __ne__(self, other: object) -> Tile:  # type: ignore[override]
+        return True if other is None else TILE_RULES.operate("ne", self, other)  # type: ignore[return-value]
 
-    def __divmod__(self, other: Any) -> tuple[Tile, Tile]:
+    def __divmod__(self, other: TileLike) -> tuple[Tile, Tile]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Tile, Tile]:
-        return other // self, other % self
+    def __rdivmod__(self, other: TileLike) -> tuple[Tile, Tile]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __matmul__(self, other: Tile) -> Tile:
         return TILE_RULES.dot(self, other)
@@ -171,11 +190,14 @@ class Tile:
     def __invert__(self) -> Tile:
         return TILE_RULES.invert(self)
 
-    def __getitem__(self, key: Any) -> Tile:
+    def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> Tile:
+        """Takes constant indices, slices with steps, `...` and None, as numpy does."""
         return TILE_RULES.index(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise CompileError("tiles are immutable", fix="build a new tile with tj.where or tj.concatenate")
+    if not TYPE_CHECKING:  # so that a type checker refuses it too
+
+        def __setitem__(self, key, value):
+            raise CompileError("tiles are immutable", fix="build a new tile with tj.where or tj.concatenate")
 
     def __len__(self) -> int:
         if not self.shape:
@@ -206,7 +228,7 @@ class Tile:
     def __hash__(self) -> int:
         return hash(self._contents("key", "compare it in an `if`, or keep the table in a tensor").item())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._contents("array", "use tj's functions in place of numpy's"), dtype)
 
     def __format__(self, spec: str) -> str:
@@ -237,10 +259,14 @@ class Tile:
         raise CompileError(f"a run-time value cannot be used as a Python {use}", fix=fix)
 
 
-Operand = Tile | Number
+Scalar: TypeAlias = Tile  # of rank 0: a size, an origin, or a number that the kernel is given or reads
+Index: TypeAlias = Tile | int  # an integer, at run time or as a constant
+TileLike: TypeAlias = Tile | float | np.number | np.bool_
+Position: TypeAlias = Index | Sequence[Index]  # one for each axis; a bare one will do for rank 1
+Operand: TypeAlias = Tile | Number  # a `TileLike` that has been checked
 
 
-def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def unpacked(arguments: tuple[object, ...]) -> tuple[object, ...]:
     """Lets `f(2, 3)` mean `f((2, 3))`."""
     return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
 

@@ -25,7 +25,7 @@ from tmajit.tracing.user_errors import LostNames
 MAX_SPECULATED_OPS = 24
 
 
-def branch(condition: Value, arms: Sequence[Callable[[], Any]]) -> Any:
+def branch(condition: Value, arms: Sequence[Callable[[], object]]) -> Any:
     """Emits an `if` over two functions, and returns their merged result."""
     b = tracer()
     state = OuterState([("", arm) for arm in arms])

@@ -11,8 +11,8 @@ from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.language import launch_values, printing
 from tmajit.language.core.context import tracer
-from tmajit.language.core.operands import Index, convert, index_value
-from tmajit.language.core.tile import Tile
+from tmajit.language.core.operands import convert, index_value
+from tmajit.language.core.tile import Index, Tile
 from tmajit.language.elementwise import maximum, minimum, truth
 from tmajit.language.iteration import Range, Tiles, left_tiles_early
 from tmajit.language.printing import formatted, joined
@@ -54,7 +54,7 @@ def not_(x: object) -> Tile | bool:
     return Tile((~condition).value) if isinstance(condition, Tile) else not condition
 
 
-def constant(x: Any, construct: str) -> Any:
+def constant(x: object, construct: str) -> Any:
     """For constructs that would quietly take a run-time value for some other object."""
     if isinstance(x, Tile):
         raise CompileError(f"{construct} cannot test a run-time value", fix="write `if x:`, or compare with `==`")
@@ -68,7 +68,7 @@ def equal(x: Any, y: Any) -> Any:
     return len(x) == len(y) and reduce(operator.and_, map(truth, map(equal, x, y)))
 
 
-def unequal(x: Any, y: Any) -> Any:
+def unequal(x: object, y: object) -> Any:
     return not_(equal(x, y)) if _are_tuples_with_tiles(x, y) else x != y
 
 
@@ -210,7 +210,7 @@ def range_(*arguments: Any) -> Range | range:
     return Range.of(*arguments) if any(isinstance(each, Tile) for each in arguments) else range(*arguments)
 
 
-def backwards(function: Callable[[Any], Any], iterable: Any) -> Any:
+def backwards(function: Callable[[Any], Any], iterable: object) -> Any:
     """`for ... in reversed(range(...))` stays a loop."""
     if function is reversed and isinstance(iterable, range):
         iterable = Range.of(iterable.start, iterable.stop, iterable.step)
@@ -237,6 +237,6 @@ BUILTINS: dict[str, Callable[..., Any]] = {
 }
 
 
-def builtin(function: Any, name: str) -> Any:
+def builtin(function: object, name: str) -> Any:
     """The kernel's version of a builtin, unless the user's code has given the name another meaning."""
     return BUILTINS[name] if function is getattr(builtins, name) else function

@@ -230,7 +230,9 @@ class Loop:
         return not (untouched or same(last, slot.entry))
 
     @unobserved
-    def emit(self, name: str, operands: Sequence[Value], yielded: Sequence[Value], own: int = 0, **attrs: Any) -> None:
+    def emit(
+        self, name: str, operands: Sequence[Value], yielded: Sequence[Value], own: int = 0, **attrs: object
+    ) -> None:
         """Ends the block and emits the loop. The first `own` results are the loop's, not the variables'."""
         b = tracer()
         with b.inside(self.block):

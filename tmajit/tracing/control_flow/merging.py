@@ -23,7 +23,7 @@ class Mismatch(Exception):
     """Its arguments are the reason, to follow the variable's name, and the fix."""
 
 
-def _parts(value: Any) -> Sequence[Any] | None:
+def _parts(value: object) -> Sequence[Any] | None:
     if isinstance(value, Tensor):
         return value.spans
     return value if isinstance(value, tuple | list) else None
@@ -37,7 +37,7 @@ def _rebuilt(like: Any, parts: list[Any]) -> Any:
     return like._make(parts) if hasattr(like, "_make") else type(like)(parts)
 
 
-def _hole_for(value: Any) -> Hole | None:
+def _hole_for(value: object) -> Hole | None:
     if isinstance(value, Hole):
         return value
     return Hole.of(as_operand(value)) if isinstance(value, Tile) or as_number(value) is not None else None
@@ -57,7 +57,7 @@ def same(a: Any, b: Any) -> bool:
     return (isinstance(a, str | range) or as_number(a) is not None) and repr(a) == repr(b)
 
 
-def resolved(value: Any, items_of: Callable[[list[Any]], list[Any]]) -> Any:
+def resolved(value: object, items_of: Callable[[list[Any]], list[Any]]) -> Any:
     """The value with its lists' contents as `items_of` gives them."""
     if not isinstance(value, tuple | list):
         return value
@@ -65,7 +65,7 @@ def resolved(value: Any, items_of: Callable[[list[Any]], list[Any]]) -> Any:
     return _rebuilt(value, [resolved(item, items_of) for item in items])
 
 
-def generalised(value: Any, *, views: bool) -> Any:
+def generalised(value: object, *, views: bool) -> Any:
     """A pattern with a hole for each number and tile."""
     parts = _parts(value)
     if parts is None:
@@ -75,7 +75,7 @@ def generalised(value: Any, *, views: bool) -> Any:
     return _rebuilt(value, [generalised(part, views=views) for part in parts])
 
 
-def overlaid(value: Any, pattern: Any) -> Any:
+def overlaid(value: object, pattern: object) -> Any:
     """The value, with the holes of a pattern that was made for another."""
     if isinstance(pattern, Hole) or value is NOT_RETURNED:
         return pattern
@@ -85,14 +85,14 @@ def overlaid(value: Any, pattern: Any) -> Any:
     return _rebuilt(value, list(map(overlaid, parts, others)))
 
 
-def is_usable(value: Any) -> bool:
+def is_usable(value: object) -> bool:
     """False if it holds a tile that was made in a `with` block which has ended."""
     if isinstance(value, Tile):
         return tracer().is_visible(value.value)
     return all(map(is_usable, _parts(value) or ()))
 
 
-def unify(a: Any, b: Any) -> Any:
+def unify(a: object, b: object) -> Any:
     """The most specific pattern that both fit."""
     if same(a, b):
         return a
@@ -116,7 +116,7 @@ def unify(a: Any, b: Any) -> Any:
     return pattern
 
 
-def _joined(a: Any, b: Any) -> Hole:
+def _joined(a: object, b: object) -> Hole:
     first, second = _hole_for(a), _hole_for(b)
     assert first and second
     if first == second:
@@ -139,20 +139,20 @@ def _gives_way(giver: Kind, taker: Kind) -> bool:
     return (giver == WEAK_INT and taker != BOOL) or (giver == WEAK_FLOAT and taker.dtype.is_float)
 
 
-def _differs(a: Any, b: Any, fix: str) -> Mismatch:
+def _differs(a: object, b: object, fix: str) -> Mismatch:
     first, second = (describe(Tile(Value(x.type)) if isinstance(x, Hole) else x) for x in (a, b))
     if first == second:
         return Mismatch(f"is a different {first} on each path", fix)
     return Mismatch(f"is {first} on one path and {second} on another", fix)
 
 
-def holes(pattern: Any) -> list[Hole]:
+def holes(pattern: object) -> list[Hole]:
     if isinstance(pattern, Hole):
         return pattern.parts()
     return [hole for part in _parts(pattern) or () for hole in holes(part)]
 
 
-def extracted(pattern: Any, value: Any) -> list[Value]:
+def extracted(pattern: object, value: object) -> list[Value]:
     """The IR values that `value` has in the pattern's holes."""
     if isinstance(pattern, Hole):
         return pattern.values_of(0 if value is NOT_RETURNED else as_operand(value))
@@ -162,7 +162,7 @@ def extracted(pattern: Any, value: Any) -> list[Value]:
     return [leaf for part, item in pairs for leaf in extracted(part, item)]
 
 
-def filled(pattern: Any, values: Iterator[Value]) -> Any:
+def filled(pattern: object, values: Iterator[Value]) -> Any:
     if isinstance(pattern, Hole):
         return pattern.tile_of(values)
     parts = _parts(pattern)

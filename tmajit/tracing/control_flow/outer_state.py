@@ -29,7 +29,7 @@ _MOST_SEARCHED = 64  # objects, for the lists that a region may carry
 class Slot:
     """A variable, or one item of a list."""
 
-    def __init__(self, holder: CellType | list[Any], index: int, name: str, entry: Any) -> None:
+    def __init__(self, holder: CellType | list[Any], index: int, name: str, entry: object) -> None:
         self.holder = holder
         self.index = index
         self.name = name
@@ -43,7 +43,7 @@ class Slot:
     def value(self) -> Any:
         return self.holder[self.index] if isinstance(self.holder, list) else cell_value(self.holder)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if isinstance(self.holder, list):
             self.holder[self.index] = value
         elif value is ABSENT:

@@ -29,7 +29,7 @@ def lose(slot: Slot, mismatch: Mismatch, construct: str) -> None:
     tracer().part(LostNames)[slot.name] = (reason, fix)
 
 
-def check_usable(value: Any) -> None:
+def check_usable(value: object) -> None:
     if not is_usable(value):
         raise Mismatch("was made in a `with` block that has ended", "compute it again here")
 

@@ -78,7 +78,7 @@ class Operand:
 Keywords = dict[str, Operand]
 
 
-def known(value: Any, key: Hashable = None) -> Operand:
+def known(value: object, key: Hashable = None) -> Operand:
     return Operand(UNKNOWN if value is ABSENT else value, key=key)
 
 
@@ -111,11 +111,11 @@ def followed_function(callee: Any) -> FunctionType | None:
             return callee if is_followable(callee.__globals__) else None
 
 
-def has_followed(thing: Any, method: str) -> bool:
+def has_followed(thing: object, method: str) -> bool:
     return followed_function(class_member(type(thing), method)) is not None
 
 
-def _runs_followed_code(owner: Any, name: str) -> bool:
+def _runs_followed_code(owner: object, name: str) -> bool:
     """Whether reading the attribute does."""
     if has_followed(owner, "__getattribute__"):
         return True
@@ -147,7 +147,7 @@ class Accesses:
                 holders.append(thing)
         return Operand(source=tuple(holders), returns=Returns.CONSUMES)
 
-    def _hand_over(self, thing: Any) -> None:
+    def _hand_over(self, thing: object) -> None:
         self.handed_over[id(thing)] = thing
         self.reads.read_contents(thing)
 
@@ -196,7 +196,7 @@ class Accesses:
         # The owner may also be a new object, which holds one of them under this name.
         return any_of([*found, *(known(each) for each in candidates if nature_of(each) is Nature.PLAIN)])
 
-    def _attribute(self, owner: Any, name: str) -> Operand:
+    def _attribute(self, owner: object, name: str) -> Operand:
         class_, nature = type(owner), nature_of(owner)
         if nature is Nature.TRACED:
             return Operand()
@@ -215,7 +215,7 @@ class Accesses:
             return self.consumed(known(owner))
         return result
 
-    def stored(self, owner: Any, name: str) -> Operand:
+    def stored(self, owner: object, name: str) -> Operand:
         """An attribute as it is kept, before any descriptor or hook has run."""
         if issubclass(type(owner), ModuleType):
             self.reads.read(own_member, owner, "__getattr__")
@@ -247,7 +247,7 @@ class Accesses:
             return self.items(container)
         return known(*self.reads.read(operator.getitem, holder, key.value))
 
-    def entry(self, holder: dict[Any, Any], key: Any) -> Operand:
+    def entry(self, holder: dict[Any, Any], key: object) -> Operand:
         if attempt(hash, key) is ABSENT:
             return Operand()
         result = known(*self.reads.read(dict.get, holder, key))

@@ -65,13 +65,13 @@ def _is_followed_class(function: Any) -> bool:
     return all(type(each) not in (FunctionType, staticmethod) or followed_function(each) for each in members)
 
 
-def _is_ours(function: Any) -> bool:
+def _is_ours(function: object) -> bool:
     """A `tj.function` counts as the function that it wraps."""
     is_in_our_file = type(function) is FunctionType and origin_of(function.__globals__) is Origin.OURS
     return is_in_our_file and not followed_function(function)
 
 
-def _is_output(function: Any) -> bool:
+def _is_output(function: object) -> bool:
     is_stream = issubclass(type(owner_of(function)), io.IOBase)
     return function is print or (is_stream and name_of(function) in ("write", "writelines", "flush"))
 
@@ -123,7 +123,7 @@ class Calls:
             return Operand(returns=Returns.AS_RESULT) if function is hooks.if_ else any_of(arguments[:1])
         return None
 
-    def _followed(self, function: Any) -> Operand | None:
+    def _followed(self, function: object) -> Operand | None:
         if plain := followed_function(function):
             self._reads.read_closure(plain)
             is_generator = plain.__code__.co_flags & inspect.CO_GENERATOR
@@ -132,7 +132,7 @@ class Calls:
             return Operand(returns=Returns.AS_RESULT)
         return Operand(source=function) if _is_followed_class(function) else None
 
-    def _beyond_arguments(self, function: Any, arguments: list[Operand], keywords: Keywords) -> Operand | None:
+    def _beyond_arguments(self, function: object, arguments: list[Operand], keywords: Keywords) -> Operand | None:
         operands = [*arguments, *keywords.values()]
         return reflected(self._accesses, function, operands) or self._environment.call(function, arguments, keywords)
 
@@ -158,7 +158,7 @@ class Calls:
             return known(attempt(function, *(each.value for each in arguments)))
         return None
 
-    def _builtin(self, function: Any, arguments: list[Operand]) -> Operand | None:
+    def _builtin(self, function: object, arguments: list[Operand]) -> Operand | None:
         if not arguments:
             return None
         accesses, (first, *rest) = self._accesses, arguments

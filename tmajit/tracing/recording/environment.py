@@ -57,7 +57,7 @@ class Environment:
         self._accesses = accesses
         self._reads = accesses.reads
 
-    def call(self, function: Any, arguments: list[Operand], keywords: Keywords) -> Operand | None:
+    def call(self, function: object, arguments: list[Operand], keywords: Keywords) -> Operand | None:
         """Its result, unless it consumes its arguments as well."""
         module, name, owner = module_of(function), name_of(function), owner_of(function)
         if type(function.__func__ if type(function) is MethodType else function) is CACHED_FUNCTION:
@@ -94,7 +94,7 @@ class Environment:
                 self._refuse(f"tracing reads {path!r}, which is a device or a pipe")
             self._watch(files.folder_state if name in _FOLDER_READERS else files.file_state, path)
 
-    def _watch(self, state: Any, path: str) -> None:
+    def _watch(self, state: object, path: str) -> None:
         files.wait_until_changes_show(path)
         self._reads.add_root(state)
         self._accesses.asked(state, [known(path)], {})

@@ -83,7 +83,7 @@ class _Writer:
         )
         return self._namespace.pop("guards")
 
-    def _constant(self, thing: Any) -> str:
+    def _constant(self, thing: object) -> str:
         name = f"v{len(self._namespace)}"
         self._namespace[name] = thing
         return name
@@ -91,12 +91,12 @@ class _Writer:
     def _variable(self) -> str:
         return f"x{len(self._checks)}"
 
-    def _reach(self, thing: Any, name: str) -> None:
+    def _reach(self, thing: object, name: str) -> None:
         if id(thing) not in self._names:
             self._names[id(thing)] = name
             self._waiting.append(thing)
 
-    def _add_constant(self, constant: Any) -> None:
+    def _add_constant(self, constant: object) -> None:
         reference = attempt(weakref.ref, constant)
         if reference is ABSENT or _holds_nothing(constant):
             self._reach(constant, self._constant(constant))
@@ -132,13 +132,13 @@ class _Writer:
             return f"attempt({self._constant(function)}, {listed})"
         return f"{self._constant(function)}({listed})"
 
-    def _check_items(self, expression: str, items: tuple[Any, ...]) -> None:
+    def _check_items(self, expression: str, items: tuple[object, ...]) -> None:
         variable = self._variable()
         self._checks.append(f"len({variable} := {expression}) == {len(items)}")
         for position, item in enumerate(items):
             self._check(f"{variable}[{position}]", item)
 
-    def _check(self, expression: str, thing: Any, *, is_copy: bool = False) -> None:
+    def _check(self, expression: str, thing: object, *, is_copy: bool = False) -> None:
         variable, class_ = self._variable(), type(thing)
         is_array = nature_of(thing) is Nature.DATA  # which a weak reference would keep from being resized or swapped
         reference = ABSENT if is_array else attempt(weakref.ref, thing)
@@ -166,7 +166,7 @@ class _Writer:
             self._reach(thing, self._constant(thing))
             self._checks.append(f"{expression} is {self._names[id(thing)]}")
 
-    def _refusal(self, thing: Any) -> CompileError:
+    def _refusal(self, thing: object) -> CompileError:
         name, loc = type(thing).__name__, self._reads.unwatchable[id(thing)]
         if is_array_class(type(thing)):
             return CompileError(

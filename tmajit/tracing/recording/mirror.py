@@ -261,7 +261,7 @@ class Mirror:
 
     # New objects
 
-    def _built(self, build: Callable[..., Any], parts: list[Operand]) -> Operand:
+    def _built(self, build: Callable[..., object], parts: list[Operand]) -> Operand:
         self._accesses.release(*parts)
         if all(each.is_known for each in parts):
             return known(build(*(each.value for each in parts)))
@@ -369,7 +369,7 @@ class Mirror:
         arguments = list(map(known, positional.value)) if type(positional.value) in (tuple, list) else [some, some]
         return self._calls.call(callee, arguments, {"": self._accesses.items(named[0])} if named else {})
 
-    def _about_this_frame(self, function: Any) -> Operand | None:
+    def _about_this_frame(self, function: object) -> Operand | None:
         code = self.frame.f_code
         if function is globals:
             self._reads.add_root(self._globals)

@@ -74,7 +74,7 @@ def keyword_default(function: FunctionType, name: str) -> Any:
 
 
 class Reads:
-    def __init__(self, kernel: FunctionType, constants: Iterable[Any], regions: Regions) -> None:
+    def __init__(self, kernel: FunctionType, constants: Iterable[object], regions: Regions) -> None:
         self.roots: dict[int, Any] = {id(kernel): kernel}  # namespaces and functions that every call shares
         self.constants: list[Any] = []  # roots that only the caller should keep alive
         self.uses: Counter[Hashable] = Counter()  # by a read's key, or the name of a closure variable
@@ -90,7 +90,7 @@ class Reads:
         for constant in constants:
             self._add_constant(constant)
 
-    def add_root(self, root: Any) -> None:
+    def add_root(self, root: object) -> None:
         self.roots[id(root)] = root
         self._regions.note_root(root)
 
@@ -115,7 +115,7 @@ class Reads:
         for part in parts:
             self._add_constant(part)
 
-    def _record(self, function: Callable[..., Any], holder: Any, *arguments: Any) -> Read:
+    def _record(self, function: Callable[..., object], holder: object, *arguments: object) -> Read:
         key = (id(holder), function, repr(arguments))
         known = self._by_holder[id(holder)]
         if key not in known:
@@ -125,7 +125,7 @@ class Reads:
                 self.copies.add(id(read.value))
         return known[key]
 
-    def read(self, function: Callable[..., Any], holder: Any, *arguments: Any) -> tuple[Any, Hashable]:
+    def read(self, function: Callable[..., object], holder: object, *arguments: object) -> tuple[Any, Hashable]:
         """Returns the value as it is now, and the read's key."""
         read = self._record(function, holder, *arguments)
         self.uses[read.key] += 1
@@ -135,7 +135,7 @@ class Reads:
             self._regions.note_read(holder, value, arguments[0] if arguments else None)
         return value, read.key
 
-    def read_contents(self, thing: Any) -> None:
+    def read_contents(self, thing: object) -> None:
         """Whatever reads them may change them too."""
         if nature_of(thing) is Nature.PLAIN or type(thing) in BOUND_METHODS:
             return
@@ -149,11 +149,11 @@ class Reads:
         """A frame does not show its cells, so these count as used if any variable of their name was."""
         return [self._record(closed_over, function, position) for position in range(len(function.__closure__ or ()))]
 
-    def may_change(self, holder: Any) -> None:
+    def may_change(self, holder: object) -> None:
         self._regions.before_change(holder)
         self._changed[id(holder)] = holder
 
-    def of(self, holder: Any) -> Iterator[Read]:
+    def of(self, holder: object) -> Iterator[Read]:
         """Once the trace has ended. What the trace changed itself counts as it was left."""
         variables = attempt(object.__getattribute__, holder, "__dict__")
         has_changed = id(holder) in self._changed or id(variables) in self._changed

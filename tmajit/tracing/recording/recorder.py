@@ -40,7 +40,7 @@ class Recorder:
         self._suspended: dict[FrameType, Mirror] = {}
         self._collector: int | None = None  # the thread in which the garbage collector is running
 
-    def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
+    def run(self, function: Callable[..., _Result], *args: object) -> _Result:
         gc.callbacks.append(self._on_collection)
         try:
             with observed(self):

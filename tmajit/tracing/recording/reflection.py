@@ -15,7 +15,7 @@ _READ_EVERY_ATTRIBUTE = {"dir", "__dir__", "__reduce__", "__reduce_ex__", "__get
 _ANY_GETTER = operator.attrgetter("")  # stands for one whose names are not known
 
 
-def reflected(accesses: Accesses, function: Any, operands: list[Operand]) -> Operand | None:
+def reflected(accesses: Accesses, function: object, operands: list[Operand]) -> Operand | None:
     """The result of a call, if it is one of those."""
     owner, name = owner_of(function), name_of(function)
     if (function is getattr or function is hasattr) and len(operands) > 1:

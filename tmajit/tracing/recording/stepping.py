@@ -164,7 +164,7 @@ else:
             self._passed_over: dict[int, object] = {}  # globals
             self.displaced = sys.gettrace()
 
-        def on_call(self, frame: FrameType, event: str, argument: Any) -> _Hook | None:
+        def on_call(self, frame: FrameType, event: str, argument: object) -> _Hook | None:
             if id(frame.f_globals) in self._passed_over and not self.displaced:  # most calls, so it has to be quick
                 return None
             other = self.displaced and self._pass_on(self.displaced, frame, event, argument)
@@ -175,7 +175,7 @@ else:
                 return other
             frame.f_trace_opcodes = True
 
-            def on_event(frame: FrameType, event: str, argument: Any) -> None:
+            def on_event(frame: FrameType, event: str, argument: object) -> None:
                 nonlocal other
                 if event == "opcode":
                     self._observer.step(frame, frame.f_lasti)
@@ -190,7 +190,7 @@ else:
 
             return on_event
 
-        def _pass_on(self, hook: _Hook, frame: FrameType, event: str, argument: Any) -> _Hook | None:
+        def _pass_on(self, hook: _Hook, frame: FrameType, event: str, argument: object) -> _Hook | None:
             result = hook(frame, event, argument)
             if sys.gettrace() != self.on_call:  # tools install and remove themselves as they go
                 self.displaced = sys.gettrace()
