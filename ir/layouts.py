@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 Index = tuple[int, ...]
+Split = tuple[int, int]  # how many warpgroups lie side by side, and how many columns each takes at a time
 
+UNSPLIT = (1, 0)
 WARP = 32
 LANE_BITS = 5
 WARPGROUP = 128
@@ -107,6 +109,10 @@ class Layout:
     def without(self, *axes: int) -> "Layout":
         """Every thread holds the whole of these axes: the layout of a reduction's result or a broadcast's source."""
         return self.map(lambda digit: Digit(digit.size) if digit.axis in axes else digit)
+
+    def within_warp(self) -> "Layout":
+        """The layout of one warp's share of a tile, which every warp holds for itself."""
+        return Layout(self.lanes)
 
     def transposed(self, axes: Sequence[int]) -> "Layout":
         return self.map(lambda digit: digit._replace(axis=axes.index(digit.axis)))
@@ -200,15 +206,24 @@ def crosswise(shape: Shape, threads: int, axes: tuple[int, int], vectors: tuple[
     return Layout(tuple(digits))
 
 
-def fragment(threads: int, run: int = 2) -> Layout:
+def fragment(threads: int, run: int = 2, split: Split = UNSPLIT) -> Layout:
     """The wgmma accumulator; with `run` = 4 / itemsize, operand A (PTX ISA, "Register Fragments" of wgmma)."""
     lanes = [Digit(2, 1, run), Digit(2, 1, 2 * run), Digit(2, 0, 1), Digit(2, 0, 2), Digit(2, 0, 4)]
-    return Layout((*lanes, *_down_rows(digit_sizes(threads // WARP), stride=16)))
+    ways, stride = split
+    across = [digit._replace(axis=1) for digit in _down_rows(digit_sizes(ways), stride)]
+    return Layout((*lanes, *_down_rows(digit_sizes(threads // WARP // ways), stride=16), *across))
 
 
-def tensor_memory_fragment(threads: int) -> Layout:
-    """What tcgen05.ld.16x256b gives. A warp reaches its own 32 rows of 128; a second warpgroup takes half of them."""
-    halves = [Digit(2, 0, 16)] if threads > WARPGROUP else []
+def tensor_memory_fragment(threads: int, shape: Shape = (128, 16)) -> Layout:
+    """What tcgen05.ld.16x256b gives of a tile of this shape.
+
+    A warp reaches its own 32 rows of 128, and a second warpgroup takes half of them. Of 64 rows it reaches 16, and a
+    second warpgroup takes half of the columns.
+    """
+    warpgroups = threads // WARPGROUP
+    if shape[0] % 128:
+        return fragment(threads, split=(warpgroups, shape[1] // warpgroups))
+    halves = [Digit(2, 0, 16)] if warpgroups > 1 else []
     return Layout((*fragment(WARPGROUP).lanes, *_down_rows([2, 2], stride=32), *halves))
 
 
@@ -272,7 +287,7 @@ def dense(shape: Shape, itemsize: int) -> SharedLayout:
     return paneled(shape, itemsize, len(shape) - 1, shape[-1])
 
 
-def widest_swizzle(shape: Shape, itemsize: int, minor: int) -> SharedLayout:
-    """The widest panels that divide a row, which must be a multiple of 16 bytes. Tensor cores read all of these."""
-    swizzle = next((span for span in SWIZZLES if shape[minor] * itemsize % span == 0), 0)
+def widest_swizzle(shape: Shape, itemsize: int, minor: int, cut: int = 0) -> SharedLayout:
+    """The widest panels that divide a row and `cut`, both multiples of 16 bytes. Tensor cores read all of these."""
+    swizzle = next((span for span in SWIZZLES if math.gcd(shape[minor], cut) * itemsize % span == 0), 0)
     return paneled(shape, itemsize, minor, (swizzle or VECTOR_BYTES) // itemsize, swizzle)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from tmajit.ir.dtypes import DType
-from tmajit.ir.layouts import Layout, Shape, SharedLayout
+from tmajit.ir.dtypes import DType, uint8
+from tmajit.ir.layouts import SWIZZLES, Layout, Shape, SharedLayout, round_up
 
 
 @dataclass(frozen=True)
@@ -59,3 +59,9 @@ VARIABLE = Handle("variable")
 
 def scalar(dtype: DType) -> Tile:
     return Tile((), dtype)
+
+
+def raw_bytes(nbytes: int) -> Shared:
+    """Room for buffers of any type and swizzle."""
+    row, size = SWIZZLES[0], round_up(nbytes, 8 * SWIZZLES[0])
+    return Shared((size // row, row), uint8, SharedLayout(1, row, size, row))

@@ -24,14 +24,15 @@ from tmajit.passes.lower.timeline import timeline
 from tmajit.passes.plan.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.plan.distribute import distribute
 from tmajit.passes.plan.legality import check_target
-from tmajit.passes.plan.pad_dots import pad_dots
 from tmajit.passes.plan.plans import plans
+from tmajit.passes.plan.shape_dots import shape_dots
 from tmajit.passes.schedule.allocate import allocate
-from tmajit.passes.schedule.defer import defer_stores
+from tmajit.passes.schedule.carry_stores import carry_stores
+from tmajit.passes.schedule.fences import fences
+from tmajit.passes.schedule.flatten import flatten_loops
 from tmajit.passes.schedule.overlap import overlap
-from tmajit.passes.schedule.rotate import rotate
-from tmajit.passes.schedule.shadow import fill_shadows
 from tmajit.passes.schedule.turns import pingpong
+from tmajit.passes.schedule.unfold import unfold
 from tmajit.passes.select.instructions import select
 from tmajit.passes.select.order import order
 from tmajit.passes.select.specialize import specialize
@@ -43,7 +44,7 @@ Pass = Callable[[Kernel], Kernel]
 BEFORE_PLANNING: tuple[Pass, ...] = (check_target, simplify, round_products)
 UNDER_A_PLAN: tuple[Pass, ...] = (
     distribute,
-    pad_dots,
+    shape_dots,
     simplify,
     select,
     simplify,
@@ -52,12 +53,13 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     layout,
     subtile,
     check_registers,
-    rotate,
+    flatten_loops,
     overlap,
-    fill_shadows,
-    defer_stores,
+    carry_stores,
     pingpong,
     allocate,
+    unfold,
+    fences,
     synchronize,
     timeline,
     expand_math,

@@ -103,9 +103,7 @@ def elementwise(e: Emitter, op: Op) -> Registers:
     operands = [e.registers(operand) for operand in op.operands]
     dtype, unsigned = op.operands[-1].dtype, bool(op.get("unsigned"))
     name = "rounded_mul" if op.get("rounded") else op.name
-    return {
-        at: apply(e.code, name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]
-    }
+    return {at: apply(e.code, name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]}
 
 
 @emits("bitcast")

@@ -127,20 +127,21 @@ def thread_copy(e: Emitter, op: Op) -> None:
         return _copy_elements(e, op)
     code, buffer = e.code, op.operands[1].shared
     minor, width, itemsize = buffer.layout.minor, op["vector"], buffer.dtype.itemsize
-    layout = blocked(buffer.shape, e.role.threads, minor, width)
+    layout, size = blocked(buffer.shape, e.role.threads, minor, width), width * itemsize
+    caching = "cg" if size == VECTOR_BYTES else "ca"  # only the widest copy can pass the L1 by
     addresses = Addresses.in_layout(e, op, buffer.shape, layout)
     first_copy = code.op("icmp eq", e.digit_sum(layout, lambda digit: digit.axis is None), 0)
     firsts = [run[0] for run in vectors(layout, buffer.shape, minor, width)]
     for at, (target, offset) in zip(firsts, address_of(e, op.operands[1], layout, firsts), strict=True):
-        place, nbytes = addresses(at), integer("i32", VECTOR_BYTES)
+        place, nbytes = addresses(at), integer("i32", size)
         if op.get("ragged"):
             left = code.op(
                 "sub", code.op("sub", addresses.window(op["axes"][minor])[1], addresses.thread[minor]), at[minor]
             )
             nbytes = code.call("i32", "umin.i32", code.op("mul", left, itemsize), nbytes)
-        # cp.async reads only `nbytes`, and fills the rest of its 16 with zeros.
+        # cp.async reads only `nbytes`, and fills the rest with zeros.
         code.asm(
-            f"cp.async.cg.shared.global [$0+{offset}], [$1+{place.offset}], {VECTOR_BYTES}, $2;",
+            f"cp.async.{caching}.shared.global [$0+{offset}], [$1+{place.offset}], {size}, $2;",
             [target, place.address, code.select(place.valid, nbytes, integer("i32", 0))],
             when=code.all(first_copy, e.holds(layout, buffer.shape, at)),
         )

@@ -175,9 +175,16 @@ def shared_load(e: Emitter, op: Op) -> Registers:
     return {at: loaded[at] for at in registers_of(tile)}
 
 
+@emits("relay_load")
+def relay_load(e: Emitter, op: Op) -> Reg:
+    return _load(e, op.operands[0], e[op.operands[0]], 0, 1)[0]
+
+
 @emits("shared_store")
 def shared_store(e: Emitter, op: Op) -> None:
     buffer, tile = op.operands
+    if not tile.is_tile:
+        return _store(e, buffer, e[buffer], 0, [e[tile]], e.is_first_copy(tile))
     if moves := _matrix_moves(e, op, tile):
         for qualifier, (address, offset), registers in moves:
             text = f"stmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16 [$0+{offset}], {{$1, $2, $3, $4}};"

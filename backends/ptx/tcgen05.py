@@ -3,13 +3,13 @@
 from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders
 from tmajit.backends.ptx.tiles import registers_of
-from tmajit.backends.ptx.wgmma import K_BYTES, Descriptors
+from tmajit.backends.ptx.wgmma import Descriptors
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
-from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, LANE_SHIFT, LANES, M_TILE_ROWS, m_tile_offset
+from tmajit.ir.hardware.atoms import MOST_COLUMNS, TCGEN05
+from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, LANES, M_TILE_ROWS, m_tile_offset, place
 from tmajit.ir.layouts import Index
 
-_MOST_COLUMNS = 256
 _MOST_REPEATS = 8  # per tcgen05.ld or st; more would tie up registers for no gain
 _DESCRIPTOR_VERSION = 1 << 46
 _KINDS = {  # the instruction's kind, and the type's code in its descriptor
@@ -44,7 +44,6 @@ def allocate(e: Emitter, op: Op) -> None:
 
 @emits("tmem_base")
 def base(e: Emitter, op: Op) -> Reg:
-    e.code.asm("tcgen05.fence::after_thread_sync;")
     return e.code.asm("ld.shared.b32 $0, [$1];", [_address_word(e)], ["i32"])[0]
 
 
@@ -110,23 +109,29 @@ def store_once(e: Emitter, op: Op) -> None:
 
 def _transfers(e: Emitter, op: Op, tile: Value) -> list[tuple[str, Reg, list[Index]]]:
     """Each instruction's shape, address and elements. It covers 16 lanes, and repeats in steps of 8 elements."""
-    code, layout, (rows, columns) = e.code, tile.layout, tile.shape
-    top, left = op.get("start", (0, 0))
-    packing = 4 // tile.dtype.itemsize
-    own_lanes = e.digit_sum(layout, lambda digit: digit.stride << LANE_SHIFT if digit in layout.warps else 0)
+    code, layout, (top, left) = e.code, tile.layout, op.get("start", (0, 0))
+    height, width = (op.get("rows", LANES), op["width"]) if op.results else tile.shape
+    packing = COLUMN_BYTES // tile.dtype.itemsize
+
+    def offset(row: int, column: int) -> int:
+        return place(row, height, width // packing) + column // packing
+
+    whole = TCGEN05.fragment(e.role.threads, (height, width))
+    own = e.digit_sum(
+        whole, lambda d: offset(d.stride * (d.axis == 0), d.stride * (d.axis == 1)) if d in whole.warps else 0
+    )
+    columns = [column for column in layout.offsets(1, tile.shape[1]) if column % 8 == 0]
     transfers = []
-    for row in (row for row in layout.offsets(0, rows) if row % 16 == 0):
-        slab, lane = divmod(top + row, LANES)
-        column = 0
-        while column < columns:
-            repeats = min(_MOST_REPEATS, 1 << ((columns - column) // 8).bit_length() - 1)
-            offset = lane << LANE_SHIFT | (slab * op.get("width", columns) + left + column) // packing
+    for row in (row for row in layout.offsets(0, tile.shape[0]) if row % 16 == 0):
+        done = 0
+        while done < len(columns):
+            repeats = min(_MOST_REPEATS, 1 << (len(columns) - done).bit_length() - 1)
             elements: list[Index] = [
-                (row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(4 * repeats)
+                (row + 8 * (x >> 1), first + (x & 1)) for first in columns[done : done + repeats] for x in range(4)
             ]
-            address = code.op("add", code.op("add", e[op.operands[0]], own_lanes), offset)
+            address = code.op("add", code.op("add", e[op.operands[0]], own), offset(top + row, left + columns[done]))
             transfers.append((f"16x{256 // packing}b.x{repeats}", address, elements))
-            column += 8 * repeats
+            done += repeats
     return transfers
 
 
@@ -161,7 +166,7 @@ def mma(e: Emitter, op: Op) -> None:
     address, a, b, accumulate = op.operands
     code, blocks = e.code, e.kernel.attrs.get("cta_group", 1)
     (k_extent, own_columns), in_shared = b.shape, bool(a.shape)
-    columns, depth, packing = own_columns * blocks, K_BYTES // b.dtype.itemsize, COLUMN_BYTES // b.dtype.itemsize
+    columns, depth, packing = own_columns * blocks, TCGEN05.depth(b.dtype), COLUMN_BYTES // b.dtype.itemsize
     left = Descriptors(e, a, 1, e[a], _DESCRIPTOR_VERSION) if in_shared else None
     right = Descriptors(e, b, 0, e[b], _DESCRIPTOR_VERSION)
     kind, b_type = _KINDS[b.dtype]
@@ -170,14 +175,14 @@ def mma(e: Emitter, op: Op) -> None:
     for k in range(0, k_extent, depth):
         for row in range(0, op["rows"], rows):
             m_tile = row // M_TILE_ROWS
-            for column in range(0, columns, _MOST_COLUMNS):
+            for column in range(0, columns, MOST_COLUMNS):
                 descriptor = instruction_descriptor(
                     d_type=2 if b.dtype.is_integer else 1,
                     a_type=_KINDS[a_dtype][1],
                     b_type=b_type,
                     a_mn_major=bool(left and not left.k_major),
                     b_mn_major=not right.k_major,
-                    n_div8=min(_MOST_COLUMNS, columns - column) // 8,
+                    n_div8=min(MOST_COLUMNS, columns - column) // 8,
                     m_div16=rows * blocks // 16,
                 )
                 a_offset = m_tile_offset(m_tile, k_extent // packing) + k // packing

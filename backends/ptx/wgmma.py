@@ -4,23 +4,27 @@ from tmajit.backends.ptx.code import Reg
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders, storage
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
-from tmajit.ir.layouts import WARP, WARPGROUP, Index
+from tmajit.ir.hardware.atoms import WGMMA
+from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Index
 
-K_BYTES = 32
-_ROWS = 64
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _TYPE_NAMES = {dt.float32: "tf32", dt.int8: "s8"}
 
 
 class Descriptors:
-    """The matrix descriptors of one operand (PTX ISA, "Matrix Descriptor Format"). `k_axis` is 1 for A, 0 for B."""
+    """The matrix descriptors of one operand (PTX ISA, "Matrix Descriptor Format"). `k_axis` is 1 for A, 0 for B.
 
-    def __init__(self, e: Emitter, operand: Value, k_axis: int, address: Reg, extra_bits: int = 0) -> None:
+    An instruction reads every `skip`th panel of a swizzled operand that is not contiguous along K.
+    """
+
+    def __init__(
+        self, e: Emitter, operand: Value, k_axis: int, address: Reg, extra_bits: int = 0, skip: int = 1
+    ) -> None:
         self.code, self.buffer = e.code, operand.shared
         layout = self.buffer.layout
         self.k_major = layout.minor == k_axis
         if layout.swizzle:
-            leading, stride = 16 if self.k_major else layout.pitch, 8 * layout.swizzle
+            leading, stride = 16 if self.k_major else skip * layout.pitch, 8 * layout.swizzle
         else:
             leading, stride = (layout.pitch, 128) if self.k_major else (128, layout.pitch)
         self.high = stride >> 4 << 32 | _SWIZZLE_CODES[layout.swizzle] << 62 | extra_bits
@@ -56,21 +60,43 @@ def _most_columns(e: Emitter) -> int:
     return 256 if warpgroups <= 3 else 192 if warpgroups <= 4 else 128
 
 
+def _column_groups(e: Emitter, op: Op, skips_panels: bool) -> list[list[int]]:
+    """For each instruction, the first of each 8 columns that it computes, in the first warpgroup."""
+    (ways, stride), n = op.get("split", UNSPLIT), op.result.shape[1]
+    own = [column for column in range(0, n, 8) if ways == 1 or column // stride % ways == 0]
+    run = len(own) if ways == 1 or skips_panels else stride // 8
+    most = _most_columns(e) // 8
+    return [
+        own[first : first + run][part : part + most]
+        for first in range(0, len(own), run)
+        for part in range(0, run, most)
+    ]
+
+
+def _own_part(e: Emitter, buffer: Value, step: Index, number: Reg) -> Reg:
+    """The address of a warpgroup's part of an operand."""
+    apart = buffer.shared.layout.linear(step, buffer.shape, buffer.dtype.itemsize)
+    return e.code.op("add", e[buffer], e.code.op("mul", number, apart))
+
+
 @emits("wgmma")
 def wgmma(e: Emitter, op: Op) -> Registers:
     a, b, acc, *accumulate = op.operands
-    code, (m, n) = e.code, acc.shape
-    depth = K_BYTES // a.dtype.itemsize
-    slabs, steps = range(0, m, _ROWS * e.role.threads // WARPGROUP), range(0, a.shape[1], depth)
-    right = Descriptors(e, b, 0, e[b])
+    code, (ways, stride), panels = e.code, op.get("split", UNSPLIT), b.shared.layout
+    down, warpgroup = e.role.threads // WARPGROUP // ways, code.op("lshr", e.role.warp, 2)
+    slabs, depth = range(0, acc.shape[0], WGMMA.rows * down), WGMMA.depth(a.dtype)
+    steps = range(0, a.shape[1], depth)
+    skips_panels = ways > 1 and panels.minor == 1 and panels.swizzle > 0 and panels.width == stride
+    columns = _own_part(e, b, (0, stride), code.op("udiv", warpgroup, down))
+    right = Descriptors(e, b, 0, columns, skip=ways if skips_panels else 1)
     left = None
     if a.is_tile:
         corners = [(row, k) for row in slabs for k in steps]
         words: Registers = {(*at, i): word for at in corners for i, word in enumerate(_a_words(e, a, *at))}
         words = _through(e, "", _copied(e, words) if op.get("refresh") else words)
     else:
-        rows_apart = a.shared.layout.linear((_ROWS, 0), a.shape, a.dtype.itemsize)
-        left = Descriptors(e, a, 1, code.op("add", e[a], code.op("mul", code.op("lshr", e.role.warp, 2), rows_apart)))
+        slab = warpgroup if ways == 1 else code.op("urem", warpgroup, down)
+        left = Descriptors(e, a, 1, _own_part(e, a, (WGMMA.rows, 0), slab))
     options = "" if a.dtype.is_integer else ", 1, 1"  # negate neither operand
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
@@ -78,14 +104,14 @@ def wgmma(e: Emitter, op: Op) -> Registers:
         ["s32" if acc.dtype.is_integer else "f32", *(_TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))]
     )
 
-    most_columns = _most_columns(e)
+    groups = _column_groups(e, op, skips_panels)
     from_zero = acc.constant == 0
     sums = _through(e, "wgmma.fence.sync.aligned;", {} if from_zero else e[acc])
     for k in steps:
         for row in slabs:
-            for column in range(0, n, most_columns):
-                width = min(most_columns, n - column)
-                order = [(row + 8 * (x >> 1 & 1), column + 8 * (x >> 2) + (x & 1)) for x in range(width // 2)]
+            for group in groups:
+                width, column = 8 * len(group), group[0]
+                order = [(row + 8 * (x >> 1), first + (x & 1)) for first in group for x in range(4)]
                 args = [left.at((row, k))] if left else [words[row, k, i] for i in range(4)]
                 first = f"${len(order)}" if left else f"{{{placeholders(len(order), 4)}}}"
                 text = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types} {{{placeholders(0, len(order))}}}, "

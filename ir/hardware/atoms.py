@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tmajit.ir import dtypes as dt
-from tmajit.ir.layouts import Layout, fragment, tensor_memory_fragment
+from tmajit.ir.layouts import Layout, fragment, round_up, tensor_memory_fragment
 
 Home = Literal["registers", "tensor memory"]
 
 K_BITS = 256  # of each row of an operand, per instruction
 MOST_COLUMNS = 256  # per instruction
+LEAST_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Atom:
     rows: int  # of an instruction at full rate
     column_step: int
     integer_column_step: int
-    fragment: Callable[[int], Layout]  # how that many threads hold an accumulator
+    fragment: Callable[..., Layout]  # how a number of threads hold an accumulator
     bits_per_cycle: int  # multiply-adds per cycle and SM, times the operands' width
     most_warpgroups: int  # that can share an accumulator
     transposable_bits: tuple[int, ...] = (16,)  # operands that need not be contiguous along K
@@ -35,6 +36,10 @@ class Atom:
 
     def depth(self, dtype: dt.DType) -> int:
         return K_BITS // dtype.bits
+
+    def cycles(self, m: int, n: int, k: int, dtype: dt.DType) -> int:
+        """How long a dot occupies an SM's tensor cores."""
+        return round_up(m, self.rows) * n * k * dtype.bits // self.bits_per_cycle
 
     def step_of_columns(self, dtype: dt.DType) -> int:
         return self.integer_column_step if dtype.is_integer else self.column_step

@@ -11,3 +11,15 @@ M_TILE_ROWS = 64
 def m_tile_offset(m_tile: int, width: int) -> int:
     """Two tiles of 64 rows share `width` columns: the second takes the upper band of each warp's lanes."""
     return (m_tile % 2 * BAND << LANE_SHIFT) + m_tile // 2 * width
+
+
+def place(row: int, height: int, width: int) -> int:
+    """The address of a row of a tile that is `width` columns wide."""
+    if height % LANES == 0:
+        return (row % LANES << LANE_SHIFT) + row // LANES * width
+    quarter, within = divmod(row % M_TILE_ROWS, BAND)
+    return m_tile_offset(row // M_TILE_ROWS, width) + (2 * BAND * quarter + within << LANE_SHIFT)
+
+
+def columns_of(shape: tuple[int, ...], bits: int) -> int:
+    return -(-shape[0] // LANES) * shape[1] * bits // (8 * COLUMN_BYTES)

@@ -6,7 +6,20 @@ Barrier counts follow from it and from the roles that signal.
 """
 
 from tmajit.ir.ops.declaration import declare
-from tmajit.ir.ops.kinds import BARRIER, CHANNEL, COUNT, FLAG, INTEGER, INTS, SIDE, TEXT, one_of, optional
+from tmajit.ir.ops.kinds import (
+    BARRIER,
+    CHANNEL,
+    COUNT,
+    FLAG,
+    INTEGER,
+    INTS,
+    SCALAR,
+    SHARED,
+    SIDE,
+    TEXT,
+    one_of,
+    optional,
+)
 
 _BY = one_of("thread", "warp", "warpgroup", "threads", "copies", "commit")
 
@@ -20,6 +33,8 @@ declare(
         "stages": optional(COUNT),  # `allocate` chooses them, if the user has not
         "least_stages": optional(COUNT),  # with fewer, the schedule would deadlock
         "streaming": FLAG,  # it feeds a loop that does the work, and so should be deep
+        "optional": FLAG,  # no dot waits for it
+        "temporary": FLAG,  # it only tells a role that its own dot has finished
         "offset": optional(COUNT),
         "cluster": FLAG,  # a release reaches every block of the cluster
         "peers": optional(INTS),  # or those whose ranks differ from ours in the bits of one of these
@@ -51,4 +66,10 @@ declare(
     [CHANNEL, INTEGER],
     attrs={"by": _BY, "side": SIDE, "teams": optional(COUNT)},
     pinned=True,
+)
+declare(
+    "relayed", "the first scalar in the role that computes, and the second in the producer", [SCALAR, SCALAR], [SCALAR]
+)
+declare(
+    "relay_load", "the scalar that a slot holds", [SHARED], [SCALAR], attrs={"side": SIDE}, reads="shared", pinned=True
 )

@@ -2,7 +2,21 @@
 
 from tmajit.ir.core import Op
 from tmajit.ir.ops.declaration import declare
-from tmajit.ir.ops.kinds import ANY, CONDITION, FLAG, INTEGER, INTS, TILE, VARIABLE, expect, many, need, same_types
+from tmajit.ir.ops.kinds import (
+    ANY,
+    CONDITION,
+    FLAG,
+    INT,
+    INTEGER,
+    INTS,
+    TILE,
+    VARIABLE,
+    expect,
+    many,
+    need,
+    optional,
+    same_types,
+)
 
 declare("yield", "ends a nested block", [many(ANY)])
 
@@ -21,10 +35,11 @@ def _tiles(op: Op) -> None:
 @declare(
     "for",
     "(start, stop, step, *initial) runs block(index, *carried), which yields the next carried values; "
-    "the trips of a `parallel` one are tiles, and an `entered` one makes at least one",
+    "the trips of a `parallel` one are tiles, an `entered` one makes at least one, and `spare` counts the "
+    "registers that its schedule leaves",
     [INTEGER, INTEGER, INTEGER, many(ANY)],
     [many(ANY)],
-    attrs={"parallel": FLAG, "entered": FLAG},
+    attrs={"parallel": FLAG, "entered": FLAG, "spare": optional(INT)},
     blocks=1,
 )
 def _for(op: Op) -> None:

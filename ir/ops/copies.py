@@ -19,7 +19,9 @@ from tmajit.ir.ops.kinds import (
     SHARED,
     SIDE,
     TENSOR,
+    TILE,
     VIEW,
+    list_of,
     many,
     need,
     one_of,
@@ -84,6 +86,21 @@ declare(
     [MAP, SHARED, INTEGERS, INTEGER],
     attrs={"reduce": REDUCE, "evict": EVICT},
     reads="shared",
+    writes="global",
+    proxy="async",
+)
+declare(
+    "send",
+    "(ring, tile, map, *coordinates): stages the tile in the next of the ring's `slots`, and has one thread of each warp "
+    "or of the role store these `boxes`, each a byte offset and what it adds to the coordinates; or all threads scatter it",
+    [SHARED, TILE, MAP, INTEGERS, many(INTEGER)],
+    attrs={
+        "by": one_of("warp", "role", "threads"),
+        "slots": COUNT,
+        "boxes": optional(list_of(INTS)),
+        "reduce": REDUCE,
+        "evict": EVICT,
+    },
     writes="global",
     proxy="async",
 )

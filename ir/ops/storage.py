@@ -58,10 +58,18 @@ declare("advance", "that many bytes on, as any type: part of a buffer, or anothe
 @declare("shared_store", "the reverse", [SHARED, TILE], attrs={"start": optional(INTS)}, writes="shared")
 def _shared_access(op: Op) -> None:
     buffer, tile = op.operands[0], op.result if op.results else op.operands[1]
-    need(tile.dtype is buffer.dtype and len(tile.shape) == len(buffer.shape), "expected the buffer's dtype and rank")
+    need(
+        tile.dtype is buffer.dtype and len(tile.shape) in (0, len(buffer.shape)), "expected the buffer's dtype and rank"
+    )
 
 
-declare("shared_count", "adds 1 at each element that is a position in the buffer", [SHARED, INTEGERS], writes="shared")
+declare(
+    "shared_count",
+    "adds 1 at each element that is a position in the buffer",
+    [SHARED, INTEGERS],
+    reads="shared",
+    writes="shared",
+)
 
 # A last operand names the rank of the block whose barrier is meant.
 declare("remote", "the same barrier in another block", [BARRIER, INTEGER], [BARRIER])

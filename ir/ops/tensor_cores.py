@@ -2,16 +2,16 @@
 
 from tmajit.ir.core import Op
 from tmajit.ir.ops.declaration import declare
-from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, MATRIX, SHARED, many, optional, same_types
+from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, INTS, MATRIX, SHARED, many, optional, same_types
 from tmajit.ir.ops.tiles import check_dot
 
 declare(
     "wgmma",
     "acc + a @ b, in flight, as one committed group; acc counts as zero if the last operand is false; each warpgroup "
-    "takes 64 rows in turn; `refresh` copies a's registers first",
+    "takes 64 rows in turn, and with `split` a share of the columns; `refresh` copies a's registers first",
     [SHARED | MATRIX, SHARED, MATRIX, optional(CONDITION)],
     [MATRIX],
-    attrs={"refresh": FLAG},
+    attrs={"refresh": FLAG, "split": optional(INTS)},
     reads="shared",
     proxy="async",
     pinned=True,
@@ -23,7 +23,7 @@ declare(
     "until that many groups are in flight; gives the same tiles, now usable",
     [many(MATRIX)],
     [many(MATRIX)],
-    attrs={"pending": COUNT},
+    attrs={"pending": COUNT, "split": optional(INTS)},
     pinned=True,
 )
 def _wgmma_wait(op: Op) -> None:

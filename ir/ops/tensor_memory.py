@@ -33,20 +33,31 @@ declare(
     "declares columns and gives their address; with a channel, that many per stage",
     [optional(CHANNEL)],
     [INTEGER],
-    attrs={"name": TEXT, "columns": COUNT, "offset": optional(COUNT)},
+    attrs={"name": TEXT, "columns": COUNT, "offset": optional(COUNT), "temporary": FLAG},
     pinned=True,
 )
 declare(
     "tmem_load",
-    "(address, written): part of a tile `width` wide, or zeros if never written; a `late` one may move to its use",
+    "(address, written): part of a `rows` x `width` tile, or zeros if never written; a `late` one may move to its use",
     [INTEGER, CONDITION],
     [MATRIX],
-    attrs={"width": COUNT, "start": optional(INTS), "late": FLAG},
+    attrs={"rows": optional(COUNT), "width": COUNT, "start": optional(INTS), "late": FLAG},
     reads="tmem",
 )
+declare("tmem_claim", "starts the lifetime of columns that are not written yet", [INTEGER], writes="tmem")
 declare("tmem_store", "writes a tile, and waits for it", [INTEGER, MATRIX], writes="tmem")
 
 
+@declare(
+    "tcgen05_issue",
+    "a tcgen05_mma by one thread for its whole role, which signals the channel; gives a ticket",
+    [INTEGER, SHARED | INTEGER, SHARED, CONDITION, CHANNEL],
+    [INTEGER],
+    attrs={"rows": COUNT},
+    reads="shared",
+    writes="tmem",
+    proxy="async",
+)
 @declare(
     "tcgen05_mma",
     "(address, a, b, accumulate), per executing thread; a is shared, or an address; rows that are no multiple of 128 "
@@ -58,7 +69,7 @@ declare("tmem_store", "writes a tile, and waits for it", [INTEGER, MATRIX], writ
     proxy="async",
 )
 def _mma(op: Op) -> None:
-    _, a, b, _ = op.operands
+    a, b = op.operands[1:3]
     need(len(b.shape) == 2 and a.shape in ((), (op["rows"], b.shape[0])), "expected shapes (rows, K) and (K, N)")
     need(op["rows"] % M_TILE_ROWS == 0, f"rows must be a multiple of {M_TILE_ROWS}")
 
@@ -71,6 +82,7 @@ declare(
     attrs=_TRANSFER,
     reads="tmem",
 )
+declare("tcgen05_await", "waits for the dot of a ticket", [INTEGER, CHANNEL], pinned=True)
 declare("tcgen05_st", "the reverse", [INTEGER, SCALAR, many(SCALAR)], attrs=_TRANSFER, writes="tmem")
 declare("tcgen05_wait", "for this warp's loads or stores", attrs={"what": one_of("ld", "st")}, pinned=True)
 declare(

@@ -129,10 +129,11 @@ def _bincount(op: Op) -> None:
 
 @declare(
     "dot",
-    "acc + a @ b",
+    "acc + a @ b; once it has a shape for the `tensor_cores`, `split` is the accumulator's, and `staged` keeps a "
+    "computed `a` out of registers",
     [MATRIX, MATRIX, MATRIX],
     [MATRIX],
-    attrs={"precision": optional(one_of("tf32")), "tensor_cores": FLAG},
+    attrs={"precision": optional(one_of("tf32")), "tensor_cores": FLAG, "split": optional(INTS), "staged": FLAG},
 )
 def check_dot(op: Op) -> None:
     a, b, acc = op.operands[:3]

@@ -1,7 +1,7 @@
 """Who contains what, who uses what, and what a set of ops depends on."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -40,9 +40,16 @@ def pointer_of(value: Value) -> Op:
     return value.source
 
 
+def declaration_of(value: Value) -> Op | None:
+    """The `shared` or `tmem` op behind an address, unless a loop or a branch chose it."""
+    while (op := value.op) and op.name in ("slot", "advance", "add"):
+        value = op.operands[0]
+    return value.made_by("shared", "tmem")
+
+
 def group_of(access: Op) -> int:
     """Accesses in different groups cannot overlap."""
-    return pointer_of(access.operands[0])["group"]
+    return pointer_of(next(value for value in access.operands if isinstance(value.type, Global)))["group"]
 
 
 def writes_global(op: Op) -> bool:
@@ -68,6 +75,15 @@ class Structure:
     @cached_property
     def written_groups(self) -> set[int]:
         return {group_of(op) for op in self.position if writes_global(op)}
+
+    @cached_property
+    def outflows(self) -> dict[Value, list[Value]]:
+        """The carried values that each value flows into."""
+        outflows: dict[Value, list[Value]] = defaultdict(list)
+        for receiver, sources in self.inflows.items():
+            for source in sources:
+                outflows[source].append(receiver)
+        return outflows
 
     def _scan(self, block: Block, parent: Op | None) -> None:
         for op in block.ops:
@@ -101,8 +117,8 @@ class Structure:
         """Whether nothing in the kernel can write what this access touches."""
         return group_of(access) not in self.written_groups
 
-    def slice(self, ops: Iterable[Op] = (), values: Iterable[Value] = ()) -> Slice:
-        """All that these depend on, through data and through control."""
+    def slice(self, ops: Iterable[Op] = (), values: Iterable[Value] = (), until: Container[Value] = ()) -> Slice:
+        """All that these depend on, through data and through control, but not what only `until` depends on."""
         found = Slice()
         pending: list[Op | Value] = [*ops, *values]
         while pending:
@@ -110,7 +126,8 @@ class Structure:
             if isinstance(item, Value):
                 if item not in found.values:
                     found.values.add(item)
-                    pending += [item.op or self.owner[item], *self.inflows.get(item, ())]
+                    if item not in until:
+                        pending += [item.op or self.owner[item], *self.inflows.get(item, ())]
             elif item not in found.ops:
                 found.ops.add(item)
                 pending += controls(item) if item.blocks else item.operands

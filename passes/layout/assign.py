@@ -104,16 +104,6 @@ class _Layouts(Rewriter):
             return self.exchange.reshape(tile, result)
         return self.move(self.b.value("reshape", [tile], replace(result, layout=free)), result.layout)
 
-    def emit(self, op: Op) -> None:
-        exchanges = len(self.exchange.declare.block.ops)
-        super().emit(op)
-        is_staging = op.name == "shared_store" and op.operands[0].op and op.operands[0].op.get("temporary")
-        if is_staging and len(self.exchange.declare.block.ops) > exchanges:
-            # Computing the tile has come between the store and its barrier, in memory that the store may reuse.
-            store = self.b.block.ops.pop()
-            self.b.op("sync", scope="role")
-            self.b.block.ops.append(store)
-
     def visit(self, op: Op) -> Replacement:
         if op.results and op.results[0] in self.cheap:
             return None

@@ -1,4 +1,4 @@
-"""Moves tiles between threads, through shared memory. Every use of a buffer starts with a barrier."""
+"""Moves tiles between threads, through shared memory. `fences` adds the barriers."""
 
 import math
 from collections.abc import Sequence
@@ -32,10 +32,8 @@ class Exchange:
         swizzles = shape[minor] * itemsize % VECTOR_BYTES == 0 and math.prod(shape) >= shape[minor] * _SWIZZLE_FROM_ROWS
         layout = widest_swizzle(shape, itemsize, minor) if swizzles and not flat else dense(shape, itemsize)
         buffer = self.buffer(shape, tile.dtype, layout)
-        self.b.op("sync", scope="role")
         for part, start in parts:
             self.b.op("shared_store", [buffer, part], start=start)
-        self.b.op("sync", scope="role")
         return buffer
 
     def convert(self, tile: Value, layout: Layout) -> Value:
@@ -75,7 +73,6 @@ class Exchange:
     def bincount(self, tile: Value, result: Tile) -> Value:
         buffer = self.spill(result.shape, [(self.b.const(0, result), None)], flat=True)
         self.b.op("shared_count", [buffer, tile])
-        self.b.op("sync", scope="role")
         return self.b.value("shared_load", [buffer], result)
 
     def reduce(self, tile: Value, op: str, axis: int) -> Value:

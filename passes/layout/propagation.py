@@ -5,7 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.layouts import VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment, tensor_memory_fragment
+from tmajit.ir.hardware.atoms import TCGEN05, WGMMA
+from tmajit.ir.hardware.tensor_memory import LANES
+from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
@@ -87,13 +89,13 @@ def without_copies(layout: Layout, extent: int) -> Layout:
 def demands(op: Op, threads: int) -> dict[Value, Layout]:
     """The layouts that an instruction dictates for its operands and results."""
     tiles = [value for value in (*op.operands, *op.results) if value.is_tile]
-    if op.name == "wgmma":
-        a = op.operands[0]
-        return {tile: fragment(threads, 4 // a.dtype.itemsize if tile is a else 2) for tile in tiles}
-    if op.name == "wgmma_wait":
-        return dict.fromkeys(tiles, fragment(threads))
+    if op.name in ("wgmma", "wgmma_wait"):
+        left = op.operands[0] if op.name == "wgmma" else None
+        accumulator = WGMMA.fragment(threads, split=op.get("split", UNSPLIT))
+        return {tile: WGMMA.fragment(threads, 32 // tile.dtype.bits) if tile is left else accumulator for tile in tiles}
     if op.name in ("tmem_load", "tmem_store"):
-        return {tile: tensor_memory_fragment(threads) for tile in tiles}
+        shape = (op.get("rows", LANES), op["width"]) if op.results else tiles[0].shape
+        return {tiles[0]: TCGEN05.fragment(threads, shape)}
     if op.name == "thread_copy" and tiles:
         buffer = op.operands[1].shared
         return {tiles[0]: blocked(buffer.shape, threads, buffer.layout.minor, op["vector"]).without(1)}

@@ -1,55 +1,65 @@
 """Sends a TMA store through a small staging ring, chunk by chunk, and computes each chunk just before it goes.
 
-Staging a whole 128x256 tile would cost a pipeline stage, and finishing the whole tile first would cost registers.
+Staging a whole 128x256 tile would cost a pipeline stage, and finishing the whole tile first would cost registers. Where
+each warp holds whole boxes, it stages and sends them itself, and waits for no other.
 """
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
-from tmajit.ir.dtypes import int32, int64
-from tmajit.ir.hardware.targets import TMA_SHARED_ALIGN, Target
-from tmajit.ir.layouts import Index, Layout, Shape, paneled
+from tmajit.ir.dtypes import int64
+from tmajit.ir.hardware.targets import TMA_SHARED_ALIGN
+from tmajit.ir.layouts import WARP, Index, Layout, Shape, paneled
 from tmajit.ir.ops import OPS
-from tmajit.ir.types import VARIABLE, Shared, Tile, scalar
+from tmajit.ir.types import Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.plan.choices import TEAMS, DoesNotFit, plan_of, target_of
+from tmajit.passes.layout.placement import Placement
+from tmajit.passes.plan.choices import TEAMS, DoesNotFit, note, plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
+from tmajit.passes.select.feeds import name_of
 from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled
 from tmajit.passes.simplify.dead_code import remove_dead_code
 
 _STAGING_BYTES = 32768
 _ENOUGH_STAGES = 5
-_BARRIER_ROOM = 512
+_LEAST_ROW_BYTES = 64  # of a box that one warp sends
 _LONGEST_CHAIN = 128  # chunks are computed recursively
 
 
 def subtile(kernel: Kernel) -> Kernel:
-    target = target_of(kernel)
     if not any(op.get("tma") or op.name == "tmem_load" for op in kernel.walk()):
         return kernel
-    return remove_dead_code(_Subtiler(kernel, _staging_bytes(kernel, target)).run())
+    return remove_dead_code(_Subtiler(kernel, _staging_bytes(kernel)).run())
 
 
-def _staging_bytes(kernel: Kernel, target: Target) -> int:
-    """Half the usual size, where that wins a stage for a shallow pipeline."""
-    buffers = kernel.find("shared")
-    streaming = [op for op in buffers if op.operands and op.operands[0].source.get("streaming")]
-    stage = sum(op.result.shared.nbytes for op in streaming)
-    room = target.shared_bytes - _BARRIER_ROOM - sum(op.result.shared.nbytes for op in buffers if op not in streaming)
-    usual, half = ((room - nbytes) // max(stage, 1) for nbytes in (_STAGING_BYTES, _STAGING_BYTES // 2))
-    return _STAGING_BYTES // 2 if usual < min(half, plan_of(kernel).stages or _ENOUGH_STAGES) else _STAGING_BYTES
+def _staging_bytes(kernel: Kernel) -> int:
+    """Half the usual size where that wins a stage for a shallow pipeline, and none where only that leaves a second."""
+    placement = Placement(kernel)
+
+    def stages(nbytes: int) -> int:
+        depths = placement.depths(reserved=nbytes)
+        needed = [depth for op, depth in (depths or {}).items() if op.get("streaming") and not op.get("optional")]
+        return 0 if depths is None else min(needed, default=_ENOUGH_STAGES)
+
+    usual, half = stages(_STAGING_BYTES), stages(_STAGING_BYTES // 2)
+    if half < min(2, placement.plan.stages or 2) and stages(0) > half:
+        return 0
+    return _STAGING_BYTES // 2 if usual < min(half, _ENOUGH_STAGES) else _STAGING_BYTES
 
 
-@dataclass
-class _Staging:
-    buffer: Value
-    cursor: Value  # a variable: the slot that was written last
-    slots: int
+class _Chunk(NamedTuple):
+    """Part of a tile. If each warp holds its own, `warp_offsets` say how far it lies from the first warp's."""
+
+    start: Index
+    shape: Shape
+    layout: Layout
+    warp_offsets: Sequence[Operand]
 
 
 class _Subtiler(Rewriter):
@@ -57,11 +67,13 @@ class _Subtiler(Rewriter):
         super().__init__(kernel)
         self.facts, self.structure = Facts(kernel), Structure(kernel)
         plan = plan_of(kernel)
-        self.persistent = plan.producer
-        self.chunk_bytes = staging_bytes // (2 * TEAMS if plan.pingpong else 2)
+        self.persistent, self.has_room = plan.producer, staging_bytes > 0
+        kinds = {_share_of_warp(op) is None for op in kernel.find("store") if op.get("tma")}
+        self.slot_bytes = (staging_bytes or _STAGING_BYTES // 2) // (2 * TEAMS if plan.pingpong else 2)
+        self.slot_bytes //= max(1, len(kinds))
         self.declare = Builder(Block())
-        self.prologue = Builder(Block())  # of the role being rewritten
-        self.rings: dict[tuple[Shared, Layout, str], _Staging] = {}
+        self.rings: dict[str, Value] = {}  # of the role being rewritten, by who issues the copies
+        self.sends: dict[Value, list[Op]] = {}
         self.sinkable: dict[Value, int] = {}  # with the length of the longest chain to a store
         for op in reversed(list(kernel.walk())):
             if self.can_recompute(op) and all(self.is_sink(op, user) for user in self.structure.users[op.result]):
@@ -89,85 +101,98 @@ class _Subtiler(Rewriter):
 
     def emit_role(self, ops: list[Op]) -> None:
         self.emit_all(ops)
+        for ring in self.rings.values():
+            self.size_ring(ring, self.sends[ring])
         if self.rings:
-            self.b.block.ops[:0] = self.prologue.block.ops
             self.b.op("bulk_wait", pending=0, read=True)  # shared memory must outlive the copies
-        self.prologue, self.rings = Builder(Block()), {}
+        self.rings = {}
 
-    def chunk(self, old: Value, start: Index, shape: Shape, done: dict[Value, Value]) -> Value:
+    def size_ring(self, ring: Value, sends: list[Op]) -> None:
+        ring.type = raw_bytes(max(send.operands[0].shared.nbytes for send in sends))
+        owners = ring.source["slots"]
+        is_double = ring.shared.nbytes * owners <= self.slot_bytes and (self.persistent or len(sends) > 1)
+        ring.source.attrs["slots"] = owners * (1 + is_double)
+        for send in sends:
+            send.attrs["slots"] = 1 + is_double
+
+    def chunk(self, old: Value, part: _Chunk, done: dict[Value, Value]) -> Value:
         """Part of a tile, computed here if nothing but stores needs the tile."""
         if not old.is_tile:
             return self[old]
         if old not in done:
             outer = self.b.loc
             self.b.loc = old.op.loc if old.op else outer
-            done[old] = self.compute_chunk(old, start, Tile(shape, old.dtype, old.layout), done)
+            done[old] = self.compute_chunk(old, part, done)
             self.b.loc = outer
         return done[old]
 
-    def compute_chunk(self, old: Value, start: Index, type_: Tile, done: dict[Value, Value]) -> Value:
-        b = self.b
+    def compute_chunk(self, old: Value, part: _Chunk, done: dict[Value, Value]) -> Value:
+        b, type_ = self.b, Tile(part.shape, old.dtype, part.layout)
         if old not in self.sinkable:
-            whole = type_.shape == old.shape
-            return self[old] if whole else b.value("slice", [self[old]], type_, start=start, step=(1,) * len(start))
+            steps = (1,) * len(part.start)
+            return (
+                self[old] if type_ == old.type else b.value("slice", [self[old]], type_, start=part.start, step=steps)
+            )
         op = old.source
         if op.name == "load":
-            view, *at = self.operands(op)
-            for axis, offset in zip(op["axes"], start, strict=True):
-                at[axis] = b.add(at[axis], offset)
             vector = math.gcd(op["vector"], *(() if op.get("minor") is None else (type_.shape[op["minor"]],)))
-            return b.value("load", [view, *at], type_, **(op.attrs | {"vector": vector}))
+            operands = [self[op.operands[0]], *self.moved(op, part)]
+            return b.value("load", operands, type_, **(op.attrs | {"vector": vector}))
         if op.name == "tmem_load":
-            return b.value(op.name, self.operands(op), type_, **(op.attrs | {"start": start}))
-        return b.value(op.name, [self.chunk(x, start, type_.shape, done) for x in op.operands], type_, **op.attrs)
+            return b.value(op.name, self.operands(op), type_, **(op.attrs | {"start": part.start}))
+        return b.value(op.name, [self.chunk(x, part, done) for x in op.operands], type_, **op.attrs)
+
+    def moved(self, op: Op, part: _Chunk) -> list[Value]:
+        """An access's coordinates, for a chunk."""
+        at = [self[value] for value in Access.of(op).at]
+        for axis, first, own in zip(op["axes"], part.start, part.warp_offsets, strict=True):
+            at[axis] = self.b.add(self.b.add(at[axis], own), first)
+        return at
 
     def visit_store(self, op: Op) -> Replacement:
-        view, tile, *at = op.operands
-        if not tile.is_tile or (not op.get("tma") and tile not in self.sinkable):
+        view, tile, *_ = op.operands
+        if not tile.is_tile:
             return self.copy(op)
         minor = len(tile.shape) - 1 if op.get("minor") is None else op["minor"]
-        if op.get("tma"):
+        if op.get("tma") and (self.has_room or op.get("reduce")):
             self.store_by_tma(op, minor)
             return None
-        shape = _chunk_shape(tile, minor, op["vector"], self.chunk_bytes)
-        for start in _starts(tile.shape, shape):
-            moved = [self[value] for value in at]
-            for axis, offset in zip(op["axes"], start, strict=True):
-                moved[axis] = self.b.add(moved[axis], offset)
-            self.copy(op, [self[view], self.chunk(tile, start, shape, {}), *moved])
+        if op.get("tma"):
+            note(
+                self.output,
+                op,
+                f"store of {name_of(Access.of(op))}: by threads, as the rings leave no room to stage it",
+            )
+        if tile not in self.sinkable:
+            return self.copy(op, tma=None)
+        shape = _chunk_shape(Tile(tile.shape, tile.dtype, tile.layout), minor, op["vector"], self.slot_bytes)
+        for start in _starts(tile, shape):
+            part = _Chunk(start, shape, tile.layout, [0] * len(shape))
+            self.copy(op, [self[view], self.chunk(tile, part, {}), *self.moved(op, part)], tma=None)
         return None
 
     def store_by_tma(self, op: Op, minor: int) -> None:
-        b, access = self.b, Access.of(op)
-        tile = access.tile
-        panels = buffer_for(tile.shape, tile.dtype, minor).layout
-        shape = _chunk_shape(tile, minor, panels.width, self.chunk_bytes)
-        buffer = Shared(shape, tile.dtype, paneled(shape, tile.dtype.itemsize, minor, panels.width, panels.swizzle))
-        rows = _rows_per_warp(buffer, tile.layout)
-        region = tuple(rows if rows and axis != minor else extent for axis, extent in enumerate(shape))
-        boxes = boxes_of(buffer, region)
+        access, share = Access.of(op), _share_of_warp(op)
+        tile, itemsize = access.tile, access.dtype.itemsize
+        whole = share or Tile(tile.shape, tile.dtype, tile.layout)
+        owners = tile.layout.threads // WARP if share else 1
+        panels = buffer_for(whole.shape, tile.dtype, minor).layout
+        shape = _chunk_shape(whole, minor, panels.width, self.slot_bytes // owners)
+        buffer = Shared(shape, tile.dtype, paneled(shape, itemsize, minor, panels.width, panels.swizzle))
+        boxes = boxes_of(buffer)
         if boxes is None:
             raise DoesNotFit("the stored tile does not divide into TMA boxes", fix="use smaller tiles", loc=op.loc)
         tma = TmaAccess(self, access, self.facts)
-        tensor_map = tma.tensor_map(boxes.shape, buffer.layout)
-        first_row = self.first_row(tile.layout) if rows else b.const(0)
-        origin: list[Operand] = [first_row if axis != minor else 0 for axis in range(len(shape))]
-        row_bytes = buffer.layout.width * tile.dtype.itemsize
-        starts = _starts(tile.shape, shape)
-        for start in starts:
-            chunk = self.chunk(tile, start, shape, {})
-            slot = self.stage(chunk, buffer, "warp" if rows else "role", len(starts))
-            copies = []
-            for box in boxes.starts:
-                source = b.value(
-                    "advance", [slot, b.add(b.mul(first_row, row_bytes), byte_offset(buffer, box))], buffer
-                )
-                index: list[Operand] = [b.add(own, at + more) for own, at, more in zip(origin, start, box, strict=True)]
-                copies.append([tensor_map, source, *tma.coordinates(index)])
-            with b.region("elected", per_warp=bool(rows) or None):
-                for operands in copies:
-                    b.op("tma_store", operands, mode="tile", reduce=op.get("reduce"), evict=op.get("evict"))
-                b.op("bulk_commit")
+        offsets = self.warp_offsets(tile.layout) if share else [0] * len(shape)
+        target = [tma.tensor_map(boxes.shape, buffer.layout), *tma.coordinates(offsets)]
+        assert whole.layout
+        for start in _starts(tile, shape):
+            chunk = self.chunk(tile, _Chunk(start, shape, whole.layout, offsets), {})
+            corners = [[at + more for at, more in zip(start, box, strict=True)] for box in boxes.starts]
+            places = [
+                (byte_offset(buffer, box), *tma.in_map_order(at)) for box, at in zip(boxes.starts, corners, strict=True)
+            ]
+            self.send(op, buffer, chunk, target, "warp" if share else "role", owners, boxes=tuple(places))
 
     def visit_scatter(self, op: Op) -> Replacement:
         if not op.get("tma"):
@@ -176,51 +201,40 @@ class _Subtiler(Rewriter):
         shape, reduce = access.tile.shape, op.get("reduce")
         # A reduction takes one copy per row, so each row must start where a copy may.
         buffer = unswizzled(shape, access.dtype, 1, TMA_SHARED_ALIGN) if reduce else buffer_for(shape, access.dtype, 1)
-        TmaAccess(self, access, self.facts).move_rows(
-            self.stage(self[access.tile], buffer, "threads", 1), None, reduce=reduce
-        )
-        self.b.op("bulk_commit")
+        target = TmaAccess(self, access, self.facts).rows(buffer.layout)
+        self.send(op, buffer, self[access.tile], target, "threads", 1)
         return None
 
-    def first_row(self, layout: Layout) -> Value:
+    def warp_offsets(self, layout: Layout) -> list[Operand]:
         b = self.b
-        warp, row = b.value("warp_index", [], scalar(int64)), b.const(0)
+        warp, offsets = b.value("warp_index", [], scalar(int64)), list[Operand]([0, 0])
         for digit in layout.warps:
             warp, value = b.divmod(warp, digit.size)
-            row = b.add(row, b.mul(value, digit.stride))
-        return row
+            offsets[digit.axis or 0] = b.add(offsets[digit.axis or 0], b.mul(value, digit.stride))
+        return offsets
 
-    def stage(self, chunk: Value, buffer: Shared, issuers: str, chunks: int) -> Value:
-        """Writes a chunk to the ring's next slot, once the copy that last read that slot is done.
-
-        One thread of each "warp" or of the "role" issues the copy, or all "threads" do. Each waits only for its own
-        copies, so only stores with the same issuers share a ring.
-        """
-        b, key, scope = self.b, (buffer, chunk.layout, issuers), "warp" if issuers == "warp" else "role"
-        if key not in self.rings:
-            slots = 2 if buffer.nbytes <= self.chunk_bytes and (self.persistent or chunks > 1) else 1
-            self.declare.loc = b.loc
-            ring = self.declare.value("shared", [], buffer, name="staging", slots=slots)
-            cursor = self.prologue.value("variable", [self.prologue.const(0, int32)], VARIABLE)
-            self.rings[key] = _Staging(ring, cursor, slots)
-        staging = self.rings[key]
-        index = b.apply("xor", b.value("get", [staging.cursor], scalar(int32)), staging.slots - 1)
-        b.op("set", [staging.cursor, index])
-        slot = b.value("slot", [staging.buffer, index], buffer)
-        b.op("bulk_wait", pending=staging.slots - 1, read=True)
-        b.op("sync", scope=scope)
-        b.op("shared_store", [slot, chunk])
-        b.op("fence_proxy", space="shared")
-        b.op("sync", scope=scope)
-        return slot
+    def send(
+        self, op: Op, buffer: Shared, chunk: Value, target: list[Value], by: str, owners: int, **attrs: object
+    ) -> None:
+        """Each thread waits only for its own copies, so only stores that the same threads issue share a ring."""
+        if by not in self.rings:
+            self.declare.loc = self.b.loc
+            self.rings[by] = self.declare.value("shared", [], buffer, name="staging", slots=owners)
+        operands = [self.b.value("advance", [self.rings[by], 0], buffer), chunk, *target]
+        send = self.b.op("send", operands, by=by, reduce=op.get("reduce"), evict=op.get("evict"), **attrs)
+        self.sends.setdefault(self.rings[by], []).append(send)
 
 
-def _starts(whole: Shape, chunk: Shape) -> list[Index]:
-    return list(itertools.product(*(range(0, extent, size) for extent, size in zip(whole, chunk, strict=True))))
+def _starts(tile: Value, chunk: Shape) -> list[Index]:
+    along = (
+        [at for at in tile.layout.offsets(axis, tile.shape[axis]) if at % size == 0] for axis, size in enumerate(chunk)
+    )
+    return list(itertools.product(*along))
 
 
-def _chunk_shape(tile: Value, minor: int, width: int, limit: int) -> Shape:
+def _chunk_shape(tile: Tile, minor: int, width: int, limit: int) -> Shape:
     """The largest chunk within the limit that divides the tile and keeps every element in its thread."""
+    assert tile.layout
     periods = [math.lcm(tile.layout.span(axis), width if axis == minor else 1) for axis in range(len(tile.shape))]
     shape = [extent if extent % period else period for extent, period in zip(tile.shape, periods, strict=True)]
     for axis in (minor, *(axis for axis in reversed(range(len(shape))) if axis != minor)):
@@ -230,11 +244,16 @@ def _chunk_shape(tile: Value, minor: int, width: int, limit: int) -> Shape:
     return tuple(shape)
 
 
-def _rows_per_warp(buffer: Shared, layout: Layout) -> int | None:
-    """If each warp holds one band of whole rows, it can store them without waiting for the others."""
-    axis = 1 - buffer.layout.minor
-    if len(buffer.shape) != 2 or not layout.warps or any(digit.axis != axis for digit in layout.warps):
+def _share_of_warp(store: Op) -> Tile | None:
+    """The largest box of a stored tile that one warp holds, if such boxes make up the tile and are wide enough."""
+    tile, minor = store.operands[1], store["minor"]
+    layout = tile.layout
+    if len(tile.shape) != 2 or not layout.warps or any(digit.axis is None for digit in layout.warps):
         return None
-    rows = min(digit.stride for digit in layout.warps)
-    aligned = rows * buffer.layout.width * buffer.dtype.itemsize % buffer.layout.alignment == 0
-    return rows if aligned and rows * math.prod(digit.size for digit in layout.warps) == buffer.shape[axis] else None
+    lanes = layout.within_warp()
+    box = tuple(min((d.stride for d in layout.warps if d.axis == axis), default=tile.shape[axis]) for axis in (0, 1))
+    for axis in {digit.axis or 0 for digit in layout.warps}:
+        if tile.shape[axis] % layout.span(axis) or box[axis] % lanes.span(axis):
+            return None
+    is_wide = box[minor] == tile.shape[minor] or box[minor] * tile.dtype.itemsize % _LEAST_ROW_BYTES == 0
+    return Tile(box, tile.dtype, lanes) if is_wide and box[1 - minor] % 8 == 0 else None

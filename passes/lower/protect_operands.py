@@ -61,6 +61,8 @@ def _fresh(loop: Op) -> set[Value]:
 def _is_handed_over(operand: Value, loop: Op) -> bool:
     """Whether the trip before made it last of all, when nothing was in flight, as a rotated loop does."""
     body = loop.blocks[0]
+    while len(operand.op.operands if operand.op else ()) == 1 and operand.made_by(*_RENAMINGS):
+        operand = operand.source.operands[0]
     if loop.name != "for" or operand not in body.args[1:]:
         return False
     cast = body.yielded[body.args.index(operand) - 1].made_by("cast")

@@ -12,9 +12,10 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import BARRIER, VARIABLE, scalar
 from tmajit.passes.analysis.structure import DECLARATIONS, Structure
+from tmajit.passes.layout.placement import BARRIER_BYTES
 from tmajit.passes.plan.choices import LOAD, compute_threads, plan_of, target_of
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.schedule.allocate import BARRIER_BYTES
+from tmajit.passes.schedule.fences import tensor_memory_barrier
 
 _SIGNALLERS = {"threads": 1, "copies": 1, "warp": WARP, "warpgroup": WARPGROUP}  # threads per arrival
 _I32, _I64 = scalar(int32), scalar(int64)
@@ -58,10 +59,12 @@ class _Synchronizer(Rewriter):
             self.allocate_tensor_memory(columns)
         if barriers:
             self.initialise(barriers)
-        if barriers or columns or self.cluster > 1:
+        scope = "cluster" if self.cluster > 1 else "block"
+        if columns:
+            tensor_memory_barrier(b, scope)
+        elif barriers or self.cluster > 1:
             # A release at cluster scope fences the whole GPU. The barriers' own fence needs none.
-            relaxed = (self.cluster > 1 and not columns) or None
-            b.op("sync", scope="cluster" if self.cluster > 1 else "block", relaxed=relaxed)
+            b.op("sync", scope=scope, relaxed=self.cluster > 1 or None)
         base = b.value("tmem_base", [], _I32) if columns else None
         for op in self.kernel.find("tmem") if base else ():
             self.values[op.result] = b.add(base or 0, op["offset"])
@@ -71,13 +74,11 @@ class _Synchronizer(Rewriter):
         self.emit_all([op for op in ops if op.name not in DECLARATIONS])
         b.block.ops[start:start] = self.prologue.block.ops
         if base:
-            b.op("tcgen05_fence", when="before")
-        if base or (self.cluster > 1 and not self.awaits_releases):  # no block may leave while within reach
-            b.op("sync", scope="cluster" if self.cluster > 1 else "block")
-        if base:
-            b.op("tcgen05_fence", when="after")
+            tensor_memory_barrier(b, scope)
             with self.in_first_warp():
                 b.op("tmem_free", [base], columns=columns)
+        elif self.cluster > 1 and not self.awaits_releases:  # no block may leave while within reach
+            b.op("sync", scope=scope)
         return self.output
 
     @contextmanager
@@ -90,7 +91,6 @@ class _Synchronizer(Rewriter):
             self.b.op("sync", scope="cluster")
         with self.in_first_warp():
             self.b.op("tmem_allocate", columns=columns)
-        self.b.op("tcgen05_fence", when="before")
 
     def initialise(self, barriers: list[Op]) -> None:
         b = self.b

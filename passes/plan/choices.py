@@ -30,7 +30,7 @@ class Plan:
     group: int = 1
     stages: int | None = None  # None: as many as fit
     overlap: bool = True  # dots may stay in flight, which costs registers and a second stage
-    feeds_scales: bool = False  # the producer also loads the small tiles that a loop combines with a dot's result
+    feeds_all: bool = False  # the producer loads every tile of a loop of dots, and not only what their operands need
     pingpong: bool = False  # two teams of `threads` take tiles in turn
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
     strict: bool = False
@@ -72,10 +72,17 @@ def note(kernel: Kernel, op: Op | None, text: str) -> None:
         kernel.attrs["notes"] = (*kernel.attrs.get("notes", ()), line)
 
 
-def uses_tensor_cores(dot: Op, target: Target) -> bool:
+def why_no_tensor_cores(dot: Op, target: Target) -> str | None:
     dtype = dot.operands[0].dtype
-    keeps_accuracy = dtype is not dt.float32 or dot.get("precision") == "tf32"
-    return target.mma is not None and dtype in target.mma.dtypes and keeps_accuracy
+    if target.mma is None or dtype not in target.mma.dtypes:
+        return f"{target.name} has none" + f" for {dtype}" * bool(target.mma)
+    if dtype is dt.float32 and dot.get("precision") != "tf32":
+        return 'they keep 10 bits of a float32; accept that with precision="tf32"'
+    return None
+
+
+def uses_tensor_cores(dot: Op, target: Target) -> bool:
+    return why_no_tensor_cores(dot, target) is None
 
 
 def consumer_registers(warpgroups: int) -> int:

@@ -169,16 +169,8 @@ def _spread(seeds: Iterable[Value], following: Callable[[Value], Iterable[Value]
     return reached
 
 
-def _outflows(structure: Structure) -> dict[Value, list[Value]]:
-    outflows: dict[Value, list[Value]] = {}
-    for receiver, sources in structure.inflows.items():
-        for source in sources:
-            outflows.setdefault(source, []).append(receiver)
-    return outflows
-
-
 def _check_tiles_in_flight(kernel: Kernel, structure: Structure) -> None:
-    outflows = _outflows(structure)
+    outflows = structure.outflows
     flying = _spread([op.result for op in kernel.find("wgmma")], lambda value: outflows.get(value, ()))
     for op in kernel.walk():
         read = op.operands[:2] if op.name == "wgmma" else op.operands
@@ -192,7 +184,7 @@ def _check_tiles_in_flight(kernel: Kernel, structure: Structure) -> None:
 
 def _check_uniformity(kernel: Kernel, structure: Structure) -> None:
     """A tile is spread over the role's threads, and one of them stores a scalar for all, so they must agree."""
-    outflows = _outflows(structure)
+    outflows = structure.outflows
 
     def following(value: Value) -> list[Value]:
         values = list(outflows.get(value, ()))

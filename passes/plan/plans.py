@@ -6,15 +6,18 @@ from dataclasses import replace
 
 from tmajit.ir.core import Kernel, Op
 from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.atoms import LEAST_ROWS
 from tmajit.ir.hardware.targets import MAX_THREADS, Target
 from tmajit.ir.layouts import WARP, WARPGROUP, round_up
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.types import Tile
+from tmajit.passes.analysis.dot_loads import other_loads
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
+from tmajit.passes.plan.arrangements import arrange
 from tmajit.passes.plan.choices import TEAMS, Plan, note, target_of, uses_tensor_cores
-from tmajit.passes.plan.scales import scale_loads
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
+_MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns
 
 
 def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
@@ -53,11 +56,11 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
             yield replace(
                 tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
             )
-        if target.accumulates_in_registers and any(dot in dots for dot in scale_loads(kernel).values()):
-            yield replace(tuned, feeds_scales=True)
+        if other_loads(kernel, Structure(kernel)):
+            yield replace(tuned, feeds_all=True)
         yield tuned
         if schedule.stages is None:
-            yield replace(tuned, stages=1, overlap=False)
+            yield replace(tuned, overlap=False)
         if asked or schedule.strict or schedule.consumers:
             return
     yield Plan(threads, tma_stores="none" if schedule.plan else "reduce", group=group, strict=schedule.strict)
@@ -75,14 +78,14 @@ def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule)
         return min(schedule.consumers * WARPGROUP, most)
     if schedule.warps:
         return min(round_up(schedule.warps * WARP, WARPGROUP if dots else WARP), most)
-    if (
-        dots and not target.accumulates_in_registers
-    ):  # rows are padded to 128, and one warpgroup would run out of registers
+    if dots and not target.accumulates_in_registers:  # one warpgroup would run out of registers
         return most
     if dots:
-        rows = max(dot.result.shape[0] for dot in dots)
-        slabs = -(-rows // 64)
-        return min(WARPGROUP * (3 if slabs == 3 else min(slabs, 2)), most)
+        alone = arrange(kernel, dots, target, 1)
+        slabs = max(each.m for each in alone.values()) // LEAST_ROWS
+        sizes = {(each.m, each.n) for each in alone.values()}
+        is_crowded = sum(m * n for m, n in sizes) > _MOST_ACCUMULATORS * WARPGROUP
+        return min(WARPGROUP * (3 if slabs == 3 else min(max(slabs, 1 + is_crowded), 2)), most)
     largest = max((r.type.size for op in kernel.walk() for r in op.results if isinstance(r.type, Tile)), default=1)
     wanted = 2 ** math.ceil(math.log2(max(1, largest / _ELEMENTS_PER_THREAD)))
     return min(max(wanted, WARPGROUP), 2 * WARPGROUP if kernel.find("dot") else MAX_THREADS)

@@ -1,134 +1,197 @@
-"""Keeps the tensor cores busy across a loop's back edge.
+"""The scheduler: orders the compute role so that its dots run while it computes, loads and stores.
 
-Where a loop only accumulates, each step waits for the wgmma before its own, and releases that one's slots. The last
-step's are released after the loop. The first wgmma overwrites an accumulator that would have to be zeroed.
+Every block with a dot in it is list-scheduled, innermost first. An innermost loop may also be rotated. The end of a
+rotated loop then takes part in the schedule of the block around it, whose work fills the wait for the last dot.
 """
 
-from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import bool_, int32
-from tmajit.ir.types import VARIABLE, scalar
-from tmajit.passes.analysis.accumulators import flow_groups, has_one_user, web_of
+from tmajit.ir.builder import Builder
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.layouts import WARP, WARPGROUP
+from tmajit.ir.types import BARRIER
+from tmajit.passes.analysis.effects import touches
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.plan.choices import plan_of
-from tmajit.passes.rewriter import Replacement, Rewriter
+from tmajit.passes.layout.placement import Placement
+from tmajit.passes.plan.choices import COMPUTE, consumer_registers, note, plan_of, target_of
+from tmajit.passes.rewriter import Rewriter
+from tmajit.passes.schedule.describe import describe_loop
+from tmajit.passes.schedule.estimates import dot_cycles, registers
+from tmajit.passes.schedule.expander import Step, reorder, rotated
+from tmajit.passes.schedule.graph import Context, Graph
+from tmajit.passes.schedule.listing import Machine, best_listing
+from tmajit.passes.schedule.rotation import Rotator, problem_of
+from tmajit.passes.schedule.tasks import COMPLETIONS, ISSUES, Kind, Task, Tasks, is_free, outer_operands
+from tmajit.passes.schedule.turns import finish_turns, start_turns
+from tmajit.passes.simplify.dead_code import remove_dead_code
 
-_NOTHING_HELD = -1
-_PASS_ON = ("wgmma", "wgmma_wait", "for", "if", "yield")
+SPARE_REGISTERS = 22  # addresses, cursors, loop counters and the temporaries of arithmetic
+_TURNS_FROM = 0.25  # the arithmetic, as a share of the dots' time, that is worth taking turns for
+_RING_FILLS = ("tma_load", "tma_gather", "thread_copy")
 
 
 def overlap(kernel: Kernel) -> Kernel:
     plan = plan_of(kernel)
-    return _Overlapper(kernel).run() if plan.producer and plan.overlap else kernel
+    if plan.explicit or not kernel.find(*ISSUES):
+        return kernel
+    if not (plan.producer and plan.overlap):
+        kernel = Rewriter(kernel).run()
+        note(kernel, kernel.find(*ISSUES)[0], "each dot is waited for at once, as no ring of two stages feeds it")
+        return kernel
+    return remove_dead_code(_Scheduler(Rewriter(kernel).run()).run())
 
 
-class _Overlapper(Rewriter):
+def _has_dots(op: Op) -> bool:
+    return any(inner.name in ISSUES for inner in op.walk())
+
+
+class _Scheduler:
+    """Works in place, on its own copy of the kernel."""
+
     def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        self.structure, self.facts = Structure(kernel), Facts(kernel)
-        self.started: Value | None = None  # a variable: whether the loop's accumulator holds a sum yet
-        self.held: dict[Value, Value] | None = None  # by channel, the variable with its unreleased slot
-        self.deferred: set[Op] = set()
-        self.double_buffered: set[Value] = set()
+        self.kernel, self.plan, self.facts = kernel, plan_of(kernel), Facts(kernel)
+        self.role = next(op for op in kernel.find("role") if op["name"] == COMPUTE)
+        atom, placement, structure = target_of(kernel).mma, Placement(kernel), Structure(kernel)
+        assert atom
+        budget = self.role.get("registers") or consumer_registers(self.plan.consumers)
+        self.machine = Machine(atom, self.role["warps"] * WARP // WARPGROUP, budget - SPARE_REGISTERS)
+        depths = placement.depths() or placement.least_depths()
+        is_ahead = not all(structure.is_read_only(op) for op in kernel.find(*_RING_FILLS))
+        self.context = Context(depths, structure.written_groups, is_ahead)
+        self.slot_bytes = dict.fromkeys(depths, 0)
+        for op in kernel.find("shared"):
+            for channel in op.operands:
+                self.slot_bytes[channel.source] += op.result.shared.nbytes
+        self.takes_turns = False
 
     def run(self) -> Kernel:
-        super().run()
-        for channel in self.double_buffered:
-            channel.source.attrs["least_stages"] = 2
-        return self.output
+        body, warpgroups = self.role.blocks[0], self.machine.warpgroups
+        self.schedule(body, self.machine)
+        if self.kernel.find("hold_order"):
+            declare = Builder(Block())
+            declare.op("barrier", [], [BARRIER], name="open", count=1)
+            self.kernel.body.ops[:0] = declare.block.ops
+        if self.takes_turns:
+            prologue, epilogue = Builder(Block()), Builder(Block())
+            start_turns(prologue, warpgroups)
+            finish_turns(epilogue, 0, warpgroups)
+            body.ops = prologue.block.ops + body.ops[:-1] + epilogue.block.ops + body.ops[-1:]
+        return self.kernel
 
-    def accumulators(self, loop: Op) -> set[Value] | None:
-        """The values that wgmma results flow through, if nothing else in the loop looks at them."""
-        inside = list(loop.walk())
-        products = [op for op in inside if op.name == "wgmma"]
-        if not products or any(op.operands[0].is_tile for op in products):
-            return None
-        if any(op.name == "shared_store" or op.name == "while" for op in inside):
-            return None
-        members = set(inside)
-        web = web_of((op.result for op in products), flow_groups(inside))
-        moves = [[value for value in group if value.constant is None] for group in flow_groups(inside)]
-        for flow in inside:  # a tile in flight cannot move to another's registers
-            webs = [frozenset(web_of([result], moves)) for result in flow.results if result in web]
-            if len(set(webs)) < len(webs):
-                return None
-        for value in web:
-            maker = value.op or self.structure.owner[value]
-            users = [user for user in self.structure.users[value] if user in members]
-            if maker not in members:
-                only_passed_on = all(user is loop for user in users)
-            else:  # a tile in flight cannot be copied
-                only_passed_on = all(op.name in _PASS_ON for op in (maker, *users))
-                only_passed_on &= has_one_user(value, users, self.structure)
-            if not only_passed_on:
-                return None
-        return web
+    def schedule(self, block: Block, machine: Machine) -> int:
+        """Returns the registers that the block's own tiles take."""
+        tasks = Tasks(block, self.schedule_nested(block, machine))
+        graph = Graph(tasks, self.context)
+        listing = best_listing(problem_of(graph, graph.nodes.values(), 0), machine)
+        self.claim_stages([(node.task, 0) for node in listing.order])
+        reorder(tasks, [node.task for node in listing.order])
+        return listing.peak
 
-    def visit_for(self, op: Op) -> Replacement:
-        web = None if self.held is not None or op.get("parallel") else self.accumulators(op)
-        if web is None:
-            return self.copy(op)
-        b = self.b
-        self.deferred = {release for release in op.walk() if self.follows_wgmma(release)}
-        channels = [release.operands[0] for release in op.walk() if release in self.deferred]
-        self.held = {channel: b.value("variable", [b.const(_NOTHING_HELD, int32)], VARIABLE) for channel in channels}
-        self.double_buffered.update(self[channel] for channel in channels)
-        operands = self.operands(op)
-        if (position := self.zeroed_for_nothing(op, web)) is not None:
-            self.started = b.value("variable", [b.const(False, bool_)], VARIABLE)
-            operands[position] = b.value("undefined", [], operands[position].type)
-        results = self.copy(op, operands)
-        flying = [new for old, new in zip(op.results, results, strict=True) if old in web]
-        landed = dict(zip(flying, b.op("wgmma_wait", flying, [v.type for v in flying], pending=0).results, strict=True))
-        self.release_held()
-        self.held = self.started = None
-        return [landed.get(result, result) for result in results]
+    def schedule_nested(self, block: Block, machine: Machine) -> dict[Op, Task]:
+        """Returns the tasks that the nested loops and branches have become."""
+        groups: dict[Op, Task] = {}
+        held = _held_across(block)
+        ops, block.ops = block.ops, []
+        replaced: dict[Value, Value] = {}
+        for op in ops:
+            for inner in op.walk() if replaced else ():
+                inner.operands = [replaced.get(value, value) for value in inner.operands]
+            if not op.blocks or not _has_dots(op):
+                block.ops.append(op)
+                continue
+            inner_machine = machine._replace(registers=machine.registers - held[op])
+            b = Builder(Block(), op.loc)
+            if op.name in ("for", "while") and not op.get("parallel") and not self.has_nested_dots(op):
+                results, peak = self.schedule_loop(b, op, inner_machine)
+                replaced.update(zip(op.results, results, strict=True))
+            else:
+                peak = max(self.schedule(inner, inner_machine) for inner in op.blocks)
+                b.block.ops.append(op)
+            block.ops += b.block.ops
+            groups |= {task.ops[0]: task for task in _as_tasks(b.block.ops, peak)}
+        return groups
 
-    def zeroed_for_nothing(self, loop: Op, web: set[Value]) -> int | None:
-        """The position of an accumulator of zeros that one wgmma is sure to reach, and so can overwrite."""
-        products = [op for op in loop.walk() if op.name == "wgmma"]
-        positions = [position for position, value in enumerate(loop.operands) if value in web]
-        if len(products) != 1 or len(positions) != 1 or loop.operands[positions[0]].constant != 0:
-            return None
-        nest = self.structure.ancestors(products[0])
-        for op in nest[: nest.index(loop) + 1]:
-            if op.name != "for" or self.facts[op.operands[0]].hi >= self.facts[op.operands[1]].lo:
-                return None
-        # Each loop must hand on the wgmma's own tile, and not one that passed it by.
-        flow = [loop.operands[positions[0]], products[0].result, *self.structure.users[products[0].result][0].results]
-        return positions[0] if len(web) == len(flow) + 2 * (nest.index(loop) + 1) else None
+    @staticmethod
+    def has_nested_dots(loop: Op) -> bool:
+        return any(op.blocks and _has_dots(op) for op in loop.blocks[0].ops)
 
-    def visit_wgmma(self, op: Op) -> Replacement:
-        if self.started is None:
-            return self.copy(op)
-        accumulate = self.b.value("get", [self.started], scalar(bool_))
-        self.b.op("set", [self.started, self.b.const(True, bool_)])
-        return self.copy(op, [*self.operands(op), accumulate])
+    def schedule_loop(self, b: Builder, loop: Op, machine: Machine) -> tuple[list[Value], int]:
+        tasks = Tasks(loop.blocks[0], {})
+        choice = Rotator(Graph(tasks, self.context, trips=2), machine, loop, self.slot_bytes).choose()
+        late, listing, _ = choice.rotation
+        steady = [(node.task, node.trip) for node in listing.order]
+        turns = machine.warpgroups if self.suits_turns(steady) else 0
+        self.takes_turns |= bool(turns)
+        self.claim_stages(steady)
+        for line in describe_loop(choice, machine, self.slot_bytes, self.context.depths, turns):
+            note(self.kernel, loop, line)
+        attrs = {"spare": machine.registers - listing.peak} if loop.name == "for" else {}
+        if not late:
+            reorder(tasks, [task for task, _ in steady], turns)
+            loop.attrs |= attrs
+            b.block.ops.append(loop)
+            return loop.results, listing.peak
+        start, stop = loop.operands[0], loop.operands[loop.name == "for"]
+        if start.constant is True or (loop.name == "for" and self.facts[start].hi < self.facts[stop].lo):
+            return rotated(b, loop, tasks, steady, turns, **attrs), listing.peak
+        with b.inside(Block()) as some_trips:
+            b.op("yield", rotated(b, loop, tasks, steady, turns, **attrs))
+        with b.inside(Block()) as no_trips:
+            b.op("yield", loop.operands[len(loop.operands) - len(loop.results) :])
+        is_entered = b.apply("lt", start, stop) if loop.name == "for" else start
+        return b.op(
+            "if", [is_entered], [value.type for value in loop.results], [some_trips, no_trips]
+        ).results, listing.peak
 
-    def follows_wgmma(self, op: Op) -> bool:
-        if op.name != "release" or op["by"] != "warpgroup":
+    def claim_stages(self, steps: list[Step]) -> None:
+        """The graph lets a role hold two slots of a ring, where there seemed to be room for two."""
+        for task, _ in steps:
+            if task.kind is Kind.WAIT and self.context.depths[channel := task.op.operands[0].source] > 1:
+                channel.attrs["least_stages"] = 2
+
+    def suits_turns(self, steady: list[Step]) -> bool:
+        """One warpgroup's arithmetic can run beside another's dots if they issue in one burst, and share no barrier."""
+        machine, tasks = self.machine, [task for task, _ in steady]
+        issues = [position for position, task in enumerate(tasks) if task.kind is Kind.ISSUE]
+        if machine.warpgroups == 1 or machine.atom.scope != "warpgroup" or len(issues) < 2:
             return False
-        ops = self.structure.block[op].ops
-        return next(other for other in reversed(ops[: ops.index(op)]) if other.name != "release").name == "wgmma_wait"
+        ops = [op for task in tasks for op in task.walk()]
+        has_barrier = any(
+            op.name in ("sync", "acquire")
+            or op.get("by") == "role"
+            or any(t.memory.get("temporary") for t in touches(op))
+            for op in ops
+        )
+        is_burst = not any(task.kind is Kind.COMPLETION for task in tasks[issues[0] : issues[-1]])
+        dots = sum(dot_cycles(tasks[position].op, machine.atom) for position in issues)
+        arithmetic = machine.warpgroups * sum(task.work.cycles for task in tasks)
+        return is_burst and not has_barrier and arithmetic >= _TURNS_FROM * dots
 
-    def visit_wgmma_wait(self, op: Op) -> Replacement:
-        if self.held is None:
-            return self.copy(op)
-        self.b.op("wgmma_wait", pending=1)
-        self.release_held()
-        return self.operands(op)
 
-    def visit_release(self, op: Op) -> Replacement:
-        if self.held is not None and op in self.deferred:
-            return self.b.op("set", [self.held[op.operands[0]], self[op.operands[1]]]).results
-        if self.held is not None:  # a wgmma that is still in flight may be reading this slot
-            self.b.op("wgmma_wait", pending=0)
-        return self.copy(op)
+def _as_tasks(ops: list[Op], peak: int) -> list[Task]:
+    """Scheduled ops as one task, or as two if they end by waiting for a dot."""
+    last = max((position for position, op in enumerate(ops) if op.name in COMPLETIONS), default=len(ops))
+    nested = Task(ops[:last], Kind.NESTED, inner_registers=peak)
+    if last == len(ops):
+        return [nested]
+    nested.partner = Task(ops[last:], Kind.DRAIN, partner=nested)
+    return [nested, nested.partner]
 
-    def release_held(self) -> None:
-        b = self.b
-        for channel, variable in (self.held or {}).items():
-            slot = b.value("get", [variable], scalar(int32))
-            with b.when(b.apply("ne", slot, _NOTHING_HELD)):
-                b.op("release", [self[channel], slot], by="warpgroup")
-            b.op("set", [variable, b.const(_NOTHING_HELD, int32)])
+
+def _held_across(block: Block) -> dict[Op, int]:
+    """For each op with blocks, the registers of the earlier tiles that it, or a later op, needs."""
+    roots: dict[Value, set[Value]] = {}
+    for op in filter(is_free, block.ops):
+        roots[op.result] = {root for value in op.operands for root in roots.get(value, {value})}
+    own = {*block.args, *(result for op in block.ops for result in op.results)}
+    held, live = {}, set[Value]()
+
+    def tiles(values: list[Value]) -> set[Value]:
+        return {root for value in values for root in roots.get(value, {value}) if root in own and root.is_tile}
+
+    for op in reversed(block.ops):
+        live.difference_update(op.results)
+        if op.blocks:
+            live |= tiles([value for inner in op.blocks for value in outer_operands(inner.ops)])
+            held[op] = sum(map(registers, live))
+        live |= set() if is_free(op) else tiles(op.operands)
+    return held

@@ -40,7 +40,7 @@ class _PingPong(Rewriter):
         self.in_compute = self.in_tile = False
 
     def visit_shared(self, op: Op) -> Replacement:
-        return self.copy(op, temporary=None, slots=op.get("slots", 1) * TEAMS) if op in self.private else self.copy(op)
+        return self.copy(op, slots=op.get("slots", 1) * TEAMS) if op in self.private else self.copy(op)
 
     def visit_role(self, op: Op) -> Replacement:
         if op["name"] != COMPUTE:
@@ -95,8 +95,7 @@ class _PingPong(Rewriter):
         # A condition may depend on a reduction, which passes through shared memory.
         stores = {op for op in body.walk() if op.name in ("shared_store", "shared_count")}
         while needed := [op for op in stores - live.ops if op.operands[0] in live.values]:
-            syncs = [op for store in needed for op in self.structure.block[store].ops if op.name == "sync"]
-            live = self.structure.slice([*live.ops, *needed, *syncs], live.values)
+            live = self.structure.slice([*live.ops, *needed], live.values)
         skipper = _Skipper(self.kernel, live)
         skipper.b, skipper.values = self.b, dict(self.values)
         skipper.emit_all(body.ops[:-1])

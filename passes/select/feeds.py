@@ -1,65 +1,61 @@
-"""Which loads a producer role makes ahead of the consumers, and how they are grouped into channels."""
+"""Which loads a producer role makes ahead of the consumers, and how each lies in shared memory."""
 
+import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import TMA_SHARED_ALIGN, Target
-from tmajit.ir.layouts import VECTOR_BYTES
-from tmajit.ir.ops import MATH, OPS
-from tmajit.ir.types import Shared, Tile
+from tmajit.ir.layouts import VECTOR_BYTES, Index, paneled
+from tmajit.ir.types import Shared
 from tmajit.passes.analysis.access import Access, tensor_parts
+from tmajit.passes.analysis.dot_loads import operand_loads, other_loads
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.launch_values import host_values
-from tmajit.passes.analysis.structure import GLOBAL_READS, Structure, group_of, writes_global
+from tmajit.passes.analysis.structure import Structure, group_of, writes_global
+from tmajit.passes.analysis.views import View, is_view, view_of
 from tmajit.passes.plan.choices import note, plan_of
-from tmajit.passes.plan.scales import scale_loads
+from tmajit.passes.select.operands import Reading, is_aligned, operand_buffer, reads_in_place
+from tmajit.passes.select.steering import Steering
 from tmajit.passes.select.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma
 
-_PRODUCER_TILE_LIMIT = 1024  # elements; the producer has few registers
-_SMALL_BYTES = 1024  # a smaller tile that is not a dot's own operand is not worth a ring
+_LEAST_ASYNC_BYTES = 4  # of one cp.async
+_FEW_BYTES = 1024
 
 
 @dataclass(eq=False)
-class Feed:
-    """A load that arrives in shared memory."""
+class Copy:
+    """One load, and where it lands in its feed's buffer."""
 
     access: Access
-    buffer: Shared
-    boxes: Boxes | None  # None if threads copy every tile
-    dots: list[Op] = field(default_factory=list)  # that read the slot itself
-    users: list[Op] = field(default_factory=list)  # that want the tile in registers
+    start: Index
+    boxes: Boxes | None = None  # None if threads copy every tile
     shared_by: tuple[int, ...] = ()  # the cluster's axes along which it is multicast
 
 
 @dataclass(eq=False)
-class Ring:
-    """Feeds with the same lifetime. `first` and `last` are ops of their block."""
+class Feed:
+    """A tile that arrives in shared memory: a load's, or a concatenation of loads."""
 
-    feeds: list[Feed]
-    first: Op
-    last: Op
-    streaming: bool = True  # false if it is held across, or is outside, the loop that does the work
-    paired: bool = False  # two blocks fill their halves for one MMA
-    beside_dot: bool = False  # `first` is a dot that does not need it, so it is read while that runs
+    tile: Value
+    buffer: Shared
+    copies: list[Copy]
+    dots: list[Op] = field(default_factory=list)  # that read the slot itself
+    users: list[Op] = field(default_factory=list)  # that want some of it in registers
+    in_registers: list[Value] = field(default_factory=list)  # the tile, or views of it, that they want
+    optional: bool = False  # no dot's operand depends on it
 
+    @property
+    def loads(self) -> list[Op]:
+        return [copy.access.op for copy in self.copies]
 
-def untransposed(value: Value) -> tuple[Value, bool]:
-    """A 2-D tile's source, and whether the tile is its transpose."""
-    transpose = value.made_by("transpose")
-    return (transpose.operands[0], True) if transpose else (value, False)
+    @property
+    def name(self) -> str:
+        return "_".join(dict.fromkeys(name_of(copy.access) for copy in self.copies))
 
-
-def reads_as_is(dot: Op, position: int, minor: int) -> bool:
-    """Whether a dot can read an operand whose axis `minor` is contiguous. Only 16-bit types may be MN-major."""
-    return not dot.get("tensor_cores") or dot.operands[position].dtype.itemsize == 2 or minor == 1 - position
-
-
-def _may_round_differently(op: Op) -> bool:
-    """Two roles sum in different orders and fuse different multiplies, so they could take different branches."""
-    sums = op.name in ("add", "sub", "scan", *MATH) or (op.name == "reduce" and op["op"] == "add")
-    return sums and op.result.dtype.is_float
+    def part(self, copy: Copy) -> Shared:
+        return self.buffer if len(self.copies) == 1 else replace(self.buffer, shape=copy.access.tile.shape)
 
 
 def name_of(access: Access) -> str:
@@ -75,11 +71,13 @@ class FeedPlanner:
         self.structure = Structure(kernel)
         self.facts = Facts(kernel)
         self.host = host_values(kernel)
+        self.steering = Steering(kernel, self.structure)
         self.writes = [op for op in kernel.walk() if writes_global(op)]
+        self.optional = set(other_loads(kernel, self.structure) if self.plan.feeds_all else ())
 
     def fall_back(self, op: Op, reason: str, strict: bool = True) -> None:
         what = f"{op.name} of {name_of(Access.of(op))}"
-        if self.plan.strict and strict:
+        if self.plan.strict and strict and op not in self.optional and not self.is_small_part(op):
             raise CompileError(
                 f"the {what} falls off the fast path: {reason}",
                 fix="remove the cause, or leave out Schedule(strict=True) to take the general path",
@@ -87,66 +85,109 @@ class FeedPlanner:
             )
         note(self.output, op, f"{what}: by threads, because {reason}")
 
-    def rings(self) -> list[Ring]:
+    def is_small_part(self, op: Op) -> bool:
+        """A few scales or zero points, from which an operand is computed, have no fast path to fall off."""
+        dots = self.kernel.find("dot")
+        is_small = bool(op.results) and math.prod(op.result.shape) * op.result.dtype.itemsize < _FEW_BYTES
+        return is_small and bool(dots) and not any(view_of(x).source.op is op for dot in dots for x in dot.operands[:2])
+
+    def feeds(self) -> list[Feed]:
         if not self.plan.producer:
             return []
-        operands = self.dot_inputs()
         loads = [op for op in self.kernel.find("load", "gather") if op.result.is_tile]
         if self.kernel.find("dot"):
-            loads = [op for op in loads if op.result in operands]
+            wanted = self.optional.union(operand_loads(self.kernel, self.structure))
+            loads = [op for op in loads if op in wanted]
         # A ring has one consumer, so what tells the producer where or whether to load must not come through one.
-        parents = filter(None, map(self.structure.parent.get, loads))
-        addressing = self.structure.slice(parents, [value for op in loads for value in op.operands]).ops
-        rings: list[Ring] = []
-        for feed in filter(None, (self.feed(load) for load in loads if load not in addressing)):
-            ring = self.ring_for(feed)
-            twin = next((other for other in rings if self.can_merge(other, ring)), None)
-            if twin:
-                twin.feeds.append(feed)
-            else:
-                rings.append(ring)
-        if self.plan.feeds_scales:
-            rings += filter(None, (self.ring_for_scales(*pair) for pair in scale_loads(self.kernel).items()))
-        depths = {ring: len(self.structure.loops_around(ring.first)) for ring in rings}
-        for ring in rings:
-            ring.streaming = depths[ring] == max(depths.values()) or (depths[ring] > 1 and not ring.last.blocks)
-        return rings
+        steering = self.steering.of(loads).ops
+        for load in loads:
+            if load in steering:
+                self.fall_back(load, "it decides what else is loaded", strict=False)
+        ahead = {load.result: Access.of(load) for load in loads if load not in steering and self.can_be_fed(load)}
+        feeds = [feed for joint in self.kernel.find("concat") if (feed := self.joined(joint, ahead))]
+        feeds += [self.feed(tile, [Copy(access, (0,) * len(tile.shape))]) for tile, access in ahead.items()]
+        feeds.sort(key=lambda feed: self.structure.position[feed.tile.source])
+        return [feed for feed in feeds if all(self.find_boxes(feed, copy) for copy in feed.copies)]
 
-    def dot_inputs(self) -> set[Value]:
-        """The operands of dots, and the sizeable tiles that they are computed from."""
-        pending = [operand for dot in self.kernel.find("dot") for operand in dot.operands[:2]]
-        direct = {untransposed(operand)[0] for operand in pending}
-        found: set[Value] = set()
-        while pending:
-            value = pending.pop()
-            if value.is_tile and value not in found:
-                found.add(value)
-                if value.op and OPS[value.op.name].pure and not value.op.blocks and value.op.name != "dot":
-                    pending += value.op.operands
-        return direct | {value for value in found if math.prod(value.shape) * value.dtype.itemsize >= _SMALL_BYTES}
-
-    def feed(self, load: Op) -> Feed | None:
+    def can_be_fed(self, load: Op) -> bool:
         access = Access.of(load)
-        no_tma = why_not_tma(access, self.facts, self.host) or self.why_no_rows(access)
-        reason = self.why_not_ahead(load)
-        if reason or (no_tma and not self.suits_cp_async(access)):
-            self.fall_back(load, reason or no_tma or "")
+        reason = self.why_not_ahead(load) or (None if self.suits_cp_async(access) else self.why_not_tma(access))
+        if reason:
+            self.fall_back(load, reason)
+        return not reason
+
+    def why_not_tma(self, access: Access) -> str | None:
+        return why_not_tma(access, self.facts, self.host) or self.why_no_rows(access)
+
+    def joined(self, joint: Op, ahead: dict[Value, Access]) -> Feed | None:
+        """Takes the parts out of `ahead` if they can land side by side."""
+        parts, structure = joint.operands, self.structure
+        are_own = all(part in ahead and len(structure.users[part]) == 1 for part in parts)
+        if len(joint.result.shape) != 2 or not are_own:
             return None
-        assert access.minor is not None
-        dots, users = self.readers(load.result, access.minor)
-        buffer = buffer_for(load.result.shape, access.dtype, access.minor, any(d.get("tensor_cores") for d in dots))
-        feed = Feed(access, buffer, None if no_tma else boxes_of(buffer), dots, users)
-        if feed.boxes and access.by_rows and buffer.layout.width * access.dtype.itemsize % 32:
-            feed.boxes = None  # groups of four rows would not start on 128 bytes
-        if feed.boxes is None:
-            reason = no_tma or "the tile does not divide into a few TMA boxes"
-            if not self.suits_cp_async(access):
-                self.fall_back(load, reason)
+        accesses = [ahead[part] for part in parts]
+        firsts = itertools.accumulate((part.shape[joint["axis"]] for part in parts), initial=0)
+        starts = [(0, first) if joint["axis"] else (first, 0) for first in firsts]
+        minor = accesses[0].minor
+        for access, start in zip(accesses, starts, strict=False):
+            is_plain = structure.is_read_only(access.op) and structure.block[access.op] is structure.block[joint]
+            if access.minor != minor or not is_plain or self.why_not_tma(access):
                 return None
-            self.fall_back(load, f"{reason}; the producer uses cp.async", strict=not access.by_rows)
-        elif self.plan.cluster and not access.by_rows:
-            self.share(feed)
+            if not is_aligned(View(joint.result, start, access.tile.shape, False), minor or 0):
+                return None
+        for part in parts:
+            del ahead[part]
+        return self.feed(joint.result, [Copy(access, start) for access, start in zip(accesses, starts, strict=False)])
+
+    def feed(self, tile: Value, copies: list[Copy]) -> Feed:
+        minor, itemsize = copies[0].access.minor, tile.dtype.itemsize
+        assert minor is not None
+        narrow = Shared(tile.shape, tile.dtype, paneled(tile.shape, itemsize, minor, tile.shape[minor]))
+        feed = Feed(tile, narrow, copies, optional=copies[0].access.op in self.optional)
+        readings = self.find_readers(feed, tile, minor)
+        if tile.shape[minor] * itemsize % VECTOR_BYTES == 0:
+            on_tensor_cores = any(dot.get("tensor_cores") for dot in feed.dots)
+            if on_tensor_cores or len(copies) > 1 or any(view_of(x).shape != tile.shape for x, _, _ in readings):
+                feed.buffer = operand_buffer(tile, minor, readings, math.gcd(*(copy.start[minor] for copy in copies)))
+            else:
+                feed.buffer = buffer_for(tile.shape, tile.dtype, minor)
         return feed
+
+    def find_readers(self, feed: Feed, value: Value, minor: int) -> list[Reading]:
+        """Fills in who reads the tile or a view of it, and returns the operands that are read in place."""
+        readings = []
+        for user in dict.fromkeys(self.structure.users[value]):
+            if is_view(user):
+                readings += self.find_readers(feed, user.result, minor)
+                continue
+            for position in (position for position, operand in enumerate(user.operands) if operand is value):
+                is_operand = user.name == "dot" and position < 2
+                if is_operand and reads_in_place(user, position, minor, self.target):
+                    feed.dots.append(user)
+                    readings.append((value, user, position))
+                    continue
+                feed.users.append(user)
+                for wanted in (value, view_of(value, slices=False).source) if is_operand else (value,):
+                    feed.in_registers += [wanted] * (wanted not in feed.in_registers)
+        return readings
+
+    def find_boxes(self, feed: Feed, copy: Copy) -> bool:
+        """Returns whether the producer can make the copy at all."""
+        access, buffer = copy.access, feed.part(copy)
+        reason = self.why_not_tma(access)
+        # Groups of four rows must start on 128 bytes.
+        if not reason and not (access.by_rows and buffer.layout.width * access.dtype.itemsize % 32):
+            copy.boxes = boxes_of(buffer)
+        if copy.boxes:
+            if self.plan.cluster and not access.by_rows:
+                self.share(copy, buffer)
+            return True
+        reason = reason or "the tile does not divide into a few TMA boxes"
+        if self.suits_cp_async(access):
+            self.fall_back(access.op, f"{reason}; the producer uses cp.async", strict=not access.by_rows)
+            return True
+        self.fall_back(access.op, reason)
+        return False
 
     def why_no_rows(self, access: Access) -> str | None:
         if not access.by_rows:
@@ -165,79 +206,31 @@ class FeedPlanner:
 
     def suits_cp_async(self, access: Access) -> bool:
         vector = access.vector(self.facts)
-        if vector * access.dtype.itemsize < VECTOR_BYTES or not access.fills_zero:
+        if access.minor is None or vector * access.dtype.itemsize < _LEAST_ASYNC_BYTES or not access.fills_zero:
             return False
         return self.facts[access.lo[access.unit_axis]].divisible(vector)
 
+    def is_all_tma(self, feed: Feed) -> bool:
+        return all(copy.boxes and not doubts(copy.access, self.facts) for copy in feed.copies)
+
     def why_not_ahead(self, load: Op) -> str | None:
-        """Rules 1 and 2: a producer sees no store, and nothing that the consumers compute."""
+        """Rules 1 and 2: a producer sees no store, and no tile that the consumers compute."""
         structure = self.structure
         if not structure.is_read_only(load):
             loops = {loop for loop in structure.loops_around(load) if not loop.get("parallel")}
             for write in filter(lambda write: self.orders(write, load), self.writes):
                 if structure.position[write] < structure.position[load] or loops & {*structure.loops_around(write)}:
                     return f"it must wait for the {write.name}" + (f" on line {write.loc.line}" if write.loc else "")
-        if not self.can_run_ahead(structure.slice([load]).ops - {load}):
-            return "its address or its loop depends on what the kernel computes or writes"
+        private = self.steering.private_inputs([load])
+        if any(value.is_tile for value in private):
+            return "its rows depend on what the kernel computes or writes"
+        if private and self.plan.pingpong:
+            return "in ping-pong, its address and its loop may not depend on what the kernel computes or writes"
         return None
-
-    def can_run_ahead(self, ops: set[Op]) -> bool:
-        """Whether another role than the one that computes can repeat these ops."""
-        for op in ops:
-            small = all(not isinstance(r.type, Tile) or r.type.size <= _PRODUCER_TILE_LIMIT for r in op.results)
-            harmless = OPS[op.name].pure or (op.name in GLOBAL_READS and self.structure.is_read_only(op))
-            if not op.blocks and (not small or not harmless or op.name == "dot" or _may_round_differently(op)):
-                return False
-        return True
 
     @staticmethod
     def orders(write: Op, load: Op) -> bool:
         return group_of(write) == group_of(load) or (write.name == "atomic" and not write.get("relaxed"))
-
-    def readers(self, tile: Value, minor: int) -> tuple[list[Op], list[Op]]:
-        dots, others = [], []
-        for user in self.structure.users[tile]:
-            if user.name == "transpose" and len(tile.shape) == 2:
-                beyond = self.readers(user.result, 1 - minor)
-                dots += beyond[0]
-                others += [user] if beyond[1] else []
-                continue
-            positions = [i for i, operand in enumerate(user.operands) if operand is tile and user.name == "dot"]
-            in_place = [i for i in positions if i < 2 and reads_as_is(user, i, minor)]
-            dots += [user] if in_place else []
-            others += [] if positions and positions == in_place else [user]
-        return dots, others
-
-    def varying_axes(self, op: Op, data: bool) -> set[int]:
-        """The cluster's axes along which an op's control flow, or also its operands, may differ."""
-        ops = self.structure.slice([op] if data else self.structure.ancestors(op)[:1]).ops
-        cluster = self.plan.cluster
-        digits = {(op["stride"], op["size"]) for op in ops if op.name == "cluster_rank" and "size" in op.attrs}
-        return {axis for axis, size in enumerate(cluster) if (math.prod(cluster[axis + 1 :]), size) in digits}
-
-    def peers(self, ring: Ring) -> tuple[int, ...]:
-        """The blocks that fill each other's slots, as the bits in which their ranks differ."""
-        cluster = self.plan.cluster
-        masks = [
-            sum((cluster[axis] - 1) * math.prod(cluster[axis + 1 :]) for axis in feed.shared_by) for feed in ring.feeds
-        ]
-        return tuple(bits for bits in range(self.plan.cluster_size) if any(bits & mask == bits for mask in masks))
-
-    def share(self, feed: Feed) -> None:
-        """Rule 4: multicast what neighbours load alike, if the whole cluster takes the same path to the load."""
-        load, cluster = feed.access.op, self.plan.cluster
-        if self.varying_axes(load, data=False):
-            note(self.output, load, "no multicast: the blocks of a cluster may take different paths to this load")
-            return
-        if doubts(feed.access, self.facts):
-            note(self.output, load, "no multicast: TMA may not serve every tile")
-            return
-        varying = self.varying_axes(load, data=True)
-        axes = tuple(axis for axis, size in enumerate(cluster) if size > 1 and axis not in varying)
-        if axes and (boxes := boxes_of(feed.buffer, parts=math.prod(cluster[axis] for axis in axes))):
-            feed.shared_by, feed.boxes = axes, boxes
-        elif axes:
-            note(self.output, load, "no multicast: the tile is too small to divide among the blocks")
 
     def writes_after(self, load: Op) -> list[Op]:
         """Those that may overtake the load's copy, unless their role knows that it has landed."""
@@ -246,30 +239,25 @@ class FeedPlanner:
         position = self.structure.position
         return [write for write in self.writes if self.orders(write, load) and position[write] > position[load]]
 
-    def ring_for(self, feed: Feed) -> Ring:
-        structure, load = self.structure, feed.access.op
-        block, position = structure.block[load], structure.position.__getitem__
-        waiters = [structure.within(block, op) for op in feed.dots + feed.users + self.writes_after(load)]
-        first = min(filter(None, waiters), key=position)
-        readers = filter(None, (structure.within(block, dot) for dot in feed.dots))
-        return Ring([feed], first, max(readers, key=position, default=first))
+    def varying_axes(self, op: Op, data: bool) -> set[int]:
+        """The cluster's axes along which an op's control flow, or also its operands, may differ."""
+        ops = self.structure.slice([op] if data else self.structure.ancestors(op)[:1]).ops
+        cluster = self.plan.cluster
+        digits = {(op["stride"], op["size"]) for op in ops if op.name == "cluster_rank" and "size" in op.attrs}
+        return {axis for axis, size in enumerate(cluster) if (math.prod(cluster[axis + 1 :]), size) in digits}
 
-    def ring_for_scales(self, load: Op, dot: Op) -> Ring | None:
-        """Threads load these well enough, so anything short of plain TMA leaves them alone."""
-        access = Access.of(load)
-        if not dot.get("tensor_cores") or why_not_tma(access, self.facts, self.host) or self.why_not_ahead(load):
-            return None
-        assert access.minor is not None
-        buffer = buffer_for(load.result.shape, access.dtype, access.minor)
-        if doubts(access, self.facts) or not (boxes := boxes_of(buffer)):
-            return None
-        ring = self.ring_for(Feed(access, buffer, boxes, users=self.structure.users[load.result]))
-        if self.structure.position[ring.first] <= self.structure.position[dot]:
-            return ring
-        note(self.output, load, f"load of {name_of(access)}: read while the dot runs")
-        return Ring(ring.feeds, dot, dot, beside_dot=True)
-
-    def can_merge(self, ring: Ring, other: Ring) -> bool:
-        feeds = ring.feeds + other.feeds
-        plain = all(feed.dots and not feed.users and self.structure.is_read_only(feed.access.op) for feed in feeds)
-        return plain and (ring.first, ring.last) == (other.first, other.last)
+    def share(self, copy: Copy, buffer: Shared) -> None:
+        """Rule 4: multicast what neighbours load alike, if the whole cluster takes the same path to the load."""
+        load, cluster = copy.access.op, self.plan.cluster
+        if self.varying_axes(load, data=False):
+            note(self.output, load, "no multicast: the blocks of a cluster may take different paths to this load")
+            return
+        if doubts(copy.access, self.facts):
+            note(self.output, load, "no multicast: TMA may not serve every tile")
+            return
+        varying = self.varying_axes(load, data=True)
+        axes = tuple(axis for axis, size in enumerate(cluster) if size > 1 and axis not in varying)
+        if axes and (boxes := boxes_of(buffer, parts=math.prod(cluster[axis] for axis in axes))):
+            copy.shared_by, copy.boxes = axes, boxes
+        elif axes:
+            note(self.output, load, "no multicast: the tile is too small to divide among the blocks")

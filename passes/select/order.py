@@ -62,7 +62,6 @@ class _Orderer(Rewriter):
         if op in self.drain_before:
             if self.has_tma_stores:
                 self.b.op("bulk_wait", pending=0, read=False)
-                self.b.op("fence_proxy", space="global")
             self.b.op("sync", scope="role")
         return self.copy(op)
 

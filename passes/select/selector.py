@@ -1,29 +1,32 @@
-"""Each copy becomes TMA or a thread copy, and each dot gets its instruction.
+"""Selects for a target whose accumulators are in registers, and is the base of the others.
 
 The program stays sequential: both ends of every channel are in it, and `side` marks the ops of other roles than the
-one that computes.
+one that computes. Barriers and fences around shared memory are left to `fences`.
 """
 
 import math
 from collections import defaultdict
-from dataclasses import replace
 
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.layouts import VECTOR_BYTES, dense, widest_swizzle
+from tmajit.ir.layouts import VECTOR_BYTES, dense
 from tmajit.ir.ops import OPS
-from tmajit.ir.types import CHANNEL, Shared, scalar
+from tmajit.ir.types import CHANNEL, Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
-from tmajit.passes.plan.choices import note
+from tmajit.passes.analysis.views import is_view, view_of
+from tmajit.passes.plan.choices import LOAD, note
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.select.feeds import Feed, FeedPlanner, Ring, name_of, reads_as_is, untransposed
+from tmajit.passes.select.feeds import Feed, FeedPlanner, name_of
+from tmajit.passes.select.operands import is_aligned, operand_buffer, reads_in_place, takes_order
 from tmajit.passes.select.producer import Producer
-from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for, why_not_tma
+from tmajit.passes.select.rings import Ring, RingPlanner
+from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for
 
-_REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast")
+_REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast", "transpose", "scan", "lookup")
 _SMALL_STORE_BYTES = 2048  # beside a dot, smaller tiles go straight from registers
+_I32 = scalar(int32)
 
 
 class Selector(Rewriter):
@@ -33,24 +36,28 @@ class Selector(Rewriter):
         self.planner = FeedPlanner(kernel, self.output, target)
         self.plan, self.facts, self.structure = self.planner.plan, self.planner.facts, self.planner.structure
         self.declare = Builder(Block())
-        self.rings = self.planner.rings()
-        self.feeds = {feed.access.op.result: feed for ring in self.rings for feed in ring.feeds}
+        self.feeds = {feed.tile: feed for feed in self.planner.feeds()}
+        self.ring_planner = RingPlanner(self.planner)
+        self.rings = self.ring_planner.rings(list(self.feeds.values()))
+        loads = [load for feed in self.feeds.values() for load in feed.loads]
+        self.relayed = self.planner.steering.private_inputs(loads)
+        self.skipped = {*loads, *(tile.source for tile in self.feeds)}  # and the ops that were emitted early
         self.channels: dict[Ring, Value] = {}
-        self.buffers: dict[Feed, Value] = {}
+        self.signallers: dict[Ring, str] = {}  # who releases its slots
+        self.homes: dict[Feed, tuple[Value, int]] = {}  # the first slot, and the feed's offset in it
         self.slots: dict[Ring, Value] = {}
-        self.written_by_threads: set[Ring] = set()
         self.in_shared: dict[Value, Value] = {}  # old tiles that lie in a slot
-        self.staged: dict[tuple[Value, int], Value] = {}  # by old tile and contiguous axis
-        self.to_stage: dict[Value, set[int]] = defaultdict(set)
+        self.staged: dict[tuple[Value, Shared, Block], Value] = {}
+        self.to_stage: dict[Value, list[Shared]] = defaultdict(list)
 
     def run(self) -> Kernel:
-        for ring in self.rings:
-            self.declare_ring(ring)
+        for rings in self.ring_planner.channels(self.rings):
+            self.declare_channel(rings)
         for dot in self.kernel.find("dot"):
             for position in (0, 1):
-                source, minor = self.staging_for(dot, position)
-                if minor is not None and source.op and self.is_invariant(source.op, dot):
-                    self.to_stage[source].add(minor)
+                source, buffer = view_of(dot.operands[position], slices=False).source, self.staging_for(dot, position)
+                if buffer and source.op and self.is_invariant(source.op, dot):
+                    self.to_stage[source].append(buffer)
         super().run()
         self.output.body.ops[:0] = self.declare.block.ops
         return self.output
@@ -60,86 +67,130 @@ class Selector(Rewriter):
         same_role = self.structure.role_of(op) is self.structure.role_of(dot)
         return same_role and len(self.structure.loops_around(op)) < len(self.structure.loops_around(dot))
 
-    def declare_ring(self, ring: Ring) -> None:
-        names = [name_of(feed.access) for feed in ring.feeds]
-        self.declare.loc = ring.feeds[0].access.op.loc
-        self.channels[ring] = self.declare.value(
+    def declare_channel(self, rings: list[Ring]) -> None:
+        first, declare = rings[0], self.declare
+        declare.loc = first.feeds[0].loads[0].loc
+        channel = declare.value(
             "channel",
             [],
             CHANNEL,
-            name="+".join(names),
-            streaming=ring.streaming,
-            peers=self.planner.peers(ring) if not ring.paired else (0, 1),
-            paired=ring.paired or None,
+            name="|".join(dict.fromkeys(ring.name for ring in rings)),
+            streaming=first.streaming,
+            optional=all(feed.optional for feed in first.feeds) or None,
+            peers=(0, 1) if first.paired else self.ring_planner.peers(rings),
+            paired=first.paired or None,
         )
-        for feed, name in zip(ring.feeds, names, strict=True):
-            self.buffers[feed] = self.declare.value("shared", [self.channels[ring]], feed.buffer, name=name)
+        signallers = set(map(self.signaller, rings))
+        self.signallers |= dict.fromkeys(rings, "warp" if len(signallers) > 1 else signallers.pop())
+        self.channels |= dict.fromkeys(rings, channel)
+        if len(rings) == 1:
+            self.homes |= {f: (declare.value("shared", [channel], f.buffer, name=f.name), 0) for f in first.feeds}
+            return
+        slot = raw_bytes(max(ring.nbytes for ring in rings))
+        memory = declare.value("shared", [channel], slot, name=channel.source["name"])
+        for ring in rings:
+            self.homes |= {feed: (memory, offset) for feed, offset in zip(ring.feeds, ring.offsets(), strict=False)}
+
+    def signaller(self, ring: Ring) -> str:
+        """One thread can speak for its warpgroup only after a wgmma that is sure to have run."""
+        by_threads = any(feed.users for feed in ring.feeds) or not all(dot.get("tensor_cores") for dot in ring.dots)
+        is_direct = all(self.structure.block[dot] is self.structure.block[ring.last] for dot in ring.dots)
+        return "warpgroup" if is_direct and not by_threads else "warp"
+
+    def buffer_at(self, feed: Feed, slot: Value) -> Value:
+        first, offset = self.homes[feed]
+        buffer = self.b.value("slot", [first, slot], first.type)
+        is_whole = first.type == feed.buffer and not offset
+        return buffer if is_whole else self.b.value("advance", [buffer, offset], feed.buffer)
 
     def emit(self, op: Op) -> None:
+        """A ring is filled where it is first needed, wherever its loads were written."""
         for ring in self.rings:
-            if ring.first is op and not ring.beside_dot:
+            if ring.first is op:
                 self.receive(ring)
-        super().emit(op)
-        self.finish_results(op)
-        for result in op.results:
-            if result not in self.feeds:
+        if op not in self.skipped and not (is_view(op) and view_of(op.result).source in self.feeds):
+            super().emit(op)
+            self.finish_results(op)
+            for result in op.results:
                 self.stage_early(result)
+                if result in self.relayed:
+                    self.relay(result)
         for ring in self.rings:
-            if ring.last is op and self.has_dots(ring):
+            if ring.last is op and ring.dots:
                 self.release(ring)
+
+    def emit_early(self, values: list[Value]) -> None:
+        missing: set[Op] = set()
+        while values:
+            value = values.pop()
+            if value not in self.values and value.source not in missing:
+                missing.add(value.source)
+                values += value.source.operands
+        for op in sorted(missing, key=self.structure.position.__getitem__):
+            super().emit(op)
+            self.stage_early(op.result)
+            self.skipped.add(op)
 
     def finish_results(self, op: Op) -> None:
         """Where a target's dots leave their results outside registers, fetches them."""
 
     def stage_early(self, old: Value) -> None:
-        for minor in sorted(self.to_stage.get(old, ())):
-            self.staged[old, minor] = self.stage(self[old], minor)
+        for buffer in self.to_stage.get(old, ()):
+            self.stage(old, buffer, self.structure.block[old.source])
 
-    @staticmethod
-    def has_dots(ring: Ring) -> bool:
-        return any(feed.dots for feed in ring.feeds)
-
-    def side_of(self, ring: Ring) -> str | None:
-        """The role that consumes a ring."""
-        return None
+    def relay(self, old: Value) -> None:
+        """Sends the producer a scalar that it cannot compute for itself."""
+        b, declare = self.b, self.declare
+        outer, b.loc, declare.loc = b.loc, old.source.loc, old.source.loc
+        note(self.output, old.source, "the producer waits to be told this value, and can run no further ahead")
+        channel = declare.value("channel", [], CHANNEL, name="relay", stages=2)
+        mailbox = Shared((1,), old.dtype, dense((1,), old.dtype.itemsize))
+        first = declare.value("shared", [channel], mailbox, name="relay")
+        slot = b.value("acquire", [channel], _I32)
+        b.op("shared_store", [b.value("slot", [first, slot], mailbox), self[old]])
+        b.op("publish", [channel, slot], by="warp")
+        slot = b.value("wait", [channel], _I32, side=LOAD)
+        told = b.value("relay_load", [b.value("slot", [first, slot], mailbox)], old.type, side=LOAD)
+        b.op("release", [channel, slot], by="warp", side=LOAD)
+        self.values[old] = b.value("relayed", [self[old], told], old.type)
+        b.loc = outer
 
     def receive(self, ring: Ring) -> None:
-        b, side = self.b, self.side_of(ring)
-        outer, b.loc = b.loc, ring.feeds[0].access.op.loc
-        slot = self.slots[ring] = b.value("wait", [self.channels[ring]], scalar(int32), side=side)
-        if ring in self.written_by_threads and self.has_dots(ring):
-            b.op("fence_proxy", space="shared", side=side)
+        b, outer = self.b, self.b.loc
+        self.emit_early([value for feed in ring.feeds for load in feed.loads for value in load.operands])
+        b.loc = ring.feeds[0].loads[0].loc
+        Producer(self, self.planner).fill(ring, self.channels[ring], self.buffer_at)
+        b.loc = ring.feeds[0].loads[0].loc
+        slot = self.slots[ring] = b.value("wait", [self.channels[ring]], _I32, side=ring.side)
         for feed in ring.feeds:
-            tile = feed.access.op.result
-            self.in_shared[tile] = b.value("slot", [self.buffers[feed], slot], feed.buffer)
-            if feed.users:
-                self.values[tile] = b.value("shared_load", [self.in_shared[tile]], tile.type)
-                self.stage_early(tile)
-        if not self.has_dots(ring):
+            b.loc = feed.tile.source.loc
+            self.in_shared[feed.tile] = self.buffer_at(feed, slot)
+            for value in feed.in_registers:
+                self.values[value] = self.read(feed, value)
+                self.stage_early(value)
+        if not ring.dots:
             self.release(ring)
         b.loc = outer
 
+    def read(self, feed: Feed, value: Value) -> Value:
+        """A feed's tile, or a view of it, in registers."""
+        b, buffer, layout = self.b, self.in_shared[feed.tile], feed.buffer.layout
+        if value is feed.tile:
+            return b.value("shared_load", [buffer], value.type)
+        view = view_of(value)
+        if is_aligned(view, layout.minor) and view.start[layout.minor] % layout.width == 0:
+            return b.value("shared_load", [view.of_buffer(b, buffer)], value.type)
+        tile = b.value("shared_load", [buffer], Tile(view.shape, value.dtype), start=view.start)
+        return b.value("transpose", [tile], value.type, axes=(1, 0)) if view.transposed else tile
+
     def release(self, ring: Ring) -> None:
-        by_threads = any(feed.users or not all(d.get("tensor_cores") for d in feed.dots) for feed in ring.feeds)
-        outer, self.b.loc = self.b.loc, ring.last.loc or ring.feeds[0].access.op.loc
-        if by_threads:  # TMA writes through the async proxy, and could overtake these reads
-            self.b.op("fence_proxy", space="shared")
-        # One thread can speak for its warpgroup only after a dot that is sure to have run.
-        by = "warp" if by_threads or ring.last.blocks else "warpgroup"
-        self.b.op("release", [self.channels[ring], self.slots[ring]], by=by)
+        outer, self.b.loc = self.b.loc, ring.last.loc or ring.feeds[0].loads[0].loc
+        self.b.op("release", [self.channels[ring], self.slots[ring]], by=self.signallers[ring], side=ring.side)
         self.b.loc = outer
 
     def visit(self, op: Op) -> Replacement:
-        if op.name == "transpose" and op.operands[0] not in self.values:
-            return None  # of a tile that stays in its slot
         if op.name not in TILE_ACCESSES:
             return super().visit(op)
-        if op.results and op.result in self.feeds:
-            for ring in self.rings:
-                is_last = ring.feeds[-1].access.op is op
-                if is_last and Producer(self, self.planner).fill(ring, self.channels[ring], self.buffers):
-                    self.written_by_threads.add(ring)
-            return None
         access = Access.of(op)
         if op.results or not self.stores_by_tma(access):
             return self.by_threads(access)
@@ -167,7 +218,7 @@ class Selector(Rewriter):
         small = math.prod(tile.shape) * tile.dtype.itemsize < _SMALL_STORE_BYTES
         if not wanted or not tile.is_tile or (small and self.kernel.find("dot")):
             return False
-        reason = why_not_tma(access, self.facts, self.planner.host) or self.planner.why_no_rows(access)
+        reason = self.planner.why_not_tma(access)
         if not reason:
             assert access.minor is not None
             buffer = buffer_for(tile.shape, tile.dtype, access.minor)
@@ -177,23 +228,27 @@ class Selector(Rewriter):
             self.planner.fall_back(op, reason, strict=not access.by_rows)
         return reason is None
 
-    def staging_for(self, dot: Op, position: int) -> tuple[Value, int | None]:
-        """An operand's source, and the contiguous axis that threads must stage it with, if they must."""
-        source, transposed = untransposed(dot.operands[position])
-        feed = self.feeds.get(source)
-        if feed and reads_as_is(dot, position, feed.buffer.layout.minor ^ transposed):
-            return source, None
-        if position == 0 and self.stays_in_registers(dot):
-            return source, None
-        load = source.made_by("load", "gather")
-        natural = Access.of(load).minor if load else 1
-        if natural is not None and reads_as_is(dot, position, natural ^ transposed):
-            return source, natural
-        return source, (1 - position) ^ transposed
+    def feed_in_place(self, dot: Op, position: int) -> Feed | None:
+        feed = self.feeds.get(view_of(dot.operands[position]).source)
+        return feed if feed and reads_in_place(dot, position, feed.buffer.layout.minor, self.target) else None
 
-    def stays_in_registers(self, dot: Op) -> bool:
+    def staging_for(self, dot: Op, position: int) -> Shared | None:
+        """The buffer in which threads must put an operand's tile, if they must."""
+        operand = dot.operands[position]
+        if self.feed_in_place(dot, position) or (position == 0 and self.stays_out_of_shared(dot)):
+            return None
+        tile, _, _, transposed = view_of(operand, slices=False)
+        load = tile.made_by("load", "gather")
+        minor = Access.of(load).minor if load else 1
+        if minor is None or not takes_order(dot, position, minor ^ transposed, self.target):
+            minor = (1 - position) ^ transposed
+        if tile.shape[minor] * tile.dtype.itemsize % VECTOR_BYTES:
+            return Shared(tile.shape, tile.dtype, dense(tile.shape, tile.dtype.itemsize))
+        return operand_buffer(tile, minor, [(operand, dot, position)])
+
+    def stays_out_of_shared(self, dot: Op) -> bool:
         """Whether operand A is computed from tiles that can well have the layout which the tensor cores want."""
-        if not dot.get("tensor_cores") or dot.operands[0].dtype.itemsize != 2:
+        if not dot.get("tensor_cores") or dot.get("staged"):
             return False
         pending, seen = [dot.operands[0]], set()
         while pending:
@@ -207,49 +262,36 @@ class Selector(Rewriter):
                     pending += value.op.operands
         return False
 
-    def stage(self, tile: Value, minor: int) -> Value:
-        b, shape, itemsize = self.b, tile.shape, tile.dtype.itemsize
-        whole_vectors = shape[minor] * itemsize % VECTOR_BYTES == 0
-        layout = widest_swizzle(shape, itemsize, minor) if whole_vectors else dense(shape, itemsize)
-        self.declare.loc = b.loc
-        buffer = self.declare.value("shared", [], Shared(shape, tile.dtype, layout), name="operand", temporary=True)
-        b.op("sync", scope="role")
-        b.op("shared_store", [buffer, tile])
-        b.op("fence_proxy", space="shared")
-        b.op("sync", scope="role")
-        return buffer
+    def stage(self, old: Value, type_: Shared, block: Block) -> Value:
+        """Puts a tile in shared memory, for the rest of this block of the old kernel."""
+        if (old, type_, block) not in self.staged:
+            self.declare.loc = self.b.loc
+            buffer = self.declare.value("shared", [], type_, name="operand", temporary=True)
+            self.b.op("shared_store", [buffer, self[old]])
+            self.staged[old, type_, block] = buffer
+        return self.staged[old, type_, block]
 
     def operand(self, dot: Op, position: int) -> Value:
         """A dot's operand as its instruction takes it: in shared memory, or A in registers."""
-        source, minor = self.staging_for(dot, position)
-        transposed = source is not dot.operands[position]
-        if minor is not None:
-            buffer = self.staged.get((source, minor)) or self.stage(self[source], minor)
-        elif source in self.feeds and reads_as_is(dot, position, self.feeds[source].buffer.layout.minor ^ transposed):
-            buffer = self.in_shared[source]
-        else:
-            return self[dot.operands[position]]
-        if not transposed:
-            return buffer
-        flipped = replace(buffer.shared, shape=buffer.shape[::-1], layout=buffer.shared.layout.transposed())
-        return self.b.value("advance", [buffer, 0], flipped)
+        operand = dot.operands[position]
+        if feed := self.feed_in_place(dot, position):
+            return view_of(operand).of_buffer(self.b, self.in_shared[feed.tile])
+        if (type_ := self.staging_for(dot, position)) is None:
+            return self[operand]
+        view = view_of(operand, slices=False)
+        is_early = type_ in self.to_stage.get(view.source, ()) and self.is_invariant(view.source.source, dot)
+        block = self.structure.block[view.source.source if is_early else dot]
+        return view.of_buffer(self.b, self.stage(view.source, type_, block))
 
     def visit_dot(self, op: Op) -> Replacement:
         a, b = self.operand(op, 0), self.operand(op, 1)
-        (m, k), n = op.operands[0].shape, op.result.shape[1]
-        how = (
-            self.target.mma.name
-            if self.target.mma and op.get("tensor_cores")
-            else "multiply-adds, without tensor cores"
-        )
-        note(self.output, op, f"dot {m}x{n}x{k} on {a.dtype}: {how}" + (", A from registers" if a.is_tile else ""))
-        if op.get("tensor_cores"):
-            return self.multiply(op, a, b)
-        return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type)
+        if not op.get("tensor_cores"):
+            return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type)
+        assert self.target.mma
+        if a.is_tile:
+            note(self.output, op, f"A from {self.target.mma.home}")
+        return self.multiply(op, a, b)
 
     def multiply(self, op: Op, a: Value, b: Value) -> Replacement:
-        product = self.b.value("wgmma", [a, b, self[op.operands[2]]], op.result.type)
-        for ring in self.rings:
-            if ring.first is op and ring.beside_dot:
-                self.receive(ring)
-        return self.b.value("wgmma_wait", [product], op.result.type, pending=0)
+        product = self.b.value("wgmma", [a, b, self[op.operands[2]]], op.result.type, split=op.get("split"))
+        return self.b.value("wgmma_wait", [product], op.result.type, pending=0, split=op.get("split"))

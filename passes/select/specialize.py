@@ -10,6 +10,7 @@ from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.structure import DECLARATIONS, Structure
 from tmajit.passes.plan.choices import COMPUTE, LOAD, MMA, DoesNotFit, consumer_registers, plan_of, with_plan
+from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.simplify.dead_code import Pruner, is_root
 
 _WHOLE_KERNEL = (*DECLARATIONS, "grid", "require")
@@ -17,6 +18,9 @@ _WHOLE_KERNEL = (*DECLARATIONS, "grid", "require")
 
 def specialize(kernel: Kernel) -> Kernel:
     plan = plan_of(kernel)
+    if kernel.find("relayed"):
+        kernel = Rewriter(kernel).run()  # each role picks its operands below
+    relays = {op: op.operands for op in kernel.find("relayed")}
     roots = [op for op in kernel.walk() if is_root(op)]
     sides = [side for side in (LOAD, MMA) if any(op.get("side") == side for op in roots)]
     if not sides:
@@ -29,6 +33,8 @@ def specialize(kernel: Kernel) -> Kernel:
 
     bodies = {}
     for side in (*sides, COMPUTE):
+        for relay, (computed, told) in relays.items():
+            relay.operands = [told if side == LOAD else computed] * 2
         own = [op for op in roots if op not in common and (op.get("side", COMPUTE) == side or _marks_tile(op))]
         live = structure.slice(own)
         live.ops -= set(common)
@@ -95,7 +101,7 @@ def _add_role(b: Builder, name: str, body: Block, warps: int, registers: int | N
     with b.region("role", name=name, warps=warps, registers=registers):
         if solo:
             for op in body.walk():
-                if op.name == "publish" and op["by"] != "commit":  # its thread copies have been folded away
+                if op.name in ("publish", "release") and op["by"] != "commit":  # any thread copies were folded away
                     op.attrs["by"] = "thread"
             with b.region("elected"):
                 b.block.ops += body.ops

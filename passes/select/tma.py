@@ -93,10 +93,10 @@ def doubts(access: Access, facts: Facts) -> list[tuple[str, int]]:
     return found
 
 
-def buffer_for(shape: Shape, dtype: dt.DType, minor: int, for_tensor_cores: bool = False) -> Shared:
+def buffer_for(shape: Shape, dtype: dt.DType, minor: int) -> Shared:
     """A shared tile that TMA can fill or drain. Its rows are a multiple of 16 bytes."""
     layout = widest_swizzle(shape, dtype.itemsize, minor)
-    if not for_tensor_cores and (math.prod(shape) == shape[minor] or not layout.swizzle):
+    if math.prod(shape) == shape[minor] or not layout.swizzle:
         return unswizzled(shape, dtype, minor, TMA_ALIGN)
     return Shared(shape, dtype, layout)
 
@@ -220,6 +220,10 @@ class TmaAccess:
         at = [self.coordinate(axis, offsets.get(axis, 0)) for axis in range(len(self.order))]
         return self.im2col_coordinates(*at) if self.access.im2col else [at[axis] for axis in self.order]
 
+    def in_map_order(self, index: list[int]) -> list[int]:
+        offsets = dict(zip(self.access.axes, index, strict=True))
+        return [offsets.get(axis, 0) for axis in self.order]
+
     def im2col_coordinates(self, tap: Value, pixel: Value, channel: Value) -> list[Value]:
         im2col, b = self.access.im2col, self.b
         assert im2col
@@ -233,14 +237,12 @@ class TmaAccess:
             offsets.insert(0, b.mul(cell, im2col["dilation"][axis]))
         return [pixel, *corner, channel, *offsets]
 
-    def move_rows(self, buffer: Value, barrier: Value | None, **attrs: object) -> None:
-        """gather4 into the buffer, or with no barrier a scatter out of it. Each thread moves four rows at a time."""
-        access, b, layout = self.access, self.b, buffer.shared.layout
+    def rows(self, layout: SharedLayout) -> list[Value]:
+        """The map, the rows and the column of a gather4 or scatter4."""
+        access, b = self.access, self.b
         axis = access.axes[0]
         rows = self.new[access.at[axis]]
         lo, hi = (b.value("broadcast", [self.new[bound[axis]]], rows.type) for bound in (access.lo, access.hi))
         inside = b.apply("and", b.apply("le", lo, rows), b.apply("lt", rows, hi))
         rows = b.cast(b.select(inside, rows, MAX_SIZE), dt.int32)  # a negative row would fault in scatter4
-        operands = [self.tensor_map((1, layout.width), layout), buffer, rows, self.coordinate(access.unit_axis)]
-        name = "tma_gather" if barrier else "tma_scatter"
-        b.op(name, operands + ([barrier] if barrier else []), evict=access.op.get("evict"), **attrs)
+        return [self.tensor_map((1, layout.width), layout), rows, self.coordinate(access.unit_axis)]

@@ -98,6 +98,8 @@ class _Simplifier(Rewriter):
     def fold(self, name: str, operands: Sequence[Value], type_: Tile, attrs: dict[str, Any]) -> Value | None:
         if name in _REARRANGEMENTS or name == "pad":
             return self.fold_rearrangement(name, operands[0], type_, attrs)
+        if name == "relayed" and operands[0] is operands[1]:
+            return operands[0]
         if not OPS[name].elementwise:
             return None
         x = operands[0]

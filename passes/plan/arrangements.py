@@ -1,0 +1,223 @@
+"""Chooses, for each dot, whether to compute its transpose and how the warpgroups share it.
+
+An instruction takes rows in 64s but columns in 8s, and only its left operand can be computed in registers. So few rows,
+or a computed right operand, are better off swapped. Warpgroups lie side by side where there are too few rows for all.
+Dots that feed each other choose together, since a tile that changes its layout goes through shared memory.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.hardware import costs
+from tmajit.ir.hardware.atoms import LEAST_ROWS, Atom
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Split, round_up
+from tmajit.ir.ops import OPS
+from tmajit.passes.analysis.access import Access
+from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.analysis.views import view_of
+
+_TRIPS = 16  # that a loop is taken to make
+_PANEL_BITS = 1024  # of a swizzled row
+_MOST_COMBINATIONS = 256  # past this, dots choose in turns
+_NEVER = 10**6
+_FEW_COLUMNS = 64  # of tensor memory, that another dot is taken to need
+
+# Costs beside the instructions' own, in cycles.
+_TRAFFIC_SHARE = 0.1  # of the time that shared memory takes, where it is not the bottleneck
+_SWAP_BIAS, _SPLIT_BIAS = 0.04, 0.02  # shares of a dot's time, so that the user's own form wins a tie
+_EXCHANGE = 2 * costs.BARRIER_LATENCY + costs.SHARED_LATENCY
+
+
+class Form(NamedTuple):
+    swapped: bool = False
+    across: int = 1  # warpgroups side by side
+
+
+class Arrangement(NamedTuple):
+    """A dot as the tensor cores run it: after any swap, and padded."""
+
+    swapped: bool
+    m: int
+    n: int
+    k: int
+    split: Split
+    stages_left: bool  # a computed left operand goes through shared memory
+
+
+class _Origin(NamedTuple):
+    """The dot whose result a tile lies like."""
+
+    dot: Op
+    flipped: bool
+
+
+_Cost = Callable[[dict[Op, Form]], float]
+
+
+def arrange(kernel: Kernel, dots: list[Op], target: Target, warpgroups: int) -> dict[Op, Arrangement]:
+    assert target.mma
+    return _Arranger(kernel, dots, target, target.mma, warpgroups).choose()
+
+
+class _Arranger:
+    def __init__(self, kernel: Kernel, dots: list[Op], target: Target, atom: Atom, warpgroups: int) -> None:
+        self.dots, self.target, self.atom, self.warpgroups = dots, target, atom, warpgroups
+        self.structure = Structure(kernel)
+        self.origins = self.find_origins(kernel)
+        self.leader = {dot: dot for dot in dots}  # dots that share an accumulator take one form
+        for dot in dots:
+            if (origin := self.origins.get(dot.operands[2])) and not origin.flipped:
+                old, new = self.leader[dot], self.leader[origin.dot]
+                self.leader = {each: new if first is old else first for each, first in self.leader.items()}
+        self.leaders = list(dict.fromkeys(self.leader.values()))
+        self.terms: dict[Op, list[_Cost]] = defaultdict(list)  # by the leaders that each depends on
+        for op in kernel.walk():
+            self.add_terms(op)
+
+    def find_origins(self, kernel: Kernel) -> dict[Value, _Origin]:
+        origins = {dot.result: _Origin(dot, False) for dot in self.dots}
+        for _ in range(2):  # the second round follows the loops' back edges
+            for op in kernel.walk():
+                flows = carried(op)
+                if op.name == "transpose" and (origin := origins.get(op.operands[0])):
+                    origins[op.result] = _Origin(origin.dot, not origin.flipped)
+                elif OPS[op.name].elementwise:
+                    flows = [(op.operands, op.results)]
+                elif op.name == "yield" and (parent := self.structure.parent[op]):
+                    flows = carried(parent)
+                for sources, receivers in flows:
+                    if found := [origins[source] for source in sources if source in origins]:
+                        origins.update(dict.fromkeys(receivers, found[-1 if op.name == "yield" else 0]))
+        return origins
+
+    def add(self, op: Op, dots: list[Op], cost: Callable[..., float]) -> None:
+        """`cost` takes the forms of these dots, and gives the cycles of one run of the op."""
+        weight, leaders = _TRIPS ** len(self.structure.loops_around(op)), [self.leader[dot] for dot in dots]
+
+        def term(forms: dict[Op, Form]) -> float:
+            return weight * cost(*(forms[leader] for leader in leaders))
+
+        for leader in set(leaders):
+            self.terms[leader].append(term)
+
+    def add_terms(self, op: Op) -> None:
+        if op in self.leader:
+            sources = [self.origins.get(operand, _Origin(op, False)).dot for operand in op.operands[:2]]
+            self.add(op, [op, *sources], lambda form, *feeding: self.dot_cycles(op, form, feeding[form.swapped]))
+        found = [self.origins[operand] for operand in op.operands if operand in self.origins]
+        if not found:
+            return
+        first, tile = found[0], next(operand for operand in op.operands if operand in self.origins)
+        for other in found[1:] if OPS[op.name].elementwise else ():
+            self.add(op, [first.dot, other.dot], lambda x, y, other=other: _mixing(tile, first, x, other, y))
+        if op.name in ("reduce", "scan"):
+            self.add(op, [first.dot], lambda form: self.reducing(tile, op["axis"] ^ first.flipped, form))
+        if op.name == "store" and (minor := Access.of(op).minor) is not None:
+            self.add(op, [first.dot], lambda form: _EXCHANGE * (minor ^ first.flipped == form.swapped))
+
+    def reducing(self, tile: Value, axis: int, form: Form) -> float:
+        """Along rows, a reduction spans lanes and warps; along columns, the warpgroups that lie side by side."""
+        if axis == form.swapped:
+            return 2 * _EXCHANGE + math.prod(tile.shape) // WARPGROUP * costs.SHUFFLE_CYCLES
+        return _EXCHANGE * (form.across > 1)
+
+    def extents(self, dot: Op, form: Form) -> tuple[int, int, int]:
+        atom, left = self.atom, dot.operands[0]
+        rows, columns = dot.result.shape[:: -1 if form.swapped else 1]
+        if atom.scope == "warpgroup":
+            slab = atom.rows * self.warpgroups // form.across
+        else:
+            slab = LEAST_ROWS if rows <= LEAST_ROWS else atom.rows
+        step = atom.step_of_columns(left.dtype) * form.across
+        return round_up(rows, slab), round_up(columns, step), round_up(left.shape[1], atom.depth(left.dtype))
+
+    def left_can_stay(self, dot: Op, form: Form, feeding: Form) -> bool:
+        """Whether a computed left operand already lies as the instruction wants it, or can be made to."""
+        left = dot.operands[form.swapped]
+        if left.dtype.bits not in self.atom.computed_bits or form.across > 1:
+            return False
+        origin = self.origins.get(left)
+        return not origin or _lying(origin, feeding) == Form(form.swapped, 1)
+
+    def dot_cycles(self, dot: Op, form: Form, feeding: Form) -> float:
+        (m, n, k), dtype = self.extents(dot, form), dot.operands[0].dtype
+        left, right = dot.operands[form.swapped], dot.operands[not form.swapped]
+        stays = not _is_loaded(left) and self.left_can_stay(dot, form, feeding)
+        elements = (0 if stays else m * k * form.across) + n * k * -(-m // self.atom.rows)
+        reading = elements * dtype.bits / 8 / costs.SHARED_BYTES_PER_CYCLE
+        cycles = max(self.atom.cycles(m, n, k, dtype), reading) + _TRAFFIC_SHARE * reading
+        cycles *= 1 + _SWAP_BIAS * form.swapped + _SPLIT_BIAS * (form.across > 1)
+        staged = [operand for operand in (right, *([] if stays else [left])) if not _is_loaded(operand)]
+        cycles += sum(_exchanging(operand) / self.uses_per_value(operand, dot) for operand in staged)
+        columns = -(-m // self.atom.rows) * n + _FEW_COLUMNS * (len(self.leaders) > 1)
+        return cycles + _NEVER * (0 < self.target.tmem_columns < columns)
+
+    def uses_per_value(self, operand: Value, dot: Op) -> float:
+        maker = view_of(operand).source.op
+        depths = [len(self.structure.loops_around(op)) for op in (dot, maker or dot)]
+        return _TRIPS ** (depths[0] - depths[1])
+
+    def choose(self) -> dict[Op, Arrangement]:
+        ways = [across for across in range(1, self.warpgroups + 1) if self.warpgroups % across == 0]
+        options = [Form(swapped, across) for swapped in (False, True) for across in ways]
+        if self.atom.scope == "block":
+            options = [form for form in options if form.across == 1]
+        forms = dict.fromkeys(self.leaders, Form())
+        size = max(1, int(math.log(_MOST_COMBINATIONS * len(options), len(options)) + 1e-9))
+        for first in range(0, len(self.leaders), size):
+            forms |= self.best(self.leaders[first : first + size], options, forms)
+        return {dot: self.arrangement(dot, forms) for dot in self.dots}
+
+    def best(self, leaders: list[Op], options: list[Form], forms: dict[Op, Form]) -> dict[Op, Form]:
+        """The best forms for some dots, while the others keep theirs."""
+        terms = list(dict.fromkeys(term for leader in leaders for term in self.terms[leader]))
+        choices = (dict(zip(leaders, each, strict=True)) for each in itertools.product(options, repeat=len(leaders)))
+        return min(choices, key=lambda choice: sum(term(forms | choice) for term in terms))
+
+    def arrangement(self, dot: Op, forms: dict[Op, Form]) -> Arrangement:
+        form = forms[self.leader[dot]]
+        m, n, k = self.extents(dot, form)
+        origin = self.origins.get(dot.operands[form.swapped], _Origin(dot, False))
+        stages_left = not self.left_can_stay(dot, form, forms[self.leader[origin.dot]])
+        return Arrangement(form.swapped, m, n, k, self.split(dot, form, n), stages_left)
+
+    def split(self, dot: Op, form: Form, n: int) -> Split:
+        """Where one instruction can skip panels, warpgroups take them in turn: a store then needs less staging."""
+        if form.across == 1:
+            return UNSPLIT
+        dtype = dot.operands[0].dtype
+        panel = _PANEL_BITS // dtype.bits
+        can_skip = dtype.bits in self.atom.transposable_bits and n % (panel * form.across) == 0
+        rights = [each.operands[not form.swapped] for each in self.dots if self.leader[each] is self.leader[dot]]
+        by_panels = can_skip and all(_contiguous_axis(right) == 1 - form.swapped for right in rights)
+        return form.across, panel if by_panels else n // form.across
+
+
+def _is_loaded(operand: Value) -> bool:
+    source = view_of(operand).source
+    joined = source.made_by("concat")
+    return all(part.made_by("load", "gather") for part in (joined.operands if joined else [source]))
+
+
+def _contiguous_axis(operand: Value) -> int | None:
+    view = view_of(operand)
+    load = view.source.made_by("load", "gather")
+    minor = Access.of(load).minor if load else None
+    return None if minor is None else minor ^ view.transposed
+
+
+def _lying(origin: _Origin, form: Form) -> Form:
+    return Form(form.swapped ^ origin.flipped, form.across)
+
+
+def _exchanging(tile: Value) -> float:
+    return _EXCHANGE + 2 * math.prod(tile.shape) * tile.dtype.bits / 8 / costs.SHARED_BYTES_PER_CYCLE
+
+
+def _mixing(tile: Value, first: _Origin, form: Form, other: _Origin, other_form: Form) -> float:
+    return 0 if _lying(first, form) == _lying(other, other_form) else _exchanging(tile)

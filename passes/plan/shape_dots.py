@@ -1,0 +1,133 @@
+"""Gives each dot the shape in which the tensor cores run it: swapped where `arrangements` says so, and padded."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Shape
+from tmajit.ir.types import Tile, Type
+from tmajit.passes.analysis.accumulators import webs
+from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.plan.arrangements import Arrangement, arrange
+from tmajit.passes.plan.choices import compute_threads, note, target_of, why_no_tensor_cores
+from tmajit.passes.rewriter import Replacement, Rewriter
+
+_LARGEST_ACCUMULATOR = 128 * 256
+
+
+class _Storage(NamedTuple):
+    """How an accumulator holds its tile."""
+
+    shape: Shape
+    transposed: bool
+
+
+def shape_dots(kernel: Kernel) -> Kernel:
+    return _Shaper(kernel, target_of(kernel)).run() if kernel.find("dot") else kernel
+
+
+class _Shaper(Rewriter):
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel)
+        self.structure = structure = Structure(kernel)
+        self.arranged = self.arrange(target)
+        # Surplus rows and columns are dropped again, so they may as well come from memory, by TMA.
+        self.widened: dict[Value, Shape] = {}
+        for dot, (swapped, m, n, k, *_) in self.arranged.items():
+            rows, columns = (n, m) if swapped else (m, n)
+            for operand, shape in zip(dot.operands, ((rows, k), (k, columns)), strict=False):
+                load = operand.made_by("load")
+                is_own = load and len(structure.users[operand]) == 1 and structure.is_read_only(load)
+                if is_own and k == dot.operands[0].shape[1]:
+                    self.widened[operand] = shape
+        # An accumulator keeps its form through loops and branches, and so stays where the tensor cores left it.
+        self.stored = {dot.result: _Storage((each.m, each.n), each.swapped) for dot, each in self.arranged.items()}
+        for web in webs(kernel.walk(), [dot.result for dot in self.arranged]):
+            forms = {self.stored[value] for value in web if value in self.stored}
+            if len(forms) == 1:
+                self.stored |= dict.fromkeys((value for value in web if value in structure.inflows), *forms)
+
+    def arrange(self, target: Target) -> dict[Op, Arrangement]:
+        by_warpgroups: dict[int, list[Op]] = defaultdict(list)
+        for dot in self.kernel.find("dot"):
+            warpgroups, rest = divmod(compute_threads(self.kernel, self.structure, dot), WARPGROUP)
+            reason = why_no_tensor_cores(dot, target)
+            if not reason and target.mma and (rest or warpgroups > target.mma.most_warpgroups):
+                reason = f"they take 1 to {target.mma.most_warpgroups} whole warpgroups; change the role's warps"
+            if reason:
+                self.refuse(dot, reason)
+            else:
+                by_warpgroups[warpgroups].append(dot)
+        arranged = {}
+        for warpgroups, dots in by_warpgroups.items():
+            for dot, each in arrange(self.kernel, dots, target, warpgroups).items():
+                if _is_crowded(dot, each, target):
+                    self.refuse(dot, f"padded to {each.m}x{each.n}x{each.k} it would not fit; use a shorter K")
+                else:
+                    arranged[dot] = each
+        return arranged
+
+    def refuse(self, dot: Op, reason: str) -> None:
+        note(self.output, dot, f"{_described(dot)}: multiply-adds, without tensor cores, because {reason}")
+
+    def type_of(self, old: Value) -> Type:
+        shape = self.stored[old].shape if old in self.stored else self.widened.get(old)
+        return Tile(shape, old.dtype) if shape else old.type
+
+    def operands(self, op: Op) -> list[Value]:
+        flow = self.structure.parent[op] if op.name == "yield" else op
+        receivers = [targets[0] for _, targets in carried(flow)] if flow and op.name != "if" else []
+        forms = [None] * (len(op.operands) - len(receivers)) + [self.stored.get(value) for value in receivers]
+        return [self.held(old, form) if form else self.exact(old) for old, form in zip(op.operands, forms, strict=True)]
+
+    def exact(self, old: Value) -> Value:
+        """The tile as the user wrote it."""
+        if old not in self.stored:
+            return self[old]
+        tile = self.flipped(self[old], self.stored[old].transposed)
+        return tile if tile.shape == old.shape else self.b.value("slice", [tile], old.type, start=(0, 0), step=(1, 1))
+
+    def held(self, old: Value, form: _Storage) -> Value:
+        """The tile in that form. What the padding of an accumulator holds does not matter."""
+        if self.stored.get(old) == form:
+            return self[old]
+        return self.padded(old, form)
+
+    def padded(self, old: Value, form: _Storage) -> Value:
+        tile = self.flipped(self.exact(old), form.transposed)
+        return tile if tile.shape == form.shape else self.b.value("pad", [tile], Tile(form.shape, tile.dtype))
+
+    def flipped(self, tile: Value, transposed: bool) -> Value:
+        return (
+            self.b.value("transpose", [tile], Tile(tile.shape[::-1], tile.dtype), axes=(1, 0)) if transposed else tile
+        )
+
+    def visit_dot(self, op: Op) -> Replacement:
+        if op not in self.arranged:
+            return self.copy(op)
+        swapped, m, n, k, split, stages_left = self.arranged[op]
+        left, right = op.operands[swapped], op.operands[not swapped]
+        operands = [self.padded(left, _Storage((m, k), swapped)), self.padded(right, _Storage((k, n), swapped))]
+        acc = self.held(op.operands[2], self.stored[op.result])
+        atom = target_of(self.kernel).mma
+        assert atom
+        details = ["as its transpose"] * swapped + [f"{split[0]} warpgroups side by side"] * (split != UNSPLIT)
+        if m * n * k > op.result.shape[0] * op.result.shape[1] * op.operands[0].shape[1]:
+            details.append(f"padded to {n if swapped else m}x{m if swapped else n}x{k}")
+        note(self.output, op, ", ".join([f"{_described(op)}: {atom.name}", *details]))
+        attrs = {"tensor_cores": True, "split": None if split == UNSPLIT else split, "staged": stages_left or None}
+        return self.b.value("dot", [*operands, acc], acc.type, **op.attrs, **attrs)
+
+
+def _described(dot: Op) -> str:
+    (m, k), n = dot.operands[0].shape, dot.result.shape[1]
+    return f"dot {m}x{n}x{k} on {dot.operands[0].dtype}"
+
+
+def _is_crowded(dot: Op, arrangement: Arrangement, target: Target) -> bool:
+    """A thin dot that fits the SM must not be padded into one that does not."""
+    _, m, n, k, *_ = arrangement
+    left, right, _ = dot.operands
+    too_large = m * n > _LARGEST_ACCUMULATOR or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
+    return too_large and m * n * k > 2 * left.shape[0] * left.shape[1] * right.shape[1]

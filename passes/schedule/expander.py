@@ -1,0 +1,128 @@
+"""Writes a schedule out: peels a rotated loop's prologue and epilogue, and counts the dots that each wait leaves in flight.
+
+Trips are peeled, not predicated, since ptxas serialises wgmmas that are predicated.
+"""
+
+from collections.abc import Sequence
+
+from tmajit.ir.builder import Builder
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.passes.rewriter import Rewriter
+from tmajit.passes.schedule.tasks import Kind, Task, Tasks
+
+_HELD_CYCLES = 32  # of arithmetic, from which it matters that it stays ahead of a wait
+
+Step = tuple[Task, int]  # a task, and 0 for the earlier of two trips or 1 for the later
+
+
+class Trip(Rewriter):
+    """The new values for one trip's old ones. Those from outside the block stay as they are."""
+
+    def __init__(self, b: Builder, tasks: Tasks, previous: "Trip | None" = None) -> None:
+        super().__init__(Kernel(""))
+        self.b, self.tasks, self.previous = b, tasks, previous
+        self.carried = dict(zip(reversed(tasks.block.args), reversed(tasks.block.yielded), strict=False))
+
+    def __getitem__(self, old: Value) -> Value:
+        if old in self.values or old not in self.tasks.roots:
+            return self.values.get(old, old)
+        if old.op in self.tasks.free:
+            self.emit(old.source)
+            return self.values[old]
+        if old.op:  # a dot accumulates into the result of one that has not been waited for
+            assert old.op.name == "wgmma_wait"
+            return self[old.op.operands[0]]
+        assert self.previous
+        return self.previous[self.carried[old]]
+
+    def run_task(self, task: Task) -> None:
+        for operand in task.operands:  # made here, as what a nested block makes does not outlive it
+            self[operand]
+        self.emit_all(task.ops)
+
+
+def emit_steps(b: Builder, steps: Sequence[Step], trips: Sequence[Trip], turns: int = 0) -> None:
+    """With `turns`, that many warpgroups issue their dots one after another."""
+    issued: list[Step] = []
+    issues = [step for step in steps if step[0].kind is Kind.ISSUE]
+    consumed: set[Value] = set()
+    arithmetic = 0.0
+    for step in steps:
+        task, trip = step[0], trips[step[1]]
+        if task.op.name == "wgmma_wait" and task.kind is Kind.COMPLETION:
+            assert task.partner
+            own = (task.partner, step[1])
+            pending = len(issued) - 1 - issued.index(own) if own in issued else len(issued)
+            outer, b.loc = b.loc, task.op.loc
+            if arithmetic >= _HELD_CYCLES:
+                b.op("hold_order")
+            _complete(b, task.op, trip, pending, is_consumed=trip[task.op.operands[0]] in consumed)
+            b.loc, arithmetic = outer, 0
+            continue
+        if turns and step == issues[0]:
+            b.op("take_turn", warpgroups=turns)
+        trip.run_task(task)
+        arithmetic += task.work.cycles
+        if task.kind is Kind.ISSUE:
+            issued.append(step)
+            consumed.update(trip[task.op.result].source.operands)
+        if task.kind is not Kind.WORK and task.kind is not Kind.RELEASE:
+            arithmetic = 0
+        if turns and step == issues[-1]:
+            b.op("pass_turn", warpgroups=turns)
+
+
+def _complete(b: Builder, wait: Op, trip: Trip, pending: int, is_consumed: bool) -> None:
+    if not is_consumed:
+        trip.bind(wait.results, trip.copy(wait, pending=pending))
+        return
+    last = b.block.ops[-1] if b.block.ops else None
+    if last and last.name == "wgmma_wait" and not last.operands:
+        last.attrs["pending"] = min(pending, last["pending"])
+    else:
+        b.op("wgmma_wait", pending=pending)
+
+
+def reorder(tasks: Tasks, order: Sequence[Task], turns: int = 0) -> None:
+    """Puts a block's ops in this order."""
+    block = tasks.block
+    b = Builder(Block())
+    trip = Trip(b, tasks)
+    trip.bind(block.args, block.args)
+    emit_steps(b, [(task, 0) for task in order], [trip], turns)
+    trip.emit(block.ops[-1])
+    block.ops = b.block.ops
+
+
+def rotated(b: Builder, loop: Op, tasks: Tasks, steady: Sequence[Step], turns: int, **attrs: object) -> list[Value]:
+    """Emits a loop that makes at least one trip, and returns its results. `steady` has the late tasks as trip 0."""
+    body, is_counted = loop.blocks[0], loop.name == "for"
+    early, late = ([task for task, trip in steady if trip == each] for each in (1, 0))
+    made_late = {value for task in late for op in task.ops for value in op.results}
+    needed = [*(value for task in late for value in task.inputs), *tasks.roots_of(body.yielded)]
+    crossing = [value for value in dict.fromkeys(needed) if value not in made_late]
+
+    def resumed(state: Sequence[Value]) -> Trip:
+        trip = Trip(b, tasks)
+        trip.bind(crossing, state)
+        return trip
+
+    first = Trip(b, tasks)
+    first.bind(body.args, [loop.operands[0], *loop.operands[3:]] if is_counted else loop.operands[1:])
+    emit_steps(b, [(task, 0) for task in early], [first])
+    initial = [first[value] for value in crossing]
+    if is_counted:
+        start, stop, step = loop.operands[:3]
+        controls = [b.add(start, step), stop, step]
+    else:
+        controls = [first[body.yielded[0]]]
+    with b.inside(Block([Value(value.type) for value in (*body.args[: int(is_counted)], *initial)])) as block:
+        previous = resumed(block.args[is_counted:])
+        current = Trip(b, tasks, previous)
+        current.bind(body.args[: int(is_counted)], block.args[: int(is_counted)])
+        emit_steps(b, steady, [previous, current], turns)
+        b.op("yield", [current[value] for value in (*body.yielded[: int(not is_counted)], *crossing)])
+    state = b.op(loop.name, [*controls, *initial], [value.type for value in initial], [block], **attrs).results
+    last = resumed(state)
+    emit_steps(b, [(task, 0) for task in late], [last])
+    return [last[value] for value in body.yielded[not is_counted :]]
