@@ -36,12 +36,25 @@ from tmajit.passes.schedule.unfold import unfold
 from tmajit.passes.select.instructions import select
 from tmajit.passes.select.order import order
 from tmajit.passes.select.specialize import specialize
+from tmajit.passes.simplify.accumulate import accumulate
+from tmajit.passes.simplify.exponentials import exponentials
 from tmajit.passes.simplify.fold import simplify
+from tmajit.passes.simplify.guard_masks import guard_masks
+from tmajit.passes.simplify.induction import count_loops
 from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
 
-BEFORE_PLANNING: tuple[Pass, ...] = (check_target, simplify, round_products)
+BEFORE_PLANNING: tuple[Pass, ...] = (
+    check_target,
+    simplify,
+    count_loops,
+    accumulate,
+    guard_masks,
+    exponentials,
+    simplify,
+    round_products,
+)
 UNDER_A_PLAN: tuple[Pass, ...] = (
     distribute,
     shape_dots,

@@ -19,6 +19,7 @@ _MATH = {
     "mod": (12, 1),
     "exp2": (1, 1),
     "exp": (2, 1),
+    "scaled_exp2": (2, 1),
     "sigmoid": (4, 2),
     "rsqrt": (7, 1),
     "tanh": (16, 2),

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op
 from tmajit.ir.ops.declaration import OPS, Declaration, declare
-from tmajit.ir.ops.kinds import FACTS, FLAG, TILE, Invalid, Kind, need
+from tmajit.ir.ops.kinds import FACTS, FLAG, NUMBER, TILE, Invalid, Kind, need
 from tmajit.ir.types import Tile
 
 COMPARISONS = ("eq", "ne", "lt", "le")
@@ -88,5 +88,14 @@ def _bitcast(op: Op) -> None:
 
 
 ARITHMETIC = tuple(name for name, declaration in OPS.items() if declaration.elementwise)
+
+_arithmetic(
+    "scaled_exp2",
+    "(x, scale, slope, shift): exp2((x * scale - shift) * base), or with x / scale; slope is what x is multiplied by in all",
+    4,
+    (dt.float32,),
+    base=NUMBER,
+    divides=FLAG,
+)
 
 _arithmetic(" ".join(MATH), "within the manual's bounds; `expand_math` rewrites it into arithmetic", 1, _FLOATS)

@@ -10,7 +10,9 @@ from tmajit.passes.analysis.structure import carried
 def webs(ops: Iterable[Op], seeds: Iterable[Value]) -> list[list[Value]]:
     """For the seeds, which are results of dots: each accumulator's results of dots, and the carried values between."""
     seeds = list(seeds)
-    results, onward, neighbours = set(seeds), defaultdict(list), defaultdict(list)
+    results = set(seeds)
+    onward: dict[Value, list[Value]] = defaultdict(list)
+    neighbours: dict[Value, list[Value]] = defaultdict(list)
     for op in ops:
         for sources, receivers in carried(op):
             for source in sources:

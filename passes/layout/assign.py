@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError
-from tmajit.ir.layouts import WARP, Digit, Layout, replicated
+from tmajit.ir.layouts import WARP, Layout, replicated
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
@@ -20,6 +20,7 @@ from tmajit.passes.layout.propagation import (
     inverse,
     memory_layout,
     natural_layout,
+    scan_layout,
     without_copies,
 )
 from tmajit.passes.plan.choices import plan_of
@@ -181,9 +182,7 @@ class _Layouts(Rewriter):
         return self.settled(op.result, self.exchange.reduce(self.current(op.operands[0]), op["op"], op["axis"]))
 
     def visit_scan(self, op: Op) -> Value:
-        layout = self.layouts[op.result]
-        warps = (Digit(digit.size) if digit.axis == op["axis"] else digit for digit in layout.warps)
-        return self.settled(op.result, self.compute(op, Layout((*layout.lanes, *warps))))
+        return self.settled(op.result, self.compute(op, scan_layout(op, self.layouts[op.result])))
 
     def visit_bincount(self, op: Op) -> Value:
         return self.exchange.bincount(self.current(op.operands[0]), _in(self.layouts[op.result], op.result))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import DType
-from tmajit.ir.layouts import VECTOR_BYTES, Digit, Index, Layout, Shape, SharedLayout, dense, widest_swizzle
+from tmajit.ir.layouts import VECTOR_BYTES, Digit, Index, Layout, Shape, SharedLayout, dense, round_up, widest_swizzle
 from tmajit.ir.types import Shared, Tile
 
 _SWIZZLE_FROM_ROWS = 8
@@ -61,6 +61,17 @@ class Exchange:
         return self.b.value("shared_load", [self.b.value("advance", [buffer, 0], reread)], result)
 
     def slice(self, tile: Value, start: Index, step: Index, result: Tile) -> Value:
+        """Only the periods of the layout that hold some of the slice go through memory."""
+        firsts, extents = [], []
+        for axis, (at, stride, extent) in enumerate(zip(start, step, result.shape, strict=True)):
+            low, high = sorted((at, at + stride * (extent - 1)))
+            period = tile.layout.span(axis)
+            firsts.append(low // period * period)
+            extents.append(min(round_up(high + 1, period), tile.shape[axis]) - firsts[-1])
+        window = Tile(tuple(extents), tile.dtype, tile.layout)
+        if window.shape != tile.shape:
+            tile = self.b.value("slice", [tile], window, start=tuple(firsts), step=(1,) * len(start))
+        start = tuple(at - first for at, first in zip(start, firsts, strict=True))
         return self.b.value("shared_load", [self.spill(tile.shape, [(tile, None)])], result, start=start, step=step)
 
     def concat(self, parts: Sequence[Value], axis: int, result: Tile) -> Value:

@@ -93,7 +93,8 @@ class Placement:
 
     def offsets(self, depths: Depths, spread: bool = False) -> tuple[dict[Op, int], int]:
         """Every buffer's and barrier's offset, and the total. With `spread`, tiny temporaries do not share."""
-        offsets, end = {}, 0
+        offsets: dict[Op, int] = {}
+        end = 0
         tiny = [op for op in self.temporaries if _nbytes(op) <= _TINY_BYTES][:_MOST_TINY] if spread else []
         others = [op for op in self.temporaries if op not in tiny]
         packed, nbytes = self.pack(others, _nbytes, _alignment) if tiny else (self.packed, self.packed_bytes)

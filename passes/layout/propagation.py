@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware.atoms import TCGEN05, WGMMA
 from tmajit.ir.hardware.tensor_memory import LANES
-from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise
+from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
@@ -74,6 +74,17 @@ def _transposing_layouts(op: Op, tile: Value, threads: int, other_vector: int) -
         spans = 4 * first, 8 * second
         if shape[minor] % spans[0] == shape[axis] % spans[1] == 0 and min(spans) * tile.dtype.itemsize >= _SECTOR_BYTES:
             yield crosswise(shape, threads, (minor, axis), (first, second))
+
+
+def scan_layout(op: Op, layout: Layout) -> Layout:
+    """This one if no warps share the scanned axis. Otherwise they part along the other, or else each scans it all."""
+    axis, shape = op["axis"], op.result.shape
+    if all(digit.axis != axis for digit in layout.warps):
+        return layout
+    upright = fragment(layout.threads)
+    if len(shape) == 2 and shape[1 - axis] >= upright.span(0) // 2 and shape[axis] >= upright.span(1):
+        return upright.transposed((1 - axis, axis))
+    return Layout((*layout.lanes, *(Digit(digit.size) if digit.axis == axis else digit for digit in layout.warps)))
 
 
 def without_copies(layout: Layout, extent: int) -> Layout:
@@ -166,6 +177,10 @@ class Propagation:
                 copies.append((op.results[0] if op.results else op.operands[1], op))
             others += [(result, op) for result in op.results]
         self.spread(anchors)
+        for op in kernel.find("scan") if anchors else ():  # beside dots, tiles come through shared memory in any layout
+            self.spread(
+                [(op.result, scan_layout(op, natural_layout(op.result, compute_threads(kernel, structure, op))))]
+            )
         for tile, op in copies:
             self.copies[tile].append(op)
         for candidates in (copies, others):

@@ -183,7 +183,7 @@ class _Subtiler(Rewriter):
         if boxes is None:
             raise DoesNotFit("the stored tile does not divide into TMA boxes", fix="use smaller tiles", loc=op.loc)
         tma = TmaAccess(self, access, self.facts)
-        offsets = self.warp_offsets(tile.layout) if share else [0] * len(shape)
+        offsets: list[Operand] = self.warp_offsets(tile.layout) if share else [0] * len(shape)
         target = [tma.tensor_map(boxes.shape, buffer.layout), *tma.coordinates(offsets)]
         assert whole.layout
         for start in _starts(tile, shape):

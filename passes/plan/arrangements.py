@@ -30,6 +30,7 @@ _FEW_COLUMNS = 64  # of tensor memory, that another dot is taken to need
 # Costs beside the instructions' own, in cycles.
 _TRAFFIC_SHARE = 0.1  # of the time that shared memory takes, where it is not the bottleneck
 _SWAP_BIAS, _SPLIT_BIAS = 0.04, 0.02  # shares of a dot's time, so that the user's own form wins a tie
+_PADDING_INSTRUCTIONS = 4  # for each element of padding in a tile that threads compute on
 _EXCHANGE = 2 * costs.BARRIER_LATENCY + costs.SHARED_LATENCY
 
 
@@ -154,6 +155,8 @@ class _Arranger:
         cycles *= 1 + _SWAP_BIAS * form.swapped + _SPLIT_BIAS * (form.across > 1)
         staged = [operand for operand in (right, *([] if stays else [left])) if not _is_loaded(operand)]
         cycles += sum(_exchanging(operand) / self.uses_per_value(operand, dot) for operand in staged)
+        if stays or any(OPS[user.name].elementwise for user in self.structure.users[dot.result]):
+            cycles += _PADDING_INSTRUCTIONS * (m - dot.result.shape[form.swapped]) * (n + k * stays) / WARPGROUP
         columns = -(-m // self.atom.rows) * n + _FEW_COLUMNS * (len(self.leaders) > 1)
         return cycles + _NEVER * (0 < self.target.tmem_columns < columns)
 

@@ -99,7 +99,8 @@ class _Fencer(Rewriter):
     def visit(self, op: Op) -> Replacement:
         b = self.b
         if op.name == "sync" and self.barriers.get(op):
-            return tensor_memory_barrier(b, **op.attrs)
+            tensor_memory_barrier(b, **op.attrs)
+            return None
         if self.barriers.get(op):
             tensor_memory_barrier(b, "role")
         elif op in self.barriers and op.name != "sync":

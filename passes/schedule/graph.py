@@ -83,7 +83,7 @@ class Graph:
         slots = {slot for key in node.inputs for slot in self.slots.get(key, ())}
         own = set(node.results) if task.op.name in ("wait", "acquire") else set()
         self.slots |= {key: slots | own for key in node.results if not key[0].is_tile}
-        effects = dict.fromkeys(slots, task.op.name in ("release", "publish"))
+        effects: dict[Hashable, bool] = dict.fromkeys(slots, task.op.name in ("release", "publish"))
         for resource, writes in self.effects(task.partner if node.partner and task.partner else task):
             effects[resource] = effects.get(resource, False) or writes
         if node.partner:  # a dot's accesses last until its completion

@@ -60,7 +60,10 @@ class Rotator:
         rotations = [self.evaluate(late) for late in dict.fromkeys([*simple, *others])]
 
         def time(rotation: Rotation) -> float:
-            return rotation.cycles / (1 if rotation.late in simple else _WORTHWHILE)
+            """A slot is not missed until its dot could start, so merely leaving dots in flight starves no ring."""
+            if rotation.late in simple and rotation.late:
+                return rotation.listing.cycles
+            return rotation.cycles / (_WORTHWHILE if rotation.late else 1)
 
         best = min(rotations, key=lambda each: (max(each.listing.peak, self.machine.registers), time(each)))
         quickest = min(rotations, key=time)
@@ -73,7 +76,7 @@ class Rotator:
         stores = [task for task in of_kind[Kind.WORK] if task.op.name == "send"]
         seeds = [[issue] for issue in of_kind[Kind.ISSUE][:_MOST_DOTS]] + [stores] * bool(stores)
         seeds += [[task] for task in of_kind[Kind.COMPLETION][:_MOST_DOTS] if task.op.name != "wgmma_wait"]
-        simple = [late for late in map(self.closed, (flying, [])) if self.is_valid(late)]
+        simple = [late for late in map(self.closed, (flying, [])) if not late or self.is_valid(late)]
         others = [self.with_sunk(self.closed([*seed, *base])) for seed in seeds for base in (flying, [])]
         return simple, [late for late in others if self.is_valid(late)]
 
@@ -84,7 +87,7 @@ class Rotator:
             return True
         node = self.graph.nodes[completion, 0]
         issues = [other for other in self.graph.nodes.values() if node.results and node.results[0] in other.inputs]
-        is_followed = len(issues) == 1 and self.graph.accumulates(issues[0], node)
+        is_followed = len(issues) == 1 and issues[0].trip == 1 and self.graph.accumulates(issues[0], node)
         return is_followed and not self.tasks.register_operand(completion.partner)
 
     def is_idle_after(self, completion: Task) -> bool:

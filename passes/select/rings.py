@@ -100,10 +100,11 @@ class RingPlanner:
         if structure.block[ring.first] is not structure.block[other.first]:
             return False
         is_covered = other.nbytes <= _SMALL_BYTES and ring.span[0] <= other.span[0] and other.span[1] <= ring.span[1]
-        is_same_op = (ring.first, ring.last) == (other.first, other.last)
+        is_same_op = (ring.first, ring.last) == (other.first, other.last) and bool(ring.dots and other.dots)
         fits = (ring.nbytes + other.nbytes) * _LEAST_STAGES <= self.planner.target.shared_bytes
         is_direct = not (ring.last.blocks or other.last.blocks)
-        if not (is_same_op or (is_direct and fits and (ring.span == other.span or is_covered))):
+        is_alike = ring.span == other.span and ring.feeds[0].optional == other.feeds[0].optional
+        if not (is_same_op or (is_direct and fits and (is_alike or is_covered))):
             return False
         first = min(ring.first, other.first, key=self.position)
         loads = [load for feed in ring.feeds + other.feeds for load in feed.loads]

@@ -22,7 +22,7 @@ class _Rounder(Rewriter):
         self.exponents: set[Value] = set()  # with all that they are computed from by sums and scalings
         for op in reversed(list(kernel.walk())):
             is_linear = op.name in (*_PASS_THROUGH, "mul", "div", "select") and op.result in self.exponents
-            if is_linear or op.name in ("exp", "exp2"):
+            if is_linear or op.name in ("exp", "exp2", "scaled_exp2"):
                 self.exponents.update(op.operands)
 
     def visit_mul(self, op: Op) -> Replacement:

@@ -1,0 +1,68 @@
+"""`acc + dot(a, b)` accumulates in the dot, so that the sum needs neither registers nor a wait of its own."""
+
+from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.ops import OPS
+from tmajit.ir.types import Tile
+from tmajit.passes.analysis.structure import Structure
+from tmajit.passes.rewriter import Replacement, Rewriter
+
+
+def accumulate(kernel: Kernel) -> Kernel:
+    return _Accumulator(kernel).run() if kernel.find("dot") and kernel.find("add") else kernel
+
+
+class _Accumulator(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.structure = Structure(kernel)
+        # Tiles that are in registers anyway. Any other addend, such as a bias, is better loaded while the dot runs.
+        self.sums = {value for value in self.structure.inflows if value.is_tile}
+        # For each value that is only a sum of dots: the dots, in order, each with whether it is transposed.
+        self.terms: dict[Value, list[tuple[Op, bool]]] = {}
+
+    def visit(self, op: Op) -> Replacement:
+        follows_sum = (OPS[op.name].elementwise or op.name == "transpose") and not self.sums.isdisjoint(op.operands)
+        if follows_sum or op.name == "dot":
+            self.sums.update(op.results)
+        return super().visit(op)
+
+    def terms_of(self, value: Value, user: Op) -> list[tuple[Op, bool]] | None:
+        is_own = (
+            self.structure.users[value] == [user]
+            and value.op
+            and self.structure.block[value.op] is self.structure.block[user]
+        )
+        return self.terms.get(value) if is_own else None
+
+    def visit_dot(self, op: Op) -> Replacement:
+        left, _, acc = op.operands
+        earlier = [] if acc.constant == 0 else self.terms_of(acc, op)
+        # The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one.
+        if earlier is not None and not (left.dtype.is_float and left.dtype.bits <= 8):
+            self.terms[op.result] = [*earlier, (op, False)]
+        return self.copy(op)
+
+    def visit_transpose(self, op: Op) -> Replacement:
+        if terms := self.terms_of(op.operands[0], op):
+            self.terms[op.result] = [(dot, not transposed) for dot, transposed in terms]
+        return self.copy(op)
+
+    def visit_add(self, op: Op) -> Replacement:
+        for product, addend in (op.operands[::-1], op.operands):
+            if (terms := self.terms_of(product, op)) and addend in self.sums:
+                if earlier := self.terms_of(addend, op):
+                    self.terms[op.result] = earlier + terms
+                total = self[addend]
+                for dot, transposed in terms:
+                    total = self.add_dot(dot, transposed, total)
+                return total
+        return self.copy(op)
+
+    def add_dot(self, dot: Op, transposed: bool, total: Value) -> Value:
+        b, outer, self.b.loc = self.b, self.b.loc, dot.loc
+        operands = self.operands(dot)[:2]
+        if transposed:
+            operands = [b.value("transpose", [x], Tile(x.shape[::-1], x.dtype), axes=(1, 0)) for x in operands[::-1]]
+        total = b.value("dot", [*operands, total], total.type, **dot.attrs)
+        b.loc = outer
+        return total

@@ -1,0 +1,151 @@
+"""Makes `exp(s * c - m)` on a dot's result one multiply-add and one `exp2` an element.
+
+The scaling is put off: a maximum of scaled scores is the scaled maximum, and a branch that changes the scores applies it
+itself. Whatever else needs the scaled tile computes it as written.
+"""
+
+import math
+from typing import NamedTuple
+
+from tmajit.ir.builder import Builder
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.dtypes import float32
+from tmajit.passes.analysis.scores import scores_of
+from tmajit.passes.analysis.structure import Structure
+from tmajit.passes.rewriter import Replacement, Rewriter
+
+_MODERATE = 2.0**60  # a scale within this factor of 1 can be multiplied and inverted freely
+_BASES = {"exp": math.log2(math.e), "exp2": 1.0}
+_FORGIVING = ("exp", "exp2", "tanh", "sigmoid", "erf")  # an ulp in their argument is within their own error
+
+
+class _Scaled(NamedTuple):
+    """`raw` times a positive scalar, or divided by it. `factor` is that multiplier, or the divisor's reciprocal."""
+
+    raw: Value
+    name: str
+    scale: Value
+    factor: Value
+
+
+def exponentials(kernel: Kernel) -> Kernel:
+    scores = scores_of(kernel)
+    return _Exponentials(kernel, scores).run() if any(value.made_by(*_FORGIVING) for value in scores) else kernel
+
+
+def _is_moderate(number: float | None) -> bool:
+    return number is not None and 1 / _MODERATE < number < _MODERATE
+
+
+def _spread(b: Builder, number: Value, like: Value) -> Value:
+    return b.value("broadcast", [number], like.type)
+
+
+class _Exponentials(Rewriter):
+    def __init__(self, kernel: Kernel, scores: set[Value]) -> None:
+        super().__init__(kernel)
+        self.scores, self.structure = scores, Structure(kernel)
+        self.scaled: dict[Value, _Scaled] = {}
+        self.fused: dict[Op, tuple[Value, Value, float]] = {}  # for exp((x - shift) * base)
+        for op in kernel.find(*_BASES):
+            if op.result in scores and (parts := self.parts_of(op)):
+                self.fused[op] = parts
+        self.minuends = {x for x, _, _ in self.fused.values()}
+        for op in reversed(list(kernel.walk())):  # and what reaches them through branches and masks
+            for result in self.minuends.intersection(op.results):
+                self.minuends.update(self.structure.inflows[result] if op.name == "if" else ())
+                self.minuends.update(op.operands[1:] if op.name == "select" else ())
+
+    @staticmethod
+    def parts_of(op: Op) -> tuple[Value, Value, float] | None:
+        argument, base = op.operands[0], _BASES[op.name]
+        if (scaling := argument.made_by("mul", "div")) and _is_moderate(number := scaling.operands[1].constant):
+            argument, base = scaling.operands[0], base * number if scaling.name == "mul" else base / number
+        difference = argument.made_by("sub")
+        if not difference or not difference.operands[1].made_by("broadcast"):
+            return None
+        return difference.operands[0], difference.operands[1], base
+
+    def __getitem__(self, old: Value) -> Value:
+        if old not in self.scaled:
+            return self.values[old]
+        raw, name, scale, _ = self.scaled[old]
+        return self.b.apply(name, raw, _spread(self.b, scale, raw))
+
+    def unscaled(self, tile: Value, name: str) -> _Scaled:
+        return _Scaled(tile, name, *[self.b.const(1, float32)] * 2)
+
+    def visit_mul(self, op: Op) -> Replacement:
+        if op.result in self.minuends:
+            for tile, other in (op.operands, op.operands[::-1])[: 1 + (op.name == "mul")]:
+                if tile in self.scores and (scaled := self.put_off(op.name, self[tile], other)):
+                    self.scaled[op.result] = scaled
+                    return None
+        users, number = self.structure.users[op.result], op.operands[1].constant
+        is_forgiven = op.result in self.scores and all(user.name in _FORGIVING for user in users)
+        if op.name == "div" and is_forgiven and _is_moderate(number):
+            return self.b.mul(self[op.operands[0]], 1 / number)
+        return self.copy(op)
+
+    visit_div = visit_mul
+
+    def put_off(self, name: str, tile: Value, other: Value) -> _Scaled | None:
+        b, number = self.b, other.constant
+        if _is_moderate(number):
+            return _Scaled(
+                tile, name, b.const(number, float32), b.const(number if name == "mul" else 1 / number, float32)
+            )
+        if not other.made_by("broadcast") or other.source.operands[0].is_tile:
+            return None
+        scale = self[other.source.operands[0]]
+        is_moderate = b.apply("and", b.apply("lt", 1 / _MODERATE, scale), b.apply("lt", scale, _MODERATE))
+        with b.inside(Block()) as later:
+            b.op("yield", [tile])
+        with b.inside(Block()) as now:
+            b.op("yield", [b.apply(name, tile, self[other])])
+        raw = b.op("if", [is_moderate], [tile.type], [later, now]).result
+        scale = b.select(is_moderate, scale, 1)
+        return _Scaled(raw, name, scale, scale if name == "mul" else b.apply("div", 1, scale))
+
+    def visit_select(self, op: Op) -> Replacement:
+        condition, *arms = op.operands
+        found = [self.scaled[arm] for arm in arms if arm in self.scaled]
+        if len(found) != 1 or not any(arm.constant in (math.inf, -math.inf) for arm in arms):
+            return self.copy(op)
+        raws = [found[0].raw if arm in self.scaled else self[arm] for arm in arms]
+        self.scaled[op.result] = found[0]._replace(raw=self.copy(op, [self[condition], *raws])[0])
+        return None
+
+    def visit_if(self, op: Op) -> Replacement:
+        passed = [self.scaled[value] for block in op.blocks for value in block.yielded if value in self.scaled]
+        if len(op.results) != 1 or not passed:
+            return self.copy(op)
+        b, name, blocks = self.b, passed[0].name, []
+        for block in op.blocks:
+            with b.inside(Block()) as arm:
+                self.emit_all(block.ops[:-1])
+                scaled = self.scaled.get(block.yielded[0])
+                if scaled is None or scaled.name != name:
+                    scaled = self.unscaled(self[block.yielded[0]], name)
+                b.op("yield", [scaled.raw, scaled.scale, scaled.factor])
+            blocks.append(arm)
+        raw, scale, factor = b.op("if", self.operands(op), [x.type for x in blocks[0].yielded], blocks).results
+        self.scaled[op.result] = _Scaled(raw, name, scale, factor)
+        return None
+
+    def visit_reduce(self, op: Op) -> Replacement:
+        scaled = self.scaled.get(op.operands[0])
+        if scaled is None or op["op"] == "add":
+            return self.copy(op)
+        (extreme,) = self.copy(op, [scaled.raw])
+        return self.b.apply(scaled.name, extreme, _spread(self.b, scaled.scale, extreme))
+
+    def visit_exp(self, op: Op) -> Replacement:
+        if op not in self.fused:
+            return self.copy(op)
+        b, (x, shift, base) = self.b, self.fused[op]
+        raw, name, scale, factor = self.scaled.get(x) or self.unscaled(self[x], "mul")
+        operands = [raw, _spread(b, scale, raw), _spread(b, b.mul(factor, base), raw), self[shift]]
+        return b.value("scaled_exp2", operands, raw.type, base=base, divides=name == "div" or None)
+
+    visit_exp2 = visit_exp
