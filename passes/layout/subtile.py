@@ -29,6 +29,7 @@ from tmajit.passes.simplify.dead_code import remove_dead_code
 _STAGING_BYTES = 32768
 _ENOUGH_STAGES = 5
 _LEAST_ROW_BYTES = 64  # of a box that one warp sends
+_MATRIX_ROWS = 16  # that one stmatrix or tcgen05.ld moves
 _LONGEST_CHAIN = 128  # chunks are computed recursively
 
 
@@ -177,7 +178,7 @@ class _Subtiler(Rewriter):
         whole = share or Tile(tile.shape, tile.dtype, tile.layout)
         owners = tile.layout.threads // WARP if share else 1
         panels = buffer_for(whole.shape, tile.dtype, minor).layout
-        shape = _chunk_shape(whole, minor, panels.width, self.slot_bytes // owners)
+        shape = _chunk_shape(whole, minor, panels.width, self.slot_bytes // owners, _MATRIX_ROWS if share else 1)
         buffer = Shared(shape, tile.dtype, paneled(shape, itemsize, minor, panels.width, panels.swizzle))
         boxes = boxes_of(buffer)
         if boxes is None:
@@ -232,10 +233,10 @@ def _starts(tile: Value, chunk: Shape) -> list[Index]:
     return list(itertools.product(*along))
 
 
-def _chunk_shape(tile: Tile, minor: int, width: int, limit: int) -> Shape:
+def _chunk_shape(tile: Tile, minor: int, width: int, limit: int, rows: int = 1) -> Shape:
     """The largest chunk within the limit that divides the tile and keeps every element in its thread."""
     assert tile.layout
-    periods = [math.lcm(tile.layout.span(axis), width if axis == minor else 1) for axis in range(len(tile.shape))]
+    periods = [math.lcm(tile.layout.span(axis), width if axis == minor else rows) for axis in range(len(tile.shape))]
     shape = [extent if extent % period else period for extent, period in zip(tile.shape, periods, strict=True)]
     for axis in (minor, *(axis for axis in reversed(range(len(shape))) if axis != minor)):
         room = limit // (math.prod(shape) * tile.dtype.itemsize)

@@ -129,6 +129,8 @@ class Graph:
                     yield _GLOBAL, False
             elif declared.pinned or declared.writes == "global":
                 yield _GLOBAL, True
+            if op.name == "marker":  # it opens its tile
+                yield _TENSOR_CORES, True
 
     def access(self, node: Node, resource: Hashable, writes: bool) -> None:
         writer, readers = self.writers.get(resource), self.readers[resource]
