@@ -19,6 +19,7 @@ Rule = Callable[[Layout], Layout | None]
 _CHEAP_DEPTH = 32
 _ROWS_PER_GATHER = 4
 _FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
+_MANY_REGISTERS = 32
 _SECTOR_BYTES = 32
 SAME_LAYOUT = ("pad", "concat", "scan", "take", "put", "atomic", "fma_dot")
 
@@ -157,6 +158,12 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
             yield result, source, lambda layout: layout.sliced(op["start"], op["step"], result.shape)
 
 
+def _is_bloated(tile: Value, source: Value, layout: Layout) -> bool:
+    """Whether a small tile's layout, in which threads hold copies, would give them too much of a larger one."""
+    size = math.prod(tile.shape)
+    return size > math.prod(source.shape) and layout.register_count(tile.shape) > max(_MANY_REGISTERS, 2 * size / layout.threads)
+
+
 class Propagation:
     """`cheap` tiles come from constants, `arange` and scalars. They get no layout: each use recomputes them."""
 
@@ -225,5 +232,6 @@ class Propagation:
             if tile not in self.layouts and tile not in self.cheap:
                 self.layouts[tile] = layout
                 reached.append(tile)
-                pending += [(target, found) for target, rule in self.links[tile] if (found := rule(layout))]
+                following = ((target, rule(layout)) for target, rule in self.links[tile])
+                pending += [(target, found) for target, found in following if found and not _is_bloated(target, tile, found)]
         return reached
