@@ -35,11 +35,12 @@ def _tiles(op: Op) -> None:
 @declare(
     "for",
     "(start, stop, step, *initial) runs block(index, *carried), which yields the next carried values; "
-    "the trips of a `parallel` one are tiles, an `entered` one makes at least one, and `spare` counts the "
+    "the trips of a `parallel` one are tiles, an `entered` one makes at least one, the index of one that "
+    "`may_pass_end` of int64 saturates, and `spare` counts the "
     "registers that its schedule leaves",
     [INTEGER, INTEGER, INTEGER, many(ANY)],
     [many(ANY)],
-    attrs={"parallel": FLAG, "entered": FLAG, "spare": optional(INT)},
+    attrs={"parallel": FLAG, "entered": FLAG, "may_pass_end": FLAG, "spare": optional(INT)},
     blocks=1,
 )
 def _for(op: Op) -> None:

@@ -113,7 +113,8 @@ def rotated(b: Builder, loop: Op, tasks: Tasks, steady: Sequence[Step], turns: i
     initial = [first[value] for value in crossing]
     if is_counted:
         start, stop, step = loop.operands[:3]
-        controls = [b.add(start, step), stop, step]
+        second = b.add(b.apply("min", start, b.sub(start.dtype.limits[1], step)), step)  # it must not wrap
+        controls = [second, stop, step]
     else:
         controls = [first[body.yielded[0]]]
     with b.inside(Block([Value(value.type) for value in (*body.args[: int(is_counted)], *initial)])) as block:
