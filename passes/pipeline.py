@@ -18,6 +18,7 @@ from tmajit.passes.lower.expand_math import expand_math
 from tmajit.passes.lower.host import host
 from tmajit.passes.lower.masks import masks
 from tmajit.passes.lower.narrow import narrow
+from tmajit.passes.lower.pack_halves import pack_halves
 from tmajit.passes.lower.protect_operands import protect_operands
 from tmajit.passes.lower.synchronize import synchronize
 from tmajit.passes.lower.timeline import timeline
@@ -80,6 +81,7 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     simplify,
     masks,
     host,
+    pack_halves,
     narrow,
     protect_operands,
 )

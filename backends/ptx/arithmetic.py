@@ -1,11 +1,16 @@
 """Elementwise ops and casts, one register at a time."""
 
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
 from tmajit.backends.ptx.code import TRUE, Code, Reg, integer
-from tmajit.backends.ptx.emitter import Emitter, Registers, emits, literal, storage
+from tmajit.backends.ptx.emitter import Emitter, Registers, emits, in_pairs, literal, storage
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op
+from tmajit.ir.layouts import Index
 from tmajit.ir.ops import ARITHMETIC
 
+_MOST_PREDICATE_DEPTH = 4
 _FLOAT_OPS = {
     "add": "fadd contract",
     "sub": "fsub contract",
@@ -103,14 +108,44 @@ def _wide_product(code: Code, x: Reg, y: Reg) -> Reg:
     return code.asm("mul.wide.s32 $0, $1, $2;", [code.resize(x, "i32"), code.resize(y, "i32")], ["i64"], pure=True)[0]
 
 
-@emits(*(name for name in ARITHMETIC if name not in ("cast", "bitcast", "assume")))
-def elementwise(e: Emitter, op: Op) -> Registers:
+@emits(*(name for name in ARITHMETIC if name not in ("cast", "bitcast", "assume", "div")))
+def elementwise(e: Emitter, op: Op) -> Mapping[Index, Reg]:
     operands = [e.registers(operand) for operand in op.operands]
     if op.get("short_factors"):
         return {at: _wide_product(e.code, *(tile[at] for tile in operands)) for at in operands[0]}
     dtype, unsigned = op.operands[-1].dtype, bool(op.get("unsigned"))
     name = "rounded_mul" if op.get("rounded") else op.name
-    return {at: apply(e.code, name, dtype, *(tile[at] for tile in operands), unsigned=unsigned) for at in operands[0]}
+
+    def element(at: Index) -> Reg:
+        return apply(e.code, name, dtype, *(tile[at] for tile in operands), unsigned=unsigned)
+
+    depth = 1 + max((tile.depth for tile in operands if isinstance(tile, _Predicates)), default=0)
+    if op.result.is_tile and op.result.dtype is dt.bool_ and depth <= _MOST_PREDICATE_DEPTH:
+        return _Predicates(list(operands[0]), element, depth)
+    return {at: element(at) for at in operands[0]}
+
+
+@dataclass
+class _Predicates(Mapping[Index, Reg]):
+    """Each is emitted where it is used. A thread has seven, and ptxas packs a whole tile of them into bits."""
+
+    order: list[Index]
+    element: Callable[[Index], Reg]
+    depth: int
+
+    def __post_init__(self) -> None:
+        self.members = set(self.order)
+
+    def __getitem__(self, at: Index) -> Reg:
+        if at not in self.members:
+            raise KeyError(at)
+        return self.element(at)
+
+    def __iter__(self) -> Iterator[Index]:
+        return iter(self.order)
+
+    def __len__(self) -> int:
+        return len(self.order)
 
 
 @emits("bitcast")
@@ -121,7 +156,9 @@ def bitcast(e: Emitter, op: Op) -> Registers:
 @emits("cast")
 def cast_tile(e: Emitter, op: Op) -> Registers:
     source = e.registers(op.operands[0])
-    distinct = list(dict.fromkeys(source.values()))
+    if op.get("opaque"):
+        return {at: e.code.asm("cvt.u32.u64 $0, $1;", [x], ["i32"], pure=True)[0] for at, x in source.items()}
+    distinct = list(dict.fromkeys(source[at] for at in in_pairs(op.result)))
     converted = dict(zip(distinct, cast(e, distinct, op.operands[0].dtype, op.result.dtype), strict=True))
     return {at: converted[x] for at, x in source.items()}
 

@@ -130,6 +130,10 @@ class Code:
             return [result]
         return [self.effect(type_, f"extractvalue {result}, {position}") for position, type_ in enumerate(types)]
 
+    def in_all_lanes(self, condition: Reg) -> Reg:
+        """A branch on this keeps the warp together, as the aligned instructions after it need."""
+        return self.asm("vote.sync.all.pred $0, $1, 0xffffffff;", [condition], ["i1"])[0]
+
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self.label = label

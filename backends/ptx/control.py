@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tmajit.backends.ptx.code import Reg, integer
-from tmajit.backends.ptx.emitter import RULES, Emitter, Role, emits, storage
+from tmajit.backends.ptx.emitter import RULES, Emitter, Role, emits, in_pairs, storage
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir.core import Block, Op, Value
 from tmajit.ir.hardware.targets import REGISTERS_PER_SM
@@ -53,7 +53,7 @@ def _is_packed(value: Value) -> bool:
 def _flatten(e: Emitter, values: Sequence[Value]) -> list[Reg]:
     flat = []
     for value in values:
-        registers = [e.registers(value)[at] for at in registers_of(value)]
+        registers = [e.registers(value)[at] for at in in_pairs(value)]
         flat += e.pack(registers) if _is_packed(value) else registers
     return flat
 
@@ -61,7 +61,7 @@ def _flatten(e: Emitter, values: Sequence[Value]) -> list[Reg]:
 def _unflatten(e: Emitter, values: Sequence[Value], flat: Iterator[Reg]) -> list[object]:
     emitted: list[object] = []
     for value in values:
-        order = registers_of(value)
+        order = in_pairs(value)
         registers = list(itertools.islice(flat, len(order) // 2 if _is_packed(value) else len(order)))
         if _is_packed(value):
             registers = e.unpack(registers, value.dtype, len(order))

@@ -1,5 +1,6 @@
 """The state of emission, and the table of each op's rule."""
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -206,3 +207,17 @@ def vectors(layout: Layout, shape: Shape, minor: int | None, width: int) -> list
         for first in layout.registers(shape)
         if first[minor] % width == 0
     ]
+
+
+def in_pairs(value: Value) -> list[Index]:
+    """A value's registers, ordered so that each two neighbours, which share a word if they are narrow, come together."""
+    if not value.is_tile:
+        return [()]
+    layout, shape = value.layout, value.shape
+    axes = [
+        axis
+        for axis, extent in enumerate(shape)
+        if layout.on(axis) and math.gcd(layout.run(axis, extent), extent) % 2 == 0
+    ]
+    is_last = not axes or (layout.run(len(shape) - 1, shape[-1]) > 1 and shape[-1] > 1)
+    return layout.registers(shape) if is_last else [at for run in vectors(layout, shape, axes[-1], 2) for at in run]

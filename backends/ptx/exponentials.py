@@ -34,9 +34,8 @@ def scaled_exp2(e: Emitter, op: Op) -> Registers:
     offsets = [on_floats("rounded_mul", shift, literal(-op["base"], float32)) for shift in distinct]
     largest = reduce(lambda x, y: on_floats("max", x, y), (on_floats("abs", offset) for offset in offsets))
     is_modest = on_floats("lt", largest, literal(_MODEST, float32))
-    (all_modest,) = code.asm("vote.sync.all.pred $0, $1, 0xffffffff;", [is_modest], ["i1"])
     slope, *rest = code.choose(
-        all_modest,
+        code.in_all_lanes(is_modest),
         lambda: [next(iter(slopes.values())), *offsets, *tile.values()],
         lambda: [base, *[literal(0, float32)] * len(offsets), *map(difference, tile)],
     )

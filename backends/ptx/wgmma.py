@@ -31,9 +31,18 @@ class Descriptors:
         # In a cluster, a shared address has the block's rank in its high bits.
         self.low = e.code.op("or", e.code.op("lshr", e.code.op("and", address, 0x3FFFF), 4), leading >> 4 << 16)
 
+    def offset(self, index: Index) -> int:
+        return self.buffer.layout.linear(index, self.buffer.shape, self.buffer.dtype.itemsize) >> 4
+
+    def define(self, name: str, position: int, index: Index) -> str:
+        """PTX that makes the descriptor from `low`, which is that operand of the asm. LLVM would hoist every one."""
+        low = f".reg .b32 {name}_low;\nadd.u32 {name}_low, ${position}, {self.offset(index)};"
+        return f".reg .b64 {name};\n{low}\nmov.b64 {name}, {{{name}_low, {self.high >> 32:#x}}};\n"
+
     def at(self, index: Index) -> Reg:
-        offset = self.buffer.layout.linear(index, self.buffer.shape, self.buffer.dtype.itemsize)
-        return self.code.op("or", self.code.resize(self.code.op("add", self.low, offset >> 4), "i64", False), self.high)
+        return self.code.op(
+            "or", self.code.resize(self.code.op("add", self.low, self.offset(index)), "i64", False), self.high
+        )
 
 
 def _through(e: Emitter, text: str, registers: Registers) -> Registers:
@@ -112,16 +121,15 @@ def wgmma(e: Emitter, op: Op) -> Registers:
             for group in groups:
                 width, column = 8 * len(group), group[0]
                 order = [(row + 8 * (x >> 1), first + (x & 1)) for first in group for x in range(4)]
-                args = [left.at((row, k))] if left else [words[row, k, i] for i in range(4)]
-                first = f"${len(order)}" if left else f"{{{placeholders(len(order), 4)}}}"
-                text = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types} {{{placeholders(0, len(order))}}}, "
-                text += f"{first}, ${len(order) + len(args)}, "
-                args.append(right.at((k, column)))
-                if k == 0 and accumulate:
-                    text += f"${len(order) + len(args)}{options};"
-                    args.append(e[accumulate[0]])
-                else:
-                    text += f"{int(k > 0 or not from_zero)}{options};"
+                args = [left.low] if left else [words[row, k, i] for i in range(4)]
+                text = right.define("right", len(order) + len(args), (k, column))
+                text += left.define("left", len(order), (row, k)) if left else ""
+                args.append(right.low)
+                keeps = f"${len(order) + len(args)}" if k == 0 and accumulate else int(k > 0 or not from_zero)
+                args += [e[flag] for flag in accumulate if k == 0]
+                first = "left" if left else f"{{{placeholders(len(order), 4)}}}"
+                text += f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{types} {{{placeholders(0, len(order))}}}, "
+                text = f"{{\n{text}{first}, right, {keeps}{options};\n}}"
                 if k == 0 and from_zero:
                     updated = code.asm(text, args, [storage(acc.dtype)] * len(order))
                 else:

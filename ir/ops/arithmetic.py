@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op
 from tmajit.ir.ops.declaration import OPS, Declaration, declare
-from tmajit.ir.ops.kinds import FACTS, FLAG, NUMBER, TILE, Invalid, Kind, need
+from tmajit.ir.ops.kinds import FACTS, FLAG, INT, NUMBER, TILE, Invalid, Kind, need, one_of
 from tmajit.ir.types import Tile
 
 COMPARISONS = ("eq", "ne", "lt", "le")
@@ -86,7 +86,9 @@ def _select(op: Op) -> None:
     need(x.dtype is y.dtype is op.result.dtype, "both arms must have the result's dtype")
 
 
-_elementwise("cast", "to any dtype, by the language's rules; to bool is x != 0", 1)
+_elementwise(
+    "cast", "to any dtype, by the language's rules; to bool is x != 0; LLVM cannot undo an `opaque` one", 1, opaque=FLAG
+)
 
 
 @_elementwise("bitcast", "the same bits as another dtype", 1)
@@ -105,5 +107,9 @@ _arithmetic(
     divides=FLAG,
 )
 
+_arithmetic(
+    "halves", "that op on 16-bit floats, rounded once", 2, (dt.float16, dt.bfloat16), op=one_of("add", "sub", "mul")
+)
+_elementwise("small_to_halves", "a cast of integers in this range to a 16-bit float", 1, lo=INT, hi=INT, mantissa=INT)
 _arithmetic("fmod", "the exact remainder, with the sign of x; `expand_math` rewrites it", 2, _FLOATS)
 _arithmetic(" ".join(MATH), "within the manual's bounds; `expand_math` rewrites it into arithmetic", 1, _FLOATS)

@@ -161,7 +161,9 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
 def _is_bloated(tile: Value, source: Value, layout: Layout) -> bool:
     """Whether a small tile's layout, in which threads hold copies, would give them too much of a larger one."""
     size = math.prod(tile.shape)
-    return size > math.prod(source.shape) and layout.register_count(tile.shape) > max(_MANY_REGISTERS, 2 * size / layout.threads)
+    return size > math.prod(source.shape) and layout.register_count(tile.shape) > max(
+        _MANY_REGISTERS, 2 * size / layout.threads
+    )
 
 
 class Propagation:
@@ -233,5 +235,7 @@ class Propagation:
                 self.layouts[tile] = layout
                 reached.append(tile)
                 following = ((target, rule(layout)) for target, rule in self.links[tile])
-                pending += [(target, found) for target, found in following if found and not _is_bloated(target, tile, found)]
+                pending += [
+                    (target, found) for target, found in following if found and not _is_bloated(target, tile, found)
+                ]
         return reached

@@ -4,8 +4,10 @@ As written, `arange(n) < bound` has one index per register. LLVM hoists those ou
 accumulators.
 """
 
+from tmajit.ir.builder import with_dtype
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import int64
+from tmajit.ir.dtypes import int32, int64
+from tmajit.ir.ops import COMPARISONS
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.rewriter import Replacement, Rewriter
 
@@ -26,8 +28,7 @@ class _Rebaser(Rewriter):
     def visit(self, op: Op) -> Replacement:
         if len(op.results) == 1 and op.result.is_tile:
             self.counts_along[op.result] = self.counting_axes(op)
-        if op.name in ("lt", "le") and op.result.is_tile and op.operands[0].dtype is int64:
-            safe = all(self.facts[x].lo > -_SAFE and self.facts[x].hi < _SAFE for x in op.operands)
+        if op.name in COMPARISONS and op.result.is_tile and op.operands[0].dtype is int64:
             registers, position, axis = max(
                 (
                     (len(x.layout.offsets(axis, x.shape[axis])), position, axis)
@@ -36,7 +37,8 @@ class _Rebaser(Rewriter):
                 ),
                 default=(0, 0, 0),
             )
-            if safe and registers >= _WORTHWHILE_REGISTERS:
+            fact = self.facts[op.operands[position]]
+            if max(-fact.lo, fact.hi) < _SAFE and registers >= _WORTHWHILE_REGISTERS:
                 return self.rebased(op, position, axis)
         return self.copy(op)
 
@@ -56,5 +58,11 @@ class _Rebaser(Rewriter):
         numbers = {offset: b.const(offset) for offset in index.layout.offsets(axis, index.shape[axis])}
         offsets = b.value("assemble", [numbers[at[axis]] for at in index.layout.registers(index.shape)], index.type)
         offsets = b.value("assume", [offsets], index.type, lo=0, hi=index.shape[axis])
-        moved = b.sub(bound, b.sub(index, offsets))
+        first = b.sub(index, offsets)
+        if all(max(-self.facts[x].lo, self.facts[x].hi) <= 2**30 for x in op.operands):
+            moved = b.sub(bound, first)
+        else:  # clamped, so that 32 bits hold it
+            moved = b.sub(b.apply("max", b.apply("min", bound, 2 * _SAFE), -2 * _SAFE), first)
+            moved = b.apply("max", b.apply("min", moved, index.shape[axis]), -1)
+            moved = b.cast(b.value("cast", [moved], with_dtype(moved, int32), opaque=True), int64)
         return b.apply(op.name, *((moved, offsets) if position else (offsets, moved)))

@@ -65,7 +65,7 @@ def _is_handed_over(operand: Value, loop: Op) -> bool:
         operand = operand.source.operands[0]
     if loop.name != "for" or operand not in body.args[1:]:
         return False
-    cast = body.yielded[body.args.index(operand) - 1].made_by("cast")
+    cast = body.yielded[body.args.index(operand) - 1].made_by("cast", "halves")
     if cast is None or cast not in body.ops or cast.result not in _fresh(loop):
         return False
     before, after = body.ops[: body.ops.index(cast)], body.ops[body.ops.index(cast) :]

@@ -9,8 +9,8 @@ from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.layouts import WARP
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.launch_values import host_values
-from tmajit.passes.analysis.structure import writes_global
-from tmajit.passes.plan.choices import plan_of
+from tmajit.passes.analysis.structure import GLOBAL_READS, Structure, controls, writes_global
+from tmajit.passes.plan.choices import note, plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 _INDEX = scalar(int64)
@@ -69,7 +69,11 @@ class _Distributor(Rewriter):
         with b.inside(Block([Value(_INDEX)])) as body:
             rank = b.value("cluster_rank", [], _INDEX) if plan.cluster else 0
             b.op("marker", [b.add(b.mul(body.args[0], plan.cluster_size), rank)], text="tile")
-            indices = self.tile_indices(body.args[0], [b.apply("max", count, 1) for count in counts])
+            sizes = [b.apply("max", count, 1) for count in counts]
+            if (axis := self.uneven_axis(op, cluster)) is None:
+                indices = self.tile_indices(body.args[0], sizes, plan.group)
+            else:
+                indices = self.mirrored_indices(body.args[0], total, b.apply("max", clusters, 1), sizes, axis)
             if plan.cluster:
                 indices = self.spread_over_cluster(indices, tiles)
             origins = [
@@ -81,14 +85,47 @@ class _Distributor(Rewriter):
             b.op("yield")
         b.op("for", [first, total, stride], [], [body], parallel=True)
 
-    def tile_indices(self, number: Value, counts: list[Value]) -> list[Value]:
+    def uneven_axis(self, tiles: Op, cluster: tuple[int, ...]) -> int | None:
+        """An axis whose index, with no help from memory, sets the length of a loop of dots, as under a causal mask."""
+        if not (self.plan.producer and self.is_bounded):
+            return None
+        structure = Structure(self.kernel)
+        loops = {loop for dot in self.kernel.find("dot") for loop in structure.loops_around(dot) if loop is not tiles}
+        lengths = structure.slice(values=[value for loop in loops for value in controls(loop)])
+        axes = [axis for axis, origin in enumerate(tiles.blocks[0].args) if origin in lengths.values]
+        if not axes or cluster[axes[-1]] > 1 or any(op.name in GLOBAL_READS for op in lengths.ops):
+            return None
+        note(
+            self.output,
+            tiles,
+            f"tiles differ in length along axis {axes[-1]}, so a block takes one from each end in turn",
+        )
+        return axes[-1]
+
+    def mirrored_indices(
+        self, number: Value, total: Value, blocks: Value, counts: list[Value], axis: int
+    ) -> list[Value]:
+        """In each two waves, a block takes two neighbours of an order that alternates between the axis's ends."""
+        b = self.b
+        within = b.apply("mod", number, b.mul(blocks, 2))
+        base, is_second = b.sub(number, within), b.apply("le", blocks, within)
+        block = b.select(is_second, b.sub(within, blocks), within)
+        pairs = b.apply("max", b.sub(b.sub(total, base), blocks), 0)  # the last two waves may lack some second tiles
+        place = b.add(b.add(block, b.apply("min", block, pairs)), b.cast(is_second, int64))
+        others = counts[:axis] + counts[axis + 1 :]
+        *indices, along = self.tile_indices(self.at_most(b.add(base, place), MAX_TILES), [*others, counts[axis]], 1)
+        step, is_near = b.divmod(along, 2)
+        indices.insert(axis, b.select(b.apply("eq", is_near, 1), step, b.sub(b.sub(counts[axis], 1), step)))
+        return indices
+
+    def tile_indices(self, number: Value, counts: list[Value], group: int) -> list[Value]:
         """Row-major, but the last two axes go in bands of `group` rows, column by column, to share the L2."""
-        b, group = self.b, self.plan.group
+        b = self.b
         if len(counts) == 1:
             return [number]
         if group == 1:
             rest, last = b.divmod(number, counts[-1])
-            return [*self.tile_indices(rest, counts[:-1]), last]
+            return [*self.tile_indices(rest, counts[:-1], 1), last]
         *leading, rows, columns = counts
         indices: list[Value] = []
         if leading:

@@ -32,6 +32,7 @@ def describe_loop(
     }
     ranked = sorted((unit for unit in units if units[unit] >= 1), key=units.__getitem__, reverse=True)
     yield f"bound by {ranked[0]}; cycles a trip, by estimate: {', '.join(f'{unit} {units[unit]:.0f}' for unit in ranked)}"
+    yield f"the loop's tiles take about {peak} of a thread's {machine.registers} free registers"
     if peak > machine.registers:
         yield f"the loop's tiles need {peak} registers a thread and have {machine.registers}, so it may spill; use smaller tiles"
     elif choice.refused:

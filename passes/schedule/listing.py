@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tmajit.ir.core import Op
+from tmajit.ir.dtypes import bool_
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import Atom
 from tmajit.passes.schedule.estimates import dot_cycles, latency_of, registers
@@ -129,7 +130,17 @@ class _Lister:
                 continue
             if node.kind is Kind.DRAIN:
                 self.fill(None)
+            self.finish_inputs(node)
             self.place(node)
+
+    def finish_inputs(self, node: Node) -> None:
+        """Runs the other users of a node's inputs first, if that lets it overwrite them and so saves registers."""
+        for key in node.inputs if self.growth(node) > _FEW_REGISTERS else ():
+            others = [other for other in self.ready if other is not node and key in other.inputs]
+            are_all = len(others) == self.uses[key] - 1 and all(other.kind is Kind.WORK for other in others)
+            if are_all and sum(map(self.growth, others)) < registers(key[0]):
+                for other in others:
+                    self.place(other)
 
     def complete(self, node: Node, is_urgent: bool) -> None:
         """Dots finish in the order of their issue. Work that delays the next issue is no gain."""
@@ -151,6 +162,8 @@ class _Lister:
         if node.kind is Kind.WAIT:  # only for a slot that threads read
             readers = [other for other in self.after[node] if other.kind is Kind.WORK and other.results]
             return any(self.missing[other] == 1 and self.can_fill(other) for other in readers)
+        if any(value.is_tile and value.dtype is bool_ for value in node.task.results):
+            return False  # a thread has too few predicates to hold a tile of them
         growth = self.growth(node)
         has_room = growth <= 0 or self.live + growth <= self.machine.registers
         return node.kind is Kind.WORK and has_room and (self.eager or growth <= _FEW_REGISTERS)

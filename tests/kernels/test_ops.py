@@ -205,7 +205,7 @@ def test_attention_fits_every_target(target, dim, dtype):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_causal_attention_does_not_spill_on_blackwell(dim):
     q = tj.TensorSpec((4, 16, 4096, dim), tj.bfloat16)
-    options = {"causal": True, "negate": False, "folded": False, "tile": (128, 128, dim, dim)}
+    options = {"causal": True, "tile": (128, 128, dim, dim)}
     assert_clean(attention_kernel.compile(q, q, q, q, 0.1, target="sm_100a", **options))
 
 

@@ -8,50 +8,28 @@ from tmajit.ir.hardware.targets import Target
 from tmajit.ops._arguments import REAL, Arguments
 from tmajit.runtime.arrays import Array
 
-_SMALLEST_SCALE = 1e-30  # a masked score is -inf, which must not meet a zero
 _MOST_DIM = 256
 _THIRD_WARPGROUP_COST = 1.35  # in time per tile; with narrow heads, two leave the tensor cores waiting for the softmax
 
 
-@tj.function
-def _attend(q: Any, k: Any, v: Any, o: Any, m: Any, scale: Any, causal: bool, negate: bool, tile: Any) -> None:
-    """One head's queries from row `m`. `scale` is positive, and includes the log2(e) that turns exp into exp2."""
-    BM, BN, D, DV = tile
-    keys = k.shape[0]
-    last_seen = m + keys - q.shape[0]  # by the first of these queries, if causal
-    end = tj.minimum(keys, last_seen + BM) if causal else keys
-    unmasked = tj.minimum(keys, last_seen + 1) if causal else keys
-    queries = tj.load(q, (m, 0), (BM, D))
-    top, total = tj.full((BM, 1), -math.inf, tj.float32), tj.zeros((BM, 1), tj.float32)
-    acc = tj.zeros((BM, DV), tj.float32)
-    for n in range(0, end, BN):
-        scores = tj.dot(queries, tj.load(k, (n, 0), (BN, D)).T)
-        if negate:
-            scores = -scores
-        if n + BN > unmasked:
-            visible = tj.minimum(keys, last_seen + 1 + tj.arange(BM)[:, None]) if causal else keys
-            scores = tj.where(tj.arange(BN)[None, :] < visible - n, scores, -math.inf)
-        new_top = tj.maximum(top, scores.max(1, keepdims=True))
-        shift = tj.where(new_top == -math.inf, 0, new_top)  # a row may have seen no key yet
-        weights, decay = tj.exp2((scores - shift) * scale), tj.exp2((top - shift) * scale)
-        top, total = new_top, total * decay + weights.sum(1, keepdims=True)
-        acc = tj.dot(weights.astype(v.dtype), tj.load(v, (n, 0), (BN, DV)), acc * decay)
-    tj.store(o, (m, 0), acc * tj.where(total == 0, 0, 1 / total))
-
-
 @tj.kernel
-def attention_kernel(
-    q: Any, k: Any, v: Any, o: Any, scale: Any, *, causal: bool, negate: bool, folded: bool, tile: Any
-) -> None:
-    """With `folded`, an iteration takes a tile of queries from each end, so that all causal iterations cost alike."""
-    batch, heads, length, _ = o.shape
-    count, heads_per_key = tj.cdiv(length, tile[0]), heads // k.shape[1]
-    for b, h, near in tj.tiles((batch, heads, tj.cdiv(count, 2) if folded else count), (1, 1, 1)):
-        far = count - 1 - near if folded else near
-        for side in range(2 if folded and far != near else 1):
-            m = (far if side == 0 else near) * tile[0]
-            shared = h // heads_per_key
-            _attend(q[b, h], k[b, shared], v[b, shared], o[b, h], m, scale, causal, negate, tile)
+def attention_kernel(q: Any, k: Any, v: Any, o: Any, scale: Any, *, causal: bool, tile: Any) -> None:
+    BM, BN, D, DV = tile
+    keys, heads_per_key = k.shape[2], q.shape[1] // k.shape[1]
+    for b, h, m in tj.tiles(o.shape[:3], (1, 1, BM)):
+        queries, shared = tj.load(q[b, h], (m, 0), (BM, D)), h // heads_per_key
+        first = m + keys - q.shape[2]  # the position of these queries among the keys
+        top, total, acc = tj.full((BM, 1), -math.inf), tj.zeros((BM, 1)), tj.zeros((BM, DV))
+        for n in range(0, tj.minimum(keys, first + BM) if causal else keys, BN):
+            scores = tj.dot(queries, tj.load(k[b, shared], (n, 0), (BN, D)).T) * scale
+            visible = tj.minimum(keys, first + 1 + tj.arange(BM)[:, None]) if causal else keys
+            scores = tj.where(n + tj.arange(BN) < visible, scores, -math.inf)
+            new_top = tj.maximum(top, scores.max(1, keepdims=True))
+            shift = tj.where(new_top == -math.inf, 0, new_top)  # a row may have seen no key yet
+            weights, decay = tj.exp(scores - shift), tj.exp(top - shift)
+            top, total = new_top, total * decay + weights.sum(1, keepdims=True)
+            acc = acc * decay + weights.astype(v.dtype) @ tj.load(v[b, shared], (n, 0), (BN, DV))
+        tj.store(o[b, h], (m, 0), acc / tj.where(total == 0, 1, total))
 
 
 def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int, int, int, int]:
@@ -97,19 +75,6 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
     scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
     written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
-    sms, target = arguments.machine
-    tile = _tile(queries, values, sms, target)
-    # Blackwell has no registers to spare for the loop over two tiles.
-    folded = bool(causal) and target.accumulates_in_registers and batch * heads * -(-length // tile[0]) > 2 * sms
-    attention_kernel(
-        queries,
-        keys,
-        values,
-        result,
-        max(abs(scale) * math.log2(math.e), _SMALLEST_SCALE),
-        causal=bool(causal),
-        negate=scale < 0,
-        folded=folded,
-        tile=tile,
-    )
+    tile = _tile(queries, values, *arguments.machine)
+    attention_kernel(queries, keys, values, result, scale, causal=bool(causal), tile=tile)
     return arguments.result(written, out)
