@@ -7,30 +7,48 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from tmajit.ir.errors import Error
 
-from .clocks import NOTHING, Actor, Agents, Clock, Knowledge, Release, Timeline, Unit, advanced
+from .instruction import Instruction
 from .lanes import WARP_SIZE, Lanes, lanes_of
-from .memory import RANK_SHIFT, Buffer, GlobalMemory, PlainMemory, SharedMemory
+from .memory import Buffer, GlobalMemory, ParameterMemory, SharedMemory
+from .program import Program
 from .progress import Progress
-from .special_registers import SPECIAL_REGISTERS, position
-
-if TYPE_CHECKING:
-    from .decode import Instruction
-    from .program import Program
-    from .syntax import Variable
+from .syntax import Variable
+from .vector_clocks import NOTHING, Actor, Agents, Clock, Knowledge, Release, Timeline, Unit, advanced
 
 Shape = tuple[int, int, int]
 State = TypeVar("State")
+Index = TypeVar("Index", int, np.ndarray)
+SMS = 132  # as on an H100, and each holds one CTA
+EXIT = -1  # the place that lanes jump to when they end
+
+
+def position(index: Index, shape: Shape) -> tuple[Index, Index, Index]:
+    """The x, y and z of a linear index, or of an array of them."""
+    return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
+
+
+class Stateful:
+    """Lets each family of instructions keep its own state on a warp, a CTA, a cluster or the launch."""
+
+    def __init__(self) -> None:
+        self.states: dict[object, Any] = {}
+
+    def state(self, kind: Callable[[Self], State]) -> State:
+        if kind not in self.states:
+            self.states[kind] = kind(self)
+        return self.states[kind]
 
 
 @dataclass
-class Launch:
+class Launch(Stateful):
     program: Program
+    runs: list[Run]  # for each instruction
     grid: Shape
     block: Shape
     cluster_shape: Shape
@@ -40,13 +58,16 @@ class Launch:
     random: random.Random
     timeline: Timeline
     memory: GlobalMemory
-    parameters: PlainMemory
+    parameters: ParameterMemory
     global_addresses: dict[Variable, int]
     buffers: list[Buffer]
     executed: list[int]  # how often a warp ran each instruction
     progress: Progress
     releases: dict[int, Release] = field(default_factory=dict)  # by address
     steps: int = 0
+
+    def __post_init__(self) -> None:
+        super().__init__()
 
 
 @dataclass(slots=True)
@@ -67,18 +88,6 @@ class Path:
     pc: int
     lanes: Lanes
     wait: Wait | None = None
-
-
-class Stateful:
-    """Lets each family of instructions keep its own state on a warp, a CTA or a cluster."""
-
-    def __init__(self) -> None:
-        self.states: dict[Any, Any] = {}
-
-    def state(self, kind: Callable[[Any], State]) -> State:
-        if kind not in self.states:
-            self.states[kind] = kind(self)
-        return self.states[kind]
 
 
 class Cluster(Stateful):
@@ -128,8 +137,8 @@ class Cta(Stateful):
         corner, inside = position(cluster.number, clusters), position(rank, shape)
         x, y, z = (corner[axis] * shape[axis] + inside[axis] for axis in range(3))
         self.id: Shape = (x, y, z)
-        end = launch.program.sizes["shared"] + launch.shared_bytes
-        self.shared = SharedMemory(launch.timeline, end, launch.buffers, self.id)
+        end = launch.program.shared_end + launch.shared_bytes
+        self.shared = SharedMemory(launch.timeline, launch.program.shared_start, end, launch.buffers, self.id)
         # Whoever is ordered after any thread of this CTA has heard of this agent, and so knows that it has started.
         self.start_agent = cluster.agents.one()
         self.started = advanced(NOTHING, self.start_agent, 0)
@@ -160,21 +169,16 @@ class Warp(Stateful):
         self.pace = launch.random.choice((30, 200, 1500))  # so that some warps run far ahead of others
         self.is_spinning = False
         self.last_polled: dict[Instruction, tuple[bytes, bytes]] = {}
+        self.call_depths = [0] * WARP_SIZE
         self.unordered_lanes = 0
         self.in_flight: dict[int, int] = {}  # registers of unfinished wgmmas: the time, negated for an input
         self.registers = launch.program.registers.copy()
-        for slot, source, offset, dtype in launch.program.presets:
-            value = SPECIAL_REGISTERS[source](self) if isinstance(source, str) else self._address_of(source)
-            self.registers[slot] = (np.full(WARP_SIZE, offset % (1 << 64), np.uint64).view(np.int64) + value).astype(
-                dtype
-            )
-
-    def _address_of(self, variable: Variable) -> int:
-        if variable in self.launch.global_addresses:
-            return self.launch.global_addresses[variable]
-        offset = self.launch.program.offsets[variable]
-        return self.cta.rank << RANK_SHIFT | offset if variable.space == "shared" else offset
 
     def tick(self) -> int:
         """Gives the running instruction its place on the timeline."""
         return self.launch.timeline.tick(self.actor, self.instruction)
+
+
+# Runs an instruction. It returns None to go on, a `Wait` to block, a place to jump to, or a list of places with the
+# lanes bound for each.
+Run = Callable[[Warp, Lanes], Wait | int | list[tuple[int, Lanes]] | None]

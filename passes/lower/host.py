@@ -14,6 +14,9 @@ from tmajit.passes.analysis.structure import pointer_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
 
+_PARAMETER_SPACE = 32764  # bytes, from PTX 8.1 on
+_MAP_PARAMETER = (128, 64)  # its size and its alignment
+
 
 def host(kernel: Kernel) -> Kernel:
     """Replaces host values by `param` ops, and records the launcher's steps in the kernel's attributes."""
@@ -25,8 +28,23 @@ def host(kernel: Kernel) -> Kernel:
         kind = op.result.type.kind if isinstance(op.result.type, Global) else op.result.dtype.short
         op.attrs["index"] = len(params)
         params.append(Param(splitter.table.step(source), "i64" if kind == "pointer" else kind))
+    _check_parameter_space(kernel, params)
     device.attrs |= {"steps": tuple(splitter.table.steps), "params": tuple(params)}
     return device
+
+
+def _check_parameter_space(kernel: Kernel, params: list[Param]) -> None:
+    used = 0
+    for param in params:
+        size, alignment = _MAP_PARAMETER if param.kind == "map" else (dt.BY_NAME[param.kind].itemsize,) * 2
+        used += -used % alignment + size
+    if used > _PARAMETER_SPACE:
+        raise CompileError(
+            f"the kernel uses too many arguments: their addresses, sizes, strides, values and tensor maps take {used} "
+            f"bytes, and a launch carries at most {_PARAMETER_SPACE}",
+            fix="pass many numbers as one array and many arrays as one with another axis, or split the kernel",
+            loc=next((op.loc for op in kernel.find("pointer", "arg")), None),
+        )
 
 
 class _Splitter(Rewriter):

@@ -1,7 +1,7 @@
 """`tmajit check`: runs a kernel in the simulator on each target, against its reference."""
 
 import argparse
-from typing import Any
+import math
 
 import numpy as np
 
@@ -14,8 +14,10 @@ DEFAULT_TARGETS = ("sm_90a", "sm_100a")
 _BASE_ALIGNMENT = 256
 _INTEGER_LIMIT = 8  # small enough to serve as indices, large enough to differ
 
+HostValue = np.ndarray | int | float | None
 
-def register(commands: Any) -> None:
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("check", help="look for races, deadlocks and wrong results in the simulator")
     requests.add_arguments(parser)
     parser.add_argument("--target", action="append", help=f"repeatable (default: {' and '.join(DEFAULT_TARGETS)})")
@@ -30,6 +32,8 @@ def register(commands: Any) -> None:
 def _check(options: argparse.Namespace) -> int:
     if options.runs < 1 or options.seed < 0:
         raise tj.ArgumentError("--runs is at least 1 and --seed at least 0", fix="correct them, or leave them out")
+    if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
+        raise tj.ArgumentError(f"--tolerance is finite and at least 0, got {options.tolerance}", fix="try 1e-3")
     targets = [target_named(name).name for name in options.target or DEFAULT_TARGETS]
     request = requests.read(options)
     expected = random_inputs(request, options.seed)
@@ -53,11 +57,13 @@ def _check(options: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _verdict(request: requests.Request, actual: list[Any], expected: list[Any], tolerance: float) -> tuple[bool, str]:
+def _verdict(
+    request: requests.Request, actual: list[HostValue], expected: list[HostValue], tolerance: float
+) -> tuple[bool, str]:
     comparisons = {
         name: compare(got, wanted, tolerance)
         for name, got, wanted in zip(request.kernel._parameters.names, actual, expected, strict=True)
-        if isinstance(got, np.ndarray)
+        if isinstance(got, np.ndarray) and isinstance(wanted, np.ndarray)
     }
     agrees = all(each.agrees for each in comparisons.values())
     notes = [
@@ -68,13 +74,13 @@ def _verdict(request: requests.Request, actual: list[Any], expected: list[Any], 
     return agrees, "; ".join(notes) or "equal to the reference"
 
 
-def random_inputs(request: requests.Request, seed: int) -> list[Any]:
+def random_inputs(request: requests.Request, seed: int) -> list[HostValue]:
     """The same values for the same seed, in new arrays."""
     generator = np.random.default_rng(seed)
     return [_random(value, generator) if isinstance(value, tj.TensorSpec) else _copied(value) for value in request.args]
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: HostValue) -> HostValue:
     return value.copy(order="K") if isinstance(value, np.ndarray) else value
 
 

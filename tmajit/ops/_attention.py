@@ -5,7 +5,7 @@ from typing import Any
 
 import tmajit as tj
 from tmajit.ir.hardware.targets import Target
-from tmajit.ops._arguments import REAL, Arguments
+from tmajit.ops._arguments import REAL, Arguments, public_op
 from tmajit.runtime.arrays import Array
 
 _MOST_DIM = 256
@@ -52,6 +52,7 @@ def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int,
     return rows, columns, dim, value_dim
 
 
+@public_op
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None) -> Any:
     """`softmax(q @ k.T * scale) @ v` on [batch, heads, length, dim]; `scale` is 1 / sqrt(dim) by default.
 
@@ -73,7 +74,7 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         raise arguments.refuse(f"a head has at most {_MOST_DIM} elements, got {queries} and {values}", "split it")
     if scale is not None and (not hasattr(scale, "__float__") or not math.isfinite(scale)):
         raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
-    scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
+    scale = 1 / math.sqrt(max(dim, 1)) if scale is None else arguments.number("scale", scale)
     written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
     tile = _tile(queries, values, *arguments.machine)
     attention_kernel(queries, keys, values, result, scale, causal=bool(causal), tile=tile)

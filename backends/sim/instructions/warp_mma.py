@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..decode import Form, Run, decodes
+from ..decode import Form, decodes
 from ..formats import STORAGE
 from ..lanes import WARP_SIZE, Lanes
-from ..machine import Warp
-from ..matrices import rounded, values_of
+from ..machine import Run, Warp
+from ..mma_operands import rounded, values_of
 
 _INPUTS = ("f16", "bf16", "tf32", "e4m3", "e5m2", "s8", "u8", "f64")
 _OUTPUTS = ("f32", "f16", "s32", "f64")
@@ -41,6 +41,8 @@ def _multiply(form: Form) -> Run:
     if STORAGE[a_type].itemsize != STORAGE[b_type].itemsize or (a_type == "f64") != (d_type == c_type == "f64"):
         raise form.error("these operand types do not go together")
     saturates, word = d_type == "s32" and form.flag("satfinite"), "b64" if a_type == "f64" else "b32"
+    if a_type == "f64":
+        form.flag("rn")
     sizes = ((m * 8, d_type), (m * k, a_type), (8 * k, b_type), (m * 8, c_type))
     d, *sources = (
         form.items(operand, elements // WARP_SIZE // _per_register(type_name))

@@ -1,0 +1,106 @@
+"""`tj.torch_op`: a kernel as a PyTorch custom operator."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tmajit.backends.cuda.driver import Device
+from tmajit.integrations.pytorch.schema import Input, schema, with_defaults
+from tmajit.ir.errors import ArgumentError, Error
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.schedule import Schedule
+from tmajit.runtime.arguments.call import Call
+from tmajit.runtime.launch.dispatch import Dispatcher
+from tmajit.runtime.launch.executable import Executable
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _DeclaredWrites(Dispatcher):
+    """Refuses a kernel that writes more than PyTorch was told, since torch.compile would drop or reorder the write."""
+
+    def __init__(self, kernel: Dispatcher, declared: set[str]) -> None:
+        super().__init__(kernel._parameters)
+        self._kernel = kernel
+        self._declared = declared
+
+    def _default_target(self) -> str:
+        return self._kernel._default_target()
+
+    def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
+        executable = self._kernel._select(call, target, device)
+        for name in (call.names[index] for index in executable.written):
+            if name not in self._declared:
+                raise ArgumentError(
+                    f"{call.kernel} writes {name!r}, which its PyTorch operator does not declare",
+                    fix="name it in torch_op's outputs or mutates",
+                )
+        return executable
+
+
+def torch_op(
+    name: str,
+    kernel: Dispatcher,
+    *,
+    outputs: Mapping[str, Callable[..., "torch.Tensor"]] | None = None,
+    mutates: Sequence[str] = (),
+    schedule: Schedule | None = None,
+    **constants: Any,
+) -> "torch.library.CustomOpDef":
+    """Registers a kernel or bundle as the operator `name` ("library::operator"), and returns that operator.
+
+    `outputs` maps each parameter that the operator should return to a function that allocates it from the other
+    arguments. `mutates` names the arguments that it writes in place. `schedule` and `constants` go to the kernel.
+    A parameter is a tensor unless its annotation or default is an int, float or bool. The operator has no gradient
+    until its `register_autograd` is called.
+    """
+    try:
+        import torch
+    except ImportError:
+        raise Error("tj.torch_op needs PyTorch", fix="pip install torch") from None
+    from tmajit.integrations.pytorch.derivatives import refuse_missing_derivatives
+
+    if not isinstance(kernel, Dispatcher):
+        raise ArgumentError(f"torch_op takes a kernel or a bundle, got {kernel!r}", fix="put @tj.kernel on it")
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+        raise ArgumentError(f"{name!r} is not an operator's name", fix="write it like 'mylibrary::matmul'")
+    parameters = kernel._parameters
+    allocators = dict(outputs or {})
+    mutated = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+    declared = [*allocators, *mutated]
+    if not declared or not set(declared) <= set(parameters.names) or len(set(declared)) < len(declared):
+        raise ArgumentError(
+            f"outputs and mutates name each parameter that {parameters.kernel} writes once, got {declared}",
+            fix=f"choose from {', '.join(parameters.names)}",
+        )
+    for option in constants.keys() - parameters.options:
+        raise parameters.mismatch(f"there is no constant {option!r}")
+    inputs = [Input.of(parameters, each) for each in parameters.names if each not in allocators]
+    checked = _DeclaredWrites(kernel, set(declared))
+
+    def allocate(args: tuple[object, ...]) -> dict[str, Any]:
+        given = with_defaults(inputs, args)
+        return given | {output: allocator(*given.values()) for output, allocator in allocators.items()}
+
+    def results(arguments: dict[str, Any]) -> object:
+        tensors = tuple(arguments[output] for output in allocators)
+        return tensors[0] if len(tensors) == 1 else tensors or None
+
+    def run(*args: object) -> object:
+        with torch.no_grad():  # the operator has seen to autograd already
+            arguments = allocate(args)
+            checked(*[arguments[each] for each in parameters.names], schedule=schedule, **constants)
+        return results(arguments)
+
+    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema(inputs, mutated, len(allocators)))
+    operator.register_fake(lambda *args: results(allocate(args)))
+    refuse_missing_derivatives(operator, name, inputs, mutated)
+    if any(each.name in mutated and each.default is not inspect.Parameter.empty for each in inputs):
+        # Some releases of PyTorch fail to bump the version of an argument that was left out. The call does that anyway.
+        with warnings.catch_warnings(action="ignore"):
+            skip = torch.library.fallthrough_kernel
+            operator._lib.impl(operator._opoverload, skip, "ADInplaceOrView", allow_override=True)
+    return operator
