@@ -54,3 +54,7 @@ class DeadlockError(Error):
 
 class KernelFault(Error):
     """A running kernel used a bad address, broke a hardware rule or failed an assert."""
+
+
+class PerformanceWarning(RuntimeWarning):
+    """A kernel is right, but far slower than a small change would make it."""

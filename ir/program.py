@@ -42,3 +42,5 @@ class Program:
     dependent_launch: bool  # it runs griddepcontrol.wait, so it may start before the kernel ahead of it ends
     written: tuple[int, ...]  # the arguments that it may write
     explanation: str
+    tensor_memory_columns: int = 0
+    warnings: tuple[str, ...] = ()  # what makes it far slower than it could be

@@ -9,13 +9,11 @@ def explain(kernel: Kernel) -> str:
     target = target_of(kernel)
     plan, attrs = plan_of(kernel), kernel.attrs
     kind = "explicit" if plan.explicit else "tuned" if plan.is_tuned else "plain"
-    launch = f"{attrs['warps'] * WARP} threads, {attrs['shared_bytes']} bytes of shared memory"
+    launch = f"{attrs['warps'] * WARP} threads"
     if plan.is_tuned:
         launch = f"persistent, {launch}"
     if plan.cluster_size > 1:
         launch += f", clusters of {'x'.join(map(str, plan.cluster))}"
-    if attrs.get("tmem_columns"):
-        launch += f", {attrs['tmem_columns']} columns of tensor memory"
     lines = [f"{kernel.name} for {target.name}: {kind} plan", launch]
     for role in kernel.find("role"):
         registers = f", {role['registers']} registers" if role.get("registers") else ""

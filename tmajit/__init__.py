@@ -23,7 +23,15 @@ from tmajit.ir.dtypes import (
     uint32,
     uint64,
 )
-from tmajit.ir.errors import ArgumentError, CompileError, DeadlockError, Error, KernelFault, RaceError
+from tmajit.ir.errors import (
+    ArgumentError,
+    CompileError,
+    DeadlockError,
+    Error,
+    KernelFault,
+    PerformanceWarning,
+    RaceError,
+)
 from tmajit.ir.schedule import Schedule
 from tmajit.language import *  # noqa: F403
 from tmajit.runtime.arrays import ArrayLike, GradientError, TensorSpec
@@ -74,6 +82,7 @@ __all__ = [
     "GradientError",
     "Kernel",
     "KernelFault",
+    "PerformanceWarning",
     "RaceError",
     "Schedule",
     "Simulation",

@@ -40,5 +40,7 @@ def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule, timeline:
         dependent_launch=target.has_dependent_launch,
         written=tuple(sorted(written)),
         explanation=explain(final),
+        tensor_memory_columns=final.attrs.get("tmem_columns") or 0,
+        warnings=final.attrs.get("warnings", ()),
     )
     return Compilation(program, stages, source)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from tmajit.ir.errors import CompileError, Error
@@ -46,6 +47,7 @@ def _run(tool: str, *arguments: str, folder: str | None = None) -> subprocess.Co
         raise Error(f"{path} cannot be run: {error.strerror}", fix=INSTALL_HINT) from None
 
 
+@lru_cache(maxsize=8)
 def assemble(ptx: str, target: Target | str) -> Assembled:
     name = target_named(target).name if isinstance(target, str) else target.name
     with tempfile.TemporaryDirectory() as folder:

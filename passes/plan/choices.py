@@ -72,6 +72,13 @@ def note(kernel: Kernel, op: Op | None, text: str) -> None:
         kernel.attrs["notes"] = (*kernel.attrs.get("notes", ()), line)
 
 
+def warn(kernel: Kernel, op: Op, text: str) -> None:
+    """A note that the user is shown without asking."""
+    note(kernel, op, text)
+    message = f"{op.loc or kernel.name}: {text}"
+    kernel.attrs["warnings"] = tuple(dict.fromkeys((*kernel.attrs.get("warnings", ()), message)))
+
+
 def why_no_tensor_cores(dot: Op, target: Target) -> str | None:
     dtype = dot.operands[0].dtype
     if target.mma is None or dtype not in target.mma.dtypes:

@@ -10,7 +10,7 @@ from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.plan.arrangements import Arrangement, arrange
-from tmajit.passes.plan.choices import compute_threads, note, target_of, why_no_tensor_cores
+from tmajit.passes.plan.choices import compute_threads, note, target_of, uses_tensor_cores, warn, why_no_tensor_cores
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 _LARGEST_ACCUMULATOR = 128 * 256
@@ -69,7 +69,8 @@ class _Shaper(Rewriter):
         return arranged
 
     def refuse(self, dot: Op, reason: str) -> None:
-        note(self.output, dot, f"{_described(dot)}: multiply-adds, without tensor cores, because {reason}")
+        tell = warn if uses_tensor_cores(dot, target_of(self.kernel)) else note
+        tell(self.output, dot, f"{_described(dot)}: multiply-adds, without tensor cores, because {reason}")
 
     def type_of(self, old: Value) -> Type:
         shape = self.stored[old].shape if old in self.stored else self.widened.get(old)

@@ -1,13 +1,13 @@
-"""What an op costs one warp, and what a value costs in registers."""
+"""What an op costs one warp."""
 
-import math
 from typing import NamedTuple
 
-from tmajit.ir.core import Op, Value
+from tmajit.ir.core import Op
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import Atom
 from tmajit.ir.layouts import VECTOR_BYTES
 from tmajit.ir.ops import OPS
+from tmajit.passes.layout.registers import elements, registers
 
 _TRIPS = 4  # that a nested loop is taken to make
 _MOVE_CYCLES = 4  # for a warp to move a vector per thread
@@ -26,18 +26,6 @@ class Work(NamedTuple):
 
 def total(works: list[Work]) -> Work:
     return Work(sum(work.arithmetic for work in works), sum(work.special for work in works))
-
-
-def elements(value: Value) -> int:
-    return value.layout.register_count(value.shape) if value.is_tile else 1
-
-
-def registers(value: Value) -> int:
-    """Scalars count among the spare registers. Indices are mostly narrowed to 32 bits, and bools are predicates."""
-    if not value.is_tile:
-        return 0
-    bits = value.dtype.bits if value.dtype.is_float else min(value.dtype.bits, 32)
-    return math.ceil(elements(value) * max(bits, 16) / 32)
 
 
 def work_of(op: Op) -> Work:

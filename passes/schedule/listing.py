@@ -13,7 +13,8 @@ from tmajit.ir.core import Op
 from tmajit.ir.dtypes import bool_
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import Atom
-from tmajit.passes.schedule.estimates import dot_cycles, latency_of, registers
+from tmajit.passes.layout.registers import registers
+from tmajit.passes.schedule.estimates import dot_cycles, latency_of
 from tmajit.passes.schedule.graph import Key, Node
 from tmajit.passes.schedule.tasks import Kind
 

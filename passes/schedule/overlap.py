@@ -12,10 +12,11 @@ from tmajit.passes.analysis.effects import touches
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.layout.placement import Placement
+from tmajit.passes.layout.registers import registers, warn_of_spill
 from tmajit.passes.plan.choices import COMPUTE, consumer_registers, note, plan_of, target_of
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.schedule.describe import describe_loop
-from tmajit.passes.schedule.estimates import dot_cycles, registers
+from tmajit.passes.schedule.estimates import dot_cycles
 from tmajit.passes.schedule.expander import Step, reorder, rotated
 from tmajit.passes.schedule.graph import Context, Graph
 from tmajit.passes.schedule.listing import Machine, best_listing
@@ -124,6 +125,9 @@ class _Scheduler:
         self.claim_stages(steady)
         for line in describe_loop(choice, machine, self.slot_bytes, self.context.depths, turns):
             note(self.kernel, loop, line)
+        held = self.machine.registers - machine.registers
+        if listing.peak > machine.registers + SPARE_REGISTERS:
+            warn_of_spill(self.kernel, loop, held + listing.peak, self.machine.registers + SPARE_REGISTERS)
         attrs = {"spare": machine.registers - listing.peak} if loop.name == "for" else {}
         if not late:
             reorder(tasks, [task for task, _ in steady], turns)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tmajit.ir.core import Op
 from tmajit.ir.hardware import costs
-from tmajit.passes.schedule.estimates import registers
+from tmajit.passes.layout.registers import registers
 from tmajit.passes.schedule.graph import Graph, Key, Node
 from tmajit.passes.schedule.listing import Listing, Machine, Problem, best_listing
 from tmajit.passes.schedule.tasks import Kind, Task

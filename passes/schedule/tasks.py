@@ -9,7 +9,8 @@ from functools import cached_property
 from tmajit.ir.core import Block, Op, Value
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
-from tmajit.passes.schedule.estimates import Work, registers, total, work_of
+from tmajit.passes.layout.registers import registers
+from tmajit.passes.schedule.estimates import Work, total, work_of
 
 ISSUES = ("wgmma", "tcgen05_issue")
 COMPLETIONS = ("wgmma_wait", "tcgen05_await")

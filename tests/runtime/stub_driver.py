@@ -116,6 +116,8 @@ class State:
     version: int = OLDEST_VERSION
     sms: int = 4
     blocks_per_sm: int = 1
+    registers: int = 32
+    local_bytes: int = 0
     memory_limit: int = 2**28
     executes: bool = True
     capturing: set = field(default_factory=set)  # streams
@@ -382,6 +384,10 @@ class StubDriver:
     def cuFuncSetAttribute(self, function, attribute, value):
         need(int32(attribute) == 8 and int32(value) <= 232448)
         self._objects[function].shared_limit = int32(value)
+
+    def cuFuncGetAttribute(self, out, attribute, function):
+        need(function in self._objects)
+        write(ctypes.c_int, out, {3: self.state.local_bytes, 4: self.state.registers}[int32(attribute)])
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, shared_bytes):
         write(ctypes.c_int, out, self.state.blocks_per_sm * (shared_bytes <= self._objects[function].shared_limit))

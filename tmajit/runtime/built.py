@@ -1,5 +1,6 @@
 """What `kernel.compile` returns."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tmajit.ir.errors import ArgumentError
@@ -8,6 +9,7 @@ from tmajit.ir.text.printer import print_kernel
 from tmajit.language.signature import Traced
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.cache.jobs import Job
+from tmajit.runtime.resources import Resources, resources_of
 
 if TYPE_CHECKING:
     from tmajit.compiler import Compilation
@@ -39,9 +41,14 @@ class Built:
         """What the driver or the simulator is given."""
         return self.program.ptx
 
+    @cached_property
+    def resources(self) -> Resources:
+        """Registers, spills, shared memory and tensor memory."""
+        return resources_of(self.program)
+
     def explain(self) -> str:
-        """What the compiler chose, and why."""
-        return self.program.explanation
+        """What the compiler chose, what it refused and why, and what the kernel takes of an SM."""
+        return f"{self.program.explanation}\n  {self.resources}"
 
     @property
     def _compilation(self) -> "Compilation":

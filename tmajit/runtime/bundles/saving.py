@@ -84,7 +84,7 @@ def _without_folders(built: Built) -> Program:
         for step in program.steps
     )
     ptx = _FOLDER_IN_PTX.sub(r"\1", program.ptx)
-    return dataclasses.replace(program, ptx=ptx, steps=steps, explanation=shortened(program.explanation))
+    return dataclasses.replace(program, ptx=ptx, steps=steps, explanation=shortened(program.explanation), warnings=())
 
 
 def _described(constant: object) -> str:

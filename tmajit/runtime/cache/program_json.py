@@ -40,6 +40,7 @@ def _check(program: Program) -> None:
     count = len(program.steps)
     conditions = (
         all(isinstance(text, str) for text in (program.entry, program.target, program.ptx, program.explanation)),
+        all(isinstance(text, str) for text in program.warnings),
         are_below(2**31, program.threads - 1, program.cluster - 1, program.shared_bytes, *program.written),
         all(are_below(position, *step.operands) for position, step in enumerate(program.steps)),
         all(isinstance(step.attrs["value"], int | float) for step in program.steps if step.op == "const"),

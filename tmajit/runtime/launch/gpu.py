@@ -69,6 +69,7 @@ class PreparedLaunch:
             hidden.append(Array(self._log_memory.address, layout_of((self._log.words,), (1,), dt.int64)))
         host = executable.host
         function, partition = _loaded(executable, device), device.partition()
+        self.spill_bytes = function.spill_bytes
         launch = host.evaluate(call, hidden, partition.sms, function.resident_blocks(partition))
         kinds = [param.kind for param in host.program.params]
         params = [

@@ -1,0 +1,54 @@
+"""What a compiled kernel takes of an SM, and the warnings about kernels that will be slow."""
+
+import re
+import warnings
+from dataclasses import dataclass
+
+from tmajit.backends.cuda import driver, toolkit
+from tmajit.backends.cuda.functions import Function
+from tmajit.ir.errors import PerformanceWarning
+from tmajit.ir.program import Program
+
+_HARMLESS_SPILL_BYTES = 256  # ptxas puts this much aside around a loop, and keeps the loop itself in registers
+
+
+@dataclass(frozen=True)
+class Resources:
+    """`registers` and `spill_bytes` are per thread, and None if neither ptxas nor a GPU of the target is at hand."""
+
+    registers: int | None
+    spill_bytes: int | None
+    shared_bytes: int
+    tensor_memory_columns: int
+
+    def __str__(self) -> str:
+        parts = [f"{self.shared_bytes} bytes of shared memory"]
+        if self.tensor_memory_columns:
+            parts.append(f"{self.tensor_memory_columns} columns of tensor memory")
+        if self.registers is None:
+            return f"{', '.join(parts)}; registers and spills are known only with ptxas or a GPU"
+        return ", ".join([f"{self.registers} registers a thread at launch", f"{self.spill_bytes} bytes spilled", *parts])
+
+
+def resources_of(program: Program) -> Resources:
+    registers = spill_bytes = None
+    if toolkit.find("ptxas"):
+        log = toolkit.assemble(program.ptx, program.target).log
+        registers = int(re.findall(r"Used (\d+) registers", log)[0])
+        spill_bytes = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    elif driver.available():
+        devices = map(driver.device, range(driver.device_count()))
+        if device := next((each for each in devices if each.target.name == program.target), None):
+            function = Function(device, program)
+            registers, spill_bytes = function.registers, function.spill_bytes
+    return Resources(registers, spill_bytes, program.shared_bytes, program.tensor_memory_columns)
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"tmajit: {message}", PerformanceWarning, stacklevel=2)
+
+
+def warn_of_spills(program: Program, spill_bytes: int) -> None:
+    """For spills that the compiler did not foresee."""
+    if spill_bytes > _HARMLESS_SPILL_BYTES and not program.warnings:
+        warn(f"{program.entry} spills {spill_bytes} bytes a thread from registers to memory; use smaller tiles")
