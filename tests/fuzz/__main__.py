@@ -11,6 +11,7 @@ from harness import GPU
 
 from fuzz.campaign import SIMULATED, case_for, run_campaign
 from fuzz.check import check
+from fuzz.generator import is_pipeline
 from fuzz.shrink import shrink
 from tmajit.ir.hardware.targets import TARGETS
 
@@ -26,6 +27,7 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description="Checks random tile programs.")
     parser.add_argument("seeds", type=_seeds, nargs="+", help="seeds, or ranges as FIRST:STOP")
     parser.add_argument("--on", nargs="+", choices=[*TARGETS, GPU], default=SIMULATED, help="seeds take these in turn")
+    parser.add_argument("--pipelines", action="store_true", help="take only the seeds that make loops of dots")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
     parser.add_argument("--seconds", type=float, help="start no program after this long")
     parser.add_argument("--patience", type=float, default=120, help="seconds after which one program counts as a hang")
@@ -69,7 +71,7 @@ def _campaign(seeds, options):
 
 def main():
     options = _parser().parse_args()
-    seeds = [seed for each in options.seeds for seed in each]
+    seeds = [seed for each in options.seeds for seed in each if is_pipeline(seed) or not options.pipelines]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TMAJIT_CACHE_DIR"] = cache
         if options.show or options.shrink:

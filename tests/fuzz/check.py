@@ -2,6 +2,7 @@
 
 import re
 import traceback
+import warnings
 from functools import cache
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ _FEATURES = {
     "ping-pong": "ping-pong:",
     "deferred store": "during the next tile's dots",
     "rotated loop": "loop is rotated",
-    "ring of scales": "read while the dot runs",
+    "three dots or more": "issue dot 3",
+    "swapped operands": "as its transpose",
 }
 
 
@@ -52,7 +54,8 @@ def check(case, place, plans=PLANS, assemble=False):
         memories, arguments = case.arguments()
         schedule = tj.Schedule(plan=plan, **getattr(case, plan))
         try:
-            built = _run(kernel, arguments, schedule, case, place)
+            with warnings.catch_warnings(action="ignore", category=tj.PerformanceWarning):
+                built = _run(kernel, arguments, schedule, case, place)
             if assemble:
                 toolkit.assemble(built.ptx, built.target)
         except Exception as error:
@@ -61,7 +64,7 @@ def check(case, place, plans=PLANS, assemble=False):
             return _failure(plan, error)
         if difference := _difference(case, memories, expected):
             return Outcome("wrong result", plan, f"{difference}\n{built.explain()}")
-        features = tuple(name for name, pattern in _FEATURES.items() if re.search(pattern, built.explain()))
+        features = tuple(name for name, pattern in _FEATURES.items() if re.search(pattern, built.program.explanation))
     return Outcome(features=features)
 
 

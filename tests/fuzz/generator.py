@@ -10,8 +10,8 @@ from fuzz.writer import Index, Writer, tupled
 
 
 def is_pipeline(seed):
-    """One seed in eight, in runs, so that each target gets its share."""
-    return seed % 32 >= 28
+    """One seed in four, in runs, so that each target gets its share."""
+    return seed % 32 >= 24
 
 
 def generate(seed, crowded=False):

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 
 import tmajit as tj
-from fuzz import control, memory, scalars, tiles
+from fuzz import control, memory, networks, scalars, tiles
 from fuzz.writer import EXACT, SMALL, Var, spelled, tupled
 
 _WIDE_TILES = (128, 256), (128, 256), (128, 192), (128, 192), (256, 128), (192, 128), (64, 256), (256, 160)
@@ -13,6 +13,9 @@ _MOST_SCORE = 2**12
 def choose(w):
     """The tile of a case, and what computes it."""
     w.tidiness = w.pick(0.95, 0.98, 1, 1)
+    if w.chance(0.5):
+        w.budget, w.widest_bits = w.pick(0, 0, 1), 32
+        return networks.shape_for(w), _dependent_products
     if w.chance(0.25):
         w.budget, w.widest_bits = w.pick(0, 0, 1, 2), 32
         return w.pick(*_WIDE_TILES), _long_product
@@ -113,3 +116,11 @@ def _chained_products(w, shape):
     for _ in range(w.pick(1, 1, 2)):
         _repeat(w, step)
     return w.define(f"{total} + {peak}", shape, total.dtype, total.bound + peak.bound, [total])
+
+
+def _dependent_products(w, shape):
+    network = networks.Network(w, shape)
+    _repeat(w, network.step)
+    for state in network.states[1:]:
+        memory.write(w, state)
+    return network.states[0]
