@@ -25,9 +25,7 @@ def scaled_exp2(e: Emitter, op: Op) -> Registers:
         return apply(code, name, float32, *args)
 
     def difference(at: tuple[int, ...]) -> Reg:
-        return on_floats(
-            "sub", on_floats("div" if op.get("divides") else "rounded_mul", tile[at], scales[at]), shifts[at]
-        )
+        return on_floats("sub", on_floats("rounded_mul", tile[at], scales[at]), shifts[at])
 
     if len(tile) < _LEAST_SHARING * len(distinct):
         return {at: on_floats("fast_exp2", on_floats("mul", difference(at), base)) for at in tile}

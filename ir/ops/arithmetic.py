@@ -100,11 +100,10 @@ ARITHMETIC = tuple(name for name, declaration in OPS.items() if declaration.elem
 
 _arithmetic(
     "scaled_exp2",
-    "(x, scale, slope, shift): exp2((x * scale - shift) * base), or with x / scale; slope is what x is multiplied by in all",
+    "(x, scale, slope, shift): exp2((x * scale - shift) * base); slope is scale * base",
     4,
     (dt.float32,),
     base=NUMBER,
-    divides=FLAG,
 )
 
 _arithmetic(

@@ -19,7 +19,7 @@ class View(NamedTuple):
     def of_buffer(self, b: Builder, buffer: Value) -> Value:
         """The same part of a buffer that holds the source. Where the buffer holds less, as in a pair, all of it."""
         whole = buffer.shared
-        part = whole if self.shape == self.source.shape else replace(whole, shape=self.shape)
+        part = replace(whole, shape=tuple(map(min, self.shape, whole.shape)))
         if self.transposed:
             part = replace(part, shape=part.shape[::-1], layout=part.layout.transposed())
         offset = whole.layout.linear(self.start, whole.shape, whole.dtype.itemsize)

@@ -27,6 +27,9 @@ from tmajit.passes.simplify.dead_code import remove_dead_code
 
 SPARE_REGISTERS = 22  # addresses, cursors, loop counters and the temporaries of arithmetic
 _TURNS_FROM = 0.25  # the arithmetic, as a share of the dots' time, that is worth taking turns for
+_CROWDED = 160  # registers in tiles, beside which ptxas is short of some for the arithmetic
+_LEAST_REGISTERS = 24
+_NEED_REGISTERS = ("thread_copy", "tma_gather", "load")
 _RING_FILLS = ("tma_load", "tma_gather", "thread_copy")
 
 
@@ -66,7 +69,8 @@ class _Scheduler:
 
     def run(self) -> Kernel:
         body, warpgroups = self.role.blocks[0], self.machine.warpgroups
-        self.schedule(body, self.machine)
+        if self.schedule(body, self.machine) >= _CROWDED:
+            self.borrow_registers()
         if self.kernel.find("hold_order"):
             declare = Builder(Block())
             declare.op("barrier", [], [BARRIER], name="open", count=1)
@@ -77,6 +81,17 @@ class _Scheduler:
             finish_turns(epilogue, 0, warpgroups)
             body.ops = prologue.block.ops + body.ops[:-1] + epilogue.block.ops + body.ops[-1:]
         return self.kernel
+
+    def borrow_registers(self) -> None:
+        """A producer that only counts and issues copies can do with the least that a warp may have."""
+        others = [role for role in self.kernel.find("role") if role is not self.role]
+        ops = [op for role in others for op in role.walk()]
+        if not self.role.get("registers") or any(op.name in _NEED_REGISTERS for op in ops):
+            return
+        each = (others[0]["registers"] - _LEAST_REGISTERS) // self.plan.consumers // 8 * 8
+        self.role.attrs["registers"] += each
+        for role in others:
+            role.attrs["registers"] -= each * self.plan.consumers
 
     def schedule(self, block: Block, machine: Machine) -> int:
         """Returns the registers that the block's own tiles take."""

@@ -27,9 +27,10 @@ def why_not_paired(planner: FeedPlanner, dots: list[Op], operands: Operands) -> 
     if lefts & rights or any(planner.varying_axes(load, data=True) for feed in rights for load in feed.loads):
         return "the two blocks do not share operand B"
     views = {view_of(dot.operands[1]) for dot in dots}
-    if any(view.shape != view.source.shape for view in views) or any(len(feed.copies) > 1 for feed in rights):
-        return "operand B is a slice or a concatenation"
-    if len(views) > len(rights):
+    is_narrower = any(view.shape[1 - view.transposed] < view.source.shape[1 - view.transposed] for view in views)
+    if is_narrower or any(len(feed.copies) > 1 for feed in rights):
+        return "operand B is a concatenation, or some of a tile's columns"
+    if len({(view.source, view.transposed) for view in views}) > len(rights):
         return "a tile is operand B both as it is and transposed, and can be halved only one way"
     if any(m % LANES or n % _COLUMN_STEP or n > MOST_COLUMNS for m, n in (dot.result.shape for dot in dots)):
         return f"M is not a multiple of {LANES}, or N is not a multiple of {_COLUMN_STEP} up to {MOST_COLUMNS}"

@@ -1,4 +1,7 @@
-"""`acc + dot(a, b)` accumulates in the dot, so that the sum needs neither registers nor a wait of its own."""
+"""`acc + dot(a, b)` accumulates in the dot, so that the sum needs neither registers nor a wait of its own.
+
+A transposed product becomes the product of the transposes, which leaves the choice between them to the planner.
+"""
 
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.ops import OPS
@@ -8,7 +11,7 @@ from tmajit.passes.rewriter import Replacement, Rewriter
 
 
 def accumulate(kernel: Kernel) -> Kernel:
-    return _Accumulator(kernel).run() if kernel.find("dot") and kernel.find("add") else kernel
+    return _Accumulator(kernel).run() if kernel.find("dot") and kernel.find("add", "transpose") else kernel
 
 
 class _Accumulator(Rewriter):
@@ -45,6 +48,7 @@ class _Accumulator(Rewriter):
     def visit_transpose(self, op: Op) -> Replacement:
         if terms := self.terms_of(op.operands[0], op):
             self.terms[op.result] = [(dot, not transposed) for dot, transposed in terms]
+            return self.add_dots(self.terms[op.result], self.b.const(0, op.result.type))
         return self.copy(op)
 
     def visit_add(self, op: Op) -> Replacement:
@@ -52,17 +56,17 @@ class _Accumulator(Rewriter):
             if (terms := self.terms_of(product, op)) and addend in self.sums:
                 if earlier := self.terms_of(addend, op):
                     self.terms[op.result] = earlier + terms
-                total = self[addend]
-                for dot, transposed in terms:
-                    total = self.add_dot(dot, transposed, total)
-                return total
+                return self.add_dots(terms, self[addend])
         return self.copy(op)
 
-    def add_dot(self, dot: Op, transposed: bool, total: Value) -> Value:
-        b, outer, self.b.loc = self.b, self.b.loc, dot.loc
-        operands = self.operands(dot)[:2]
-        if transposed:
-            operands = [b.value("transpose", [x], Tile(x.shape[::-1], x.dtype), axes=(1, 0)) for x in operands[::-1]]
-        total = b.value("dot", [*operands, total], total.type, **dot.attrs)
+    def add_dots(self, terms: list[tuple[Op, bool]], total: Value) -> Value:
+        b, outer = self.b, self.b.loc
+        for dot, transposed in terms:
+            b.loc, operands = dot.loc, self.operands(dot)[:2]
+            if transposed:
+                operands = [
+                    b.value("transpose", [x], Tile(x.shape[::-1], x.dtype), axes=(1, 0)) for x in operands[::-1]
+                ]
+            total = b.value("dot", [*operands, total], total.type, **dot.attrs)
         b.loc = outer
         return total

@@ -1,7 +1,7 @@
 """Makes `exp(s * c - m)` on a dot's result one multiply-add and one `exp2` an element.
 
 The scaling is put off: a maximum of scaled scores is the scaled maximum, and a branch that changes the scores applies it
-itself. Whatever else needs the scaled tile computes it as written.
+itself. Whatever else needs the scaled tile computes it. Such scores are divided by multiplying with the reciprocal.
 """
 
 import math
@@ -20,12 +20,8 @@ _FORGIVING = ("exp", "exp2", "tanh", "sigmoid", "erf")  # an ulp in their argume
 
 
 class _Scaled(NamedTuple):
-    """`raw` times a positive scalar, or divided by it. `factor` is that multiplier, or the divisor's reciprocal."""
-
     raw: Value
-    name: str
-    scale: Value
-    factor: Value
+    scale: Value  # a positive scalar
 
 
 def exponentials(kernel: Kernel) -> Kernel:
@@ -69,11 +65,11 @@ class _Exponentials(Rewriter):
     def __getitem__(self, old: Value) -> Value:
         if old not in self.scaled:
             return self.values[old]
-        raw, name, scale, _ = self.scaled[old]
-        return self.b.apply(name, raw, _spread(self.b, scale, raw))
+        raw, scale = self.scaled[old]
+        return self.b.mul(raw, _spread(self.b, scale, raw))
 
-    def unscaled(self, tile: Value, name: str) -> _Scaled:
-        return _Scaled(tile, name, *[self.b.const(1, float32)] * 2)
+    def factors(self, old: Value) -> _Scaled:
+        return self.scaled.get(old) or _Scaled(self[old], self.b.const(1, float32))
 
     def visit_mul(self, op: Op) -> Replacement:
         if op.result in self.minuends:
@@ -92,9 +88,7 @@ class _Exponentials(Rewriter):
     def put_off(self, name: str, tile: Value, other: Value) -> _Scaled | None:
         b, number = self.b, other.constant
         if _is_moderate(number):
-            return _Scaled(
-                tile, name, b.const(number, float32), b.const(number if name == "mul" else 1 / number, float32)
-            )
+            return _Scaled(tile, b.const(number if name == "mul" else 1 / number, float32))
         if not other.made_by("broadcast") or other.source.operands[0].is_tile:
             return None
         scale = self[other.source.operands[0]]
@@ -105,7 +99,7 @@ class _Exponentials(Rewriter):
             b.op("yield", [b.apply(name, tile, self[other])])
         raw = b.op("if", [is_moderate], [tile.type], [later, now]).result
         scale = b.select(is_moderate, scale, 1)
-        return _Scaled(raw, name, scale, scale if name == "mul" else b.apply("div", 1, scale))
+        return _Scaled(raw, scale if name == "mul" else b.apply("div", 1, scale))
 
     def visit_select(self, op: Op) -> Replacement:
         condition, *arms = op.operands
@@ -117,20 +111,16 @@ class _Exponentials(Rewriter):
         return None
 
     def visit_if(self, op: Op) -> Replacement:
-        passed = [self.scaled[value] for block in op.blocks for value in block.yielded if value in self.scaled]
-        if len(op.results) != 1 or not passed:
+        if len(op.results) != 1 or not any(block.yielded[0] in self.scaled for block in op.blocks):
             return self.copy(op)
-        b, name, blocks = self.b, passed[0].name, []
+        b, blocks = self.b, []
         for block in op.blocks:
             with b.inside(Block()) as arm:
                 self.emit_all(block.ops[:-1])
-                scaled = self.scaled.get(block.yielded[0])
-                if scaled is None or scaled.name != name:
-                    scaled = self.unscaled(self[block.yielded[0]], name)
-                b.op("yield", [scaled.raw, scaled.scale, scaled.factor])
+                b.op("yield", self.factors(block.yielded[0]))
             blocks.append(arm)
-        raw, scale, factor = b.op("if", self.operands(op), [x.type for x in blocks[0].yielded], blocks).results
-        self.scaled[op.result] = _Scaled(raw, name, scale, factor)
+        branch = b.op("if", self.operands(op), [x.type for x in blocks[0].yielded], blocks)
+        self.scaled[op.result] = _Scaled(*branch.results)
         return None
 
     def visit_reduce(self, op: Op) -> Replacement:
@@ -138,14 +128,14 @@ class _Exponentials(Rewriter):
         if scaled is None or op["op"] == "add":
             return self.copy(op)
         (extreme,) = self.copy(op, [scaled.raw])
-        return self.b.apply(scaled.name, extreme, _spread(self.b, scaled.scale, extreme))
+        return self.b.mul(extreme, _spread(self.b, scaled.scale, extreme))
 
     def visit_exp(self, op: Op) -> Replacement:
         if op not in self.fused:
             return self.copy(op)
         b, (x, shift, base) = self.b, self.fused[op]
-        raw, name, scale, factor = self.scaled.get(x) or self.unscaled(self[x], "mul")
-        operands = [raw, _spread(b, scale, raw), _spread(b, b.mul(factor, base), raw), self[shift]]
-        return b.value("scaled_exp2", operands, raw.type, base=base, divides=name == "div" or None)
+        raw, scale = self.factors(x)
+        operands = [raw, _spread(b, scale, raw), _spread(b, b.mul(scale, base), raw), self[shift]]
+        return b.value("scaled_exp2", operands, raw.type, base=base)
 
     visit_exp2 = visit_exp

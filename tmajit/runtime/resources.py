@@ -27,7 +27,9 @@ class Resources:
             parts.append(f"{self.tensor_memory_columns} columns of tensor memory")
         if self.registers is None:
             return f"{', '.join(parts)}; registers and spills are known only with ptxas or a GPU"
-        return ", ".join([f"{self.registers} registers a thread at launch", f"{self.spill_bytes} bytes spilled", *parts])
+        return ", ".join(
+            [f"{self.registers} registers a thread at launch", f"{self.spill_bytes} bytes spilled", *parts]
+        )
 
 
 def resources_of(program: Program) -> Resources:
