@@ -65,11 +65,12 @@ class _Scheduler:
         for op in kernel.find("shared"):
             for channel in op.operands:
                 self.slot_bytes[channel.source] += op.result.shared.nbytes
-        self.takes_turns = False
+        self.takes_turns = self.is_crowded = False
 
     def run(self) -> Kernel:
         body, warpgroups = self.role.blocks[0], self.machine.warpgroups
-        if self.schedule(body, self.machine) >= _CROWDED:
+        self.schedule(body, self.machine)
+        if self.is_crowded:
             self.borrow_registers()
         if self.kernel.find("hold_order"):
             declare = Builder(Block())
@@ -141,6 +142,7 @@ class _Scheduler:
         for line in describe_loop(choice, machine, self.slot_bytes, self.context.depths, turns):
             note(self.kernel, loop, line)
         held = self.machine.registers - machine.registers
+        self.is_crowded |= held + listing.peak >= _CROWDED
         if listing.peak > machine.registers + SPARE_REGISTERS:
             warn_of_spill(self.kernel, loop, held + listing.peak, self.machine.registers + SPARE_REGISTERS)
         attrs = {"spare": machine.registers - listing.peak} if loop.name == "for" else {}
