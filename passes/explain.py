@@ -2,7 +2,7 @@
 
 from tmajit.ir.core import Kernel
 from tmajit.ir.layouts import WARP
-from tmajit.passes.plan.choices import plan_of, target_of
+from tmajit.passes.choices import plan_of, target_of
 
 
 def explain(kernel: Kernel) -> str:

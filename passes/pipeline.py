@@ -10,6 +10,7 @@ from tmajit.ir.schedule import Schedule
 from tmajit.ir.text.parser import parse_kernel
 from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
+from tmajit.passes.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.layout.assign import layout
 from tmajit.passes.layout.registers import check_registers
 from tmajit.passes.layout.subtile import subtile
@@ -22,7 +23,6 @@ from tmajit.passes.lower.pack_halves import pack_halves
 from tmajit.passes.lower.protect_operands import protect_operands
 from tmajit.passes.lower.synchronize import synchronize
 from tmajit.passes.lower.timeline import timeline
-from tmajit.passes.plan.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.plan.distribute import distribute
 from tmajit.passes.plan.legality import check_target
 from tmajit.passes.plan.plans import plans

@@ -10,6 +10,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.choices import plan_of
 from tmajit.passes.layout.exchange import Exchange
 from tmajit.passes.layout.propagation import (
     SAME_LAYOUT,
@@ -23,7 +24,6 @@ from tmajit.passes.layout.propagation import (
     scan_layout,
     without_copies,
 )
-from tmajit.passes.plan.choices import plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
 

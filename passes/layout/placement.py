@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tmajit.ir.core import Kernel, Op
 from tmajit.ir.layouts import round_up
 from tmajit.passes.analysis.structure import LOOPS, Structure
-from tmajit.passes.plan.choices import plan_of, target_of
+from tmajit.passes.choices import plan_of, target_of
 
 BARRIER_BYTES = 8
 _MOST_STAGES = 8

@@ -12,7 +12,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.structure import Structure, carried
-from tmajit.passes.plan.choices import compute_threads
+from tmajit.passes.choices import compute_threads
 
 Rule = Callable[[Layout], Layout | None]
 

@@ -7,7 +7,7 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware.targets import REGISTERS_PER_SM
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
-from tmajit.passes.plan.choices import DoesNotFit, consumer_registers, plan_of, warn, with_attrs
+from tmajit.passes.choices import DoesNotFit, consumer_registers, plan_of, warn, with_attrs
 
 _SPARE_REGISTERS = 24  # addresses, cursors and loop counters beside the accumulators
 

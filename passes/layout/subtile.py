@@ -19,8 +19,8 @@ from tmajit.ir.types import Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
+from tmajit.passes.choices import TEAMS, DoesNotFit, note, plan_of
 from tmajit.passes.layout.placement import Placement
-from tmajit.passes.plan.choices import TEAMS, DoesNotFit, note, plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import name_of
 from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled

@@ -12,8 +12,8 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import BARRIER, VARIABLE, scalar
 from tmajit.passes.analysis.structure import DECLARATIONS, Structure
+from tmajit.passes.choices import LOAD, compute_threads, plan_of, target_of
 from tmajit.passes.layout.placement import BARRIER_BYTES
-from tmajit.passes.plan.choices import LOAD, compute_threads, plan_of, target_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.schedule.fences import tensor_memory_barrier
 

@@ -10,7 +10,7 @@ from tmajit.ir.layouts import WARP
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure, controls, writes_global
-from tmajit.passes.plan.choices import note, plan_of
+from tmajit.passes.choices import note, plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 _INDEX = scalar(int64)

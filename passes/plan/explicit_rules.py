@@ -7,7 +7,7 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import REGISTERS_PER_SM, Target
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.passes.analysis.structure import Structure, controls
-from tmajit.passes.plan.choices import uses_tensor_cores
+from tmajit.passes.choices import uses_tensor_cores
 
 _WARPS_PER_GROUP = WARPGROUP // WARP
 _WGMMA_ROWS = 64

@@ -7,7 +7,7 @@ from tmajit.ir.dtypes import int8
 from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.atoms import WGMMA
 from tmajit.ir.hardware.targets import TARGETS, Target
-from tmajit.passes.plan.choices import target_of
+from tmajit.passes.choices import target_of
 from tmajit.passes.plan.explicit_rules import check_explicit_rules
 
 Capability = Callable[[Target], bool]

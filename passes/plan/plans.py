@@ -13,8 +13,8 @@ from tmajit.ir.schedule import Schedule
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.dot_loads import other_loads
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
+from tmajit.passes.choices import TEAMS, Plan, note, target_of, uses_tensor_cores
 from tmajit.passes.plan.arrangements import arrange
-from tmajit.passes.plan.choices import TEAMS, Plan, note, target_of, uses_tensor_cores
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
 _MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns

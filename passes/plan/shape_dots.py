@@ -9,8 +9,8 @@ from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Shape
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.choices import compute_threads, note, target_of, uses_tensor_cores, warn, why_no_tensor_cores
 from tmajit.passes.plan.arrangements import Arrangement, arrange
-from tmajit.passes.plan.choices import compute_threads, note, target_of, uses_tensor_cores, warn, why_no_tensor_cores
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 _LARGEST_ACCUMULATOR = 128 * 256

@@ -1,8 +1,8 @@
 """Stage counts, and a place for every buffer and barrier."""
 
 from tmajit.ir.core import Kernel, Op
+from tmajit.passes.choices import DoesNotFit, note, target_of
 from tmajit.passes.layout.placement import Depths, Placement, tensor_memory_address_offset
-from tmajit.passes.plan.choices import DoesNotFit, note, target_of
 from tmajit.passes.rewriter import Rewriter
 
 _LEAST_COLUMNS = 32  # an allocation of tensor memory is a power of two, from this one up

@@ -10,8 +10,8 @@ from tmajit.ir.dtypes import int32
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import VARIABLE, Tile, scalar
 from tmajit.passes.analysis.structure import Structure, declaration_of
+from tmajit.passes.choices import note, plan_of
 from tmajit.passes.layout.registers import registers
-from tmajit.passes.plan.choices import note, plan_of
 from tmajit.passes.rewriter import Rewriter
 
 _SPARE_REGISTERS = 18  # for the coordinates and for sending, beyond what the scheduler sets aside

@@ -18,7 +18,7 @@ from tmajit.ir.core import Block, Kernel, Op
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.effects import Touch, touches
 from tmajit.passes.analysis.structure import LOOPS
-from tmajit.passes.plan.choices import plan_of
+from tmajit.passes.choices import plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 

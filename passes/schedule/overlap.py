@@ -11,9 +11,9 @@ from tmajit.ir.types import BARRIER
 from tmajit.passes.analysis.effects import touches
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
+from tmajit.passes.choices import COMPUTE, consumer_registers, note, plan_of, target_of
 from tmajit.passes.layout.placement import Placement
 from tmajit.passes.layout.registers import registers, warn_of_spill
-from tmajit.passes.plan.choices import COMPUTE, consumer_registers, note, plan_of, target_of
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.schedule.describe import describe_loop
 from tmajit.passes.schedule.estimates import dot_cycles

@@ -5,7 +5,7 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.plan.choices import COMPUTE, TEAMS, DoesNotFit, note, plan_of
+from tmajit.passes.choices import COMPUTE, TEAMS, DoesNotFit, note, plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import Pruner
 

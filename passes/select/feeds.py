@@ -15,7 +15,7 @@ from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import Structure, group_of, writes_global
 from tmajit.passes.analysis.views import View, is_view, view_of
-from tmajit.passes.plan.choices import note, plan_of
+from tmajit.passes.choices import note, plan_of
 from tmajit.passes.select.operands import Reading, is_aligned, operand_buffer, reads_in_place
 from tmajit.passes.select.steering import Steering
 from tmajit.passes.select.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma

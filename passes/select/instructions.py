@@ -1,7 +1,7 @@
 """Each copy becomes TMA or a thread copy, and each dot gets the target's instruction."""
 
 from tmajit.ir.core import Kernel
-from tmajit.passes.plan.choices import target_of
+from tmajit.passes.choices import target_of
 from tmajit.passes.select.selector import Selector
 from tmajit.passes.select.tensor_memory import TensorMemorySelector
 

@@ -7,7 +7,7 @@ from tmajit.ir.builder import Operand
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.types import BARRIER, scalar
-from tmajit.passes.plan.choices import LOAD, note
+from tmajit.passes.choices import LOAD, note
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.select.feeds import Copy, Feed, FeedPlanner, name_of
 from tmajit.passes.select.rings import Ring

@@ -16,7 +16,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import CHANNEL, Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.views import is_view, view_of
-from tmajit.passes.plan.choices import LOAD, note
+from tmajit.passes.choices import LOAD, note
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import Feed, FeedPlanner, name_of
 from tmajit.passes.select.operands import is_aligned, operand_buffer, reads_in_place, takes_order

@@ -9,7 +9,7 @@ from tmajit.ir.hardware.targets import REGISTERS_PER_SM
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.structure import DECLARATIONS, Structure
-from tmajit.passes.plan.choices import COMPUTE, LOAD, MMA, DoesNotFit, consumer_registers, plan_of, with_plan
+from tmajit.passes.choices import COMPUTE, LOAD, MMA, DoesNotFit, consumer_registers, plan_of, with_plan
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.simplify.dead_code import Pruner, is_root
 

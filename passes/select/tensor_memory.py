@@ -17,7 +17,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import CHANNEL, Type, scalar
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import carried
-from tmajit.passes.plan.choices import MMA, DoesNotFit, note
+from tmajit.passes.choices import MMA, DoesNotFit, note
 from tmajit.passes.rewriter import Replacement
 from tmajit.passes.select.feeds import Feed
 from tmajit.passes.select.pairs import Operands, pair_up, why_not_paired

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import float32
-from tmajit.passes.analysis.scores import scores_of
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.rewriter import Replacement, Rewriter
+from tmajit.passes.simplify.scores import scores_of
 
 _MODERATE = 2.0**60  # a scale within this factor of 1 can be multiplied and inverted freely
 _BASES = {"exp": math.log2(math.e), "exp2": 1.0}

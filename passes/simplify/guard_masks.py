@@ -8,8 +8,8 @@ from tmajit.ir.builder import Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.passes.analysis.facts import Facts
-from tmajit.passes.analysis.scores import scores_of
 from tmajit.passes.rewriter import Replacement, Rewriter
+from tmajit.passes.simplify.scores import scores_of
 
 _SAFE = 2**61  # within this, no index has wrapped, and no bound will
 _MOST_DEPTH = 24

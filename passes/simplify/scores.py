@@ -4,7 +4,7 @@ from tmajit.ir.core import Kernel, Value
 from tmajit.ir.dtypes import float32
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.structure import Structure, carried
-from tmajit.passes.plan.choices import target_of, uses_tensor_cores
+from tmajit.passes.choices import target_of, uses_tensor_cores
 
 
 def scores_of(kernel: Kernel) -> set[Value]:
