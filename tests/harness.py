@@ -5,6 +5,7 @@ from collections import Counter
 from functools import cache
 
 import numpy as np
+from accuracy import DOT_ERROR, FLOAT8_DOT_ERROR
 from numpy.lib.array_utils import byte_bounds
 
 import tmajit as tj
@@ -32,14 +33,6 @@ def normal(shape, dtype=tj.bfloat16, seed=0):
 
 def poisoned(shape, dtype=tj.float32):
     return np.full(shape, np.nan, dtype)
-
-
-def assert_close(actual, expected, tolerance=None):
-    """Every element is within the output type's rounding, relative to the largest."""
-    tolerance = tolerance or {1: 0.07, 2: 0.008}.get(actual.dtype.itemsize, 2e-5)
-    expected = np.asarray(expected, np.float64)
-    scale = np.abs(expected).max(initial=0)
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * scale)
 
 
 def _owner(array):
@@ -100,6 +93,9 @@ class Runner:
     def ran(self, *parts):
         """How many instructions had all these parts in their opcode."""
         return sum(count for opcode, count in self.counts.items() if all(part in opcode for part in parts))
+
+    def dot_error(self, dtype):
+        return FLOAT8_DOT_ERROR if self.on_gpu and dtype in (tj.float8_e4m3fn, tj.float8_e5m2) else DOT_ERROR
 
     @property
     def mma(self):

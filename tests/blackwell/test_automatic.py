@@ -4,17 +4,14 @@ import re
 
 import numpy as np
 import pytest
+from accuracy import assert_close, convolution, product
 from convolution import conv, numpy_im2col
-from harness import assert_clean, assert_close, normal, poisoned
+from harness import assert_clean, normal, poisoned
 from matmul import matmul
 
 import tmajit as tj
 
 LARGE = tj.TensorSpec((4096, 4096), tj.bfloat16)
-
-
-def product(a, b):
-    return a.astype(np.float64) @ b.astype(np.float64)
 
 
 def test_a_large_matmul_gets_three_roles_a_pair_and_two_accumulators():
@@ -113,7 +110,7 @@ def test_dots_share_an_accumulator_without_a_wait_only_if_of_one_kind(
     a, b, x, y = (random.integers(-3, 4, (rows, 64)).astype(t) for t in (first, second) for rows in (256, columns))
     c = poisoned((256, columns))
     blackwell(two_products, a, b, x, y, c, BN=columns, in_one_loop=in_one_loop, sms=2)
-    np.testing.assert_array_equal(c, product(a, b.T) + product(x, y.T))
+    np.testing.assert_array_equal(c, product(a, b.T).value + product(x, y.T).value)
     assert blackwell.ran("tcgen05.mma") and ("role mma" in blackwell.built.explain()) == pipelined
 
 
@@ -121,7 +118,7 @@ def test_a_convolution_pairs_up_by_itself(blackwell):
     x, w, y = normal((2, 12, 12, 64)), normal((128, 4, 64)), poisoned((2 * 11 * 11, 128))
     blackwell(conv, x, w, y, window=2)
     patches = numpy_im2col(x.astype(np.float64), (2, 2), (1, 1), [(0, 0)] * 2, (1, 1))
-    assert_close(y, np.einsum("tpc,ftc->pf", patches, w.astype(np.float64)).clip(0))
+    assert_close(y, np.maximum(convolution(patches, w), 0))
     assert blackwell.ran("im2col", "cta_group::2") and blackwell.ran("tcgen05.mma.cta_group::2")
 
 
@@ -149,5 +146,6 @@ def test_a_pair_with_no_steps_stores_zeros_over_a_used_accumulator(blackwell):
 
     a, b, depths, c = normal((256, 128)), normal((128, 128)), [128, 64, 0, 0, 64], poisoned((5, 256, 128))
     blackwell(products, a, b, np.array(depths, np.int32), c, sms=2)
-    assert_close(c, [product(a[:, :depth], b[:depth]) for depth in depths])
+    for result, depth in zip(c, depths, strict=True):
+        assert_close(result, product(a[:, :depth], b[:depth]))
     assert not c[2:4].any() and blackwell.ran("tcgen05.mma.cta_group::2")

@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close, exact
+from harness import assert_clean, normal, poisoned
 from hw_matmul_blackwell import pair_matmul
 
 import tmajit as tj
@@ -198,7 +199,7 @@ def test_a_commit_frees_a_multicast_ring_and_signals_another_block(blackwell):
 def test_the_hand_written_pair_matmul(blackwell, m, n, k, options):
     a, w, c = normal((m, k)), normal((n, k)), poisoned((m, n), bf16)
     blackwell(pair_matmul, a, w, c, sms=2, **options)
-    assert_close(c, a.astype(np.float64) @ w.astype(np.float64).T)
+    assert_close(c, exact(a) @ w.T)
     assert blackwell.ran("tcgen05.mma.cta_group::2") and blackwell.ran("cp.async.bulk.tensor", "cta_group::2")
     assert_clean(blackwell.built)
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from accuracy import SUM_ERROR, assert_close, attention, exact, product
 from chunked_scan import linear_attention
 from fp8_block_scales import BLOCK, LARGEST, quantize, scaled_matmul
-from harness import assert_clean, assert_close, normal, poisoned
+from harness import assert_clean, normal, poisoned
 from int4_matmul import int4_matmul, pack
 from mixture_of_experts import from_experts, route, to_experts
 from paged_attention import paged_attention
@@ -22,10 +23,6 @@ def run_strictly(run):
     return call
 
 
-def exact(array):
-    return array.astype(np.float64)
-
-
 def test_paged_attention(run_strictly):
     lengths = np.array([130, 0, 64, 1], np.int32)
     block_table = np.array([[4, 0, 2], [-1, -1, -1], [1, -1, -1], [4, -1, -1]], np.int32)
@@ -34,9 +31,8 @@ def test_paged_attention(run_strictly):
     run_strictly(paged_attention, q, key_pages, value_pages, block_table, lengths, out)
     for sequence, length in enumerate(lengths):
         pages = block_table[sequence]
-        keys, values = (np.concatenate(exact(part[pages]), axis=1)[:, :length] for part in (key_pages, value_pages))
-        weights = np.exp(exact(q[sequence]) @ keys.mT / np.sqrt(128))
-        assert_close(out[sequence], weights / weights.sum(2, keepdims=True) @ values, 0.005)
+        keys, values = (np.concatenate(part[pages], axis=1)[:, :length] for part in (key_pages, value_pages))
+        assert_close(out[sequence], attention(q[sequence], keys, values, 128**-0.5))
 
 
 def test_mixture_of_experts_with_an_empty_and_a_crowded_expert(run_strictly):
@@ -45,20 +41,20 @@ def test_mixture_of_experts_with_an_empty_and_a_crowded_expert(run_strictly):
     order, tokens, offsets = route(choices, 4)
     experts, gates = choices.ravel()[order], rng.random(300, np.float32)
     x, up, down = normal((150, 128)), normal((4, 128, 200)), normal((4, 200, 128))
-    hidden, y, expected = poisoned((300, 200), tj.bfloat16), np.zeros((150, 128), np.float32), np.zeros((150, 128))
+    hidden, y = poisoned((300, 200), tj.bfloat16), np.zeros((150, 128), np.float32)
     run_strictly(to_experts, x, tokens, offsets, up, hidden)
-    assert_close(hidden, np.einsum("ik,ikn->in", exact(x)[tokens], exact(up)[experts]))
+    assert_close(hidden, product(x[tokens], up)[experts, range(300)])
     run_strictly(from_experts, hidden, tokens, gates, offsets, down, y)
-    np.add.at(expected, tokens, np.einsum("i,ik,ikn->in", gates, exact(hidden), exact(down)[experts]))
-    assert_close(y, expected)
+    shares = (np.arange(150)[:, None] == tokens) * gates
+    assert_close(y, product(shares, product(hidden, down)[experts, range(300)], SUM_ERROR))
 
 
 def test_int4_matmul(run, run_strictly):
     original, x, y = normal((136, 640), np.float32), normal((20, 640)), poisoned((20, 136))
     packed, scales, w = pack(original)
-    assert np.abs(exact(w) - original).max() < 0.501 * scales.max()
+    assert np.abs(w - original).max() < 0.501 * scales.max()
     run_strictly(int4_matmul, x, packed, scales, y)
-    assert_close(y, exact(x) @ exact(w.astype(x.dtype)).T)
+    assert_close(y, product(x, w.astype(x.dtype).T))
     assert run.target != "sm_90a" or "A from registers" in run.built.explain()
 
 
@@ -66,18 +62,23 @@ def test_fp8_with_block_scales(run, run_strictly):
     x = (normal((136, 384), np.float32) * np.repeat([1, 100, 0], BLOCK)).astype(tj.bfloat16)
     x8, x_scales = poisoned(x.shape, tj.float8_e4m3fn), poisoned((3, 136))
     run(quantize, x, x8, x_scales)
-    assert_close(x_scales, np.abs(exact(x)).reshape(136, 3, BLOCK).max(2).T / LARGEST)
-    restored = exact(x8) * x_scales.T.repeat(BLOCK, 1)
-    np.testing.assert_allclose(restored, exact(x), rtol=1 / 16, atol=1e-3)
+    assert_close(x_scales, np.maximum(exact(np.abs(x).reshape(136, 3, BLOCK).max(2).T), 1e-12) / LARGEST)
+    scales = x_scales.T.repeat(BLOCK, 1)
+    assert_close(x8, exact(x) / scales)
     assert_clean(run.built)
 
     w8, y = normal((256, 384), tj.float8_e4m3fn), poisoned((136, 256))
     w_scales = np.array([[90, 1, 3], [50, 2, 7]], np.float32)
     run_strictly(scaled_matmul, x8, x_scales, w8, w_scales, y)
-    assert_close(y, restored @ (exact(w8) * np.kron(w_scales, np.ones((BLOCK, BLOCK)))).T, 2e-3)
+    weights = exact(w8.T) * np.kron(w_scales.T, np.ones((BLOCK, BLOCK)))
+    assert_close(y, product(exact(x8) * scales, weights, run.dot_error(tj.float8_e4m3fn)))
 
 
 def test_linear_attention(run_strictly):
     (q, k, v), out = normal((3, 3, 300, 128)), poisoned((3, 300, 128), tj.bfloat16)
     run_strictly(linear_attention, q, k, v, out)
-    assert_close(out, np.tril(exact(q) @ exact(k).mT) @ exact(v))
+    for start in range(0, 300, 64):
+        chunk, before = np.s_[:, start : start + 64], np.s_[:, :start]
+        scores = product(q[chunk], k[chunk].mT).rearranged(np.tril).astype(tj.bfloat16)
+        state = product(k[before].mT, v[before]).astype(tj.bfloat16)
+        assert_close(out[chunk], scores @ v[chunk] + q[chunk] @ state)

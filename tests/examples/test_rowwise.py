@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from accuracy import assert_close, exact
 from chunked_scan import running_sum
 from cross_entropy import cross_entropy, cross_entropy_backward
-from harness import assert_clean, assert_close, normal, poisoned
+from harness import assert_clean, normal, poisoned
 from histogram import histogram
 from layer_norm import layer_norm, layer_norm_backward
 from rotary import angles, rotary
@@ -26,17 +27,17 @@ def test_layer_norm_and_its_gradients(run, width, dtype):
     x, dy = normal((5, width), dtype) + dtype.dtype.type(3), normal((5, width), dtype, 1)
     weight, bias = normal((2, width), dtype)
     y, dx, means, scales = poisoned(x.shape, dtype), poisoned(x.shape, dtype), poisoned(5), poisoned(5)
-    exact, gradient, gains = (array.astype(np.float64) for array in (x, dy, weight))
-    deviation = np.sqrt(exact.var(1, keepdims=True) + 1e-5)
-    normed = (exact - exact.mean(1, keepdims=True)) / deviation
+    centred, gradient = x - exact(x).mean(1, keepdims=True), exact(dy)
+    deviation = np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5)
+    normed = centred / deviation
     run(layer_norm, x, weight, bias, y, means, scales, 1e-5)
-    assert_close(y, normed * gains + bias.astype(np.float64))
+    assert_close(y, normed * weight + bias)
     if width == 4096:
         assert_vectorised(run)
 
     dweight, dbias = np.zeros(width, np.float32), np.zeros(width, np.float32)
     run(layer_norm_backward, x, weight, means, scales, dy, dx, dweight, dbias, ROWS=3)
-    dnormed = gradient * gains
+    dnormed = gradient * weight
     correction = dnormed.mean(1, keepdims=True) + normed * (dnormed * normed).mean(1, keepdims=True)
     assert_close(dx, (dnormed - correction) / deviation)
     assert_close(dweight, (gradient * normed).sum(0))
@@ -50,16 +51,15 @@ def test_cross_entropy_and_its_gradient_in_place(run, pitch):
     logits = normal((3, pitch))[:, :VOCABULARY]
     logits[0, :5000] = -np.inf
     labels, dlosses = np.array([VOCABULARY - 1, -100, 17]), np.array([1, 1, 0.5], np.float32)
-    exact, losses, normalizers = logits.astype(np.float64), poisoned(3), poisoned(3)
-    totals, is_label = np.exp(exact).sum(1), np.arange(VOCABULARY) == labels[:, None]
+    scores, losses, normalizers = exact(logits), poisoned(3), poisoned(3)
+    log_totals, is_label = np.log(np.exp(scores).sum(1)), np.arange(VOCABULARY) == labels[:, None]
     run(cross_entropy, logits, labels, losses, normalizers)
-    assert_close(losses, np.where(labels < 0, 0, np.log(totals) - exact[range(3), labels]))
+    assert_close(losses, (log_totals - scores[range(3), labels]) * (labels >= 0))
     assert bool(run.ran("ld.global", "v4.b32")) == (pitch % 8 == 0)
     assert_clean(run.built)
 
     run(cross_entropy_backward, logits, labels, normalizers, dlosses, logits)
-    expected = (np.exp(exact) / totals[:, None] - is_label) * (dlosses * (labels >= 0))[:, None]
-    np.testing.assert_allclose(logits.astype(np.float64), expected, rtol=0.005)
+    assert_close(logits, (np.exp(scores - log_totals[:, None]) - is_label) * (dlosses * (labels >= 0))[:, None])
     assert_clean(run.built)
 
 
@@ -68,11 +68,12 @@ def test_rotary_turns_only_its_slice_of_a_fused_projection(run, interleaved):
     fused, positions = normal((3, 48, 128)), np.array([9, 0, 63])
     cos, sin = (function(angles(64, 128)).astype(np.float32) for function in (np.cos, np.sin))
     first, second = (np.s_[::2], np.s_[1::2]) if interleaved else (np.s_[:64], np.s_[64:])
-    expected = fused.astype(np.float64)
-    turned = (expected[:, :40, first] + 1j * expected[:, :40, second]) * np.exp(1j * angles(64, 128)[positions, None])
-    expected[:, :40, first], expected[:, :40, second] = turned.real, turned.imag
+    a, b, others = exact(fused[:, :40, first]), exact(fused[:, :40, second]), fused[:, 40:].copy()
+    c, s = cos[positions, None], sin[positions, None]
     run(rotary, fused[:, :40], positions, cos, sin, interleaved=interleaved)
-    assert_close(fused, expected)
+    assert_close(fused[:, :40, first], a * c - b * s)
+    assert_close(fused[:, :40, second], b * c + a * s)
+    np.testing.assert_array_equal(fused[:, 40:], others)
     assert not run.ran("shared")
     assert_vectorised(run)
 
@@ -89,5 +90,5 @@ def test_histogram_leaves_out_what_is_outside_its_range(run):
 def test_running_sum(run, dtype):
     x, y = normal((2, 9000), dtype), poisoned((2, 9000))
     run(running_sum, x, y)
-    assert_close(y, x.astype(np.float64).cumsum(1))
+    assert_close(y, exact(x).summed(lambda terms: terms.cumsum(1)))
     assert_vectorised(run)

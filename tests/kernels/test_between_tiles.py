@@ -5,16 +5,13 @@ from random import Random
 
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close, product
+from harness import assert_clean, normal, poisoned
 from matmul import matmul
 
 import tmajit as tj
 
 DEFERRED = "leave during the next tile's dots"
-
-
-def product(a, b):
-    return a.astype(np.float64) @ b.astype(np.float64)
 
 
 def rows_for(run):
@@ -89,7 +86,7 @@ def test_random_epilogues(hopper, seed):
     a, b, bias = (numbers.integers(-3, 4, s).astype(tj.float16) for s in ((2, rows, depth), (depth, columns), columns))
     c, extra = (np.full((rows, columns), 7, dtype, order) for _ in range(2))
     hopper(with_epilogue, a, b, bias, c, extra, top, tile=tile, reduce=reduce, also=also, schedule=schedule, sms=2)
-    total = product(a[0], b) + product(a[1], b)
+    total = product(a[0], b).value + product(a[1], b).value
     np.testing.assert_array_equal(c[:top], (total + bias + (7 if reduce else 0))[:top])
     np.testing.assert_array_equal(c[top:], 7)
     np.testing.assert_array_equal(extra, total if also else 7)

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from accuracy import SUM_ERROR, assert_close, convolution, product
 from convolution import conv, numpy_im2col
 from embedding import lookup, lookup_gradient
-from harness import assert_clean, assert_close, normal, poisoned
+from harness import assert_clean, normal, poisoned
 
 import tmajit as tj
 
@@ -131,13 +132,12 @@ def test_scatter_skips_rows_outside(run):
 def test_embedding_and_its_gradient(run):
     table, tokens = normal((50, 192), tj.float32), np.random.default_rng(0).integers(-2, 52, 70)
     known = (tokens >= 0) & (tokens < 50)
-    out, gradient, expected = poisoned((70, 192)), np.zeros_like(table), np.zeros_like(table)
+    out, gradient = poisoned((70, 192)), np.zeros_like(table)
     run(lookup, table, tokens, out)
     np.testing.assert_array_equal(out, np.where(known[:, None], table[tokens.clip(0, 49)], 0))
     assert run.ran("ld.global.v4") if run.target == "sm_90a" else run.ran("gather4")
     run(lookup_gradient, gradient, tokens, out)
-    np.add.at(expected, tokens[known], out[known])
-    assert_close(gradient, expected)
+    assert_close(gradient, product(np.arange(50)[:, None] == tokens, out, SUM_ERROR))
     assert run.ran("cp.reduce.async.bulk", ".add.")
 
 
@@ -156,7 +156,7 @@ def test_gather_feeds_a_pipelined_dot(run, k):
     x, w, y = normal((90, 328))[:, :k], normal((k, 136)), poisoned((300, 136))
     index = np.random.default_rng(0).integers(0, 90, 300).astype(np.int32)
     run(gathered_matmul, x, index, w, y, schedule=tj.Schedule(strict=True), sms=2)
-    assert_close(y, x[index].astype(np.float64) @ w.astype(np.float64))
+    assert_close(y, product(x[index], w))
     assert run.ran("cp.async.cg") if run.target == "sm_90a" else run.ran("gather4")
     assert_clean(run.built)
 
@@ -167,7 +167,7 @@ def test_conv(run, channels, stride, cluster):
     patches = numpy_im2col(x.astype(np.float64), (3, 3), (stride, stride), [(1, 1)] * 2, (1, 1))
     y = poisoned((patches.shape[1], 136))
     run(conv, x, w, y, window=3, stride=stride, padding=1, schedule=tj.Schedule(cluster=cluster, strict=True))
-    assert_close(y, np.einsum("tpc,ftc->pf", patches, w.astype(np.float64)).clip(0))
+    assert_close(y, np.maximum(convolution(patches, w), 0))
     assert run.ran("im2col", "multicast") if cluster == (1, 2) else run.ran("im2col")
     assert run.target == "sm_90a" or cluster == (1, 2) or run.ran("im2col", "cta_group::2")
     assert_clean(run.built)

@@ -1,16 +1,13 @@
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close, product
+from harness import assert_clean, normal, poisoned
 from matmul import gelu, linear, matmul
 from split_k import split_k_matmul
 
 import tmajit as tj
 
 PLAIN = tj.Schedule(plan="plain")
-
-
-def product(a, b):
-    return a.astype(np.float64) @ b.astype(np.float64)
 
 
 @pytest.mark.parametrize("k", [0, 64, 7 * 64, 200])
@@ -59,7 +56,7 @@ def test_plain_plan_takes_any_pitch(run, shape):
 def test_operand_types(run, dtype, order):
     a, b, c = normal((80, 96), dtype), np.asarray(normal((96, 48), dtype), order=order), poisoned((80, 48))
     run(matmul, a, b, c, BM=64, BN=64, BK=64)
-    assert_close(c, product(a, b), 1e-3 if dtype.itemsize == 1 else None)
+    assert_close(c, product(a, b, run.dot_error(dtype)))
     assert bool(run.ran(run.mma)) == (dtype is not tj.float32)
 
 
@@ -74,7 +71,7 @@ def test_stage_counts(run, stages):
 def test_bias_and_gelu(run):
     x, w, bias, y = normal((200, 136)), normal((136, 328)), normal(328), poisoned((200, 328), tj.bfloat16)
     run(linear, x, w, bias, y, activation=gelu, sms=2)
-    assert_close(y, gelu(product(x, w) + bias.astype(np.float64), np.tanh))
+    assert_close(y, gelu(product(x, w) + bias, np.tanh))
     assert_clean(run.built)
 
 
@@ -94,7 +91,7 @@ def two_layers(x, w1, w2, y, *, BM=128, BH=64, D=128):
 def test_second_dot_takes_the_first_ones_result(run, hidden, schedule):
     x, w1, w2, y = normal((300, 120)), normal((120, hidden)), normal((hidden, 128)), poisoned((300, 128))
     run(two_layers, x, w1, w2, y, schedule=schedule, sms=2)
-    assert_close(y, product(product(x, w1).clip(0).astype(tj.bfloat16), w2), 2e-3)
+    assert_close(y, np.maximum(product(x, w1), 0).astype(tj.bfloat16) @ w2)
     if hidden and not schedule:
         assert_clean(run.built)
         assert run.target == "sm_90a" or run.ran("tcgen05.st")
@@ -160,7 +157,7 @@ def test_pingpong(hopper, cluster, rows):
     x, w, bias = normal((rows * 128 - 8, 200)), normal((200, 264)), normal(264)
     y = poisoned((len(x), 264), tj.bfloat16)
     hopper(linear, x, w, bias, y, BN=128, schedule=tj.Schedule(pingpong=True, cluster=cluster), sms=2)
-    assert_close(y, product(x, w) + bias.astype(np.float64))
+    assert_close(y, product(x, w) + bias)
     assert "ping-pong" in hopper.built.explain() and hopper.ran("bar.arrive")
     assert_clean(hopper.built)
 

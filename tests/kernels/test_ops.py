@@ -1,10 +1,12 @@
 import math
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
 import pytest
+from accuracy import Bounded, assert_close, attention, convolution, exact, product, softmax
 from convolution import numpy_im2col
-from harness import assert_clean, assert_close, normal, poisoned, run_on_gpu
+from harness import assert_clean, normal, poisoned, run_on_gpu
 
 import tmajit as tj
 from tmajit import ops
@@ -31,10 +33,6 @@ def call(run):
     return call
 
 
-def wide(array):
-    return array.astype(np.float64)
-
-
 VIEWS = {
     "dense": lambda x: x,
     "transposed": lambda x: np.ascontiguousarray(x.T).T,
@@ -46,7 +44,7 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_matmul_takes_any_view(call, view):
     a, b, c = (VIEWS[view](x) for x in (normal((72, 88)), normal((88, 40)), poisoned((72, 40), tj.bfloat16)))
-    assert_close(call(ops.matmul, a, b, c, names=["out"]), wide(a) @ wide(b))
+    assert_close(call(ops.matmul, a, b, c, names=["out"]), product(a, b))
     assert view != "offset" or (c.base[:, [0, -2, -1]] == 9).all()
 
 
@@ -55,13 +53,13 @@ def test_matmul_takes_any_view(call, view):
 )
 def test_matmul_batches_and_empty_operands(call, shapes):
     a, b = map(normal, shapes)
-    expected = wide(a) @ wide(b)
-    assert_close(call(ops.matmul, a, b, poisoned(expected.shape), names=["out"]), expected)
+    expected = product(a, b)
+    assert_close(call(ops.matmul, a, b, poisoned(expected.value.shape), names=["out"]), expected)
 
 
 ACTIVATIONS = {
-    "relu": lambda x: x.clip(0),
-    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + np.frompyfunc(math.erf, 1, 1)(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x / (1 + np.exp(-x)),
 }
@@ -71,29 +69,29 @@ ACTIVATIONS = {
 def test_matmul_epilogue(call, name):
     a, b, bias = normal((40, 16)), normal((16, 24)), normal(24)
     c = call(ops.matmul, a, b, bias, poisoned((40, 24)), names=["bias", "out"], activation=name, scale_a=0.5)
-    assert_close(c, ACTIVATIONS[name](wide(a) @ wide(b) / 2 + wide(bias)))
+    assert_close(c, ACTIVATIONS[name](product(a, b) / 2 + bias))
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, tj.bfloat16), (19, tj.float16), (9, tj.float8_e4m3fn), (5, tj.int8)])
-def test_matmul_of_a_few_rows(call, rows, dtype):
+def test_matmul_of_a_few_rows(run, call, rows, dtype):
     a, w, bias, scale = normal((rows, 528), dtype), normal((200, 528), dtype), normal(200), normal((rows, 1))
     c = call(ops.matmul, a, w.T, bias, scale, poisoned((rows, 200)), names=["bias", "scale_a", "out"])
-    assert_close(c, wide(a) @ wide(w).T * wide(scale) + wide(bias), 1e-3)
+    assert_close(c, product(a, w.T, run.dot_error(dtype)) * scale + bias)
 
 
 def test_gelu_into_bfloat16_is_within_its_rounding(call):
     x = np.linspace(-9, 9, 64 * 16).reshape(64, 16).astype(tj.bfloat16)
     identity, out = np.eye(16, dtype=tj.bfloat16), poisoned(x.shape, tj.bfloat16)
     call(ops.matmul, x, identity, out, names=["out"], activation="gelu_tanh")
-    expected = ACTIVATIONS["gelu_tanh"](wide(x))
-    assert (abs(wide(out) - expected) <= 2**-8 * abs(expected) + 2**-12 * abs(wide(x))).all()
+    x = x.astype(np.float64)
+    assert_close(out, Bounded(ACTIVATIONS["gelu_tanh"](x), 2**-12 * abs(x)))  # the hardware's tanh has 11 bits
 
 
-def test_scaled_float8_matmul(call):
+def test_scaled_float8_matmul(run, call):
     a, w = normal((136, 272), tj.float8_e4m3fn), normal((72, 272), tj.float8_e5m2)
     rows, whole = normal((136, 1), tj.float32), np.array(3, np.float32)
     c = call(ops.matmul, a, w.T, rows, whole, poisoned((136, 72)), names=["scale_a", "scale_b", "out"])
-    assert_close(c, wide(a) @ wide(w).T * rows * 3, 1e-3)
+    assert_close(c, product(a, w.T, run.dot_error(tj.float8_e5m2)) * rows * 3)
 
 
 def test_result_is_allocated():
@@ -130,8 +128,8 @@ def test_an_integer_product_keeps_a_fractional_bias():
 )
 def test_conv(call, shape, window, stride, padding, dilation):
     x, w, bias = normal(shape), normal((24, *window, shape[-1])), normal(24)
-    patches = numpy_im2col(wide(x), window, stride, padding, dilation)
-    expected = (np.einsum("tpc,ftc->pf", patches, wide(w).reshape(24, -1, shape[-1])) + wide(bias)).clip(0)
+    patches = numpy_im2col(x, window, stride, padding, dilation)
+    expected = np.maximum(convolution(patches, w) + bias, 0)
     axes = zip(shape[1:-1], window, stride, padding, dilation, strict=True)
     sizes = [(size + sum(pads) - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pads, gap in axes]
     out = poisoned((shape[0], *sizes, 24), tj.bfloat16)
@@ -152,17 +150,13 @@ def test_a_three_channel_stem_goes_by_tma_and_keeps_an_infinity_to_its_windows()
     with tj.simulate() as simulation:
         y = ops.conv(x, w, stride=2, padding=3)
     reached = abs(2 * np.arange(8) - 8) <= 3
-    np.testing.assert_array_equal(np.isfinite(wide(y[0, :, :, 0])), ~np.outer(reached, reached))
+    np.testing.assert_array_equal(np.isfinite(y[0, :, :, 0]), ~np.outer(reached, reached))
     assert any("im2col" in opcode for opcode in simulation.counts)
 
 
 def numpy_attention(q, k, v, causal, scale):
-    k, v = (np.repeat(wide(x), q.shape[1] // k.shape[1], axis=1) for x in (k, v))
-    scores = wide(q) @ k.swapaxes(2, 3) * scale
-    if causal:
-        scores = np.where(np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2]), scores, -np.inf)
-    weights = np.exp(scores - scores.max(3, keepdims=True, initial=-1e300))
-    return weights @ v / weights.sum(3, keepdims=True).clip(1e-300)
+    k, v = (np.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v))
+    return attention(q, k, v, scale, np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2]) if causal else True)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +182,7 @@ def test_attention_with_huge_scores(call, size, sign):
     q, k = np.random.default_rng(0).integers(1, 4, (2, 1, 1, 160, 16)) * size
     q, k, v = q[:, :, :16].astype(tj.bfloat16), (sign * k).astype(tj.bfloat16), normal(k.shape)
     out = call(ops.attention, q, k, v, poisoned(q.shape), names=["out"], causal=True, scale=0.3)
-    np.testing.assert_allclose(out, numpy_attention(q, k, v, True, 0.3), atol=1e-5)
+    np.testing.assert_allclose(out, numpy_attention(q, k, v, True, 0.3).value, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [tj.float16, tj.float32])
@@ -214,8 +208,9 @@ def test_grouped_matmul(call, gathered):
     x, w, offsets = normal((330, 72)), normal((4, 72, 48)), np.array([0, 130, 130, 135, 330], np.int32)
     index = np.random.default_rng(0).integers(0, 330, 330) if gathered else None
     out = call(ops.grouped_matmul, x, w, offsets, index, poisoned((330, 48), tj.bfloat16), names=["index", "out"])
-    rows = wide(x[index] if gathered else x)
-    assert_close(out, np.concatenate([rows[offsets[g] : offsets[g + 1]] @ wide(w[g]) for g in range(4)]))
+    rows = x[index] if gathered else x
+    for weights, (first, end) in zip(w, pairwise(offsets), strict=True):
+        assert_close(out[first:end], product(rows[first:end], weights))
 
 
 @pytest.mark.parametrize("offsets", [(3, 20, 35), (0, 0, 0), (50, 50, 50), (-4, 10, 90)])
@@ -252,15 +247,14 @@ def test_rows_by_index(call, width, dtype):
     np.testing.assert_array_equal(rows, table[index.clip(0, 29)] * np.array([1, 1, 1, 0, 0, 1])[:, None])
     total = np.zeros_like(table)
     call(ops.scatter_rows, total, index, rows, reduce="add")
-    assert_close(total, table * np.bincount([4, 4, 29, 0], minlength=30)[:, None])
+    np.testing.assert_array_equal(total, table * np.bincount([4, 4, 29, 0], minlength=30)[:, None])
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 201), (40,), (2, 40000)])
 def test_softmax_and_rms_norm(call, shape):
     x, weight = normal(shape, tj.float32), normal(shape[-1], tj.float32, seed=1)
-    weights = np.exp(wide(x))
-    assert_close(call(ops.softmax, x, poisoned(shape), names=["out"]), weights / weights.sum(-1, keepdims=True))
-    expected = x / np.sqrt((wide(x) ** 2).mean(-1, keepdims=True) + 0.1) * weight
+    assert_close(call(ops.softmax, x, poisoned(shape), names=["out"]), softmax(x))
+    expected = x / np.sqrt((exact(x) ** 2).mean(-1, keepdims=True) + 0.1) * weight
     assert_close(call(ops.rms_norm, x, weight, poisoned(shape), names=["out"], eps=0.1), expected)
 
 

@@ -1,8 +1,10 @@
 """Kernels without a dot, and what happens when a call cannot work."""
 
+import accuracy
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close
+from harness import assert_clean, normal, poisoned
 from matmul import matmul
 
 import tmajit as tj
@@ -39,8 +41,7 @@ def test_add(run, dtype, plan):
 def test_softmax(hopper, width, rows, dtype):
     x, y = normal((7, width), dtype), poisoned((7, width), dtype)
     hopper(softmax, x, y, ROWS=rows)
-    weights = np.exp(x.astype(np.float64))
-    assert_close(y, weights / weights.sum(1, keepdims=True))
+    assert_close(y, accuracy.softmax(x))
     assert_clean(hopper.built)
 
 
