@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close, exact
+from harness import assert_clean, normal, poisoned
 from hw_matmul import hw_matmul
 
 import tmajit as tj
@@ -60,7 +61,8 @@ def test_a_channel_from_threads_to_two_consumers(hopper, by):
 
     x, y = normal((5, 96), tj.float32), poisoned((2, 5))
     hopper(fan_out, x, y)
-    assert_close(y, [(2 * x).sum(1), (4 * x * x).sum(1)])
+    assert_close(y[0], (2 * exact(x)).sum(1))
+    assert_close(y[1], (4 * exact(x) ** 2).sum(1))
 
 
 @tj.kernel
@@ -215,7 +217,7 @@ def test_tile_programs_run_inside_roles(hopper, capsys):
 
     a, b, product, maxima = normal((64, 32)), normal((32, 24)), poisoned((64, 24)), poisoned(32)
     hopper(both, a, b, product, maxima)
-    assert_close(product, a.astype(np.float64) @ b.astype(np.float64))
+    assert_close(product, exact(a) @ b)
     np.testing.assert_array_equal(maxima, a.astype(np.float32).max(0))
     assert capsys.readouterr().out == "rows 64\n"
 
@@ -275,7 +277,7 @@ def test_wgmma(hopper, dtypes, m, n, warps, swizzle, a_from, b_from):
 def test_the_hand_written_matmul(hopper, m, n, k, options):
     a, w, c = normal((m, k)), normal((n, k), seed=1), poisoned((m, n), tj.bfloat16)
     hopper(hw_matmul, a, w, c, **options)
-    assert_close(c, a.astype(np.float64) @ w.astype(np.float64).T)
+    assert_close(c, exact(a) @ w.T)
     assert bool(hopper.ran("multicast::cluster")) == (options.get("CLUSTER") != 1)
     assert hopper.ran("wgmma.mma_async") and hopper.ran("stmatrix") and hopper.ran("setmaxnreg")
     assert_clean(hopper.built)
@@ -286,7 +288,7 @@ def test_the_hand_written_matmul_sends_what_it_holds_back_however_short_the_loop
     rows = 128 * (280 if hopper.on_gpu else 3) - 8
     a, w, c = normal((rows, k)), normal((width, k), seed=1), poisoned((rows, width), tj.bfloat16)
     hopper(hw_matmul, a, w, c, BN=width, CLUSTER=1, sms=1)
-    assert_close(c, a.astype(np.float64) @ w.astype(np.float64).T)
+    assert_close(c, exact(a) @ w.T)
 
 
 def test_the_hand_written_matmul_refuses_a_bad_pitch_after_a_good_call():

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close, product
+from harness import assert_clean, normal, poisoned
 from language.support import ints, run_traced, traced
 
 import tmajit as tj
@@ -127,7 +128,7 @@ def test_print_and_assert_leave_a_matmul_pipelined_and_its_context_alive(run, ca
     with pytest.raises(tj.KernelFault, match="step 64 is past the limit"):
         run(watched_matmul, a, b, c, 64, schedule=strict)
     run(watched_matmul, a, b, c, 128, schedule=strict)
-    assert_close(c, a.astype(np.float64) @ b.astype(np.float64))
+    assert_close(c, product(a, b))
     assert capsys.readouterr().out.splitlines() == ["step 0", "step 64"] * 3
     assert run.ran(run.mma) and not run.ran("call") and not run.ran("trap")
     assert_clean(run.built)
