@@ -1,6 +1,7 @@
 """A builder that runs each op at once, instead of recording it."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,16 @@ from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Global, Tile, Type
 
+# Is told of each op that has run, with its operands.
+OBSERVER: ContextVar[Callable[[Op, Sequence[Operand]], None] | None] = ContextVar("observer", default=None)
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Concrete(Value):
     """A value with its contents: an array for a tile or scalar."""
 
     data: Any = None
+    error: Array | None = None  # set by `ErrorBounds`
 
 
 class Evaluator(Builder):
@@ -43,7 +48,7 @@ class Evaluator(Builder):
         /,
         **attrs: Any,
     ) -> Op:
-        inputs = [_contents(item) for item in operands]
+        inputs = [contents(item) for item in operands]
         type_ = types[0] if types else None
         if self.before_write and OPS[name].writes == "global" and isinstance(inputs[0], View):
             self.before_write(inputs[0].tensor.pointer.name)
@@ -52,7 +57,10 @@ class Evaluator(Builder):
                 data = self._from_call(name, attrs, type_)
             else:
                 data = evaluate(name, inputs, attrs, type_)
-        return Op(name, [], attrs, [Concrete(type_, None, data)] if type_ else [])
+            op = Op(name, [], attrs, [Concrete(type_, None, data)] if type_ else [])
+            if observer := OBSERVER.get():
+                observer(op, operands)
+        return op
 
     def _from_call(self, name: str, attrs: dict[str, Any], type_: Type | None) -> Any:
         if name == "num_sms":
@@ -68,7 +76,7 @@ class Evaluator(Builder):
         return np.asarray(argument, type_.dtype.dtype)
 
 
-def _contents(operand: Operand) -> Any:
+def contents(operand: Operand) -> Any:
     if not isinstance(operand, Value):
         return np.asarray(operand, np.int64)
     if not isinstance(operand, Concrete):
