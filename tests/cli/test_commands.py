@@ -10,7 +10,7 @@ from runtime import programs
 
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
-from tmajit.cli import main, requests
+from tmajit.cli import demo, main, requests
 from tmajit.cli.comparison import compare
 
 KERNELS = """
@@ -118,13 +118,29 @@ def test_check_reports_a_wrong_result(run, monkeypatch):
     assert "y: 1 of 100 elements differ; the first, at [99]" in run("check", *APPLY, status=1)
 
 
+def test_check_and_demo_see_an_error_in_the_smallest_element(run, monkeypatch, tmp_path):
+    launch = tj.Kernel.__call__
+
+    def spoiling(kernel, x, y, **options):
+        launch(kernel, x, y, **options)
+        y.flat[y.argmin()] *= 1.01
+
+    monkeypatch.setattr(tj.Kernel, "__call__", spoiling)
+    np.save(tmp_path / "x.npy", np.linspace(-20, 20, 100, dtype=np.float32)[None])
+    words = "check", "tmajit.cli.demo_kernels:softmax", "x.npy", "f32[1,100]", "--target", "sm_90a"
+    assert "y: 1 of 100 elements differ; the first, at [0, 0]" in run(*words, status=1)
+    softmaxes = [case for case in demo._cases(scale=1) if "softmax" in case.title]
+    monkeypatch.setattr(demo, "_cases", lambda scale: softmaxes)
+    assert "1 of 10000 elements differ" in run("demo", "--simulate", status=1)
+
+
 def test_comparison_of_special_values():
-    expected = np.array([np.nan, np.inf, 1.0, 0.0], np.float32)
-    assert compare(expected + np.float32(1e-7), expected, 1e-4).agrees
+    expected, unbounded = np.array([np.nan, np.inf, 1.0, 0.0], np.float32), np.full(4, np.inf)
+    assert compare(expected + np.float32(1e-7), expected, unbounded, 1e-4).agrees
     for position, value in ((0, 1.0), (1, -np.inf), (1, 1e38), (2, np.nan), (2, 1.001), (3, np.inf)):
         actual = expected.copy()
         actual[position] = value
-        assert not compare(actual, expected, 1e-4).agrees
+        assert not compare(actual, expected, unbounded, 1e-4).agrees
 
 
 @pytest.mark.parametrize(

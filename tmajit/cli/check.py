@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 import tmajit as tj
+from tmajit.backends.reference.error_bounds import ErrorBounds
 from tmajit.cli import requests
 from tmajit.cli.comparison import compare, default_tolerance
 from tmajit.ir.hardware.targets import target_named
@@ -37,10 +38,12 @@ def _check(options: argparse.Namespace) -> int:
     targets = [target_named(name).name for name in options.target or DEFAULT_TARGETS]
     request = requests.read(options)
     expected = random_inputs(request, options.seed)
-    request.kernel.reference(*expected, **request.options)
     tolerance = options.tolerance
     if tolerance is None:
         tolerance = default_tolerance([value for value in expected if isinstance(value, np.ndarray)])
+    bounds = ErrorBounds(tolerance)
+    with bounds.following():
+        request.kernel.reference(*expected, **request.options)
     passed = True
     for target in targets:
         for seed in range(options.seed, options.seed + options.runs):
@@ -51,17 +54,17 @@ def _check(options: argparse.Namespace) -> int:
             except (tj.CompileError, tj.RaceError, tj.DeadlockError, tj.KernelFault) as error:
                 agrees, findings = False, f"{type(error).__name__}\n{error}"
             else:
-                agrees, findings = _verdict(request, actual, expected, tolerance)
+                agrees, findings = _verdict(request, actual, expected, bounds)
             print(f"{target}, seed {seed}: {'ok' if agrees else 'FAILED'}: {findings}", flush=True)
             passed &= agrees
     return 0 if passed else 1
 
 
 def _verdict(
-    request: requests.Request, actual: list[HostValue], expected: list[HostValue], tolerance: float
+    request: requests.Request, actual: list[HostValue], expected: list[HostValue], bounds: ErrorBounds
 ) -> tuple[bool, str]:
     comparisons = {
-        name: compare(got, wanted, tolerance)
+        name: compare(got, wanted, bounds.of_argument(name, wanted), bounds.tolerance)
         for name, got, wanted in zip(request.kernel._parameters.names, actual, expected, strict=True)
         if isinstance(got, np.ndarray) and isinstance(wanted, np.ndarray)
     }

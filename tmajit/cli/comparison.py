@@ -7,7 +7,7 @@ import numpy as np
 
 from tmajit.runtime.arrays import as_dtype
 
-# Room for another order of summation and for approximate math functions, relative to a typical element.
+# Room for another order of summation and for approximate math functions, relative to an element's terms.
 _TOLERANCES = {1: 2**-6, 2: 2**-9, 4: 1e-4, 8: 1e-10}  # by the bytes of the narrowest float in the call
 
 
@@ -21,8 +21,12 @@ def default_tolerance(arrays: list[np.ndarray]) -> float:
     return _TOLERANCES[min(sizes, default=4)]
 
 
-def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Comparison:
-    """Integers must be equal. A float may be off by one rounding, plus `tolerance` times its own or a typical size."""
+def compare(actual: np.ndarray, expected: np.ndarray, bounds: np.ndarray, tolerance: float) -> Comparison:
+    """Integers must be equal. A float may be off by one rounding, plus its own entry in `bounds`.
+
+    A bound is a worst case, which a long chain of operations inflates. So none counts for more than `tolerance` times
+    the sum of the element's size and a typical one.
+    """
     if not as_dtype(actual.dtype).is_float:
         wrong, agreement = actual != expected, "exact"
     else:
@@ -34,7 +38,7 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Compa
         rounding = np.maximum(float(limits.eps) * magnitude, float(limits.smallest_subnormal))
         with np.errstate(invalid="ignore"):
             error = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0.0, np.abs(got - wanted))
-        wrong = ~(error <= rounding + tolerance * (magnitude + typical))
+        wrong = ~(error <= rounding + np.minimum(bounds, tolerance * (magnitude + typical)))
         agreement = f"largest error {error.max():.2g}" if error.any() else "exact"
     if not np.any(wrong):
         return Comparison(True, agreement)

@@ -32,6 +32,7 @@ class Case:
     kernel: tj.Kernel
     arrays: list[np.ndarray]  # the last is the output
     expected: np.ndarray
+    terms: np.ndarray  # for each element, the sum of the absolute values that make it up
     constants: dict[str, Any] = field(default_factory=dict)
 
 
@@ -56,27 +57,30 @@ def _cases(scale: int) -> Iterator[Case]:
 
     m, n, k = 200 * scale, 264 * scale, 136 * scale
     a, b = normal(m, k), normal(k, n)
-    yield Case(f"matmul {m}x{n}x{k}", kernels.matmul, [a, b, normal(m, n)], wide(a) @ wide(b))
+    c, terms = wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b))
+    yield Case(f"matmul {m}x{n}x{k}", kernels.matmul, [a, b, normal(m, n)], c, terms)
 
     side, channels, filters = 12, 64, 128
     x, w = normal(scale, side, side, channels), normal(filters, 9, channels)
     padded = np.pad(wide(x), ((0, 0), (1, 1), (1, 1), (0, 0)))
     taps = [padded[:, row : row + side, column : column + side] for row in range(3) for column in range(3)]
     patches = np.concatenate(taps, axis=-1).reshape(-1, 9 * channels)
-    y = np.maximum(patches @ wide(w).reshape(filters, -1).T, 0)
+    columns = wide(w).reshape(filters, -1).T
+    y, terms = np.maximum(patches @ columns, 0), abs(patches) @ abs(columns)
     title = f"3x3 conv {scale}x{side}x{side}x{channels}"
-    yield Case(title, kernels.conv, [x, w, normal(*y.shape)], y, {"window": 3, "padding": 1})
+    yield Case(title, kernels.conv, [x, w, normal(*y.shape)], y, terms, {"window": 3, "padding": 1})
 
     logits = normal(10 * scale, 1000, dtype=tj.float32)
     weights = np.exp(logits - logits.max(axis=1, keepdims=True))
     shares = weights / weights.sum(axis=1, keepdims=True)
-    yield Case(f"softmax {len(logits)}x1000", kernels.softmax, [logits, np.zeros_like(logits)], shares)
+    yield Case(f"softmax {len(logits)}x1000", kernels.softmax, [logits, np.zeros_like(logits)], shares, shares)
 
     table, index = normal(500, 128), generator.integers(0, 500, 70 * scale, np.int32)
-    yield Case(f"gather {len(index)} rows", kernels.gather_rows, [table, index, normal(len(index), 128)], table[index])
+    arrays, rows = [table, index, normal(len(index), 128)], table[index]
+    yield Case(f"gather {len(index)} rows", kernels.gather_rows, arrays, rows, np.zeros(rows.shape))
 
     x, total = normal(100 * scale, 72, dtype=tj.float32), normal(72, 100 * scale, dtype=tj.float32)
-    yield Case(f"transpose-add {len(x)}x72", kernels.transpose_add, [x, total], total + x.T)
+    yield Case(f"transpose-add {len(x)}x72", kernels.transpose_add, [x, total], total + x.T, abs(total) + abs(x.T))
 
 
 def _demo(options: argparse.Namespace) -> int:
@@ -98,7 +102,8 @@ def _demo(options: argparse.Namespace) -> int:
             case.kernel(*arrays, **case.constants)
         output = np.asarray(arrays[-1])
         seconds = time.perf_counter() - start
-        result = compare(output, case.expected, default_tolerance(case.arrays))
+        tolerance = default_tolerance(case.arrays)
+        result = compare(output, case.expected, tolerance * case.terms, tolerance)
         features = ", ".join(name for opcode, name in _FEATURES.items() if opcode in ptx)
         print(f"{'ok' if result.agrees else 'FAILED':<7}{seconds:5.1f} s  {result.summary:<22} {features}".rstrip())
         passed &= result.agrees
