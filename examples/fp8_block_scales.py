@@ -44,6 +44,7 @@ if __name__ == "__main__":
     w_scales = np.array([[0.5, 2]], np.float32)
     quantize(x, x8, x_scales)
     scaled_matmul(x8, x_scales, w8, w_scales, y)
-    expected = x @ (w8.astype(np.float32) * w_scales.repeat(BLOCK, 1)).T
-    assert np.linalg.norm(y - expected) < 0.04 * np.linalg.norm(expected)
+    rounded, w = x8.astype(np.float32) * x_scales.T.repeat(BLOCK, 1), w8.astype(np.float32) * w_scales.repeat(BLOCK, 1)
+    np.testing.assert_allclose(rounded, x, rtol=2**-4, atol=1e-5)  # float8_e4m3fn has three bits of mantissa
+    np.testing.assert_array_less(abs(y - rounded @ w.T), 1e-5 * abs(rounded) @ abs(w.T))
     print(scaled_matmul.compile(x8, x_scales, w8, w_scales, y).explain())

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 import tmajit as tj
 
 MODEL = "distilbert/distilgpt2"
+MOST_ERROR = 2e-3  # four roundings to float16
 PARTS = [f"transformer.h.0.mlp.{layer}.{part}" for layer in ("c_fc", "c_proj") for part in ("weight", "bias")]
 
 
@@ -36,11 +37,15 @@ def mlp(x, weights, on_gpu=False):
 
 
 def relative_error(weights, tokens, on_gpu=False):
-    """Against numpy in float64, on inputs like those that the layer norm before the block gives."""
+    """The largest of any element, relative to its size plus the root sum of squares of its terms.
+
+    Against numpy in float64, on inputs like those that the layer norm before the block gives.
+    """
     x = np.random.default_rng(0).standard_normal((tokens, len(weights[0]))).astype(np.float16)
     w1, b1, w2, b2 = (array.astype(np.float64) for array in weights)
-    expected = gelu(x @ w1 + b1, np.tanh) @ w2 + b2
-    return np.linalg.norm(mlp(x, weights, on_gpu) - expected) / np.linalg.norm(expected)
+    hidden = gelu(x @ w1 + b1, np.tanh)
+    expected, terms = hidden @ w2 + b2, np.sqrt(hidden**2 @ w2**2 + b2**2)
+    return (abs(mlp(x, weights, on_gpu) - expected) / (abs(expected) + terms)).max()
 
 
 def main():
@@ -56,8 +61,8 @@ def main():
     except (OSError, SafetensorError) as error:
         parser.error(f"cannot read the weights of {MODEL}: {error}")
     error = relative_error(weights, options.tokens, options.gpu)
-    print(f"relative error against numpy: {error:.1e}")
-    raise SystemExit(not error < 1e-3)
+    print(f"largest relative error against numpy: {error:.1e}")
+    raise SystemExit(not error < MOST_ERROR)
 
 
 if __name__ == "__main__":
