@@ -77,9 +77,9 @@ def operands(count=1):
 
 
 def check(a, b, c):
-    expected = a.float() @ b.float()
-    error = ((c.float() - expected).norm() / expected.norm()).item()
-    assert error < 5e-3, error
+    from cases import checked_error
+
+    checked_error("the product", c, a.float() @ b.float(), tolerance=5e-3)
 
 
 def launch_costs():

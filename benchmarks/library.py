@@ -155,7 +155,8 @@ def square_case(label, pytorch, ours):
         "tmajit": lambda i: ours(x, out),
     }
     expected, poison = lambda: pytorch(x, out).float(), partial(out.fill_, float("nan"))
-    return Case(label, 2 * x.nbytes, "TB/s", 1, expected, contenders, poison, unchecked=("ceiling",))
+    work = 2 * x.nbytes
+    return Case(label, work, "TB/s", 1, expected, contenders, poison, terms_cancel=False, unchecked=("ceiling",))
 
 
 def rows_by_index():

@@ -148,7 +148,7 @@ def histograms(size=2**26, bins=256):
         total.copy_(counts)
 
     theirs = partial(torch.histc, x, bins, -4.0, 4.0)
-    yield case(f"histogram, {size} into {bins}", x.nbytes, "TB/s", theirs, theirs, ours, total)
+    yield case(f"histogram, {size} into {bins}", x.nbytes, "TB/s", theirs, theirs, ours, total, terms_cancel=False)
 
 
 def scans(rows=2048, length=32768):
