@@ -42,7 +42,7 @@ EXACT = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log
 
 def documented_bound(name, dtype, x):
     """Reads a cell such as `2.5` or `3 + 1.3 abs(x)` from the manual's table."""
-    page = (Path(__file__).parent.parent / "docs" / "math.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "math.md").read_text()
     cell = re.search(rf"^\| `{name}` \|(.*?)\|(.*?)\|", page, re.MULTILINE)[1 + DTYPES.index(dtype)]
     constant, *slope = map(float, re.findall(r"[\d.]+", cell))
     return constant + (slope[0] * np.minimum(np.abs(x), 104) if slope else 0)
