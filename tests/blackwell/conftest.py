@@ -11,6 +11,6 @@ _ON_GPU = [pytest.param(GPU, marks=pytest.mark.gpu)] if cuda.available() else []
 def blackwell(request):
     """Runs kernels on host arrays: in the simulator, and on the GPU if it has tensor memory."""
     runner = Runner(request.param)
-    if TARGETS[runner.target].mma != "tcgen05":
+    if runner.on_gpu and not TARGETS[runner.target].tmem_columns:
         pytest.skip("needs a GPU with tensor memory")
     return runner
