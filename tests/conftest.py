@@ -6,6 +6,8 @@ from harness import GPU, Runner
 
 from tmajit.backends import cuda
 
+pytest_plugins = ["pytester", "selection"]
+
 _ON_GPU = [pytest.param(GPU, marks=pytest.mark.gpu)]
 HAS_GPU = cuda.available()
 
