@@ -11,6 +11,8 @@ import tmajit as tj
 from tmajit import hw
 from tmajit.backends.cuda import toolkit
 
+pytestmark = pytest.mark.sampled
+
 OTHERS = ["sm_103a", "sm_120a"]
 KINDS = {
     tj.float16: "f16",

@@ -9,6 +9,8 @@ import pytest
 import tmajit as tj
 from tmajit import hw
 
+pytestmark = pytest.mark.sampled
+
 MARK = 0x5A5A5A5A
 MATRIX_SHAPES = {4: "16x256b", 2: "16x128b", 1: "16x64b"}
 

@@ -25,6 +25,7 @@ def first_blocks(published):
     return weights
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("name", "size"), [("resnet18", (1, 24)), ("minilm", (2, 12))])
 def test_error_in_bfloat16_is_like_pytorchs(models, name, size):
     try:

@@ -12,6 +12,8 @@ from rotary import angles, rotary
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 VOCABULARY = 50257
 
 

@@ -17,6 +17,7 @@ LESSONS = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", LESSONS)
 def test_lesson_checks_itself_as_a_script(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

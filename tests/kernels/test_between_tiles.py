@@ -19,6 +19,7 @@ def rows_for(run):
     return 128 * (280 if run.on_gpu else 4) + 40
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("cluster", [None, (2, 1)])
 @pytest.mark.parametrize("k", [16, 5 * 16])
 def test_deferred_chunks_arrive_however_short_the_loop(hopper, k, cluster):
@@ -71,6 +72,7 @@ def with_epilogue(a, b, bias, c, extra, top, *, tile, reduce, also):
             tj.store(extra, (m, n), acc)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TMAJIT_EPILOGUE_SEEDS", "4"))))
 def test_random_epilogues(hopper, seed):
     random = Random(seed)

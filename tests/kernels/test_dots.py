@@ -7,6 +7,8 @@ from split_k import split_k_matmul
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 PLAIN = tj.Schedule(plan="plain")
 
 
@@ -31,6 +33,7 @@ def test_transposed_operands(run, flipped):
     assert_clean(run.built)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "tile", [(128, 192, 64), (64, 64, 32), (256, 128, 64), (192, 96, 16), (192, 208, 16), (128, 176, 128), (16, 24, 8)]
 )
@@ -51,6 +54,7 @@ def test_plain_plan_takes_any_pitch(run, shape):
     assert not run.ran("cp.async") and "plain plan" in run.built.explain()
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("dtype", [tj.float32, tj.float8_e4m3fn, tj.float8_e5m2])
 @pytest.mark.parametrize("order", "CF")
 def test_operand_types(run, dtype, order):
@@ -60,6 +64,7 @@ def test_operand_types(run, dtype, order):
     assert bool(run.ran(run.mma)) == (dtype is not tj.float32)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("stages", [1, 2, 3])
 def test_stage_counts(run, stages):
     a, b, c = normal((200, 320)), normal((320, 136)), poisoned((200, 136))
@@ -68,6 +73,7 @@ def test_stage_counts(run, stages):
     assert f"channel a+b: {stages} stage" in run.built.explain()
 
 
+@pytest.mark.sampled(1)
 def test_bias_and_gelu(run):
     x, w, bias, y = normal((200, 136)), normal((136, 328)), normal(328), poisoned((200, 328), tj.bfloat16)
     run(linear, x, w, bias, y, activation=gelu, sms=2)
@@ -86,6 +92,7 @@ def two_layers(x, w1, w2, y, *, BM=128, BH=64, D=128):
         tj.store(y, (m, 0), acc)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("hidden", [0, 64, 440])
 @pytest.mark.parametrize("schedule", [None, PLAIN], ids=["tuned", "plain"])
 def test_second_dot_takes_the_first_ones_result(run, hidden, schedule):
@@ -116,6 +123,7 @@ def test_two_accumulators_share_an_operand(run):
     assert_clean(run.built)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("cluster", [(2, 1), (1, 2), (4, 1), (2, 2)])
 def test_multicast_with_odd_tile_counts(run, cluster):
     a, w, c = normal((5 * 128 - 8, 136)), normal((3 * 128, 136)), poisoned((5 * 128 - 8, 3 * 128))

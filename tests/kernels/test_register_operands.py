@@ -6,6 +6,8 @@ from harness import poisoned
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 STEPS, WIDTH = 3, 32
 
 

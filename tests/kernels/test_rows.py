@@ -9,6 +9,8 @@ from matmul import matmul
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 
 @tj.kernel
 def add(x, y, z, *, BLOCK=1024):

@@ -8,6 +8,8 @@ from numpy.testing import assert_array_equal
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled(4)  # enough for both plans on both targets
+
 PLAIN, TUNED = tj.Schedule(plan="plain"), tj.Schedule(plan="tuned")
 both_plans = pytest.mark.parametrize("schedule", [PLAIN, TUNED], ids=["plain", "tuned"])
 TMA_LOAD, TMA_STORE = ("cp.async.bulk.tensor", "complete_tx"), ("cp.async.bulk.tensor", "bulk_group")
@@ -283,6 +285,7 @@ def test_proxy_fence_on_every_path(run, steps):
     assert run.ran(*TMA_STORE) and run.ran("fence.proxy.async")
 
 
+@pytest.mark.sampled(1)
 def test_clusters_over_two_problems_of_nine_tiles(run):
     @tj.kernel
     def two_products(a, b, depths, c):

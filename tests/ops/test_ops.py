@@ -13,6 +13,8 @@ from tmajit import ops
 from tmajit.ir.hardware.targets import TARGETS
 from tmajit.ops._attention import attention_kernel
 
+pytestmark = pytest.mark.sampled
+
 
 @pytest.fixture
 def call(run):
@@ -115,6 +117,7 @@ def test_an_integer_product_keeps_a_fractional_bias():
     np.testing.assert_array_equal(c, a.astype(int) @ a.T.astype(int) + 0.5)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("shape", "window", "stride", "padding", "dilation"),
     [
@@ -159,6 +162,7 @@ def numpy_attention(q, k, v, causal, scale):
     return attention(q, k, v, scale, np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2]) if causal else True)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("queries", "keys", "dim", "causal", "scale"),
     [
@@ -185,6 +189,7 @@ def test_attention_with_huge_scores(call, size, sign):
     np.testing.assert_allclose(out, numpy_attention(q, k, v, True, 0.3).value, atol=1e-5)
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("dtype", [tj.float16, tj.float32])
 @pytest.mark.parametrize("dim", [128, 224, 256])
 @pytest.mark.parametrize("target", TARGETS)
@@ -230,6 +235,7 @@ def test_copy(call, view, shape):
     np.testing.assert_array_equal(call(ops.copy, src, poisoned(shape, tj.bfloat16)), src)
 
 
+@pytest.mark.sampled(1)
 def test_large_transpose(call):
     src = normal((1032, 1040), tj.float32).T
     np.testing.assert_array_equal(call(ops.copy, src, poisoned(src.shape)), src)

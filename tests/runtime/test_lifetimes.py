@@ -12,6 +12,8 @@ from runtime import programs
 import tmajit as tj
 from tmajit.runtime import kernel as kernel_module
 
+pytestmark = pytest.mark.sampled
+
 
 def apply(x, *, function, BLOCK=8):
     function = function[0] if isinstance(function, tuple) else function

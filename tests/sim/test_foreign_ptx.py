@@ -25,6 +25,7 @@ def test_cluster_convolution():
     assert ran(cluster_conv().run(), "im2col")
 
 
+@pytest.mark.sampled
 @both_targets
 @pytest.mark.parametrize(
     ("dtype", "tile", "options"),
