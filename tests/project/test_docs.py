@@ -10,7 +10,7 @@ import pytest
 from tmajit.backends import cuda
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LESSONS = ["matmul", "convolution", "split_k", "embedding"]
 
 
