@@ -5,7 +5,8 @@ from random import Random
 
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close, product
+from harness import assert_clean, normal, poisoned
 from matmul import matmul
 
 import tmajit as tj
@@ -13,15 +14,12 @@ import tmajit as tj
 DEFERRED = "leave during the next tile's dots"
 
 
-def product(a, b):
-    return a.astype(np.float64) @ b.astype(np.float64)
-
-
 def rows_for(run):
     """Enough for every block to take several tiles."""
     return 128 * (280 if run.on_gpu else 4) + 40
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("cluster", [None, (2, 1)])
 @pytest.mark.parametrize("k", [16, 5 * 16])
 def test_deferred_chunks_arrive_however_short_the_loop(hopper, k, cluster):
@@ -74,6 +72,7 @@ def with_epilogue(a, b, bias, c, extra, top, *, tile, reduce, also):
             tj.store(extra, (m, n), acc)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TMAJIT_EPILOGUE_SEEDS", "4"))))
 def test_random_epilogues(hopper, seed):
     random = Random(seed)
@@ -89,7 +88,7 @@ def test_random_epilogues(hopper, seed):
     a, b, bias = (numbers.integers(-3, 4, s).astype(tj.float16) for s in ((2, rows, depth), (depth, columns), columns))
     c, extra = (np.full((rows, columns), 7, dtype, order) for _ in range(2))
     hopper(with_epilogue, a, b, bias, c, extra, top, tile=tile, reduce=reduce, also=also, schedule=schedule, sms=2)
-    total = product(a[0], b) + product(a[1], b)
+    total = product(a[0], b).value + product(a[1], b).value
     np.testing.assert_array_equal(c[:top], (total + bias + (7 if reduce else 0))[:top])
     np.testing.assert_array_equal(c[top:], 7)
     np.testing.assert_array_equal(extra, total if also else 7)

@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
+from accuracy import assert_close, product
+from harness import assert_clean, normal, poisoned
 from matmul import gelu, linear, matmul
 from split_k import split_k_matmul
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 PLAIN = tj.Schedule(plan="plain")
-
-
-def product(a, b):
-    return a.astype(np.float64) @ b.astype(np.float64)
 
 
 @pytest.mark.parametrize("k", [0, 64, 7 * 64, 200])
@@ -34,6 +33,7 @@ def test_transposed_operands(run, flipped):
     assert_clean(run.built)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "tile", [(128, 192, 64), (64, 64, 32), (256, 128, 64), (192, 96, 16), (192, 208, 16), (128, 176, 128), (16, 24, 8)]
 )
@@ -54,15 +54,17 @@ def test_plain_plan_takes_any_pitch(run, shape):
     assert not run.ran("cp.async") and "plain plan" in run.built.explain()
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("dtype", [tj.float32, tj.float8_e4m3fn, tj.float8_e5m2])
 @pytest.mark.parametrize("order", "CF")
 def test_operand_types(run, dtype, order):
     a, b, c = normal((80, 96), dtype), np.asarray(normal((96, 48), dtype), order=order), poisoned((80, 48))
     run(matmul, a, b, c, BM=64, BN=64, BK=64)
-    assert_close(c, product(a, b), 1e-3 if dtype.itemsize == 1 else None)
+    assert_close(c, product(a, b, run.dot_error(dtype)))
     assert bool(run.ran(run.mma)) == (dtype is not tj.float32)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("stages", [1, 2, 3])
 def test_stage_counts(run, stages):
     a, b, c = normal((200, 320)), normal((320, 136)), poisoned((200, 136))
@@ -71,10 +73,11 @@ def test_stage_counts(run, stages):
     assert f"channel a+b: {stages} stage" in run.built.explain()
 
 
+@pytest.mark.sampled(1)
 def test_bias_and_gelu(run):
     x, w, bias, y = normal((200, 136)), normal((136, 328)), normal(328), poisoned((200, 328), tj.bfloat16)
     run(linear, x, w, bias, y, activation=gelu, sms=2)
-    assert_close(y, gelu(product(x, w) + bias.astype(np.float64), np.tanh))
+    assert_close(y, gelu(product(x, w) + bias, np.tanh))
     assert_clean(run.built)
 
 
@@ -89,12 +92,13 @@ def two_layers(x, w1, w2, y, *, BM=128, BH=64, D=128):
         tj.store(y, (m, 0), acc)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("hidden", [0, 64, 440])
 @pytest.mark.parametrize("schedule", [None, PLAIN], ids=["tuned", "plain"])
 def test_second_dot_takes_the_first_ones_result(run, hidden, schedule):
     x, w1, w2, y = normal((300, 120)), normal((120, hidden)), normal((hidden, 128)), poisoned((300, 128))
     run(two_layers, x, w1, w2, y, schedule=schedule, sms=2)
-    assert_close(y, product(product(x, w1).clip(0).astype(tj.bfloat16), w2), 2e-3)
+    assert_close(y, np.maximum(product(x, w1), 0).astype(tj.bfloat16) @ w2)
     if hidden and not schedule:
         assert_clean(run.built)
         assert run.target == "sm_90a" or run.ran("tcgen05.st")
@@ -119,6 +123,7 @@ def test_two_accumulators_share_an_operand(run):
     assert_clean(run.built)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("cluster", [(2, 1), (1, 2), (4, 1), (2, 2)])
 def test_multicast_with_odd_tile_counts(run, cluster):
     a, w, c = normal((5 * 128 - 8, 136)), normal((3 * 128, 136)), poisoned((5 * 128 - 8, 3 * 128))
@@ -160,7 +165,7 @@ def test_pingpong(hopper, cluster, rows):
     x, w, bias = normal((rows * 128 - 8, 200)), normal((200, 264)), normal(264)
     y = poisoned((len(x), 264), tj.bfloat16)
     hopper(linear, x, w, bias, y, BN=128, schedule=tj.Schedule(pingpong=True, cluster=cluster), sms=2)
-    assert_close(y, product(x, w) + bias.astype(np.float64))
+    assert_close(y, product(x, w) + bias)
     assert "ping-pong" in hopper.built.explain() and hopper.ran("bar.arrive")
     assert_clean(hopper.built)
 
