@@ -31,8 +31,13 @@ class Function:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             reserving = f"reserving {program.shared_bytes} bytes of shared memory"
             checked(cu.cuFuncSetAttribute(self.handle, limit, program.shared_bytes), reserving)
-            asked = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-            self.registers, local_bytes = (checked(cu.cuFuncGetAttribute(each, self.handle), "asking about the kernel") for each in asked)
+            asked = (
+                cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS,
+                cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+            )
+            self.registers, local_bytes = (
+                checked(cu.cuFuncGetAttribute(each, self.handle), "asking about the kernel") for each in asked
+            )
         self.spill_bytes = max(0, local_bytes - sum(map(int, _LOCAL_ARRAY.findall(program.ptx))))
 
     def _load(self, cu: ModuleType, ptx: str, cubin: bytes | None) -> object:

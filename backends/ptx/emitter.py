@@ -210,7 +210,7 @@ def vectors(layout: Layout, shape: Shape, minor: int | None, width: int) -> list
 
 
 def in_pairs(value: Value) -> list[Index]:
-    """A value's registers, ordered so that each two neighbours, which share a word if they are narrow, come together."""
+    """A value's registers, with each two neighbours together, since narrow ones share a word."""
     if not value.is_tile:
         return [()]
     layout, shape = value.layout, value.shape

@@ -91,8 +91,9 @@ declare(
 )
 declare(
     "send",
-    "(ring, tile, map, *coordinates): stages the tile in the next of the ring's `slots`, and has one thread of each warp "
-    "or of the role store these `boxes`, each a byte offset and what it adds to the coordinates; or all threads scatter it",
+    "(ring, tile, map, *coordinates): stages the tile in the next of the ring's `slots`, and has one thread of each "
+    "warp or of the role store these `boxes`, each a byte offset and what it adds to the coordinates; or all threads "
+    "scatter it",
     [SHARED, TILE, MAP, INTEGERS, many(INTEGER)],
     attrs={
         "by": one_of("warp", "role", "threads"),

@@ -16,7 +16,7 @@ class Touch(NamedTuple):
 
 
 def touches(op: Op) -> list[Touch]:
-    """Of the op itself, not of its blocks. It writes its first operand in the space that it writes, and reads the rest."""
+    """Of the op, not of its blocks. It writes its first operand in the space that it writes, and reads the rest."""
     declared = OPS[op.name]
     if declared.reads not in _SPACES and declared.writes not in _SPACES:
         return []

@@ -31,10 +31,11 @@ def describe_loop(
         "loads from the L2": sum(slot_bytes[channel] for channel in channels) / costs.L2_BYTES_PER_CYCLE,
     }
     ranked = sorted((unit for unit in units if units[unit] >= 1), key=units.__getitem__, reverse=True)
-    yield f"bound by {ranked[0]}; cycles a trip, by estimate: {', '.join(f'{unit} {units[unit]:.0f}' for unit in ranked)}"
+    times = ", ".join(f"{unit} {units[unit]:.0f}" for unit in ranked)
+    yield f"bound by {ranked[0]}; cycles a trip, by estimate: {times}"
     yield f"the loop's tiles take about {peak} of a thread's {machine.registers} free registers"
     if peak > machine.registers:
-        yield f"the loop's tiles need {peak} registers a thread and have {machine.registers}, so it may spill; use smaller tiles"
+        yield "so it may spill; use smaller tiles"
     elif choice.refused:
         yield (
             f"no more overlap, because that needs {choice.refused.listing.peak} registers a thread, and the loop's "

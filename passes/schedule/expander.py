@@ -1,4 +1,4 @@
-"""Writes a schedule out: peels a rotated loop's prologue and epilogue, and counts the dots that each wait leaves in flight.
+"""Writes a schedule out: peels a rotated loop's ends, and counts the dots that each wait leaves in flight.
 
 Trips are peeled, not predicated, since ptxas serialises wgmmas that are predicated.
 """

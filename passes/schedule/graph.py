@@ -147,7 +147,7 @@ class Graph:
             readers.append(node)
 
     def keep_rings_moving(self, node: Node) -> None:
-        """The producer fills slots in program order, so a wait may pass only the releases that no earlier fill needs."""
+        """The producer fills slots in program order, so a wait may pass only releases that no earlier fill needs."""
         op = node.task.op
         if node.kind is Kind.RELEASE:
             self.releases[op.operands[1], node.trip] = node

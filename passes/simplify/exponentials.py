@@ -1,7 +1,7 @@
 """Makes `exp(s * c - m)` on a dot's result one multiply-add and one `exp2` an element.
 
-The scaling is put off: a maximum of scaled scores is the scaled maximum, and a branch that changes the scores applies it
-itself. Whatever else needs the scaled tile computes it. Such scores are divided by multiplying with the reciprocal.
+The scaling is put off: a maximum of scaled scores is the scaled maximum, and a branch that changes the scores applies
+it itself. Whatever else needs the scaled tile computes it. Such scores are divided by multiplying with the reciprocal.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Skips a mask on a dot's result in the trips in which it provably hides nothing.
 
-A causal, windowed or ragged mask is all true in most trips. A scalar test of the indices' extremes tells, and costs less
-than splitting the loop, which would copy its schedule for each end.
+A causal, windowed or ragged mask is all true in most trips. A scalar test of the indices' extremes tells, and costs
+less than splitting the loop, which would copy its schedule for each end.
 """
 
 from tmajit.ir.builder import Operand

@@ -1,4 +1,4 @@
-"""Counts by the loop's own index: a `while` that only counts becomes a `for`, and a running offset a multiple of the index.
+"""A `while` that only counts becomes a `for`, and a running offset a multiple of the loop's own index.
 
 Only then are the counter's range and alignment known, which TMA and the scheduler need.
 """
