@@ -10,6 +10,7 @@ from tmajit.ir.schedule import Schedule
 from tmajit.ir.text.parser import parse_kernel
 from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
+from tmajit.passes.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.layout.assign import layout
 from tmajit.passes.layout.registers import check_registers
 from tmajit.passes.layout.subtile import subtile
@@ -18,32 +19,46 @@ from tmajit.passes.lower.expand_math import expand_math
 from tmajit.passes.lower.host import host
 from tmajit.passes.lower.masks import masks
 from tmajit.passes.lower.narrow import narrow
+from tmajit.passes.lower.pack_halves import pack_halves
 from tmajit.passes.lower.protect_operands import protect_operands
 from tmajit.passes.lower.synchronize import synchronize
 from tmajit.passes.lower.timeline import timeline
-from tmajit.passes.plan.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.plan.distribute import distribute
 from tmajit.passes.plan.legality import check_target
-from tmajit.passes.plan.pad_dots import pad_dots
 from tmajit.passes.plan.plans import plans
+from tmajit.passes.plan.shape_dots import shape_dots
 from tmajit.passes.schedule.allocate import allocate
-from tmajit.passes.schedule.defer import defer_stores
+from tmajit.passes.schedule.carry_stores import carry_stores
+from tmajit.passes.schedule.fences import fences
+from tmajit.passes.schedule.flatten import flatten_loops
 from tmajit.passes.schedule.overlap import overlap
-from tmajit.passes.schedule.rotate import rotate
-from tmajit.passes.schedule.shadow import fill_shadows
 from tmajit.passes.schedule.turns import pingpong
+from tmajit.passes.schedule.unfold import unfold
 from tmajit.passes.select.instructions import select
 from tmajit.passes.select.order import order
 from tmajit.passes.select.specialize import specialize
+from tmajit.passes.simplify.accumulate import accumulate
+from tmajit.passes.simplify.exponentials import exponentials
 from tmajit.passes.simplify.fold import simplify
+from tmajit.passes.simplify.guard_masks import guard_masks
+from tmajit.passes.simplify.induction import count_loops
 from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
 
-BEFORE_PLANNING: tuple[Pass, ...] = (check_target, simplify, round_products)
+BEFORE_PLANNING: tuple[Pass, ...] = (
+    check_target,
+    simplify,
+    count_loops,
+    accumulate,
+    guard_masks,
+    exponentials,
+    simplify,
+    round_products,
+)
 UNDER_A_PLAN: tuple[Pass, ...] = (
     distribute,
-    pad_dots,
+    shape_dots,
     simplify,
     select,
     simplify,
@@ -52,12 +67,13 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     layout,
     subtile,
     check_registers,
-    rotate,
+    flatten_loops,
     overlap,
-    fill_shadows,
-    defer_stores,
+    carry_stores,
     pingpong,
     allocate,
+    unfold,
+    fences,
     synchronize,
     timeline,
     expand_math,
@@ -65,6 +81,7 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     simplify,
     masks,
     host,
+    pack_halves,
     narrow,
     protect_operands,
 )

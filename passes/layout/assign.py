@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError
-from tmajit.ir.layouts import WARP, Digit, Layout, replicated
+from tmajit.ir.layouts import WARP, Layout, replicated
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.choices import plan_of
 from tmajit.passes.layout.exchange import Exchange
 from tmajit.passes.layout.propagation import (
     SAME_LAYOUT,
@@ -20,9 +21,9 @@ from tmajit.passes.layout.propagation import (
     inverse,
     memory_layout,
     natural_layout,
+    scan_layout,
     without_copies,
 )
-from tmajit.passes.plan.choices import plan_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
 
@@ -104,16 +105,6 @@ class _Layouts(Rewriter):
             return self.exchange.reshape(tile, result)
         return self.move(self.b.value("reshape", [tile], replace(result, layout=free)), result.layout)
 
-    def emit(self, op: Op) -> None:
-        exchanges = len(self.exchange.declare.block.ops)
-        super().emit(op)
-        is_staging = op.name == "shared_store" and op.operands[0].op and op.operands[0].op.get("temporary")
-        if is_staging and len(self.exchange.declare.block.ops) > exchanges:
-            # Computing the tile has come between the store and its barrier, in memory that the store may reuse.
-            store = self.b.block.ops.pop()
-            self.b.op("sync", scope="role")
-            self.b.block.ops.append(store)
-
     def visit(self, op: Op) -> Replacement:
         if op.results and op.results[0] in self.cheap:
             return None
@@ -191,9 +182,7 @@ class _Layouts(Rewriter):
         return self.settled(op.result, self.exchange.reduce(self.current(op.operands[0]), op["op"], op["axis"]))
 
     def visit_scan(self, op: Op) -> Value:
-        layout = self.layouts[op.result]
-        warps = (Digit(digit.size) if digit.axis == op["axis"] else digit for digit in layout.warps)
-        return self.settled(op.result, self.compute(op, Layout((*layout.lanes, *warps))))
+        return self.settled(op.result, self.compute(op, scan_layout(op, self.layouts[op.result])))
 
     def visit_bincount(self, op: Op) -> Value:
         return self.exchange.bincount(self.current(op.operands[0]), _in(self.layouts[op.result], op.result))

@@ -5,18 +5,21 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.layouts import VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment, tensor_memory_fragment
+from tmajit.ir.hardware.atoms import TCGEN05, WGMMA
+from tmajit.ir.hardware.tensor_memory import LANES
+from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.structure import Structure, carried
-from tmajit.passes.plan.choices import compute_threads
+from tmajit.passes.choices import compute_threads
 
 Rule = Callable[[Layout], Layout | None]
 
 _CHEAP_DEPTH = 32
 _ROWS_PER_GATHER = 4
 _FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
+_MANY_REGISTERS = 32
 _SECTOR_BYTES = 32
 SAME_LAYOUT = ("pad", "concat", "scan", "take", "put", "atomic", "fma_dot")
 
@@ -74,6 +77,17 @@ def _transposing_layouts(op: Op, tile: Value, threads: int, other_vector: int) -
             yield crosswise(shape, threads, (minor, axis), (first, second))
 
 
+def scan_layout(op: Op, layout: Layout) -> Layout:
+    """This one if no warps share the scanned axis. Otherwise they part along the other, or else each scans it all."""
+    axis, shape = op["axis"], op.result.shape
+    if all(digit.axis != axis for digit in layout.warps):
+        return layout
+    upright = fragment(layout.threads)
+    if len(shape) == 2 and shape[1 - axis] >= upright.span(0) // 2 and shape[axis] >= upright.span(1):
+        return upright.transposed((1 - axis, axis))
+    return Layout((*layout.lanes, *(Digit(digit.size) if digit.axis == axis else digit for digit in layout.warps)))
+
+
 def without_copies(layout: Layout, extent: int) -> Layout:
     """Moves the threads that would hold copies past the end of axis 0, where they hold nothing."""
     span = layout.span(0)
@@ -87,13 +101,13 @@ def without_copies(layout: Layout, extent: int) -> Layout:
 def demands(op: Op, threads: int) -> dict[Value, Layout]:
     """The layouts that an instruction dictates for its operands and results."""
     tiles = [value for value in (*op.operands, *op.results) if value.is_tile]
-    if op.name == "wgmma":
-        a = op.operands[0]
-        return {tile: fragment(threads, 4 // a.dtype.itemsize if tile is a else 2) for tile in tiles}
-    if op.name == "wgmma_wait":
-        return dict.fromkeys(tiles, fragment(threads))
+    if op.name in ("wgmma", "wgmma_wait"):
+        left = op.operands[0] if op.name == "wgmma" else None
+        accumulator = WGMMA.fragment(threads, split=op.get("split", UNSPLIT))
+        return {tile: WGMMA.fragment(threads, 32 // tile.dtype.bits) if tile is left else accumulator for tile in tiles}
     if op.name in ("tmem_load", "tmem_store"):
-        return {tile: tensor_memory_fragment(threads) for tile in tiles}
+        shape = (op.get("rows", LANES), op["width"]) if op.results else tiles[0].shape
+        return {tiles[0]: TCGEN05.fragment(threads, shape)}
     if op.name == "thread_copy" and tiles:
         buffer = op.operands[1].shared
         return {tiles[0]: blocked(buffer.shape, threads, buffer.layout.minor, op["vector"]).without(1)}
@@ -144,6 +158,14 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
             yield result, source, lambda layout: layout.sliced(op["start"], op["step"], result.shape)
 
 
+def _is_bloated(tile: Value, source: Value, layout: Layout) -> bool:
+    """Whether a small tile's layout, in which threads hold copies, would give them too much of a larger one."""
+    size = math.prod(tile.shape)
+    return size > math.prod(source.shape) and layout.register_count(tile.shape) > max(
+        _MANY_REGISTERS, 2 * size / layout.threads
+    )
+
+
 class Propagation:
     """`cheap` tiles come from constants, `arange` and scalars. They get no layout: each use recomputes them."""
 
@@ -164,6 +186,10 @@ class Propagation:
                 copies.append((op.results[0] if op.results else op.operands[1], op))
             others += [(result, op) for result in op.results]
         self.spread(anchors)
+        for op in kernel.find("scan") if anchors else ():  # beside dots, tiles come through shared memory in any layout
+            self.spread(
+                [(op.result, scan_layout(op, natural_layout(op.result, compute_threads(kernel, structure, op))))]
+            )
         for tile, op in copies:
             self.copies[tile].append(op)
         for candidates in (copies, others):
@@ -208,5 +234,8 @@ class Propagation:
             if tile not in self.layouts and tile not in self.cheap:
                 self.layouts[tile] = layout
                 reached.append(tile)
-                pending += [(target, found) for target, rule in self.links[tile] if (found := rule(layout))]
+                following = ((target, rule(layout)) for target, rule in self.links[tile])
+                pending += [
+                    (target, found) for target, found in following if found and not _is_bloated(target, tile, found)
+                ]
         return reached

@@ -42,7 +42,7 @@ EXACT = {name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "log
 
 def documented_bound(name, dtype, x):
     """Reads a cell such as `2.5` or `3 + 1.3 abs(x)` from the manual's table."""
-    page = (Path(__file__).parent.parent / "docs" / "math.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "math.md").read_text()
     cell = re.search(rf"^\| `{name}` \|(.*?)\|(.*?)\|", page, re.MULTILINE)[1 + DTYPES.index(dtype)]
     constant, *slope = map(float, re.findall(r"[\d.]+", cell))
     return constant + (slope[0] * np.minimum(np.abs(x), 104) if slope else 0)
@@ -186,8 +186,9 @@ def test_only_valid_arithmetic_remains_and_the_input_is_untouched(dtype, shape):
         kernel = kernel_of(name, dtype, shape)
         before = print_kernel(kernel)
         expanded = expand_math(kernel)
+        assert expanded.body.ops.pop().name == "marker"  # which may hold only integers in a valid kernel
         verify(expanded, "expand_math")
-        assert {op.name for op in expanded.walk()} <= {*ARITHMETIC, "const", "marker"}
+        assert {op.name for op in expanded.walk()} <= {*ARITHMETIC, "const"}
         assert print_kernel(kernel) == before
 
 
@@ -205,6 +206,7 @@ def every_function(x, y):
             tj.store(y[row], i, getattr(tj, name)(values))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_compiled_kernels_keep_the_bounds(hopper, dtype):
     x = samples(dtype, 3000 if hopper.on_gpu else 100)
