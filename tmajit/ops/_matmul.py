@@ -7,11 +7,11 @@ import numpy as np
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
+from tmajit.language.core.promotion import DTypeLike
 from tmajit.ops._arguments import REAL, Arguments, ArrayT, public_op, view
 from tmajit.ops._epilogue import Activation, TileFunction, activation_named, relu
 from tmajit.ops._tiles import SLAB, Product, choose, choose_for_few_rows
 from tmajit.runtime.arrays import Array, ArrayLike, as_dtype
-from tmajit.runtime.arrays.array import DTypeLike
 
 _FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
 _OPERAND_TYPES = (*REAL, *_FLOAT8, dt.float64, dt.int8, dt.uint8)
