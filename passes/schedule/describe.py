@@ -35,7 +35,7 @@ def describe_loop(
     yield f"bound by {ranked[0]}; cycles a trip, by estimate: {times}"
     yield f"the loop's tiles take about {peak} of a thread's {machine.registers} free registers"
     if peak > machine.registers:
-        yield "so it may spill; use smaller tiles"
+        yield "the loop may spill; use smaller tiles"
     elif choice.refused:
         yield (
             f"no more overlap, because that needs {choice.refused.listing.peak} registers a thread, and the loop's "
