@@ -1,7 +1,7 @@
 """The tensor cores' instructions (PTX ISA, "Matrix Shape" of wgmma and tcgen05)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tmajit.ir import dtypes as dt
@@ -25,7 +25,8 @@ class Atom:
     rows: int  # of an instruction at full rate
     column_step: int
     integer_column_step: int
-    fragment: Callable[..., Layout]  # how a number of threads hold an accumulator
+    # How a number of threads hold an accumulator. The cache's key has the repr, which must not show an address.
+    fragment: Callable[..., Layout] = field(repr=False)
     bits_per_cycle: int  # multiply-adds per cycle and SM, times the operands' width
     most_warpgroups: int  # that can share an accumulator
     transposable_bits: tuple[int, ...] = (16,)  # operands that need not be contiguous along K

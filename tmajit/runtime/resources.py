@@ -4,7 +4,7 @@ import re
 import warnings
 from dataclasses import dataclass
 
-from tmajit.backends.cuda import driver, toolkit
+from tmajit.backends.cuda import driver
 from tmajit.backends.cuda.functions import Function
 from tmajit.ir.errors import PerformanceWarning
 from tmajit.ir.program import Program
@@ -33,6 +33,8 @@ class Resources:
 
 
 def resources_of(program: Program) -> Resources:
+    from tmajit.backends.cuda import toolkit  # it loads subprocess, which `import tmajit` should not
+
     registers = spill_bytes = None
     if toolkit.find("ptxas"):
         log = toolkit.assemble(program.ptx, program.target).log
