@@ -1,7 +1,7 @@
 """A JIT compiler for NVIDIA tile kernels, with a race-checking simulator."""
 
 import importlib as _importlib
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
 from tmajit import language as _language
 from tmajit.backends.cuda.driver import DriverError
@@ -41,7 +41,7 @@ from tmajit.runtime.kernel import Kernel, kernel
 from tmajit.runtime.launch.simulation import Simulation, simulate
 from tmajit.tracing import function
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from tmajit import hw as hw
     from tmajit import ops as ops
     from tmajit import sim as sim
@@ -119,7 +119,7 @@ __all__ = [
 __all__ += _language.__all__
 
 
-if not _TYPE_CHECKING:  # or a type checker would accept every name
+if not _typing.TYPE_CHECKING:  # or a type checker would accept every name
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:

@@ -204,6 +204,18 @@ def shared_count(e: Emitter, op: Op) -> None:
         code.asm("red.relaxed.cta.shared.add.u32 [$0], 1;", [address], when=counted)
 
 
+@emits("shared_lookup")
+def shared_lookup(e: Emitter, op: Op) -> Registers:
+    """A register that holds no element may hold any index, so even those known to be inside are clamped."""
+    (buffer, indices), code = op.operands, e.code
+    found: Registers = {}
+    for at, index in e[indices].items():
+        position = code.call("i32", "umin.i32", index, integer("i32", buffer.shape[0] - 1))
+        address = code.op("add", e[buffer], offset_at(e, buffer.shared, [position]))
+        (found[at],) = _load(e, buffer, address, 0, 1)
+    return found
+
+
 @emits("fma_dot")
 def fma_dot(e: Emitter, op: Op) -> Registers:
     a, b, acc = op.operands

@@ -76,6 +76,8 @@ class ErrorBounds:
             return _EXACT
         if name in _MOVES or (name == "reduce" and op["op"] != "add"):
             return evaluate(name, errors, op.attrs | {"op": "max"}, type_)
+        if name == "lookup":
+            return np.where(errors[1] > 0, np.inf, evaluate(name, [errors[0], inputs[1]], op.attrs, type_))
         if name in ("reduce", "scan") and is_float(inputs[0]):
             return evaluate(name, [errors[0] + self._own_error(inputs[0])], op.attrs, type_)
         if name == "dot" and is_float(inputs[2]):

@@ -135,6 +135,8 @@ def _tile(name: str, inputs: Sequence[Any], attrs: dict[str, Any], type_: Tile) 
             return np.cumsum(_widest(x), attrs["axis"])
         case "bincount", [x]:
             return np.bincount(x[(x >= 0) & (x < shape[0])], minlength=shape[0])
+        case "lookup", [table, indices]:
+            return table[np.minimum(indices.astype(np.uint32), len(table) - 1)]
         case "dot", [a, b, acc]:
             return acc + _widest(a) @ _widest(b)
         case (("load" | "gather" | "take"), [view, *at]):

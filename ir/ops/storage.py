@@ -18,6 +18,7 @@ from tmajit.ir.ops.kinds import (
     optional,
     same_types,
 )
+from tmajit.ir.ops.tiles import check_lookup
 
 _PLACED = {"name": TEXT, "slots": optional(COUNT), "offset": optional(COUNT)}
 
@@ -70,6 +71,7 @@ declare(
     reads="shared",
     writes="shared",
 )
+declare("shared_lookup", "a `lookup` in a buffer", [SHARED, INTEGERS], [TILE], reads="shared")(check_lookup)
 
 # A last operand names the rank of the block whose barrier is meant.
 declare("remote", "the same barrier in another block", [BARRIER, INTEGER], [BARRIER])

@@ -127,6 +127,15 @@ def _bincount(op: Op) -> None:
     need(len(_moved(op)[1]) == 1 and op.result.dtype is dt.int32, "bincount makes a 1-D int32 tile of an int32 one")
 
 
+@declare("lookup", "table[indices]; an index outside the table gives its last element", [TILE, INTEGERS], [TILE])
+def check_lookup(op: Op) -> None:
+    indices = op.operands[1]
+    table, result = _moved(op)
+    need(len(table) == 1, "the table must be 1-D")
+    need(indices.is_tile and indices.dtype is dt.int32, "the indices must be an int32 tile")
+    need(result == indices.shape, "the result must have the indices' shape")
+
+
 @declare(
     "dot",
     "acc + a @ b; once it has a shape for the `tensor_cores`, `split` is the accumulator's, and `staged` keeps a "

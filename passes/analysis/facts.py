@@ -21,7 +21,7 @@ class Fact(NamedTuple):
         return self.multiple % by == 0
 
 
-_MOVES = ("broadcast", "reshape", "transpose", "slice", "cast")
+_MOVES = ("broadcast", "reshape", "transpose", "slice", "lookup", "cast")
 _BLOCKS_AT_ONCE = 2**20
 _FIXED = {
     "num_sms": Fact(1, _BLOCKS_AT_ONCE),

@@ -1,6 +1,6 @@
 """Gives every tile its layout, and moves data between threads where two layouts disagree."""
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from dataclasses import replace
 
 from tmajit.ir.core import Block, Kernel, Op, Value
@@ -9,7 +9,7 @@ from tmajit.ir.layouts import WARP, Layout, replicated
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
-from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.analysis.structure import LOOPS, Structure, carried
 from tmajit.passes.choices import plan_of
 from tmajit.passes.layout.exchange import Exchange
 from tmajit.passes.layout.propagation import (
@@ -38,15 +38,32 @@ def _in(layout: Layout, tile: Value) -> Tile:
     return Tile(tile.shape, tile.dtype, layout)
 
 
+def _outermost_with_one_table(lookup: Op, structure: Structure) -> Op:
+    """The outermost loop of its role in which the table does not change, or else the lookup itself."""
+    table, found = lookup.operands[0], lookup
+    home = structure.parent[table.op] if table.op else structure.owner[table]
+    for outer in structure.ancestors(lookup):
+        if outer is home or outer.name == "role":
+            break
+        if outer.name in LOOPS:
+            found = outer
+    return found
+
+
 class _Layouts(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         plan = plan_of(kernel)
-        chosen = Propagation(kernel, Structure(kernel))
+        structure = Structure(kernel)
+        chosen = Propagation(kernel, structure)
         self.layouts, self.cheap = chosen.layouts, chosen.cheap
         self.threads = plan.threads
         self.exchange = Exchange(self.b, _CHUNK_BYTES[plan.producer])
         self.converted: ChainMap[tuple[Value, Layout], Value] = ChainMap()
+        self.tables: ChainMap[Value, Value] = ChainMap()  # the buffer of each old tile that is looked up in
+        self.tables_before: dict[Op, list[Value]] = defaultdict(list)
+        for lookup in kernel.find("lookup"):
+            self.tables_before[_outermost_with_one_table(lookup, structure)].append(lookup.operands[0])
 
     def run(self) -> Kernel:
         super().run()
@@ -61,6 +78,8 @@ class _Layouts(Rewriter):
         if not old.is_tile:
             return self[old]
         assert layout is not None
+        if layout.threads > self.threads:
+            raise self.made_outside_the_role()
         if old in self.values and self[old].layout == layout:
             return self[old]
         if (old, layout) not in self.converted:
@@ -72,14 +91,17 @@ class _Layouts(Rewriter):
 
     def move(self, tile: Value, layout: Layout) -> Value:
         if tile.layout.threads != layout.threads:
-            raise CompileError(
-                "a tile made outside a role is used inside it", fix="compute it inside the role", loc=self.b.loc
-            )
+            raise self.made_outside_the_role()
         return tile if tile.layout == layout else self.exchange.convert(tile, layout)
 
     def current(self, old: Value) -> Value:
         """A tile in whichever layout costs least."""
         return self.get(old, self.layouts.get(old) or natural_layout(old, self.threads))
+
+    def made_outside_the_role(self) -> CompileError:
+        return CompileError(
+            "a tile made outside a role is used inside it", fix="compute it inside the role", loc=self.b.loc
+        )
 
     def compute(self, op: Op, layout: Layout) -> Value:
         """An op whose operands' layouts follow from its result's."""
@@ -108,6 +130,9 @@ class _Layouts(Rewriter):
     def visit(self, op: Op) -> Replacement:
         if op.results and op.results[0] in self.cheap:
             return None
+        for table in self.tables_before.get(op, ()):
+            if table not in self.tables:
+                self.tables[table] = self.exchange.table(self.current(table))
         if op.blocks:
             return self.control(op)
         if op.name in TILE_ACCESSES and Access.of(op).tile.is_tile:
@@ -137,11 +162,12 @@ class _Layouts(Rewriter):
             return list(map(self.get, values, [None] * (len(values) - len(wanted)) + wanted))
 
         operands = adapted(op.operands, [] if op.name == "if" else flows)
-        outer = self.threads, self.converted
+        outer = self.threads, self.converted, self.tables
         self.threads = op["warps"] * WARP if op.name == "role" else self.threads
         blocks = []
         for block in op.blocks:
             self.converted = outer[1].new_child()
+            self.tables = ChainMap() if op.name == "role" else outer[2].new_child()  # a barrier orders one role
             for (_, (*args, _)), layout in zip(carried(op), flows, strict=True):
                 self.layouts.update(dict.fromkeys(args, layout) if layout else {})
             with self.b.inside(Block([Value(self.type_of(arg)) for arg in block.args])) as new:
@@ -149,7 +175,7 @@ class _Layouts(Rewriter):
                 self.emit_all(block.ops[:-1])
                 self.b.op("yield", adapted(block.yielded, flows))
             blocks.append(new)
-        self.threads, self.converted = outer
+        self.threads, self.converted, self.tables = outer
         return self.b.op(op.name, operands, [self.type_of(r) for r in op.results], blocks, **op.attrs).results
 
     def access(self, op: Op) -> Replacement:
@@ -186,6 +212,10 @@ class _Layouts(Rewriter):
 
     def visit_bincount(self, op: Op) -> Value:
         return self.exchange.bincount(self.current(op.operands[0]), _in(self.layouts[op.result], op.result))
+
+    def visit_lookup(self, op: Op) -> Value:
+        (table, indices), layout = op.operands, self.layouts[op.result]
+        return self.b.value("shared_lookup", [self.tables[table], self.get(indices, layout)], _in(layout, op.result))
 
     def visit_slice(self, op: Op) -> Value:
         tile, result = self.current(op.operands[0]), _in(self.layouts[op.result], op.result)

@@ -86,6 +86,10 @@ class Exchange:
         self.b.op("shared_count", [buffer, tile])
         return self.b.value("shared_load", [buffer], result)
 
+    def table(self, tile: Value) -> Value:
+        """A buffer in which any thread can look up any element."""
+        return self.spill(tile.shape, [(tile, None)], flat=True)
+
     def reduce(self, tile: Value, op: str, axis: int) -> Value:
         """Within each warp, then, if warps share the axis, once more over their partial results."""
         layout = tile.layout

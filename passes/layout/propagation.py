@@ -129,6 +129,8 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
     groups = [sources + receivers for sources, receivers in carried(op)]
     if OPS[op.name].elementwise or op.name in SAME_LAYOUT:
         groups.append([*op.results, *op.operands])
+    if op.name == "lookup":
+        groups.append([op.result, op.operands[1]])
     for group in groups:
         tiles = [value for value in group if value.is_tile]
         hub = tiles[-1] if op.blocks and tiles else next(iter(tiles), None)

@@ -42,6 +42,8 @@ def work_of(op: Op) -> Work:
     if op.name in ("partial_reduce", "scan"):
         levels = sum(digit.axis == op["axis"] for digit in op.operands[0].layout.lanes)
         return Work(elements(op.operands[0]) + elements(op.result) * levels * costs.SHUFFLE_CYCLES)
+    if op.name == "shared_lookup":
+        return Work(elements(op.result) * _MOVE_CYCLES)
     if op.name == "fma_dot":
         return Work(elements(op.result) * op.operands[0].shape[1])
     if tiles and (declared.reads or declared.writes) and op.name != "wgmma":

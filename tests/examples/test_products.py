@@ -1,5 +1,8 @@
 """The examples with a dot, against numpy. All run under `strict`, with the tiles that the benchmarks use."""
 
+import re
+
+import nf4_matmul as nf4
 import numpy as np
 import pytest
 from accuracy import SUM_ERROR, assert_close, attention, exact, product
@@ -56,6 +59,16 @@ def test_int4_matmul(run, run_strictly):
     run_strictly(int4_matmul, x, packed, scales, y)
     assert_close(y, product(x, w.astype(x.dtype).T))
     assert run.target != "sm_90a" or "A from registers" in run.built.explain()
+
+
+def test_nf4_matmul(run, run_strictly):
+    original, levels, x, y = normal((136, 640), np.float32), nf4.normal_levels(), normal((20, 640)), poisoned((20, 136))
+    packed, scales, w = nf4.pack(original, levels)
+    assert np.abs(w - original).max() < 0.501 * np.diff(levels).max() * scales.max()
+    run_strictly(nf4.nf4_matmul, x, packed, scales, levels, y)
+    assert_close(y, product(x, w.astype(x.dtype).T))
+    assert re.search(r"load of packed: TMA.*channel packed\S*: [2-8] stages", run.built.explain(), re.DOTALL)
+    assert run.built.resources.spill_bytes == 0
 
 
 def test_fp8_with_block_scales(run, run_strictly):

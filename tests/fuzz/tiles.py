@@ -73,7 +73,9 @@ def _elementwise(w, shape, dtype):
 def combined(w, x):
     """The result of an elementwise operation on `x`."""
     shape, dtype = x.shape, x.dtype
-    kind = w.weighted({"unary": 3, "binary": 6, "where": 2, "compare": 1})
+    kind = w.weighted({"unary": 3, "binary": 6, "where": 2, "compare": 1, "lookup": 1.5})
+    if kind == "lookup":
+        return _looked_up(w, x)
     if kind == "unary":
         return _unary(w, x)
     y = _partner(w, shape, dtype)
@@ -83,6 +85,16 @@ def combined(w, x):
         mask = _partner(w, shape, tj.bool_)
         return w.define(f"tj.where({mask}, {x}, {y})", shape, dtype, max(x.bound, y.bound), [x, y])
     return _binary(w, *w.pick((x, y), (y, x)), shape)
+
+
+def _looked_up(w, x):
+    """The table may come from outside the open loops, and some indices may miss it."""
+    known = [var for var in w.tiles if len(var.shape) == 1]
+    table = w.pick(*known) if known and w.chance(0.5) else tile(w, (w.extent(),), x.dtype)
+    table, indices = w.cast(table, x.dtype), x if x.dtype.is_integer else w.cast(x, tj.int32)
+    index = w.pick(f"{indices}", f"{indices} & 7", f"{indices}.astype(tj.int32) * 5 % {table.shape[0]}")
+    fill = w.pick("", ", fill=1", f", fill={scalars.counter(w)}")
+    return w.define(f"tj.take({table}, {index}{fill})", x.shape, x.dtype, max(table.bound, SMALL), [x])
 
 
 def _unary(w, x):

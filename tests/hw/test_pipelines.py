@@ -296,3 +296,18 @@ def test_the_hand_written_matmul_refuses_a_bad_pitch_after_a_good_call():
         hw_matmul(normal((96, 64)), normal((104, 64)), poisoned((96, 104), tj.bfloat16), BN=128)
         with pytest.raises(tj.Error, match=r"pitch of `a` along axis 0 to be a multiple of 16 bytes, got 120"):
             hw_matmul(normal((96, 60)), normal((100, 60)), poisoned((96, 100), tj.bfloat16), BN=128)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: x + 1, lambda x: x.cumsum(), lambda x: x[3:90], lambda x: tj.take(x, 127 - tj.arange(128))]
+)
+def test_a_role_cannot_use_a_tile_that_the_whole_block_holds(use):
+    @tj.kernel
+    def kernel(x, y):
+        hw.grid(1, warps=4)
+        tile = tj.load(x, 0, 128)
+        with hw.role(1):
+            tj.store(y, 0, use(tile))
+
+    with pytest.raises(tj.CompileError, match="made outside a role"):
+        kernel.compile(normal(128), poisoned(128))

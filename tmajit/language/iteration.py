@@ -112,7 +112,7 @@ class Tiles(Generic[_Origin]):
         ]
 
     @unobserved
-    def item(self, origins: Sequence[Value]) -> Any:
+    def item(self, origins: Sequence[Value]) -> object:
         """What the loop's target receives. To be called first in the body."""
         tracer().tiles_block = tracer().block
         scalars = [Tile(origin, weak=True) for origin in origins]

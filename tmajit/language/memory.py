@@ -30,6 +30,7 @@ from tmajit.language.core.operands import (
 from tmajit.language.core.promotion import cast_number, fitted
 from tmajit.language.core.tile import Index, Operand, Position, ShapeLike, Tile, TileLike, describe
 from tmajit.language.elementwise import where
+from tmajit.language.lookups import look_up
 from tmajit.language.shapes import arange, reshape
 from tmajit.language.tensor import TENSOR_RULES, Tensor, as_tensor
 
@@ -204,9 +205,18 @@ def scatter(
     builder().op("scatter", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
 
 
-def take(t: Tensor, indices: Position, *, fill: TileLike | None = None) -> Tile:
-    """`t[indices]`, with one tile of indices per axis; they broadcast together. `fill` is as in `load`."""
-    t = as_tensor(t, "take")
+def take(t: Tensor | Tile, indices: Position, *, fill: TileLike | None = None) -> Tile:
+    """`t[indices]`, with one tile of indices per axis; they broadcast together. `fill` is as in `load`.
+
+    `t` may be a 1-D tile. Such a table is kept in shared memory.
+    """
+    if isinstance(t, Tile):
+        return look_up(t, indices, fill)
+    if not isinstance(t, Tensor):
+        raise CompileError(
+            f"take looks up in a tensor or a 1-D tile, got {describe(t)}",
+            fix="pass the array as a positional argument of the kernel, or make a tile of a list with tj.stack",
+        )
     at = _element_indices(t, indices, "take")
     shape = common_shape(at)
     if shape:

@@ -1,19 +1,20 @@
 """Attention, forward, without a score matrix: a running softmax over tiles of keys."""
 
 import math
-from typing import Any
 
 import tmajit as tj
 from tmajit.ir.hardware.targets import Target
-from tmajit.ops._arguments import REAL, Arguments, public_op
-from tmajit.runtime.arrays import Array
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, public_op
+from tmajit.runtime.arrays import Array, ArrayLike
 
 _MOST_DIM = 256
 _THIRD_WARPGROUP_COST = 1.35  # in time per tile; with narrow heads, two leave the tensor cores waiting for the softmax
 
 
 @tj.kernel
-def attention_kernel(q: Any, k: Any, v: Any, o: Any, scale: Any, *, causal: bool, tile: Any) -> None:
+def attention_kernel(
+    q: tj.Tensor, k: tj.Tensor, v: tj.Tensor, o: tj.Tensor, scale: tj.Scalar, *, causal: bool, tile: tuple[int, ...]
+) -> None:
     BM, BN, D, DV = tile
     keys, heads_per_key = k.shape[2], q.shape[1] // k.shape[1]
     for b, h, m in tj.tiles(o.shape[:3], (1, 1, BM)):
@@ -37,7 +38,7 @@ def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int,
     (batch, heads, length, dim), (_, _, keys, value_dim) = queries.shape, values.shape
     dim, value_dim = (max(16, -(-size // 16) * 16) for size in (dim, value_dim))
     widest = max(dim, value_dim)
-    if queries.dtype.itemsize > 2:
+    if queries.dtype.bits > 16:
         return 32, 32, dim, value_dim
 
     def waves(rows: int) -> int:
@@ -53,7 +54,15 @@ def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int,
 
 
 @public_op
-def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None) -> Any:
+def attention(
+    q: ArrayT,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`softmax(q @ k.T * scale) @ v` on [batch, heads, length, dim]; `scale` is 1 / sqrt(dim) by default.
 
     `k` and `v` may have fewer heads than `q`. The causal mask aligns bottom right, and a row with no keys gives 0.

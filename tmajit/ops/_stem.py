@@ -46,7 +46,7 @@ def with_rows_as_channels(
     channels = image.shape[-1] + -image.shape[-1] % (_VECTOR // math.gcd(_VECTOR, stride))
     outputs = result.shape[-2]
     pixels = (outputs - 1) * stride + taps
-    gains = image.dtype.itemsize == 2 and 0 < channels <= _FEW_CHANNELS and taps > 1 and settings.dilations[-1] == 1
+    gains = image.dtype.bits == 16 and 0 < channels <= _FEW_CHANNELS and taps > 1 and settings.dilations[-1] == 1
     if not gains or not 0 < math.prod(image.shape[:-2]) * pixels * channels <= result.size:
         return image, weights, settings
     rows, filters = _padded(arguments, image, before, pixels, channels), _padded(arguments, weights, 0, taps, channels)

@@ -56,6 +56,9 @@ class Product(NamedTuple):
     taps: int = 1
     spread: int = 1  # rows of the left operand that the taps read, for each row of the result
 
+    def bytes_of(self, elements: int) -> int:
+        return elements * self.dtype.bits // 8
+
 
 class Candidate(NamedTuple):
     rows: int
@@ -71,12 +74,12 @@ class Choice(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def choose(product: Product, sms: int, target: Target) -> Choice:
-    itemsize = product.dtype.itemsize
-    if itemsize > 2:
+    bits = product.dtype.bits
+    if bits > 16:
         return Choice((64, 64, 32), Schedule())
-    depth = max(32, min(128, 1 << (product.k * itemsize - 1).bit_length())) // itemsize
+    depth = max(32, min(128, 1 << (product.bytes_of(product.k) - 1).bit_length())) * 8 // bits
     if not target.accumulates_in_registers:  # the compiler pairs blocks where that is possible
-        width = min(128 if itemsize == 1 else 256, max(32, 1 << (product.n - 1).bit_length()))
+        width = min(128 if bits <= 8 else 256, max(32, 1 << (product.n - 1).bit_length()))
         return Choice((128, width, depth), Schedule())
     best = min(_candidates(product), key=lambda each: _cycles(product, sms, depth, each))
     # A band of tiles that spans many groups has as many right operands in the L2 at once.
@@ -90,22 +93,22 @@ def choose(product: Product, sms: int, target: Target) -> Choice:
 @lru_cache(maxsize=1024)
 def choose_for_few_rows(product: Product, sms: int, target: Target) -> Choice | None:
     """A tile lower than a slab. TMA takes longer to fill in missing rows than to load real ones."""
-    itemsize = product.dtype.itemsize
+    bits = product.dtype.bits
     is_thin = product.m <= SLAB // 2 and product.k >= 512
-    if not target.accumulates_in_registers or itemsize > 2 or not is_thin or not _goes_by_tma(product):
+    if not target.accumulates_in_registers or bits > 16 or not is_thin or not _goes_by_tma(product):
         return None
     columns = SLAB if product.batch * product.n <= SLAB * sms else 2 * SLAB
-    return Choice((max(8, 1 << (product.m - 1).bit_length()), columns, 256 // itemsize), Schedule())
+    return Choice((max(8, 1 << (product.m - 1).bit_length()), columns, 256 * 8 // bits), Schedule())
 
 
 def _goes_by_tma(product: Product) -> bool:
-    return all(pitch * product.dtype.itemsize % 16 == 0 for pitch in product.pitches)
+    return all(product.bytes_of(pitch) % 16 == 0 for pitch in product.pitches)
 
 
 def _candidates(product: Product) -> list[Candidate]:
     by_tma = _goes_by_tma(product)
     # Loads by threads, or the partial sums of 8-bit products, need registers too.
-    most = 128 * 128 if not by_tma else 128 * 192 if product.dtype.itemsize == 1 else math.inf
+    most = 128 * 128 if not by_tma else 128 * 192 if product.dtype.bits <= 8 else math.inf
     candidates = []
     for rows, columns, pingpong in _TILES:
         if rows * columns > most or (pingpong and most < math.inf) or (columns < 64 and product.n > columns):
@@ -120,12 +123,12 @@ def _candidates(product: Product) -> list[Candidate]:
 
 
 def _line_costs(product: Product) -> list[float]:
-    return [1 if pitch * product.dtype.itemsize % _L2_LINE == 0 else _STRADDLING_COST for pitch in product.pitches]
+    return [1 if product.bytes_of(pitch) % _L2_LINE == 0 else _STRADDLING_COST for pitch in product.pitches]
 
 
 def _step_cycles(product: Product, depth: int, candidate: Candidate) -> float:
     rows, columns, _, cluster = candidate
-    line_bytes = depth * product.dtype.itemsize
+    line_bytes = product.bytes_of(depth)
     left_cost, right_cost = _line_costs(product)
     left, right = line_bytes * rows * left_cost / cluster[1], line_bytes * columns * right_cost / cluster[0]
     # Neighbouring blocks ask for the same right operand at once, and the L2 merges some of those requests.
@@ -144,7 +147,7 @@ def _cycles(product: Product, sms: int, depth: int, candidate: Candidate) -> flo
     rows, columns, pingpong, cluster = candidate
     dots = _step_cycles(product, depth, candidate) * product.taps * math.ceil(product.k / depth)
     blocks_per_row = math.ceil(max(product.n, 1) / columns)
-    reread = rows * product.spread * product.k * product.dtype.itemsize * sms / blocks_per_row
+    reread = product.bytes_of(rows * product.spread * product.k) * sms / blocks_per_row
     if product.taps > 1 and reread > _L2_CAPACITY:
         dots *= _THRASHING_COST
 

@@ -56,10 +56,12 @@ class DeviceArray:
 
     @property
     def address(self) -> int:
+        """Of the element [0, ..., 0]."""
         return self._array.address
 
     @property
     def device(self) -> int:
+        """The ordinal of its GPU."""
         assert self._array.device is not None
         return self._array.device
 
