@@ -14,7 +14,7 @@ from fuzz.generator import generate, is_pipeline
 from fuzz.shrink import shrink
 from tmajit.backends.ptx.addressing import Addresses
 from tmajit.backends.ptx.code import integer
-from tmajit.passes.select.selector import order
+from tmajit.passes.select import order
 
 QUICK_SLICE = range(36)
 

@@ -168,6 +168,11 @@ def allow_tf32(stack, settings):
     settings.allow_tf32 = True
 
 
+def default_to_float64(stack, torch):
+    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float64)
+
+
 def entered_file(path):
     with open(path) as file:
         return file.read()
@@ -349,6 +354,7 @@ TORCH = [
     ("torch.optim.SGD([torch.ones(1)], 1.0)", "s.param_groups[0]['lr']", "s.param_groups[0]['lr'] = 2.0", ""),
     ("None", "int(torch.is_grad_enabled())", "stack.enter_context(torch.no_grad())", ""),
     ("None", "int(torch.is_autocast_enabled('cpu'))", "stack.enter_context(torch.autocast('cpu'))", ""),
+    ("None", "torch.ones(1).element_size()", "default_to_float64(stack, torch)", ""),
     ("torch.backends.cuda.matmul", "int(s.allow_tf32)", "allow_tf32(stack, s)", ""),
     ("[1]", "s[0] + torch.finfo(torch.float16).eps + torch.cuda.is_available()", "s[0] = 2", ""),
 ]

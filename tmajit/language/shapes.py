@@ -137,7 +137,7 @@ def _selection(item: object, extent: int) -> range:
     if any(isinstance(part, Tile) for part in parts):
         raise CompileError(
             "a tile's index must be a compile-time constant, got a run-time value",
-            fix="loop with tj.unroll, select with tj.where and a sum, or index the tensor instead",
+            fix="look up in a 1-D tile with tj.take, loop with tj.unroll, or index the tensor instead",
         )
     if isinstance(item, slice):
         selected = range(extent)[slice(*(part if part is None else constant_int(part, "a bound") for part in parts))]

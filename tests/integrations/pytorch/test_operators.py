@@ -77,6 +77,16 @@ def test_annotations_and_defaults_give_the_schema():
     )
 
 
+def test_the_languages_own_annotations():
+    @tj.kernel
+    def fill(y: tj.Tensor, value: tj.Scalar, count: tj.Index, bias: tj.Scalar | None):
+        tj.store(y[:count], 0, tj.full(4, value if bias is None else value + bias))
+
+    y = torch.zeros(4)
+    tj.torch_op("test::typed_fill", fill, mutates="y")(y, 1.5, 3, 2)
+    assert y.tolist() == [3.5, 3.5, 3.5, 0]
+
+
 @pytest.mark.parametrize("default", [math.inf, -math.inf, math.nan, 5e-324])
 def test_defaults_that_a_schema_cannot_spell(default):
     @tj.kernel

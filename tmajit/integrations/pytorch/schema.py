@@ -8,6 +8,7 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 from tmajit.ir.errors import ArgumentError
+from tmajit.language import Scalar
 from tmajit.runtime.arguments.parameters import Parameters
 
 _NUMBER_KINDS = {bool: "bool", int: "SymInt", float: "float"}
@@ -26,7 +27,8 @@ class Input(NamedTuple):
         if not name.isascii():
             raise ArgumentError(f"PyTorch cannot name a parameter {name!r}", fix="rename it, in ASCII")
         annotated, by_default = parameters.annotated_types(name), parameters.default_type(name)
-        kind = _number_kind(annotated - {NoneType}) or _number_kind({by_default}) or "Tensor"
+        unnamed = "Scalar" if Scalar in annotated else "Tensor"
+        kind = _number_kind(annotated - {NoneType, Scalar}) or _number_kind({by_default}) or unnamed
         default = parameters.signature.parameters[name].default
         if by_default in _NUMBER_KINDS:
             default = by_default(default)  # numpy's scalars print as calls

@@ -3,6 +3,7 @@
 import builtins
 import os
 import re
+import sys
 from types import MethodType
 from typing import Any
 
@@ -71,6 +72,9 @@ class Environment:
             # A native method may be a queue's `get`, which has an effect.
             if owner is ABSENT or (type(function) is MethodType and nature_of(owner) is not Nature.DATA):
                 return self._accesses.asked(function, arguments, keywords)
+        if is_within(module, ("torch",)):  # a tensor that it makes may take the default dtype
+            self._reads.add_root(default_dtype := sys.modules["torch"].get_default_dtype)
+            self._accesses.asked(default_dtype, [], {})
         if is_within(module, (*OUTPUT_LIBRARIES, "_warnings")):
             return Operand(returns=Returns.IS_OUTPUT)
         if owner is ABSENT and name in _TAKE_A_PATH and is_within(module, _FILE_MODULES):
