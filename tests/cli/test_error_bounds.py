@@ -33,6 +33,7 @@ FORMULAS = {
     "gelu": lambda x, y: rows(x) * (1 + tj.erf(rows(x))),
     "norm": lambda x, y: rows(x) * tj.rsqrt((rows(x) * rows(x)).sum(1, keepdims=True) + 1),
     "scan": lambda x, y: rows(x).T.cumsum(0).T,
+    "lookup": lambda x, y: tj.take(tj.exp(rows(x)[:, 0]) * rows(x)[:, 1], tj.arange(SIDE)[:, None]) * rows(x),
     "through memory": through_memory,
 }
 

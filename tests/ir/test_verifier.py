@@ -49,6 +49,7 @@ BROKEN = {
     "%y: f32[4,7] = pad(%x)": "cannot shrink",
     '%y: f32[4] = reduce(%x) {"op": "add", "axis": 1}': "extent 1",
     '%y: f16[4,8] = scan(%h) {"axis": 1}': "32 or 64 bits",
+    "%y: f32[4,8] = lookup(%x, %n)": "table must be 1-D",
     "%y: f32[4,8] = dot(%h, %h, %x)": r"\(M, K\), \(K, N\)",
     '%y: f32[4,8] = load(%t, %n, %n) {"axes": [0, 1], "fill": 0}': "expected a view",
     '%y: f32[4,8] = load(%v, %n) {"axes": [0, 1], "fill": 0}': "one coordinate per axis",
