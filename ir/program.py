@@ -4,23 +4,9 @@ All fields are plain data, so a program can be stored as JSON and launched witho
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-
-class Step(NamedTuple):
-    """One host value. `operands` are the positions of earlier steps.
-
-    const {value}; pointer {index} (an address); arg {index, field, axis?}; num_sms; resident_blocks.
-    add, sub, mul, floordiv, mod, min, max, and, or, eq, ne, lt, le, select: as in `ops`, on int64, with bools as 0, 1.
-    require (condition) {message}: refuse the call if it is 0.
-    tensor_map (address, *dims, *strides) {dtype_code, box, element_strides, swizzle, l2_promotion, fill_nan, lower?,
-        upper?}: in the driver's terms, innermost first, with strides in bytes for all but the first dimension;
-        swizzle and l2_promotion are in bytes; for im2col, box is (channels, pixels).
-    """
-
-    op: str
-    operands: tuple[int, ...]
-    attrs: dict[str, Any]
+from tmajit.ir.steps import Step
 
 
 class Param(NamedTuple):

@@ -118,12 +118,26 @@ def version() -> tuple[int, int]:
 
 
 @cache
-def entry_point(name: str, *parameters: type) -> Callable[..., int]:
+def address_of(name: str) -> int:
     """A function of the driver's own, in the form that the oldest driver has. cuda-bindings takes the newest form."""
     address = checked(started().cuGetProcAddress(name.encode(), _FUNCTIONS_AS_OF, 0), f"looking up {name}")
     if not address:
         raise DriverError(f"the NVIDIA driver is too old: it lacks {name}", fix=_UPDATE)
-    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
+    return int(address)
+
+
+def entry_point(name: str, *parameters: type) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(address_of(name))
+
+
+def status_of(code: int) -> object:
+    """For `failure`, what a function from `address_of` returned."""
+    return next((each for each in started().CUresult if each == code), code)
+
+
+def current_context() -> int:
+    """The calling thread's, or 0 if it has none."""
+    return int(checked(started().cuCtxGetCurrent(), "asking for the current context"))
 
 
 def cuda_release_for(ptx_version: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from ctypes import byref, c_float, c_void_p
 from types import ModuleType
 from typing import SupportsInt
 
-from tmajit.backends.cuda.driver import Device, checked, entry_point, failure, started
+from tmajit.backends.cuda.driver import Device, checked, current_context, entry_point, failure, started
 
 _EVENT_DEFAULT = 0
 _EVENT_DISABLE_TIMING = 2
@@ -43,8 +43,8 @@ def order(device: Device, *, first: int, then: int) -> None:
 
 @contextmanager
 def in_primary_context(device: Device, stream: int) -> Iterator[None]:
-    """For queueing work from another context of this GPU. If `stream` is a default one, events order the two."""
-    if stream not in _DEFAULT_STREAMS:
+    """For queueing work from another context or none. Events order a default `stream` of two on this GPU."""
+    if stream not in _DEFAULT_STREAMS or not current_context() or not device.is_current():
         with device.primary():
             yield
         return

@@ -1,11 +1,8 @@
-"""Tensor maps in the driver's terms: the encoder's rules, and the encoding."""
+"""Tensor maps in the driver's terms, and the encoder's rules."""
 
-from collections.abc import Callable
-from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from tmajit.backends.cuda.driver import entry_point, failure, started
 from tmajit.ir.hardware import targets
 
 MAP_BYTES = 128
@@ -19,14 +16,6 @@ L2_PROMOTION_CODES = {0: 0, 64: 1, 128: 2, 256: 3}
 SMALL_SPAN = 128 * 1024
 LARGE_FLAG_BYTE = 10
 LARGE_FLAG_MASK = 0x20
-
-_INTERLEAVE_NONE = 0
-_TENSOR_PARAMETERS = (c_void_p, c_int, c_uint32, c_void_p, c_void_p, c_void_p)
-_TRAVERSAL_PARAMETERS = (c_void_p, c_int, c_int, c_int, c_int)
-_ENCODER_PARAMETERS = {
-    "cuTensorMapEncodeTiled": (*_TENSOR_PARAMETERS, c_void_p, *_TRAVERSAL_PARAMETERS),
-    "cuTensorMapEncodeIm2col": (*_TENSOR_PARAMETERS, c_void_p, c_void_p, c_uint32, c_uint32, *_TRAVERSAL_PARAMETERS),
-}
 
 
 @dataclass(frozen=True)
@@ -69,11 +58,6 @@ class TensorMap:
     dims: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, for all but the first dimension
 
-    @property
-    def is_small(self) -> bool:
-        outer = sum((dim - 1) * stride for dim, stride in zip(self.dims[1:], self.strides, strict=True))
-        return self.dims[0] * self.format.element_bytes + outer < SMALL_SPAN
-
     def broken_rule(self) -> tuple[str, str] | None:
         """What the driver's encoder would refuse in the values of this call, and the fix."""
         align = targets.TMA_ALIGN
@@ -101,38 +85,3 @@ class TensorMap:
                         "use a larger input, a smaller window or more padding",
                     )
         return None
-
-    def encode(self, destination: int) -> None:
-        """Writes the map at a host address that is a multiple of MAP_BYTES. A context must be current."""
-        form = self.format
-        tensor = (
-            destination,
-            form.dtype_code,
-            len(self.dims),
-            self.address,
-            _array(c_uint64, self.dims),
-            _array(c_uint64, self.strides),
-        )
-        traversal = (
-            _array(c_uint32, form.element_strides),
-            _INTERLEAVE_NONE,
-            SWIZZLE_CODES[form.swizzle],
-            L2_PROMOTION_CODES[form.l2_promotion],
-            int(form.fill_nan),
-        )
-        if form.lower is not None and form.upper is not None:
-            corners = _array(c_int, form.lower), _array(c_int, form.upper)
-            status = _encoder("cuTensorMapEncodeIm2col")(*tensor, *corners, *form.box, *traversal)
-        else:
-            status = _encoder("cuTensorMapEncodeTiled")(*tensor, _array(c_uint32, form.box), *traversal)
-        if status:
-            raise failure(started().CUresult(status), f"encoding {self}")
-
-
-def _array(kind: type[c_int | c_uint32 | c_uint64], values: tuple[int, ...]) -> object:
-    return (kind * targets.TMA_MAX_RANK)(*values)
-
-
-def _encoder(name: str) -> Callable[..., int]:
-    """The driver's own function. It needs its output on 64 bytes, and cuda-bindings allocates that on only 16."""
-    return entry_point(name, *_ENCODER_PARAMETERS[name])

@@ -35,7 +35,8 @@ class Evaluator(Builder):
 
     def __init__(self, arguments: Sequence[Any], sms: int, before_write: Callable[[str], None] | None = None) -> None:
         super().__init__(Block())
-        self.arguments = arguments
+        self.arguments = list(arguments)  # and after them, what the kernel allocates
+        self.has_float64_array = any(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in arguments)
         self.sms = sms
         self.before_write = before_write
 

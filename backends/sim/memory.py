@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -230,12 +230,14 @@ class GlobalMemory(Memory):
 
     space = "global"
 
-    def __init__(self, timeline: Timeline, arrays: list[tuple[str, np.ndarray]]) -> None:
+    def __init__(
+        self, timeline: Timeline, arrays: list[tuple[str, np.ndarray]], unwritten: Mapping[int, np.ndarray]
+    ) -> None:
         self.arguments = [(name, array) for name, array in arrays if array.size]
         self.allocations: dict[int, tuple[str, np.ndarray]] = {}  # by address
         self.readable = _Spans(array for _, array in arrays)
         self.writable = _Spans(array for _, array in arrays if array.flags.writeable)
-        self.shadow = GlobalShadow(timeline)
+        self.shadow = GlobalShadow(timeline, unwritten)
         self._span_all()
 
     @property

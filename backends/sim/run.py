@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -49,6 +49,7 @@ def run_ptx(
     strict: bool = False,
     max_steps: int = DEFAULT_MAX_STEPS,
     names: Sequence[str] | None = None,
+    unwritten: Mapping[int, np.ndarray] | None = None,
 ) -> Result:
     """Runs a kernel on the CPU, in place on its numpy arguments, and raises at the first race, deadlock or fault.
 
@@ -65,6 +66,8 @@ def run_ptx(
         strict: Also demands the fences that the ISA asks for and other compilers leave out.
         max_steps: The most instructions that any one warp may run.
         names: A name for each argument, for reports.
+        unwritten: By address, a flag for each byte from there on that nothing has written yet. Reading such a byte
+            is a fault, and writing it clears its flag.
 
     Raises:
         RaceError: Two accesses conflict, and nothing orders them.
@@ -83,7 +86,7 @@ def run_ptx(
     with np.errstate(all="ignore"):
         parameters, arrays = bind(program, args, names)
         timeline = Timeline()
-        memory = GlobalMemory(timeline, arrays)
+        memory = GlobalMemory(timeline, arrays, unwritten or {})
         launch = Launch(
             program=program,
             runs=runs,

@@ -6,7 +6,7 @@ bytes. Entries exist only for the pages that a kernel touches.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -304,8 +304,9 @@ class GlobalShadow(Shadow):
     same unit, and the latest of another unit.
     """
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, unwritten: Mapping[int, np.ndarray]) -> None:
         super().__init__(timeline, 0)
+        self.unwritten = [(start, flags) for start, flags in unwritten.items() if flags.any()]
         self.pages = np.array([np.iinfo(np.int64).max])  # sorted, with a sentinel so that every search lands
         self.first_entries = np.zeros(1, np.int64)
 
@@ -325,7 +326,21 @@ class GlobalShadow(Shadow):
         return self.first_entries[places] + (addresses >> 4 & PAGE_CELLS - 1)
 
     def _unwritten(self, entries: np.ndarray, written: np.ndarray) -> None:
-        return None  # the host wrote all of it
+        return None  # it may have been written before the launch, so `apply` goes by the caller's flags
+
+    def apply(self, access: Access, addresses: np.ndarray, size: int) -> np.ndarray | None:
+        super().apply(access, addresses, size)
+        found, is_store = None, access.changed_bytes is not None  # a strong store is an update that reads nothing
+        for start, flags in self.unwritten:
+            places = (addresses[(addresses >= start) & (addresses < start + len(flags))] - start)[:, None] + np.arange(
+                size
+            )
+            places = places[places < len(flags)]
+            if access.kind is not Kind.WRITE and not is_store and flags[places].any():
+                found = start + places[flags[places]]
+            if access.kind in (Kind.WRITE, Kind.UPDATE):
+                flags[places] = False
+        return found
 
     def _unordered(
         self, access: Access, earlier: np.ndarray, stamps: int | np.ndarray, row: np.ndarray | None

@@ -6,7 +6,8 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import map_dtype_code
-from tmajit.ir.program import Param, Step
+from tmajit.ir.program import Param
+from tmajit.ir.steps import Step
 from tmajit.ir.types import Global, Tile, scalar
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.launch_values import host_values

@@ -67,10 +67,10 @@ class Interpreter:
 
 
 def interpret(trace, *args):
-    log = np.zeros(trace.log.words if trace.log else 0, np.int64)
+    log = np.zeros(trace.kernels[0].log.words if trace.kernels[0].log else 0, np.int64)
     Interpreter([*args, log]).block(trace.kernel.body)
-    if trace.log:
-        trace.log.report(log[: trace.log.used_words(log)])
+    if trace.kernels[0].log:
+        trace.kernels[0].log.report(log[: trace.kernels[0].log.used_words(log)])
 
 
 def run_traced(fn, *args, **constants):

@@ -90,7 +90,7 @@ def test_the_log_is_not_among_the_written_arguments():
     trace = traced(lambda x: print(x[0]), np.ones(1))
     assert trace.written == ()
     assert [op["group"] for op in trace.kernel.find("pointer")] == [0, 1]
-    assert traced(lambda x: None, np.ones(1)).log is None
+    assert traced(lambda x: None, np.ones(1)).kernels[0].log is None
 
 
 def test_an_assert_on_sizes_is_checked_by_the_launcher():
@@ -101,7 +101,7 @@ def test_an_assert_on_sizes_is_checked_by_the_launcher():
     y = np.zeros(4, np.int32)
     with pytest.raises(tj.ArgumentError, match=r"assertion failed: \? values do not fill y"):
         tj.kernel(kernel)(ints(6), y)
-    assert not y.any() and traced(kernel, ints(6), y).log is None
+    assert not y.any() and traced(kernel, ints(6), y).kernels[0].log is None
     tj.kernel(kernel)(ints(4), y)
     assert y.tolist() == [1, 2, 3, 4]
 

@@ -11,7 +11,7 @@ import pytest
 from runtime.stub_driver import State, StubDriver
 
 from tmajit.backends.cuda import driver
-from tmajit.runtime.launch import gpu
+from tmajit.runtime.launch import gpu, launcher
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def _forget_devices():
     driver.device.cache_clear()
     driver._started_in = None
     gpu._functions.clear()
-    gpu._log_buffer.cache_clear()
+    launcher._log_buffer.cache_clear()
 
 
 @pytest.fixture
@@ -75,3 +75,29 @@ def stub():
 def any_gpu(request):
     if request.param == "stub":
         request.getfixturevalue("stub")
+
+
+@pytest.fixture
+def cuda_on_stub(stub, monkeypatch):
+    """PyTorch's CPU tensors pose as arrays of the stub's first GPU, on the stream 0x90."""
+    pytest.importorskip("torch")
+    from tmajit.runtime.arrays import fixed_stream, layout_of, pytorch, pytorch_natively
+
+    on_the_host, cpu = pytorch._layout, pytorch._device(None)
+
+    def on_the_stub(*fields):
+        layout = on_the_host(*fields)
+        return layout_of(layout.shape, layout.strides, layout.dtype, 0, layout.framework, stream=fixed_stream(0x90))
+
+    monkeypatch.setattr(pytorch, "_layout", on_the_stub)
+    monkeypatch.setattr(pytorch, "_device", lambda ordinal: cpu)
+    monkeypatch.setattr(pytorch._PyTorch, "native_access", lambda self: pytorch_natively.access("cpu"))
+    stub.state.reaches_the_host = True
+    with driver.device(0).current():
+        yield "cpu"
+
+
+@pytest.fixture(params=["stub", pytest.param("real", marks=pytest.mark.gpu)])
+def cuda(request):
+    """The name of a device whose PyTorch tensors go to the driver."""
+    return request.getfixturevalue("cuda_on_stub") if request.param == "stub" else "cuda"

@@ -12,6 +12,7 @@ import re
 import subprocess
 import threading
 import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,6 +36,12 @@ NEWER_FUNCTIONS = {
 _WORDS = 15  # the most arguments of any function here
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
 _FIRST_CONTEXT = 0x1000
+_WHEN_COUNTING = {
+    "cuCtxGetCurrent": f"*(uint64_t *)a0 = {_FIRST_CONTEXT}",
+    "cuTensorMapEncodeTiled": "memset((void *)a0, 0, 128)",
+    "cuTensorMapEncodeIm2col": "memset((void *)a0, 0, 128)",
+    "cuLaunchKernelEx": "stub_launches++",
+}
 _UNCHECKED_CONTEXT = (
     "cuInit cuDriverGetVersion cuGetErrorName cuDevice cuCtxPush cuCtxPop cuCtxGetCurrent cuCtxSetCurrent cuPointer"
 )
@@ -120,6 +127,7 @@ class State:
     local_bytes: int = 0
     memory_limit: int = 2**28
     executes: bool = True
+    reaches_the_host: bool = False  # whether the first GPU takes all the process's memory for its own
     capturing: set = field(default_factory=set)  # streams
     failures: dict = field(default_factory=dict)  # the code that a function returns, by name
     duration: object = lambda launch: 1.0  # in milliseconds
@@ -153,10 +161,12 @@ class StubDriver:
             "#include <stdint.h>\n#include <string.h>",
             "static int (*python)(int, uint64_t *);",
             "void stub_connect(int (*callback)(int, uint64_t *)) { python = callback; }",
+            "uint64_t stub_only_counts, stub_launches;",
         ]
         for number, (name, arity) in enumerate(zip(self._names, self._arities, strict=True)):
             words = ", ".join(f"a{each}" for each in range(arity)) or "0"
-            lines.append(f"int {name}({parameters}) {{ return python({number}, (uint64_t[]){{{words}}}); }}")
+            in_c = f"if (stub_only_counts) {{ {_WHEN_COUNTING[name]}; return 0; }}" if name in _WHEN_COUNTING else ""
+            lines.append(f"int {name}({parameters}) {{ {in_c} return python({number}, (uint64_t[]){{{words}}}); }}")
         lines.append("int cuGetProcAddress_v2(const char *name, void **found, int version, uint64_t flags, int *s) {")
         lines.append("*found = 0;")
         for name in self._names:  # sorted, so a newer form comes after the older
@@ -189,6 +199,18 @@ class StubDriver:
                 state.crashes.append(traceback.format_exc())
                 return UNKNOWN
         return 0
+
+    @contextmanager
+    def only_counting(self):
+        """A launch on the first GPU then stays in C, and does nothing. Yields the count."""
+        switch, launches = (
+            ctypes.c_uint64.in_dll(self.library, name) for name in ("stub_only_counts", "stub_launches")
+        )
+        switch.value, launches.value = 1, 0
+        try:
+            yield launches
+        finally:
+            switch.value = 0
 
     @property
     def contexts(self):
@@ -228,6 +250,10 @@ class StubDriver:
         for start, (device, data) in list(self.allocations.items()):
             if start <= address < start + data.size:
                 return device, data
+        for line in Path("/proc/self/maps").read_text().splitlines() if self.state.reaches_the_host else ():
+            start, end = (int(each, 16) for each in line.split()[0].split("-"))
+            if start <= address < end and "rw" in line.split()[1] and address > 2**24:
+                return 0, np.ctypeslib.as_array((ctypes.c_uint8 * (end - start)).from_address(start))
         raise Refused(INVALID_VALUE)
 
     def memory(self, address, size=None):
@@ -425,10 +451,6 @@ class StubDriver:
         self._encode(
             out, dtype, int32(rank), address, dims, strides, steps, swizzle, fill, box=box, lower=lower, upper=upper
         )
-
-    def cuTensorMapReplaceAddress(self, tensor_map, address):
-        need(tensor_map % 64 == 0 and address % 16 == 0)
-        (ctypes.c_uint64 * 2).from_address(tensor_map)[:] = [address, 2**64 - 1]
 
     def map_description(self, param):
         address, _, number = np.frombuffer(param, np.uint64)[:3].tolist()

@@ -27,7 +27,7 @@ def test_a_batch_compiles_in_worker_processes(cold_cache, compilations, monkeypa
     monkeypatch.setattr(parallel_compilation, "_usable_cores", lambda: 2)
     builds = check_batch(None)
     assert not compilations
-    assert builds[0].program == builds[0]._job.compile().program
+    assert builds[0].program == builds[0].launches[0]._job.compile().program
 
 
 def test_a_batch_takes_any_executor(cold_cache, compilations):

@@ -27,7 +27,7 @@ def _dump(options: argparse.Namespace) -> int:
     keywords = {**request.options, "target": options.target}
     if options.stage == "trace":  # worth having even for a kernel that the passes refuse
         call, _ = request.kernel._compile_request(tuple(request.args), keywords)
-        text = print_kernel(request.kernel._variant(call).traced.kernel)
+        text = "\n".join(print_kernel(each.kernel) for each in request.kernel._variant(call).traced.kernels)
     else:
         text = _stage(request.kernel.compile(*request.args, **keywords), options.stage)
     print(text.rstrip("\n"))

@@ -34,7 +34,7 @@ def _in_this_call(x: Index) -> int:
         if missing := [operand for operand in op.operands if operand not in known]:
             waiting += missing
         elif op.name == "arg":
-            known[waiting.pop()] = np.asarray(tracer().read_static(Field(op["index"], op["field"], op.get("axis"))))
+            known[waiting.pop()] = np.asarray(tracer().read_field(Field(op["index"], op["field"], op.get("axis"))))
         else:
             with np.errstate(all="ignore"):
                 operands = [known[operand] for operand in op.operands]

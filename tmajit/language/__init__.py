@@ -17,6 +17,7 @@ from tmajit.ir.dtypes import (
     uint32,
     uint64,
 )
+from tmajit.language.allocation import allocate
 from tmajit.language.core.tile import Index, Scalar, Tile, TileLike
 from tmajit.language.elementwise import (
     abs,
@@ -45,7 +46,7 @@ from tmajit.language.elementwise import (
     where,
 )
 from tmajit.language.iteration import tiles, unroll
-from tmajit.language.launch_values import num_sms, require, static
+from tmajit.language.launch_values import cheapest, num_sms, require, static
 from tmajit.language.memory import Reduction, atomic, gather, load, put, scatter, store, take
 from tmajit.language.ragged_extents import ragged
 from tmajit.language.reductions import bincount, dot
@@ -63,6 +64,7 @@ __all__ = [
     "Tile",
     "TileLike",
     "abs",
+    "allocate",
     "arange",
     "atomic",
     "bfloat16",
@@ -72,6 +74,7 @@ __all__ = [
     "broadcast_to",
     "cdiv",
     "ceil",
+    "cheapest",
     "clip",
     "concatenate",
     "cos",

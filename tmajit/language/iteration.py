@@ -16,6 +16,7 @@ from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.types import scalar
 from tmajit.language.core.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, unobserved, user_location
+from tmajit.language.core.host_values import check_at_top_level
 from tmajit.language.core.operands import as_index, as_tile, as_tuple, constant_int, index_value
 from tmajit.language.core.tile import Index, Scalar, ShapeLike, Tile
 from tmajit.language.elementwise import maximum, where
@@ -94,16 +95,16 @@ class Tiles(Generic[_Origin]):
     def begin(self) -> list[Value]:
         """Emits what precedes the loop, and returns the op's operands."""
         b = tracer()
-        if b.tiles_block is not None or b.kernel.find("grid"):
+        if b.kernel.find("grid"):
             raise CompileError(
-                "a kernel has one tj.tiles loop or one hw.grid, and this is its second",
-                fix="give one loop more axes, use `range` for the inner one, or split the kernel in two",
+                "a kernel with hw.grid has no tj.tiles", fix="use `range`, or put the loop in a kernel of its own"
             )
-        if not b.at_top_level:
+        if b.in_tiles:
             raise CompileError(
-                "tj.tiles cannot stand under run-time control flow, or after a run-time `return`",
-                fix="move the condition or the loop inside the body of tj.tiles",
+                "tj.tiles cannot stand within tj.tiles", fix="give one loop more axes, or use `range` for the inner one"
             )
+        if b.tiles_block is not None or not b.at_top_level:
+            check_at_top_level("tj.tiles")
         pairs = list(zip(self._extents, self.steps, strict=True))
         self._axes = [RaggedAxis(extent, step) if isinstance(extent, Ragged) else None for extent, step in pairs]
         return [

@@ -106,6 +106,11 @@ class Tensor:
         return cast(tuple[Scalar, ...], tuple(self.spans[axis].size for axis in self.axes))
 
     @property
+    def strides(self) -> tuple[Scalar, ...]:
+        """In elements. That of an axis of size 1, or of an empty tensor, may be any number."""
+        return cast(tuple[Scalar, ...], tuple(self.strides_for("`strides`")[axis] for axis in self.axes))
+
+    @property
     def size(self) -> Scalar:
         """The number of elements."""
         return cast(Scalar, product(self.shape))

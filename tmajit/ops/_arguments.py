@@ -115,8 +115,7 @@ class Arguments:
         if self._numbers:  # no kernel has seen these arrays
             arrays = {"out": self.arrays["out"]} | self._numbers
             listed = list(arrays.values())
-            if hook := framework_of(listed[0]).write_hook(f"ops.{self.op}", list(arrays), listed, [0]):
-                hook(listed)
+            framework_of(listed[0]).before_write(f"ops.{self.op}", list(arrays), listed, [0])
         return framework_of(self._first).adopt(written, self._first) if out is None else out
 
     @property

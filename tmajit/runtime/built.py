@@ -1,5 +1,7 @@
 """What `kernel.compile` returns."""
 
+import dataclasses
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,21 +17,17 @@ if TYPE_CHECKING:
     from tmajit.compiler import Compilation
 
 
-class Built:
-    """A kernel compiled for one class of arguments and one target, to inspect or to put in a bundle."""
+class BuiltLaunch:
+    """One device kernel, compiled."""
 
-    def __init__(self, call: Call, traced: Traced, job: Job, program: Program) -> None:
-        self._name = call.kernel
-        self._names = call.names
-        self._classes = call.classes
-        self._constants = call.constants
-        self._traced = traced
+    def __init__(self, job: Job, program: Program) -> None:
         self._job = job
         self._recompiled: Compilation | None = None
+        self.name = job.kernel.name
         self.program = program
 
     def __repr__(self) -> str:
-        return f"<{self._name} built for {self.target}>"
+        return f"<a launch of {self.name} built for {self.target}>"
 
     @property
     def target(self) -> str:
@@ -63,7 +61,7 @@ class Built:
     def ir(self, after: str = "trace") -> str:
         """The IR as traced, or after the pass of that name."""
         if after == "trace":
-            return print_kernel(self._traced.kernel)
+            return print_kernel(self._job.kernel)
         if after not in self.stages:
             raise ArgumentError(f"there is no stage {after!r}", fix=f"use one of {', '.join(self.stages)}")
         return print_kernel(self._compilation.stages[after])
@@ -79,3 +77,77 @@ class Built:
         from tmajit.backends.cuda import toolkit
 
         return toolkit.disassemble(toolkit.assemble(self.ptx, self.target).cubin)
+
+
+class Built:
+    """A kernel compiled for one class of arguments and one target, to inspect or to put in a bundle.
+
+    Each text is that of its one launch, or those of all its `launches` under a heading each.
+    """
+
+    def __init__(self, call: Call, traced: Traced, jobs: Sequence[Job], programs: Sequence[Program]) -> None:
+        self._name = call.kernel
+        self._names = call.names
+        self._classes = call.classes
+        self._constants = call.constants
+        self._traced = traced
+        self.target = call.machine.name
+        self.launches = tuple(map(BuiltLaunch, jobs, programs))
+
+    def __repr__(self) -> str:
+        return f"<{self._name} built for {self.target}>"
+
+    @property
+    def program(self) -> Program:
+        """That of its only launch."""
+        if len(self.launches) != 1:
+            raise ArgumentError(f"{self._name} has {len(self.launches)} launches", fix="take one of its `launches`")
+        return self.launches[0].program
+
+    def _joined(self, texts: Iterable[str], comment: str) -> str:
+        if len(self.launches) == 1:
+            return "".join(texts)
+        return "\n\n".join(
+            f"{comment}Launch {number} of {len(self.launches)}: {launch.name}\n{text.rstrip()}"
+            for number, (launch, text) in enumerate(zip(self.launches, texts, strict=True), 1)
+        )
+
+    @property
+    def ptx(self) -> str:
+        """What the driver or the simulator is given."""
+        return self._joined((each.ptx for each in self.launches), "// ")
+
+    @property
+    def resources(self) -> Resources:
+        """Registers, spills, shared memory and tensor memory: of each, the most that any launch takes."""
+        every = [dataclasses.astuple(each.resources) for each in self.launches] or [(0, 0, 0, 0)]
+        return Resources(*(None if None in amounts else max(amounts) for amounts in zip(*every, strict=True)))  # type: ignore[arg-type]
+
+    def explain(self) -> str:
+        """What it allocates, what the compiler chose, what it refused and why, and what each launch takes of an SM."""
+        host = self._traced.host
+        lines = [
+            f"{'Returns' if view.buffer in host.returned_allocations else 'Workspace:'} the {name}, "
+            f"{len(view.sizes)}-D {view.dtype}"
+            for name, view in host.allocations
+        ]
+        return "\n".join([*lines, self._joined((each.explain() for each in self.launches), "")])
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """The names that `ir` takes, in order."""
+        return self.launches[0].stages if self.launches else ("trace",)
+
+    def ir(self, after: str = "trace") -> str:
+        """The IR as traced, or after the pass of that name."""
+        return self._joined((each.ir(after) for each in self.launches), "# ")
+
+    @property
+    def llvm(self) -> str:
+        """The LLVM IR from which the PTX was made."""
+        return self._joined((each.llvm for each in self.launches), "; ")
+
+    @property
+    def sass(self) -> str:
+        """The machine code. It needs ptxas and nvdisasm."""
+        return self._joined((each.sass for each in self.launches), "// ")

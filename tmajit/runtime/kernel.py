@@ -2,19 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import cast
+from typing import Any, cast
 
 from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
-from tmajit.ir.errors import ArgumentError, Error
+from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.language.core.argument_classes import Field
-from tmajit.runtime.arguments.call import Call
+from tmajit.language.core.context import is_tracing
+from tmajit.runtime.arguments.call import Call, checked_options
 from tmajit.runtime.arguments.constants import ConstantsKey
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Array
@@ -23,27 +24,38 @@ from tmajit.runtime.built import Built
 from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.forking import ProcessLock
 from tmajit.runtime.launch import gpu
+from tmajit.runtime.launch.allocations import announce_writes, from_reference
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
+from tmajit.runtime.launch.evaluation import first_unmet
 from tmajit.runtime.launch.executable import Executable
-from tmajit.runtime.launch.host_program import HostProgram
 from tmajit.runtime.resources import warn
+from tmajit.tracing import kernel_calls
 from tmajit.tracing.syntax.source import remember_source
-from tmajit.tracing.traced import Traced
+from tmajit.tracing.traced import Request, Traced
 from tmajit.tracing.user_errors import without_our_frames
 
 MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
 
-@dataclass
+@dataclass(eq=False)
 class Variant:
     """One trace of a kernel, and what has been compiled from it."""
 
     traced: Traced
     executables: dict[tuple[str, Schedule], Executable] = field(default_factory=dict)
 
-    def adopt(self, job: Job, program: Program) -> Executable:
-        executable = Executable(HostProgram(program), self.traced.written, self.traced.guards, self.traced.log)
-        self.executables[job.target.name, job.schedule] = executable
+    def serves(self, request: Request) -> bool:
+        """But for its guards. A call that fails a requirement is served, and then refused."""
+        unmet = first_unmet(self.traced.host, request.field)
+        return self.traced.target in (None, request.target.name) and (unmet is None or unmet.op == "require")
+
+    def jobs(self, target: Target, schedule: Schedule) -> list[Job]:
+        return [Job(each.kernel, target, each.schedule or schedule) for each in self.traced.kernels]
+
+    def adopt(self, target: Target, schedule: Schedule, programs: Sequence[Program]) -> Executable:
+        traced, logs = self.traced, tuple(each.log for each in self.traced.kernels)
+        executable = Executable(traced.host, tuple(programs), logs, traced.written, traced.guards)
+        self.executables[target.name, schedule] = executable
         return executable
 
 
@@ -58,7 +70,7 @@ class Kernel(Dispatcher):
         functools.update_wrapper(self, fn)
         self.fn = fn
         remember_source(cast(FunctionType, fn))
-        self._variants = BoundedTable[Variant](MAX_VARIANTS)
+        self._variants = BoundedTable[list[Variant]](MAX_VARIANTS)  # those of one key differ in what they decided
         self._static_fields = BoundedTable[set[tuple[Field, ...]]](MAX_VARIANTS)  # what traces have made static
         self._lock = ProcessLock()
         self._warned: set[str] = set()
@@ -71,22 +83,23 @@ class Kernel(Dispatcher):
 
     def reference(
         self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
-    ) -> None:
+    ) -> Any:
         """Runs the Python function itself, eagerly, on host arrays. `schedule` and `target` change nothing."""
-        call = self._call_of(args, keywords | {"schedule": schedule, "target": target})
+        bound, options = self._parameters.bind(args, keywords | {"schedule": schedule, "target": target})
+        call = Call.of(self._parameters, bound, options)
         if call.device() is not None:
             raise ArgumentError(f"{call.kernel}.reference runs on host arrays", fix="copy the arrays to the host")
-        self._check_constants(call)
+        self._check_constants(call.constants)
         values = [each.as_numpy() if isinstance(each, Array) else each for each in call.arguments]
         unannounced = {name: index for index, name in enumerate(call.names)}
 
         def before_write(name: str) -> None:
             if name in unannounced:
-                for hook in call.write_hooks([unannounced.pop(name)]):
-                    hook(call.arguments)
+                announce_writes(call.kernel, call.names, call.arguments, [unannounced.pop(name)])
 
         try:
-            tracing.reference(self.fn, values, call.constants, before_write)
+            returned = tracing.reference(self.fn, values, call.constants, before_write)
+            return from_reference(call.kernel, call.names, bound, call.arguments, returned)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
 
@@ -102,7 +115,7 @@ class Kernel(Dispatcher):
             executable, variant = self._executable(call, chosen), self._variant(call)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
-        return Built(call, variant.traced, Job(variant.traced.kernel, chosen, call.schedule), executable.host.program)
+        return Built(call, variant.traced, variant.jobs(chosen, call.schedule), executable.programs)
 
     def _call_of(self, args: tuple[object, ...], options: dict[str, object], *, specs: bool = False) -> Call:
         return Call.of(self._parameters, *self._parameters.bind(args, options), specs=specs)
@@ -111,13 +124,25 @@ class Kernel(Dispatcher):
         call = self._call_of(args, options, specs=True)
         ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
         device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
-        target = self._target(call, device)
-        return self._settled(call, target), target
+        call = self._placed(call, device)
+        return self._settled(call, call.machine), call.machine
+
+    def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
+        constants, schedule, target = checked_options(self.__name__, options)
+        if target is not None:
+            raise CompileError("a kernel that a kernel calls has the caller's target", fix="leave `target` out")
+        self._check_constants(constants)
+        if not is_tracing():
+            return kernel_calls.evaluate_call(cast(FunctionType, self.fn), args, constants)
+        named = dict(zip(self._parameters.names, args, strict=True))
+        return kernel_calls.trace_call(
+            self.__name__, named, constants, schedule, lambda request: self._variant_for(request).traced
+        )
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
-        return self._executable(self._settled(call, target, device), target)
+        return self._executable(call, target)
 
-    def _settled(self, call: Call, target: Target, device: Device | None = None) -> Call:
+    def _settled(self, call: Call, target: Target) -> Call:
         """The call with the constants and schedule to compile it for. Autotuning fills them in here."""
         return call
 
@@ -126,33 +151,44 @@ class Kernel(Dispatcher):
             variant = self._variant(call)
             executable = variant.executables.get((target.name, call.schedule))
             if executable is None:
-                job = Job(variant.traced.kernel, target, call.schedule)
-                executable = variant.adopt(job, job.program())
-            for message in executable.host.program.warnings:
+                programs = [job.program() for job in variant.jobs(target, call.schedule)]
+                executable = variant.adopt(target, call.schedule, programs)
+            for message in (each for program in executable.programs for each in program.warnings):
                 if message not in self._warned:
                     self._warned.add(message)
                     warn(message)
             return executable
 
     def _variant(self, call: Call) -> Variant:
-        constants = ConstantsKey.of(call.constants)
-        family = call.classes, constants.key
+        return self._variant_for(Request(call.classes, call.constants, call.field, call.machine))
+
+    def _variant_for(self, request: Request) -> Variant:
+        constants = ConstantsKey.of(request.constants)
+        family = request.classes, constants.key
         with self._lock.here():
             known_fields = self._static_fields.get(family) or set()
             for fields in known_fields:
-                variant = self._variants.get((family, tuple((each, call.field(each)) for each in fields)))
-                if variant and variant.traced.guards():
-                    return variant
-            self._check_constants(call)
-            variant = Variant(tracing.trace(self.fn, call.classes, call.constants, call.field))
+                listed = self._variants.get((family, tuple((each, request.field(each)) for each in fields))) or []
+                variant = next((each for each in listed if each.serves(request)), None)
+                if variant:
+                    listed.remove(variant)
+                    if variant.traced.guards():
+                        listed.insert(0, variant)  # the next call is likely to be like this one
+                        return variant
+            self._check_constants(request.constants)
+            variant = Variant(self._trace(request))
             statics = variant.traced.statics
-            self._variants.put((family, statics), variant, constants.held)
+            listed = [variant, *(self._variants.get((family, statics)) or [])]
+            self._variants.put((family, statics), listed[:MAX_VARIANTS], constants.held)
             self._static_fields.put(family, known_fields | {tuple(each for each, _ in statics)}, constants.held)
             return variant
 
-    def _check_constants(self, call: Call) -> None:
+    def _trace(self, request: Request) -> Traced:
+        return tracing.trace(self.fn, *request)
+
+    def _check_constants(self, constants: Mapping[str, object]) -> None:
         for name, default in self._parameters.constants.items():
-            if default is inspect.Parameter.empty and name not in call.constants:
+            if default is inspect.Parameter.empty and name not in constants:
                 raise self._parameters.mismatch(f"missing the constant {name!r}")
 
 

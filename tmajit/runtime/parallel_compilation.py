@@ -39,21 +39,34 @@ def compile_many(
 
     `executor` runs the compiler; by default up to 16 worker processes do.
     """
-    checked, jobs = [], []
+    checked = []
     for request in requests:
         if not (isinstance(request, tuple | list) and len(request) == 3 and isinstance(request[0], Kernel)):
             raise ArgumentError(f"a request is (kernel, args, options), got {request!r}", fix="pass such triples")
         kernel, args, options = request
         call, target = kernel._compile_request(tuple(args), dict(options))
         variant = kernel._variant(call)
-        checked.append((call, variant))
-        jobs.append(Job(variant.traced.kernel, target, call.schedule))
+        checked.append((call, variant, variant.jobs(target, call.schedule)))
     results = []
-    for (call, variant), job, outcome in zip(checked, jobs, run_jobs(jobs, executor), strict=True):
-        if isinstance(outcome, CompileError):
-            raise outcome
-        variant.adopt(job, outcome)
-        results.append(Built(call, variant.traced, job, outcome))
+    outcomes = run_job_lists([jobs for _, _, jobs in checked], executor)
+    for (call, variant, jobs), programs in zip(checked, outcomes, strict=True):
+        if isinstance(programs, CompileError):
+            raise programs
+        variant.adopt(call.machine, call.schedule, programs)
+        results.append(Built(call, variant.traced, jobs, programs))
+    return results
+
+
+def run_job_lists(
+    lists: Sequence[Sequence[Job]], executor: Executor | None, progress: Callable[[int, int], None] | None = None
+) -> list[list[Program] | CompileError]:
+    """For each list, its programs or its first error."""
+    outcomes = iter(run_jobs([job for jobs in lists for job in jobs], executor, progress))
+    results: list[list[Program] | CompileError] = []
+    for jobs in lists:
+        own = [next(outcomes) for _ in jobs]
+        errors = [each for each in own if isinstance(each, CompileError)]
+        results.append(errors[0] if errors else [each for each in own if isinstance(each, Program)])
     return results
 
 

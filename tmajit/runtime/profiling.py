@@ -1,6 +1,6 @@
 """Runs a kernel on the GPU with its waits timed, and reads back what each role did."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +9,7 @@ from tmajit.ir.hardware.targets import MAX_THREADS, Target
 from tmajit.ir.layouts import WARP
 from tmajit.passes.lower.timeline import RECORDS
 from tmajit.runtime.arguments.call import Call
-from tmajit.runtime.arrays.device_array import to_device
-from tmajit.runtime.cache.jobs import Job
+from tmajit.runtime.arrays.device_array import DeviceArray, to_device
 from tmajit.runtime.kernel import Kernel
 from tmajit.runtime.launch.dispatch import RunTimeValue
 from tmajit.runtime.launch.executable import Executable
@@ -39,24 +38,35 @@ class Lane:
 class _Profiled(Kernel):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel.fn)
-        self.records = to_device(np.zeros((MAX_THREADS // WARP, RECORDS, 4), np.uint32))
-        self.sites: tuple[Site, ...] = ()
+        self.timelines: list[tuple[str, DeviceArray, tuple[Site, ...]]] = []  # each launch's name, records and sites
+        self._compiled: Executable | None = None
 
     def _executable(self, call: Call, target: Target) -> Executable:
-        """The buffer's address is in the code, so this program bypasses the cache."""
-        variant = self._variant(call)
-        job = Job(variant.traced.kernel, target, call.schedule)
-        compilation = job.compile(timeline=self.records.address)
-        self.sites = compilation.stages["timeline"].attrs["sites"]
-        return variant.adopt(job, compilation.program)
+        """The buffers' addresses are in the code, so these programs bypass the cache."""
+        if self._compiled is None:
+            variant, programs = self._variant(call), []
+            for job in variant.jobs(target, call.schedule):
+                records = to_device(np.zeros((MAX_THREADS // WARP, RECORDS, 4), np.uint32))
+                compilation = job.compile(timeline=records.address)
+                self.timelines.append((job.kernel.name, records, compilation.stages["timeline"].attrs["sites"]))
+                programs.append(compilation.program)
+            self._compiled = variant.adopt(target, call.schedule, programs)
+        return self._compiled
 
 
 def profile(kernel: Kernel, *args: RunTimeValue, **options: Any) -> list[Lane]:
-    """Runs the kernel twice on GPU arrays, and returns the lanes of the second run's first block."""
+    """Runs the kernel twice on GPU arrays, and returns the lanes of the first block of each launch of the second run.
+
+    Each launch counts its cycles from its own start.
+    """
     profiled = _Profiled(kernel)
     for _ in range(2):
         profiled(*args, **options)
-    return lanes_of(profiled.records.to_host(), profiled.sites)
+    lanes = []
+    for number, (name, records, sites) in enumerate(profiled.timelines, 1):
+        for lane in lanes_of(records.to_host(), sites):
+            lanes.append(lane if len(profiled.timelines) == 1 else replace(lane, name=f"{number}. {name}: {lane.name}"))
+    return lanes
 
 
 def lanes_of(records: np.ndarray, sites: tuple[Site, ...]) -> list[Lane]:

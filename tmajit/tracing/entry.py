@@ -1,41 +1,49 @@
 """The two ways to run a kernel's function: `trace` records IR, and `reference` computes on numpy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType
+from typing import Any
 
 import numpy as np
 
 from tmajit.backends.reference import Evaluator
-from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import BY_NAME, float32, float64, int64
+from tmajit.ir.core import Kernel
+from tmajit.ir.dtypes import BY_NAME, float32, float64
 from tmajit.ir.errors import ArgumentError, CompileError, Error, KernelFault, Location
-from tmajit.ir.ops import OPS
-from tmajit.ir.types import Global, scalar
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.host_program import LOG, HostProgram, Launch
+from tmajit.ir.types import scalar
+from tmajit.language.allocation import argument_tensor, integer_field
 from tmajit.language.core.argument_classes import (
-    ALIGNMENT,
     INT_MULTIPLE,
-    MAX_FORWARD_STRIDE,
     SMALL,
     ArgumentClass,
     Field,
     ScalarClass,
     TensorClass,
+    general_class,
 )
+from tmajit.language.core.class_steps import passed_on
 from tmajit.language.core.context import Tracer, TracingHooks, activated, builder, unobserved
+from tmajit.language.core.host_values import HostValues, TraceAsWhole
 from tmajit.language.core.lazy import Lazy
 from tmajit.language.core.promotion import Intent, as_number
-from tmajit.language.core.tile import Index, Tile, describe
+from tmajit.language.core.tile import Tile
 from tmajit.language.iteration import left_tiles_early
 from tmajit.language.printing import log_reader
-from tmajit.language.tensor import Storage, Tensor
+from tmajit.language.tensor import Tensor
+from tmajit.tracing import results
 from tmajit.tracing.control_flow.loops import watch_variables
 from tmajit.tracing.control_flow.outer_state import Regions
+from tmajit.tracing.cutting import Cutter, accessed
 from tmajit.tracing.functions import as_plain_function, call
+from tmajit.tracing.kernel_calls import KernelCall, KernelCalls
 from tmajit.tracing.recording import stepping
 from tmajit.tracing.recording.reads import Reads
 from tmajit.tracing.recording.recorder import Recorder
 from tmajit.tracing.spares import drop_unused_spares
-from tmajit.tracing.traced import Traced
+from tmajit.tracing.traced import DeviceKernel, Request, Traced, always
 from tmajit.tracing.user_errors import blamed, without_our_frames
 
 REFERENCE_SMS = 4
@@ -45,36 +53,84 @@ def trace(
     fn: Callable[..., object],
     classes: Sequence[ArgumentClass],
     constants: Mapping[str, object],
-    statics: Callable[[Field], int],
+    statics: Callable[[Field], Any],
+    target: Target | None = None,
+    *,
+    is_watched: bool = True,
 ) -> Traced:
     """`classes` has one entry for each positional parameter, and `constants` the keyword arguments of the call.
 
-    `statics` gives a field's value in this call.
+    `statics` gives a field's value in this call. Without `is_watched`, nothing that the function reads may change.
     """
     function = as_plain_function(fn)
-    b = Tracer(function.__name__, classes, statics, TracingHooks(stepping.pause, watch_variables))
+    request = Request(tuple(classes), constants, statics, target or target_named(DEFAULT_TARGET))
+    try:
+        with suppress(TraceAsWhole):
+            return _trace(function, request, is_watched=is_watched, is_whole=False)
+        return _trace(function, request, is_watched=is_watched, is_whole=True)
+    except Error as error:
+        raise without_our_frames(error) from None
+
+
+def _trace(function: FunctionType, request: Request, *, is_watched: bool, is_whole: bool) -> Traced:
+    classes, constants, read_field, target = request
+    b = Tracer(function.__name__, classes, read_field, target, TracingHooks(stepping.pause, watch_variables))
     with activated(b):
-        recorder = Recorder(Reads(function, constants.values(), b.part(Regions)))
+        host = b.part(HostValues)
+        host.is_whole = is_whole
+        recorder = Recorder(Reads(function, constants.values(), b.part(Regions))) if is_watched else None
         try:
             arguments = _arguments(function, classes)
             for op in b.kernel.body.ops:
                 op.loc = _definition(function)
-            _check_returns_nothing(recorder.run(call, function, arguments, constants))
+            returned = (
+                recorder.run(call, function, arguments, constants) if recorder else call(function, arguments, constants)
+            )
             _check_finished(b)
-            guards = recorder.guards()
+            described = results.described(host, returned, arguments)
+            guards = _with_callees(recorder.guards() if recorder else always, b.part(KernelCalls), constants)
+            parts = _launches(b, [_parameter_name(function, index) for index in range(len(classes))])
         except Exception as exception:
-            error = without_our_frames(blamed(exception))
+            error = blamed(exception)
             error.loc = error.loc or _definition(function)
             raise error from None
-    drop_unused_spares(b.kernel, b.spare)
-    written = {_argument_of(op) for op in _writes(b.kernel.body.ops)} - {len(classes)}
+    launches = tuple(launch for part in parts for launch in part.launches)
+    steps, allocations = tuple(host.steps.steps), tuple(host.allocations)
     return Traced(
         kernel=b.kernel,
+        host=HostProgram(host.arity, steps, launches, allocations, described, isinstance(returned, tuple)),
+        kernels=tuple(kernel for part in parts for kernel in part.kernels),
         guards=guards,
         statics=tuple(b.statics.items()),
-        written=tuple(sorted(written)),
-        log=log_reader(b),
+        written=tuple(sorted({buffer for part in parts for buffer in part.written if buffer < host.arity})),
+        target=target.name if host.reads_target else None,
     )
+
+
+def _launches(b: Tracer, names: list[str]) -> list[KernelCall]:
+    host, log = b.part(HostValues), log_reader(b)
+    if host.is_whole:
+        host.lift_requirements()
+    drop_unused_spares(b.kernel, b.spare)
+    if host.is_whole:
+        return Cutter(b, names, log).cut()
+    if b.tiles_block is not None:
+        _check_writes_are_in_tiles(b.kernel, host.arity)
+    launch = Launch((*names, LOG), (*passed_on(host.steps, b.classes), LOG if log else None))
+    written = {index for _, index in accessed(b.kernel.body.ops, "writes")}
+    return [KernelCall([DeviceKernel(b.kernel, None, log)], [launch], written)]
+
+
+def _with_callees(own: Callable[[], bool], calls: KernelCalls, given: Mapping[str, object]) -> Callable[[], bool]:
+    every = [each for each in dict.fromkeys((own, *calls.guards)) if each is not always]
+    if every in ([], [own]):
+        return own
+    made = [each for each in calls.constants if not any(each is constant for constant in given.values())]
+
+    def guards(_kept_alive: object = made) -> bool:
+        return all(each() for each in every)
+
+    return guards
 
 
 def reference(
@@ -82,13 +138,15 @@ def reference(
     args: Sequence[object],
     constants: Mapping[str, object],
     before_write: Callable[[str], None] | None = None,
-) -> None:
+) -> results.Evaluated | tuple[results.Evaluated, ...] | None:
     """Runs the unrewritten function on numpy arrays, one iteration of `tiles` after another."""
     function = as_plain_function(fn)
     classes = [_general_class(argument, _parameter_name(function, index)) for index, argument in enumerate(args)]
-    with activated(Evaluator(args, REFERENCE_SMS, before_write)):
+    evaluator = Evaluator(args, REFERENCE_SMS, before_write)
+    with activated(evaluator):
         try:
-            _check_returns_nothing(call(function, _arguments(function, classes), constants))
+            arguments = _arguments(function, classes)
+            return results.evaluated(evaluator, call(function, arguments, constants), arguments)
         except Error as error:
             raise without_our_frames(blamed(error)) from None
         except AssertionError as failure:
@@ -106,13 +164,12 @@ def _parameter_name(function: FunctionType, index: int) -> str:
 
 
 def _general_class(argument: object, name: str) -> ArgumentClass:
-    """The class that assumes nothing."""
     if argument is None:
         return None
     if isinstance(argument, np.ndarray) and argument.dtype.name in BY_NAME:
         if any(stride % argument.itemsize for stride in argument.strides):
             raise ArgumentError(f"the strides of `{name}` are not multiples of its item size", fix="pass a copy")
-        return TensorClass(BY_NAME[argument.dtype.name], argument.ndim, None, False, False, False, True, "huge", 0)
+        return general_class(BY_NAME[argument.dtype.name], argument.ndim)
     if (number := as_number(argument)) is None:
         raise ArgumentError(
             f"`{name}` cannot be a {type(argument).__name__}", fix="pass a numpy array, a number or None"
@@ -125,15 +182,10 @@ def _arguments(function: FunctionType, classes: Sequence[ArgumentClass]) -> list
     arguments: list[Tensor | Tile | None] = []
     for index, class_ in enumerate(classes):
         if isinstance(class_, TensorClass):
-            arguments.append(_tensor(index, _parameter_name(function, index), class_))
+            arguments.append(argument_tensor(index, _parameter_name(function, index), class_))
         else:
             arguments.append(class_ and _scalar(index, class_))
     return arguments
-
-
-def _integer(index: int, field: str, **facts: int | None) -> Tile:
-    value = builder().value("arg", [], scalar(int64), index=index, field=field, **facts)
-    return Tile(value, weak=True, intent=Intent.EXACT if field == "size" else Intent.BITS)
 
 
 def _scalar(index: int, class_: ScalarClass) -> Tile:
@@ -141,63 +193,22 @@ def _scalar(index: int, class_: ScalarClass) -> Tile:
         value, wide = (builder().value("arg", [], scalar(t), index=index, field="value") for t in (float32, float64))
         return Tile(value, weak=True, wide=Lazy.of(wide), intent=Intent.EXACT)
     if class_.kind == "bool":
-        return _integer(index, "value", lo=0, hi=1) != 0
+        return integer_field(index, "value", lo=0, hi=1) != 0
     lo, hi = (-SMALL, SMALL) if class_.small else (None, None)
-    return _integer(index, "value", lo=lo, hi=hi, multiple=INT_MULTIPLE if class_.aligned else None)
-
-
-def _tensor(index: int, name: str, class_: TensorClass) -> Tensor:
-    itemsize = class_.dtype.itemsize
-    align = ALIGNMENT if class_.aligned else itemsize
-    pointer = builder().value(
-        "pointer", [], Global("pointer", class_.dtype), index=index, name=name, align=align, group=class_.group
-    )
-    # An empty tensor has few elements however long its other axes are.
-    longest = None if class_.empty or class_.size_class == "huge" else SMALL
-    lo, hi = (1, MAX_FORWARD_STRIDE // itemsize) if class_.forward else (None, None)
-    sizes: list[Index] = []
-    strides: list[Index] = []
-    for axis in range(class_.rank):
-        is_unit = axis == class_.unit_axis
-        multiple = ALIGNMENT // itemsize if (class_.rows_aligned if is_unit else class_.aligned) else None
-        least = 0 if class_.empty else 1
-        sizes.append(_integer(index, "size", axis=axis, lo=least, hi=longest, multiple=multiple if is_unit else None))
-        strides.append(1 if is_unit else _integer(index, "stride", axis=axis, lo=lo, hi=hi, multiple=multiple))
-    small = class_.size_class == "small" and not class_.empty
-    return Tensor.whole(Storage.strided(name, pointer, 0, sizes, strides, small=small, nonempty=not class_.empty))
-
-
-def _check_returns_nothing(result: object) -> None:
-    if result is not None:
-        raise CompileError(f"a kernel returns nothing, got {describe(result)}", fix="store it into a tensor argument")
-
-
-def _writes(ops: Sequence[Op]) -> list[Op]:
-    return [inner for op in ops for inner in op.walk() if OPS[inner.name].writes == "global"]
-
-
-def _argument_of(write: Op) -> int:
-    """The first operand leads from a write to its view or map, and on to the tensor and the pointer."""
-    value: Value = write.operands[0]
-    while value.source.name != "pointer":
-        value = value.source.operands[0]
-    return value.source["index"]
+    return integer_field(index, "value", lo=lo, hi=hi, multiple=INT_MULTIPLE if class_.aligned else None)
 
 
 def _check_finished(b: Tracer) -> None:
     if failure := b.part(Regions).failure:
         raise failure
     b.part(Regions).frozen.check()
-    if b.tiles_block is None:
-        return
-    if not b.at_top_level:
+    if b.tiles_block is not None and not b.at_top_level:
         raise left_tiles_early()
-    _check_writes_are_in_tiles(b.kernel, len(b.classes))
 
 
 def _check_writes_are_in_tiles(kernel: Kernel, log_index: int) -> None:
-    for write in _writes([op for op in kernel.body.ops if op.name != "tiles"]):
-        if _argument_of(write) != log_index:
+    for write, index in accessed([op for op in kernel.body.ops if op.name != "tiles"], "writes"):
+        if index != log_index:
             raise CompileError(
                 "code before or after tj.tiles may read memory but not write it",
                 fix="move the write into the loop, under a condition on the origin, or into another kernel",

@@ -1,13 +1,25 @@
 """What tracing hands to the runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tmajit.ir.core import Kernel
-from tmajit.language.core.argument_classes import Field
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.host_program import HostProgram
+from tmajit.ir.schedule import Schedule
+from tmajit.language.core.argument_classes import ArgumentClass, Field
+
+
+class Request(NamedTuple):
+    """The call that a trace is for."""
+
+    classes: tuple[ArgumentClass, ...]
+    constants: Mapping[str, object]
+    field: Callable[[Field], Any]
+    target: Target
 
 
 class Log(Protocol):
@@ -30,12 +42,27 @@ class Log(Protocol):
         """Prints the records in order, then raises KernelFault if an assert failed."""
 
 
-@dataclass(frozen=True)
-class Traced:
-    """It serves each call with equal classes and constants, while `guards()` holds and `statics` are the same."""
+class DeviceKernel(NamedTuple):
+    """What one launch runs."""
 
     kernel: Kernel
+    schedule: Schedule | None  # if it is not the call's
+    log: Log | None
+
+
+def always() -> bool:
+    """The guards of a trace that has read nothing that can change."""
+    return True
+
+
+@dataclass(frozen=True)
+class Traced:
+    """It serves each call with equal classes and constants, while `guards()` and the host's expectations hold."""
+
+    kernel: Kernel  # the function's own ops, before they are cut into launches
+    host: HostProgram
+    kernels: tuple[DeviceKernel, ...]  # one for each launch
     guards: Callable[[], bool]  # whether all that tracing read from Python is unchanged
     statics: tuple[tuple[Field, int], ...]  # what `tj.static` read, with the values that it found
     written: tuple[int, ...]  # the user's arguments that the kernel may write
-    log: Log | None
+    target: str | None  # if it serves only one

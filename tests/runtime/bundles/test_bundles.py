@@ -266,7 +266,7 @@ def rewrite_manifest(folder, change):
     [
         (lambda folder: (folder / "manifest.json").unlink(), "is not a bundle"),
         (lambda folder: (folder / "manifest.json").write_text('{"format": "tmaj'), "not a bundle's manifest"),
-        (lambda folder: rewrite_manifest(folder, lambda d: d.update(version=2)), "version 2, newer than the 1"),
+        (lambda folder: rewrite_manifest(folder, lambda d: d.update(version=3)), "version 3, newer than the 2"),
         (lambda folder: rewrite_manifest(folder, lambda d: d["content"].update(name="x")), "match its checksum"),
         (lambda folder: next(folder.glob("*.ptx")).write_text("ret;"), r"\.ptx does not match its checksum"),
         (lambda folder: next(folder.glob("*.ptx")).unlink(), r"\.ptx cannot be read"),

@@ -16,7 +16,6 @@ from tmajit import ops
 from tmajit.backends import cuda
 from tmajit.backends.cuda import driver
 from tmajit.cli import demo_kernels
-from tmajit.runtime.launch import dispatch
 
 
 def floats(size, device=None):
@@ -59,9 +58,9 @@ def test_overlap_is_checked_on_every_call(stub, monkeypatch):
     monkeypatch.setattr(
         add_one, "_select", lambda call, *rest: groups.append(call.classes[1].group) or select(call, *rest)
     )
-    for start in (64, 32, 28, 32):
+    for start in (64, 32, 28, 32, 4):
         add_one(x[:32], x[start : start + 32])
-    assert groups == [1, 0, 1]
+    assert groups == [1, 0]
 
 
 def test_scalars_are_passed_by_type_and_bits(any_gpu):
@@ -70,7 +69,7 @@ def test_scalars_are_passed_by_type_and_bits(any_gpu):
         affine(x, y, scale, shift, negate)
         expected = np.arange(8, dtype=np.float32) * scale + np.float32(shift)
         np.testing.assert_array_equal(y.to_host(), -expected if negate else expected)
-    for scale in (0.0, -0.0, np.float32(3), 1e300, np.float32(3), 0.0):  # one prepared launch serves them all
+    for scale in (0.0, -0.0, np.float32(3), 1e300, np.float32(3), 0.0):  # one launcher serves them all
         affine(x[1:2], y[:1], scale, -0.0)
         assert y.to_host()[0].tobytes() == np.float32(np.inf if float(scale) > 3 else scale).tobytes()
 
@@ -176,7 +175,7 @@ def test_each_call_runs_on_its_arrays_gpu(stub):
 def test_the_large_tensor_flag_is_cleared_for_small_tensors_only(stub):
     stub.state.executes = False
     matmul, kept = tj.kernel(programs.matmul), []
-    for _ in range(2):  # the second launch replaces the addresses
+    for _ in range(2):  # the second launch is warm
         small, large = tj.to_device(np.zeros((32, 128), np.float16)), tj.to_device(np.zeros((64, 1024), np.float16))
         kept.append([small[:, :64], large, tj.to_device(np.zeros((32, 1024), np.float16))])
         matmul(*kept[-1])
@@ -237,7 +236,7 @@ def test_calls_that_must_wait_cannot_be_captured(stub):
     assert not stub.state.launches
 
 
-def test_a_warm_launch_makes_two_driver_calls(stub):
+def test_a_warm_launch_asks_the_driver_for_little(stub):
     stub.state.executes = False
     matmul, arrays = tj.kernel(programs.matmul), [tj.to_device(x) for x in programs.matmul_operands()]
     with driver.device(0).current():
@@ -245,12 +244,11 @@ def test_a_warm_launch_makes_two_driver_calls(stub):
         gc.collect()
         stub.state.calls.clear()
         matmul(*arrays)
-        assert stub.state.calls == ["cuCtxGetCurrent", "cuLaunchKernelEx"]
+        assert stub.state.calls == ["cuCtxGetCurrent", *["cuTensorMapEncodeTiled"] * 3, "cuLaunchKernelEx"]
 
 
-def test_launches_keep_no_array_and_leave_memory_flat(stub, monkeypatch):
+def test_launches_keep_no_array_and_leave_memory_flat(stub):
     stub.state.executes = False
-    monkeypatch.setattr(dispatch, "MAX_PREPARED_LAUNCHES", 8)
     double, x = tj.kernel(programs.double), floats(4096)
 
     def memory_after(rounds):

@@ -1,67 +1,114 @@
-"""The host steps, in Python and in C, and the limits that a launch is held to."""
+"""The host steps, in Python, in native code and in C, and the limits that a launch is held to."""
 
 import ctypes
 import inspect
 import itertools
 import re
 import shutil
+import struct
 import subprocess
 
 import numpy as np
 import pytest
 
 import tmajit as tj
-from tmajit.ir.program import Param, Program, Step
-from tmajit.language.core.argument_classes import ScalarClass
+from tmajit.backends.host import frames, machine_code
+from tmajit.backends.host.c_source import CSource
+from tmajit.backends.host.linking import link
+from tmajit.backends.host.native import DRIVER_FUNCTIONS, LaunchData, NativeSource
+from tmajit.ir.host_program import HostProgram, Launch
+from tmajit.ir.program import Param, Program
+from tmajit.ir.steps import ARITHMETIC, Step
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.parameters import Parameters
-from tmajit.runtime.bundles import c_launcher, c_templates
+from tmajit.runtime.arrays.frames import frame_of, tag_of
+from tmajit.runtime.bundles import c_templates
 from tmajit.runtime.cache import program_json
-from tmajit.runtime.launch.host_program import Evaluator, HostProgram
+from tmajit.runtime.launch.evaluation import geometry, values_of
 
-EDGES = [0, 1, -1, 7, -7, 3, -3, 2**31, 2**63 - 1, -(2**63)]
-NUMPY = {
+INTEGERS = [0, 1, -1, 7, -7, 3, -3, 2**31, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, -0.0, 0.1, -3.5, 1e300, np.inf, np.nan]
+TESTS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
+ON_INTEGERS = TESTS | {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": np.floor_divide, "mod": np.mod,
     "min": np.minimum, "max": np.maximum, "and": np.bitwise_and, "or": np.bitwise_or,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
+    "select": lambda x, y: y if x else x, "to_float": lambda x, y: np.float64(x),
 }  # fmt: skip
-ARITHMETIC = (
-    *(Step("arg", (), {"index": index, "field": "value"}) for index in (0, 1)),
-    *(Step(name, (0, 1), {}) for name in NUMPY),
-    Step("select", (0, 1, 2), {}),
-)
+ON_FLOATS = {f"f{name}": function for name, function in TESTS.items()} | {
+    "fadd": np.add, "fsub": np.subtract, "fmul": np.multiply, "fdiv": np.divide,
+    "fsqrt": lambda x, y: np.sqrt(x), "to_single": lambda x, y: np.float32(x),
+}  # fmt: skip
+OPERANDS = {"select": (0, 1, 0), "to_float": (0,), "fsqrt": (0,), "to_single": (0,)}
 
 
 def call_of(*args):
     return Call.of(Parameters("k", inspect.signature(lambda x, y=None: None)), (*args, None)[:2], {}, specs=True)
 
 
-def by_numpy(x, y):
-    with np.errstate(all="ignore"):
-        results = [int(function(np.int64(x), np.int64(y))) for function in NUMPY.values()]
-    return [x, y, *results, y if x else results[0]]
+def natively(linked, tags, outputs):
+    """A function of the arguments that gives the outputs' bytes, or None if the launcher does not admit them."""
+    source = NativeSource(linked, tags, (), outputs)
+    code = machine_code.Loaded(machine_code.compiled(source.text))
+    data = source.data([0] * len(DRIVER_FUNCTIONS), 4, [LaunchData(0, 4, 0)] * len(linked.launches))
+
+    def admit(*args):
+        out = ctypes.create_string_buffer(8 * len(outputs))
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 3)(code.addresses["admit"])
+        return out.raw if function(data, frame_of(args)[0], out) else None
+
+    return admit
 
 
-def test_python_arithmetic_is_int64():
-    evaluator = Evaluator(ARITHMETIC)
-    for x, y in itertools.product(EDGES, EDGES):
-        assert evaluator.values(call_of(x, y)) == by_numpy(x, y)
-
-
-@pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
-def test_c_arithmetic_is_int64(tmp_path):
+def in_c(linked, is_float, outputs, folder):
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler")
     helpers = re.search(r"(?s)TJ_HELPER int64_t tj_add.*?\n\n", c_templates.SOURCE.template)[0]
-    body = c_launcher.statements(ARITHMETIC, [ScalarClass("int")] * 2)
-    body += [f"out[{position}] = v{position};" for position in range(len(ARITHMETIC))]
-    (tmp_path / "steps.c").write_text(
-        f"#include <stdint.h>\n#define TJ_HELPER static\n{helpers}typedef struct {{ int64_t integer; }} argument;\n"
-        f"void steps(const argument *args, int64_t *out) {{ {' '.join(body)} }}"
+    body = CSource(linked, (0, 1) if is_float else ()).checking(outputs, str)
+    body += [f"memcpy(out + {8 * place}, &v{position}, 8);" for place, position in enumerate(outputs)]
+    (folder / "steps.c").write_text(
+        f"#include <math.h>\n#include <stdint.h>\n#include <string.h>\n#define TJ_HELPER static\n{helpers}"
+        "typedef union { int64_t integer; double real; } argument;\n"
+        f"void steps(const argument *args, char *out) {{ {' '.join(body)} }}"
     )
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "steps.c", "-o", "steps.so"], cwd=tmp_path, check=True)
-    steps, out = ctypes.CDLL(str(tmp_path / "steps.so")).steps, (ctypes.c_int64 * len(ARITHMETIC))()
-    for x, y in itertools.product(EDGES, EDGES):
-        steps((ctypes.c_int64 * 2)(x, y), out)
-        assert list(out) == by_numpy(x, y)
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "steps.c", "-o", "steps.so", "-lm"], cwd=folder, check=True)
+
+    def run(*args):
+        out = ctypes.create_string_buffer(8 * len(outputs))
+        ctypes.CDLL(str(folder / "steps.so")).steps(np.array(args).tobytes(), out)
+        return out.raw
+
+    return run
+
+
+@pytest.mark.parametrize("place", ["python", "native", "c"])
+@pytest.mark.parametrize("divisor", [None, 8])
+@pytest.mark.parametrize("is_float", [False, True])
+def test_arithmetic_is_numpys(place, is_float, divisor, tmp_path):
+    assert {*ON_INTEGERS, *ON_FLOATS} == set(ARITHMETIC)
+    functions, numbers = (ON_FLOATS, FLOATS) if is_float else (ON_INTEGERS, INTEGERS)
+    seconds = numbers if divisor is None else [type(numbers[0])(divisor)]
+    steps = [Step("arg", (), {"index": index, "field": "value"}) for index in (0, 1)]
+    steps[1] = steps[1] if divisor is None else constants(*seconds)[0]
+    steps += [Step(name, OPERANDS.get(name, (0, 1)), {}) for name in functions]
+    linked, outputs = link(HostProgram(2, tuple(steps), ()), []), range(2, len(steps))
+    if place != "python":
+        tags = [frames.FLOAT if is_float else frames.INT] * 2
+        run = natively(linked, tags, outputs) if place == "native" else in_c(linked, is_float, outputs, tmp_path)
+    for x, y in itertools.product(numbers, seconds):
+        with np.errstate(all="ignore"):
+            results = [function(*np.array([x, y])).item() for function in functions.values()]
+        expected = [each if isinstance(each, float) else int(each) for each in results]
+        layout = "".join("d" if isinstance(each, float) else "q" for each in expected)
+        found = values_of(steps, call_of(x, y))[2:] if place == "python" else struct.unpack(layout, run(x, y))
+        assert list(map(repr, found)) == list(map(repr, expected)), (x, y)
+
+
+def assert_refused(program, message):
+    call = call_of(0)
+    with pytest.raises(tj.ArgumentError, match=message):
+        geometry(program, call, call.names, call.arguments, 4)
+    linked = link(HostProgram(2, (), (Launch(call.names, (None, None)),)), [program])
+    assert natively(linked, list(map(tag_of, call.classes)), ())(*call.arguments) is None
 
 
 def program_of(steps, params=(), grid=(0, 0, 0), cluster=1):
@@ -81,8 +128,7 @@ def constants(*values):
     ],
 )
 def test_bad_grids(grid, message):
-    with pytest.raises(tj.ArgumentError, match=message):
-        HostProgram(program_of(constants(*grid), grid=(0, 1, 2), cluster=2)).evaluate(call_of(0), (), 4, 4)
+    assert_refused(program_of(constants(*grid), grid=(0, 1, 2), cluster=2), message)
 
 
 @pytest.mark.parametrize(
@@ -99,19 +145,7 @@ def test_bad_grids(grid, message):
 def test_maps_that_the_encoder_would_refuse(values, corners, message):
     attrs = {"index": 0, "dtype_code": 6, "box": (8, 8, 1), **corners}
     steps = [*constants(1, *values), Step("tensor_map", (1, 2, 3, 4, 5, 6), attrs)]
-    with pytest.raises(tj.ArgumentError, match=f"argument 'x'.*{message}"):
-        HostProgram(program_of(steps, [Param(7, "map")])).evaluate(call_of(0), (), 4, 4)
-
-
-def test_only_added_offsets_let_a_launch_move_to_new_arrays():
-    start = [Step("pointer", (), {"index": 1}), *constants(16)]
-    assert HostProgram(
-        program_of([*start, Step("add", (1, 0), {})], [Param(2, "i64"), Param(1, "i32")], (1, 1, 1))
-    ).bases == [
-        1,
-        None,
-    ]
-    assert HostProgram(program_of([*start, Step("mod", (0, 1), {})], grid=(1, 1, 1))).bases is None
+    assert_refused(program_of(steps, [Param(7, "map")]), f"argument 'x'.*{message}")
 
 
 @pytest.mark.parametrize(

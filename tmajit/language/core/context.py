@@ -8,13 +8,12 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
-import numpy as np
-
 from tmajit.backends.reference import Evaluator
 from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import float64
 from tmajit.ir.errors import CompileError, Location
+from tmajit.ir.hardware.targets import Target
 from tmajit.ir.types import Type
 from tmajit.language.core.argument_classes import ArgumentClass, Field, TensorClass
 from tmajit.language.core.code_origin import Origin, origin_of
@@ -83,12 +82,18 @@ class Tracer(Builder):
     """A builder that stamps each op with the user's line, and refuses a value outside the region that made it."""
 
     def __init__(
-        self, name: str, classes: Sequence[ArgumentClass], read_static: Callable[[Field], int], hooks: TracingHooks
+        self,
+        name: str,
+        classes: Sequence[ArgumentClass],
+        read_field: Callable[[Field], Any],
+        target: Target,
+        hooks: TracingHooks,
     ) -> None:
         self.kernel = Kernel(name)
         super().__init__(self.kernel.body)
         self.classes = classes
-        self.read_static = read_static
+        self.read_field = read_field
+        self.target = target
         self.hooks = hooks
         self.is_paused = False  # see `unobserved`
         self.statics: dict[Field, int] = {}
@@ -231,7 +236,7 @@ def has_float64_array() -> bool:
     b = builder()
     if isinstance(b, Tracer):
         return any(isinstance(each, TensorClass) and each.dtype is float64 for each in b.classes)
-    return isinstance(b, Evaluator) and any(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in b.arguments)
+    return isinstance(b, Evaluator) and b.has_float64_array
 
 
 def tracer() -> Tracer:

@@ -14,6 +14,7 @@ from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import CompileError
 from tmajit.language.core.context import Tracer, active
+from tmajit.language.core.host_values import decided
 from tmajit.language.core.lazy import Lazy
 from tmajit.language.core.promotion import DTypeLike, Intent, Kind, Number, as_dtype, as_number
 
@@ -209,6 +210,8 @@ class Tile:
 
     def __bool__(self) -> bool:
         self.check_is_condition()
+        if (number := decided(self.value)) is not None:
+            return bool(number)
         fix = (
             "decorate a helper that branches on it with @tj.function; in place of `in`, any(), all() or a "
             "comprehension's `if`, combine conditions with | and &"

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.hardware.targets import Target, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.schedule import Schedule
 from tmajit.language.core.argument_classes import ArgumentClass, Field
 from tmajit.runtime.arguments.constants import check_constant
 from tmajit.runtime.arguments.parameters import RESERVED, Parameters
-from tmajit.runtime.arguments.specialization import classify, normalised, overlaps_itself
-from tmajit.runtime.arrays import Argument, Array, TensorSpec, WriteHook
+from tmajit.runtime.arguments.specialization import are_disjoint, classify, normalised, overlaps_itself
+from tmajit.runtime.arrays import Argument, Array, TensorSpec
 
 DEFAULT_SCHEDULE = Schedule()
+_DEFAULT_MACHINE = target_named(DEFAULT_TARGET)
 
 
 @dataclass
@@ -27,6 +28,9 @@ class Call:
     constants: dict[str, object]
     schedule: Schedule
     target: Target | None  # if the caller named one
+    # Where it runs, once the dispatcher has said.
+    machine: Target = _DEFAULT_MACHINE
+    sms: int = 1
 
     @staticmethod
     def of(
@@ -39,12 +43,7 @@ class Call:
             _checked_array(parameters.kernel, name, each) if isinstance(each, Array) else each
             for name, each in zip(parameters.names, parameters.read(args), strict=True)
         ]
-        constants = {name: value for name, value in options.items() if name not in RESERVED}
-        for name, value in constants.items():
-            check_constant(parameters.kernel, name, value)
-        schedule, target = options.get("schedule"), options.get("target")
-        if not isinstance(schedule, Schedule | None):
-            raise ArgumentError(f"schedule is a tj.Schedule, got {schedule!r}", fix="pass tj.Schedule(...) or None")
+        constants, schedule, target = checked_options(parameters.kernel, options)
         return Call(
             parameters.kernel,
             parameters.names,
@@ -52,7 +51,7 @@ class Call:
             classify(arguments),
             constants,
             schedule or DEFAULT_SCHEDULE,
-            None if target is None else target_named(target),
+            target,
         )
 
     @property
@@ -64,13 +63,8 @@ class Call:
         assert isinstance(array, Array)
         return array
 
-    def field(self, field: Field) -> int:
-        value = self.arguments[field.argument]
-        if isinstance(value, Array):
-            assert field.axis is not None
-            return (value.shape if field.field == "size" else value.strides)[field.axis]
-        assert value is not None
-        return int(value)
+    def field(self, field: Field) -> int | float:
+        return self.sms if field.field == "num_sms" else field_of(self.arguments, field)
 
     def device(self) -> int | None:
         """The GPU that holds every array, or None for the host."""
@@ -96,15 +90,36 @@ class Call:
                     fix="pass an array that is not broadcast, such as a dense copy",
                 )
 
-    def write_hooks(self, written: Sequence[int]) -> list[WriteHook]:
-        """What tells the libraries of the written arrays. Each takes the arguments of this call or of one like it."""
-        frameworks = dict.fromkeys(self.array(index).layout.framework for index in written)
-        hooks = (each.write_hook(self.kernel, self.names, self.arguments, written) for each in frameworks if each)
-        return [hook for hook in hooks if hook]
-
     def __str__(self) -> str:
         pairs = zip(self.names, self.arguments, strict=True)
         return f"{self.kernel}({', '.join(f'{name}={value}' for name, value in pairs)})"
+
+
+def checked_options(
+    kernel: str, options: Mapping[str, Any]
+) -> tuple[dict[str, object], Schedule | None, Target | None]:
+    """The constants, and what the two reserved keywords name."""
+    constants = {name: value for name, value in options.items() if name not in RESERVED}
+    for name, value in constants.items():
+        check_constant(kernel, name, value)
+    schedule, target = options.get("schedule"), options.get("target")
+    if not isinstance(schedule, Schedule | None):
+        raise ArgumentError(f"schedule is a tj.Schedule, got {schedule!r}", fix="pass tj.Schedule(...) or None")
+    return constants, schedule, None if target is None else target_named(target)
+
+
+def field_of(arguments: Sequence[Argument], field: Field) -> int | float:
+    value = arguments[field.argument]
+    if not isinstance(value, Array):
+        assert value is not None
+        return value if isinstance(value, float) else int(value)
+    if field.axis is None:
+        return value.address
+    if field.field != "disjoint":
+        return (value.shape if field.field == "size" else value.strides)[field.axis]
+    other = arguments[field.axis]
+    assert isinstance(other, Array)
+    return int(are_disjoint(value, other))
 
 
 def _place(array: Array) -> str:

@@ -23,6 +23,8 @@ def constant_key(value: Any, held: list[object] | None = None) -> Hashable:
     kind: Any = type(value)
     if kind is int or kind is str or kind is Schedule or value is None:
         return value
+    if kind is bool:
+        return kind, value
     if isinstance(value, np.generic):
         return kind, value.tobytes()
     if isinstance(value, float):

@@ -1,32 +1,21 @@
 """Sorts arguments into the classes that kernels are specialised on."""
 
-import math
-from collections.abc import Iterator, Sequence
-from itertools import combinations
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tmajit.language.core.argument_classes import (
-    ALIGNMENT,
-    INT_MULTIPLE,
-    MAX_FORWARD_STRIDE,
-    SMALL,
     ArgumentClass,
     ScalarClass,
-    TensorClass,
+    int_class,
+    normalised_strides,
+    tensor_class,
 )
 from tmajit.runtime.arrays import Argument, Array
 
 _MAX_EXACT_OVERLAP_CHECK = 2**22  # elements
-
-
-def unit_axis(shape: Sequence[int], strides: Sequence[int]) -> int | None:
-    """The last axis with a stride of one element, or else the last of length 1, whose stride is free."""
-    if 0 in shape:
-        return len(shape) - 1
-    axes = range(len(shape) - 1, -1, -1)
-    dense = next((axis for axis in axes if shape[axis] > 1 and strides[axis] == 1), None)
-    return dense if dense is not None else next((axis for axis in axes if shape[axis] == 1), None)
+_OVERLAP_WORK: Any = 10**5  # numpy's bound on the search for a shared element
 
 
 def normalised(array: Array) -> Array:
@@ -34,25 +23,20 @@ def normalised(array: Array) -> Array:
     shape, empty = array.shape, 0 in array.shape
     if not empty and 1 not in shape:
         return array
-    unit = unit_axis(shape, array.strides)
-    assert unit is not None
-    step = ALIGNMENT // array.dtype.itemsize
-    strides = list(array.strides)
-    strides[unit] = 1
-    inner = max(shape[unit], 1)
-    for axis in reversed(range(len(shape))):
-        if axis != unit and (empty or shape[axis] == 1):
-            pitch = inner + -inner % step
-            strides[axis] = pitch if pitch * array.dtype.itemsize < MAX_FORWARD_STRIDE else step
-        inner = max(inner, shape[axis] * abs(strides[axis]))
+    strides = normalised_strides(shape, array.strides, array.dtype.itemsize)
     return Array(0 if empty else array.address, array.view(shape, strides).layout, array.owner)
 
 
-def overlap_windows(arguments: Sequence[Argument]) -> Iterator[tuple[int, int, int, int]]:
-    """(i, j, low, high) for each pair of arrays: their spans overlap if low < address j - address i < high."""
-    extents = [(index, *value.extent) for index, value in enumerate(arguments) if isinstance(value, Array)]
-    for (i, i_low, i_high), (j, j_low, j_high) in combinations([each for each in extents if each[2]], 2):
-        yield i, j, i_low - j_high, i_high - j_low
+def are_disjoint(first: Array, second: Array) -> bool:
+    """Whether they have no element in common. Where that is too hard to tell, False."""
+    (low, high), (other_low, other_high) = first.extent, second.extent
+    if first.address + high <= second.address + other_low or second.address + other_high <= first.address + low:
+        return True
+    try:  # only addresses are compared, so GPU memory can pose as the host's
+        left, right = (array._replace(owner=None).as_numpy() for array in (first, second))
+        return not np.shares_memory(left, right, max_work=_OVERLAP_WORK)
+    except np.exceptions.TooHardError:
+        return False
 
 
 def overlap_groups(arguments: Sequence[Argument]) -> list[int]:
@@ -84,35 +68,12 @@ def classify(arguments: Sequence[Argument]) -> tuple[ArgumentClass, ...]:
 
 def _class_of(value: Argument, group: int) -> ArgumentClass:
     if isinstance(value, Array):
-        return _tensor_class(value, group)
+        return tensor_class(value.dtype, value.address, value.shape, value.strides, group)
     if isinstance(value, bool):
         return ScalarClass("bool")
     if isinstance(value, int):
-        return ScalarClass("int", small=-SMALL <= value <= SMALL, aligned=value % INT_MULTIPLE == 0)
+        return int_class(value)
     return None if value is None else ScalarClass("float")
-
-
-def _tensor_class(array: Array, group: int) -> TensorClass:
-    shape, itemsize = array.shape, array.dtype.itemsize
-    unit = unit_axis(shape, array.strides)
-    pitches = [stride * itemsize for axis, stride in enumerate(array.strides) if axis != unit]
-    return TensorClass(
-        dtype=array.dtype,
-        rank=len(shape),
-        unit_axis=unit,
-        aligned=math.gcd(array.address, *pitches) % ALIGNMENT == 0,
-        rows_aligned=unit is not None and shape[unit] * itemsize % ALIGNMENT == 0,
-        forward=all(0 < pitch < MAX_FORWARD_STRIDE for pitch in pitches),
-        empty=0 in shape,
-        size_class=_size_class(shape),
-        group=group,
-    )
-
-
-def _size_class(shape: Sequence[int]) -> str:
-    if max(shape, default=0) >= SMALL:
-        return "huge"
-    return "small" if math.prod(shape) < SMALL else "medium"
 
 
 def overlaps_itself(array: Array) -> bool:

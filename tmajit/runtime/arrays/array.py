@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     import numpy.typing as npt
     import torch
 
+    from tmajit.backends.host.door import Library
+
 _BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in dt.ALL}
 
 Argument: TypeAlias = "Array | int | float | bool | None"  # a run-time argument, once it has been read
 DTypeLike: TypeAlias = "dt.DType | npt.DTypeLike | torch.dtype"
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 StreamSource: TypeAlias = Callable[[], int]  # gives the stream on which a library now queues work
-WriteHook: TypeAlias = Callable[[Sequence[Argument]], None]
 
 
 class GradientError(Error):
@@ -41,19 +42,36 @@ class ArrayLike(Protocol):
     def dtype(self) -> object: ...
 
 
+@dataclass(frozen=True, eq=False)
+class NativeAccess:
+    """How the native door reads and allocates one library's arrays."""
+
+    record: "Library"
+    dtype_object: Callable[[dt.DType], object]
+    referred_to: object  # by the record
+
+
 class Framework(Hashable, Protocol):
     """All that the runtime asks of the library that made an array."""
+
+    frees_in_stream_order: bool  # so that an array may be dropped while a queued kernel still uses it
 
     def empty(self, like: "Array", shape: tuple[int, ...], dtype: dt.DType) -> ArrayLike:
         """A dense array for a kernel to write, in the same place as `like`."""
 
-    def adopt(self, written: ArrayLike, like: "Array") -> ArrayLike:
-        """What the user gets for an array from `empty`, once it has been written."""
+    def view(self, made: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> ArrayLike:
+        """Of an array from `empty`. The numbers count elements."""
 
-    def write_hook(
+    def adopt(self, written: ArrayLike, like: "Array") -> ArrayLike:
+        """What the user gets for an array from `empty` or `view`, once it has been written."""
+
+    def before_write(
         self, kernel: str, names: Sequence[str], arguments: Sequence[Argument], written: Sequence[int]
-    ) -> WriteHook | None:
-        """What to call before each launch on arguments with these layouts, if the library must learn of writes."""
+    ) -> None:
+        """Called before each launch that writes one of its arrays."""
+
+    def native_access(self) -> NativeAccess | None:
+        """None if its arrays have to be read in Python."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)

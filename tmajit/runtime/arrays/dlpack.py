@@ -10,6 +10,7 @@ from tmajit.runtime.arrays.array import Array, Framework, dense_strides, fixed_s
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # DLPack's name for stream 0
 _READ_ONLY, _IS_COPY = 1, 2
+_VIEW_FUNCTION_OFFSET = 40
 _NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
 
 _KIND_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
@@ -52,6 +53,27 @@ _is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)((
 _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def dtype_word(dtype: dt.DType) -> int:
+    """Its DLDataType, as one number."""
+    return _CODES[dtype] | dtype.bits << 8 | 1 << 16
+
+
+def view_function(kind: Any) -> int:
+    """The address of `dltensor_from_py_object_no_sync` in a type's DLPackExchangeAPI. Raises ValueError for none."""
+    table = _get_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    address = ctypes.c_void_p.from_address(table + _VIEW_FUNCTION_OFFSET).value
+    if ctypes.c_uint32.from_address(table).value != 1 or not address:
+        raise ValueError(f"{kind} has no such function")
+    return address
+
+
+def viewed(function: int, array: object) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """The address, shape and strides that a `view_function` gives."""
+    tensor = _Tensor()
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(function)(array, ctypes.addressof(tensor))
+    return tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim]), tuple(tensor.strides[: tensor.ndim])
 
 
 def read(producer: Any, framework: Framework | None = None, read_only: str | None = None) -> Array:

@@ -115,19 +115,36 @@ def _read_numpy(array: np.ndarray) -> Array:
 class _Plain:
     """Results are numpy arrays on the host, and `DeviceArray`s on a GPU."""
 
+    frees_in_stream_order = False
+
     def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
         return np.empty(shape, dtype.dtype) if like.device is None else empty_on_device(shape, dtype, like.device)
+
+    def view(self, made: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> ArrayLike:
+        if isinstance(made, DeviceArray):
+            return DeviceArray(made._array.view(shape, strides, offset))
+        memory, start = made.reshape(-1).view(np.uint8).data, 0 if 0 in shape else offset * made.itemsize
+        return np.ndarray(shape, made.dtype, memory, start, [stride * made.itemsize for stride in strides])
 
     def adopt(self, written: ArrayLike, like: Array) -> ArrayLike:
         return written
 
-    def write_hook(
+    def before_write(
         self, kernel: str, names: Sequence[str], arguments: Sequence[Argument], written: Sequence[int]
     ) -> None:
         return None
 
+    def native_access(self) -> None:
+        return None
+
 
 class _CuPy(_Plain):
+    frees_in_stream_order = True
+
+    def view(self, made: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> ArrayLike:
+        memory = made.data if 0 in shape else made.data + offset * made.itemsize
+        return sys.modules["cupy"].ndarray(shape, made.dtype, memory, tuple(each * made.itemsize for each in strides))
+
     def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
         cupy = sys.modules["cupy"]
         with cupy.cuda.Device(like.device):

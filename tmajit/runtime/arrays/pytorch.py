@@ -1,8 +1,8 @@
 """PyTorch's tensors as arguments. It is imported when the first one is passed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache, partial
-from typing import cast
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -10,8 +10,17 @@ from torch.autograd.graph import increment_version
 
 from tmajit.ir.dtypes import DType
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime.arrays import autograd
-from tmajit.runtime.arrays.array import Argument, Array, ArrayLike, Layout, StreamSource, WriteHook, as_dtype, layout_of
+from tmajit.runtime.arrays import autograd, pytorch_natively
+from tmajit.runtime.arrays.array import (
+    Argument,
+    Array,
+    ArrayLike,
+    Layout,
+    NativeAccess,
+    StreamSource,
+    as_dtype,
+    layout_of,
+)
 
 
 def read(tensor: torch.Tensor) -> Array:
@@ -74,35 +83,41 @@ def _refusal(tensor: torch.Tensor) -> ArgumentError:
 
 
 class _PyTorch:
+    frees_in_stream_order = True
+
     def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
         return torch.empty(shape, dtype=getattr(torch, dtype.name), device=_device(like.device))
+
+    def view(self, made: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> ArrayLike:
+        if any(stride < 0 and size > 1 for size, stride in zip(shape, strides, strict=True)):
+            raise ArgumentError("PyTorch has no reversed views to return", fix="store the elements in that order")
+        return made.as_strided(shape, tuple(map(abs, strides)), 0 if 0 in shape else offset)
 
     def adopt(self, written: ArrayLike, like: Array) -> ArrayLike:
         return written
 
-    def write_hook(
+    def before_write(
         self, kernel: str, names: Sequence[str], arguments: Sequence[Argument], written: Sequence[int]
-    ) -> WriteHook:
-        tensors = [
-            index for index, each in enumerate(arguments) if isinstance(each, Array) and each.layout.framework is self
-        ]
+    ) -> None:
+        tensors = {
+            index: each.owner
+            for index, each in enumerate(arguments)
+            if type(each) is Array and each.layout.framework is self
+        }
         targets = [index for index in written if index in tensors]
 
-        def named(arrays: Sequence[Array], indices: list[int]) -> dict[str, torch.Tensor]:
-            return {names[index]: arrays[index].owner for index in indices}
+        def named(indices: Iterable[int]) -> dict[str, torch.Tensor]:
+            return {names[index]: tensors[index] for index in indices}
 
-        def before_write(arrays: Sequence[Array]) -> None:
-            if forward_ad._current_level >= 0:
-                autograd.refuse_tangents(kernel, named(arrays, tensors), named(arrays, targets))
-            if torch.is_grad_enabled():
-                for index in tensors:
-                    if arrays[index].owner.requires_grad:
-                        autograd.refuse_gradients(kernel, named(arrays, tensors), named(arrays, targets))
-                        break
-            for index in targets:
-                increment_version(arrays[index].owner)
+        if forward_ad._current_level >= 0:
+            autograd.refuse_tangents(kernel, named(tensors), named(targets))
+        if torch.is_grad_enabled() and any([each.requires_grad for each in tensors.values()]):
+            autograd.refuse_gradients(kernel, named(tensors), named(targets))
+        for index in targets:
+            increment_version(tensors[index])
 
-        return cast(WriteHook, before_write)  # it looks only at the arguments that are arrays
+    def native_access(self) -> NativeAccess | None:
+        return pytorch_natively.access("cuda")
 
 
 _PYTORCH = _PyTorch()

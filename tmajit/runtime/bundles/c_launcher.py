@@ -1,34 +1,19 @@
-"""Generates a bundle's C header and source, from the same host steps that Python evaluates."""
-
-from collections.abc import Iterable, Sequence
+"""Generates a bundle's C header and source, from the same host programs as the native launcher."""
 
 from tmajit.backends.cuda import tensor_maps
-from tmajit.backends.cuda.tensor_maps import MapFormat
-from tmajit.ir.hardware import targets
-from tmajit.ir.program import Program, Step
+from tmajit.backends.host.c_source import CSource, joined, literal, variables
+from tmajit.backends.host.linking import link
+from tmajit.ir import dtypes as dt
+from tmajit.ir.host_program import HostProgram, View
+from tmajit.ir.program import Program
+from tmajit.ir.steps import Step
 from tmajit.language.core.argument_classes import ArgumentClass, ScalarClass, TensorClass
 from tmajit.runtime.bundles import admission, c_templates
 from tmajit.runtime.bundles.manifest import VERSION, Build, Manifest
-from tmajit.runtime.launch.host_program import map_rank
 
-_EXPRESSIONS = {
-    **{name: f"tj_{name}({{0}}, {{1}})" for name in ("add", "sub", "mul", "floordiv", "mod")},
-    "num_sms": "kernel->num_sms",
-    "resident_blocks": "kernel->resident_blocks",
-    "min": "{0} < {1} ? {0} : {1}",
-    "max": "{0} > {1} ? {0} : {1}",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
-    "eq": "{0} == {1}",
-    "ne": "{0} != {1}",
-    "lt": "{0} < {1}",
-    "le": "{0} <= {1}",
-    "select": "{0} ? {1} : {2}",
-}
 _SCALAR_TYPES = {"int": "int64_t ", "float": "double ", "bool": "bool "}
-_PARAM_TYPES = {"i32": "int32_t", "i64": "int64_t", "f32": "float", "f64": "double"}
-_TENSOR_FIELDS = {"size": "shape", "stride": "strides"}
 _BYTES_PER_LINE = 32
+_COMMON = "const tj_kernel *kernels, int64_t num_sms, const tj_argument *args"
 
 
 def parameter_type(argument: ArgumentClass) -> str | None:
@@ -40,50 +25,59 @@ def parameter_type(argument: ArgumentClass) -> str | None:
 
 def header(manifest: Manifest) -> str:
     dtypes = ",\n".join(f"    TMAJIT_{name.upper()} = {number}" for name, number in c_templates.DTYPE_NUMBERS.items())
-    return c_templates.HEADER.substitute(_shared_fields(manifest), dtypes=dtypes, max_rank=c_templates.MAX_RANK)
+    fields = _shared_fields(manifest)
+    sizing = c_templates.SIZES_DECLARATION.substitute(fields) if _allocates(manifest) else ""
+    return c_templates.HEADER.substitute(fields, dtypes=dtypes, max_rank=c_templates.MAX_RANK, sizing=sizing)
 
 
 def source(manifest: Manifest) -> str:
-    builds = list(enumerate(manifest.builds))
-    arguments = [
-        "{0}" if argument is None else f"{{.{_member(argument)} = {_parameter_name(index, name)}}}"
-        for index, (name, argument) in enumerate(zip(manifest.parameters, manifest.builds[0].classes, strict=True))
-    ]
+    builds, rows, kernels = [], [], 0
+    images: dict[bytes, int] = {}  # builds often share a program
+    for number, build in enumerate(manifest.builds):
+        builds.append(_build_text(number, build, manifest.parameters, images))
+        major, minor = divmod(int(build.target.removeprefix("sm_").removesuffix("a")), 10)
+        programs = f"tj_programs_{number}" if build.programs else "NULL"
+        numbers = joined((major, minor, kernels, len(build.programs)))
+        rows.append(f"        {{{numbers}, {programs}, tj_check_{number}, tj_run_{number}}},")
+        kernels += len(build.programs)
+    fields = _shared_fields(manifest)
     return c_templates.SOURCE.substitute(
-        _shared_fields(manifest),
+        fields,
         driver_api=c_templates.DRIVER_API,
         driver_functions=c_templates.DRIVER_FUNCTIONS,
         build_count=len(builds),
-        arguments=", ".join(arguments) or "{0}",
-        builds="\n".join(_build_text(number, build, manifest.parameters) for number, build in builds),
-        table="\n".join(_table_row(number, build) for number, build in builds),
-        map_alignment=targets.TMA_ALIGN,
-        max_dim=tensor_maps.MAX_DIM,
-        max_stride=targets.TMA_MAX_STRIDE,
-        max_grid=_joined(targets.MAX_GRID),
-        small_span=tensor_maps.SMALL_SPAN,
+        kernel_count=max(kernels, 1),
+        most_allocations=max(1, *(len(build.host.allocations) for build in manifest.builds)),
+        most_results=max(1, len(manifest.builds[0].host.results)),
+        memory="memory, workspace" if _allocates(manifest) else "NULL, 0",
+        sizing=c_templates.SIZES_DEFINITION.substitute(fields) if _allocates(manifest) else "",
+        builds="\n".join([*(_array(f"tj_image_{number}", data) for data, number in images.items()), *builds]),
+        table="\n".join(rows),
         flag_byte=tensor_maps.LARGE_FLAG_BYTE,
         flag_mask=hex(tensor_maps.LARGE_FLAG_MASK),
     )
 
 
+def _allocates(manifest: Manifest) -> bool:
+    return any(build.host.allocations for build in manifest.builds)
+
+
 def _shared_fields(manifest: Manifest) -> dict[str, object]:
-    parameters = [
-        f",\n    {parameter_type(argument)}{_parameter_name(index, name)}"
-        for index, (name, argument) in enumerate(zip(manifest.parameters, manifest.builds[0].classes, strict=True))
-        if argument is not None
-    ]
+    parameters, arguments = [], []
+    for index, (name, argument) in enumerate(zip(manifest.parameters, manifest.builds[0].classes, strict=True)):
+        # Prefixed, since a Python name may be a C keyword or macro.
+        c_name = f"arg_{name}" if name.isascii() else f"arg{index}"
+        arguments.append("{0}" if argument is None else f"{{.{_member(argument)} = {c_name}}}")
+        parameters += [] if argument is None else [f",\n    {parameter_type(argument)}{c_name}"]
     return {
         "name": manifest.name,
         "version": VERSION,
-        "targets": ", ".join(dict.fromkeys(build.program.target for build in manifest.builds)),
+        "targets": ", ".join(dict.fromkeys(build.target for build in manifest.builds)),
         "parameters": "".join(parameters),
+        "memory_parameters": ",\n    const uint64_t *memory, uint64_t workspace" if _allocates(manifest) else "",
+        "arguments": ", ".join(arguments) or "{0}",
+        "results": len(manifest.builds[0].host.results),
     }
-
-
-def _parameter_name(index: int, name: str) -> str:
-    """Prefixed, since a Python name may be a C keyword or macro."""
-    return f"arg_{name}" if name.isascii() else f"arg{index}"
 
 
 def _member(argument: ArgumentClass) -> str:
@@ -92,129 +86,80 @@ def _member(argument: ArgumentClass) -> str:
     return "tensor"
 
 
-def _string(text: str) -> str:
-    """A C literal. Question marks are escaped too, since they can form trigraphs."""
-    plain = (chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}" for byte in _utf8(text))
-    return f'"{"".join(plain)}"'
-
-
-def _utf8(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
-
-
-def _joined(numbers: Iterable[int]) -> str:
-    return ", ".join(str(int(number)) for number in numbers)
-
-
 def _array(name: str, data: bytes) -> str:
     rows = (",".join(map(str, data[start : start + _BYTES_PER_LINE])) for start in range(0, len(data), _BYTES_PER_LINE))
     return f"static _Alignas(16) const unsigned char {name}[] = {{\n" + ",\n".join(rows) + "\n};\n"
 
 
-def _table_row(number: int, build: Build) -> str:
-    program = build.program
-    major, minor = divmod(int(program.target.removeprefix("sm_").removesuffix("a")), 10)
-    cubin = "NULL" if build.cubin is None else f"tj_cubin_{number}"
-    shape = _joined((program.threads, program.cluster, program.shared_bytes, program.dependent_launch))
-    return (
-        f"        {{{major}, {minor}, {_string(program.entry)}, {cubin}, tj_ptx_{number}, {shape}, "
-        f"tj_check_{number}, tj_run_{number}}},"
-    )
+def _program_row(program: Program, cubin: bytes | None, images: dict[bytes, int]) -> str:
+    def image(data: bytes | None) -> str:
+        return "NULL" if data is None else f"tj_image_{images.setdefault(data, len(images))}"
+
+    ptx = image(program.ptx.encode() + b"\0")
+    shape = joined((program.threads, program.cluster, program.shared_bytes, program.dependent_launch))
+    return f"    {{{literal(program.entry)}, {image(cubin)}, {ptx}, {shape}}},"
 
 
-def _build_text(number: int, build: Build, names: tuple[str, ...]) -> str:
+def _build_text(number: int, build: Build, names: tuple[str, ...], images: dict[bytes, int]) -> str:
+    linked = link(admission.admitted(build, names), build.programs)
+    floats = [index for index, each in enumerate(build.classes) if each is not None and _member(each) == "real"]
+    code, (outputs, planning) = CSource(linked, floats), _planning(linked.host)
+    checking = [*_kind_checks(build, names), *code.checking(outputs, _refusal), *planning, "return TJ_ACCEPTED;"]
     parts = [
-        _function(f"tj_check_{number}(const tj_argument *args)", _check_body(build, names)),
+        _function(f"tj_verdict tj_check_{number}({_COMMON}, bool choosy, tj_plan *plan)", "choosy plan", checking),
         _function(
-            f"tj_run_{number}(const tj_kernel *kernel, struct CUstream_st *stream, const tj_argument *args)",
-            _run_body(number, build, names),
+            f"tmajit_status tj_run_{number}({_COMMON}, const uint64_t *addresses, struct CUstream_st *stream)",
+            "addresses stream",
+            [*code.launching(), "return TMAJIT_OK;"],
         ),
-        _array(f"tj_ptx_{number}", build.program.ptx.encode() + b"\0"),
     ]
-    if build.cubin is not None:
-        parts.append(_array(f"tj_cubin_{number}", build.cubin))
+    if rows := [_program_row(each, build.cubins.get(index), images) for index, each in enumerate(build.programs)]:
+        parts.append("\n".join([f"static const tj_program tj_programs_{number}[] = {{", *rows, "};\n"]))
     return "\n".join(parts)
 
 
-def _function(declarator: str, body: list[str]) -> str:
-    return "\n    ".join([f"static tmajit_status {declarator} {{", "(void)args;", *body]) + "\n}\n"
+def _function(declarator: str, parameters: str, body: list[str]) -> str:
+    unused = " ".join(f"(void){name};" for name in ("kernels", "num_sms", "args", *parameters.split()))
+    return "\n    ".join([f"static {declarator} {{", unused, *body]) + "\n}\n"
 
 
-def _check_body(build: Build, names: tuple[str, ...]) -> list[str]:
+def _kind_checks(build: Build, names: tuple[str, ...]) -> list[str]:
     lines = []
     for index, tensor in enumerate(build.classes):
         if isinstance(tensor, TensorClass):
-            rule = _string(f"{names[index]!r} must be an array of {tensor.dtype} with rank {tensor.rank}")
-            dtype = f"TMAJIT_{tensor.dtype.name.upper()}"
-            lines.append(f"TJ_TRY(tj_check_tensor(args[{index}].tensor, {dtype}, {tensor.rank}, {rule}));")
-    return [*lines, *statements(admission.checks(build, names), build.classes), "return TMAJIT_OK;"]
-
-
-def _run_body(number: int, build: Build, names: tuple[str, ...]) -> list[str]:
-    program = admission.with_normalised_strides(build)
-    lines = [
-        *statements(program.steps, build.classes),
-        f"const int64_t grid[3] = {{{_values(program.grid)}}};",
-        "if (grid[0] <= 0 || grid[1] <= 0 || grid[2] <= 0) return TMAJIT_OK;",
-        f"TJ_TRY(tj_check_grid(tj_build_at({number}), grid));",
-    ]
-    for slot, param in enumerate(program.params):
-        if param.kind == "map":
-            lines += _encoding(f"p{slot}", program, param.step, names)
-        else:
-            lines.append(f"{_PARAM_TYPES[param.kind]} p{slot} = ({_PARAM_TYPES[param.kind]})v{param.step};")
-    pointers = ", ".join(f"&p{slot}" for slot in range(len(program.params)))
-    return [
-        *lines,
-        f"void *params[] = {{{pointers or 'NULL'}}};",
-        f"return tj_send(tj_build_at({number}), kernel, stream, grid, params);",
-    ]
-
-
-def _encoding(variable: str, program: Program, position: int, names: tuple[str, ...]) -> list[str]:
-    step = program.steps[position]
-    form = MapFormat.of(step.attrs, map_rank(step))
-    swizzle, promotion = tensor_maps.SWIZZLE_CODES[form.swizzle], tensor_maps.L2_PROMOTION_CODES[form.l2_promotion]
-    fields = [
-        _string(repr(names[step.attrs["index"]])),
-        _joined((form.dtype_code, form.element_bytes, map_rank(step), swizzle, promotion, form.fill_nan)),
-        f"{{{_joined(form.box)}}}, {{{_joined(form.element_strides)}}}",
-        _joined([form.lower is not None]),
-        f"{{{_joined(form.lower or [0])}}}, {{{_joined(form.upper or [0])}}}",
-    ]
-    return [
-        f"static const tj_map_format {variable}_format = {{{', '.join(fields)}}};",
-        f"tj_CUtensorMap {variable};",
-        f"TJ_TRY(tj_encode(&{variable}, &{variable}_format, (const int64_t[]){{{_values(step.operands)}}}));",
-    ]
-
-
-def _values(positions: Iterable[int]) -> str:
-    return ", ".join(f"v{position}" for position in positions)
-
-
-def statements(steps: Sequence[Step], classes: Sequence[ArgumentClass]) -> list[str]:
-    """One C statement per step. Maps are encoded later, once the grid is known not to be empty."""
-    lines = []
-    for position, step in enumerate(steps):
-        if step.op == "require":
-            refusal = f'tj_fail(TMAJIT_ERROR_ARGUMENT, "%s", {_string(step.attrs["message"])})'
-            lines.append(f"if (!v{step.operands[0]}) return {refusal};")
-        elif step.op == "arg" and step.attrs["field"] == "value":
-            member = _member(classes[step.attrs["index"]])
-            kind = "double" if member == "real" else "int64_t"
-            lines.append(f"const {kind} v{position} = args[{step.attrs['index']}].{member};")
-        elif step.op != "tensor_map":
-            lines.append(f"const int64_t v{position} = {_expression(step)};")
+            rule = literal(f"{names[index]!r} must be an array of {tensor.dtype} with rank {tensor.rank}")
+            is_right = f"tj_is_tensor(args[{index}].tensor, TMAJIT_{tensor.dtype.name.upper()}, {tensor.rank})"
+            lines.append(f"if (!{is_right}) return tj_because(TJ_PASSED_OVER, {rule});")
     return lines
 
 
-def _expression(step: Step) -> str:
-    if step.op == "const":
-        value = int(step.attrs["value"])
-        return "INT64_MIN" if value == -(2**63) else str(value)
-    if step.op == "pointer":
-        return f"(int64_t)args[{step.attrs['index']}].tensor->address"
-    if step.op == "arg":
-        return f"args[{step.attrs['index']}].tensor->{_TENSOR_FIELDS[step.attrs['field']]}[{step.attrs['axis']}]"
-    return _EXPRESSIONS[step.op].format(*(f"v{operand}" for operand in step.operands))
+def _refusal(step: Step) -> str:
+    if step.op == "prefer":
+        return "{ if (choosy) return TJ_PASSED_OVER; }"
+    verdict = "TJ_REFUSED" if step.op == "require" else "TJ_PASSED_OVER"
+    return f"return tj_because({verdict}, {literal(admission.reason_of(step))});"
+
+
+def _planning(host: HostProgram) -> tuple[list[int], list[str]]:
+    """The steps that describe the allocations and the results, and the statements that put them in `plan`."""
+    outputs: list[int] = []
+    lines = [f"plan->count = {len(host.allocations)};"]
+    buffers = [each if isinstance(each, int) else each.buffer for each in host.results]
+    for number, (_, view) in enumerate(host.allocations):
+        outputs += view.sizes
+        factors = "".join(f" * (uint64_t)v{size}" for size in view.sizes)
+        lines.append(f"plan->bytes[{number}] = {dt.BY_NAME[view.dtype].itemsize}{factors};")
+        lines.append(f"plan->memory[{number}] = {buffers.index(view.buffer) if view.buffer in buffers else -1};")
+    for number, (result, buffer) in enumerate(zip(host.results, buffers, strict=True)):
+        if buffer < host.arity:
+            lines.append(f"plan->results[{number}] = (tmajit_result){{*args[{buffer}].tensor, -1, 0}};")
+            continue
+        view = result if isinstance(result, View) else host.allocations[buffer - host.arity].view
+        outputs += [view.offset, *view.sizes, *view.strides]
+        offset = f"(uint64_t)v{view.offset} * {dt.BY_NAME[view.dtype].itemsize}"
+        layout = f"{len(view.sizes)}, {{{variables(view.sizes) or 0}}}, {{{variables(view.strides) or 0}}}"
+        owner = buffers.index(buffer)
+        nbytes = f"plan->bytes[{buffer - host.arity}]" if owner == number else "0"
+        tensor = f"{{{offset}, TMAJIT_{view.dtype.upper()}, {layout}}}"
+        lines.append(f"plan->results[{number}] = (tmajit_result){{{tensor}, {owner}, {nbytes}}};")
+    return outputs, lines

@@ -2,11 +2,13 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS, Target
+from tmajit.ir.steps import CONDITIONS, Step, Steps, Term
 from tmajit.language.core.argument_classes import ArgumentClass, TensorClass
 from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.arguments.parameters import Parameters
@@ -14,26 +16,58 @@ from tmajit.runtime.bundles import admission, manifest
 from tmajit.runtime.bundles.manifest import Build, BundleError, Manifest
 from tmajit.runtime.cache import program_json
 from tmajit.runtime.launch.dispatch import Dispatcher
+from tmajit.runtime.launch.evaluation import first_unmet, values_of
 from tmajit.runtime.launch.executable import Executable
-from tmajit.runtime.launch.host_program import Evaluator, HostProgram
+from tmajit.tracing.traced import always
 
 
 class _LoadedBuild:
     def __init__(self, build: Build, names: tuple[str, ...]) -> None:
-        self.target = build.program.target
-        self.classes = build.classes
-        self._checks = Evaluator(admission.checks(build, names))
-        host = HostProgram(admission.with_normalised_strides(build))
-        self.executable = Executable(host, build.written, lambda: True, None, build.cubin)
+        self.build = build
+        self.host = admission.admitted(build, names)
+        self.kinds = list(map(_kind, build.classes))
+        self._preferences = [step for step in self.host.steps if step.op == "prefer"]
+        self._executables: dict[tuple[int, ...], Executable] = {}
 
-    def check(self, call: Call) -> None:
-        for name, built, given in zip(call.names, self.classes, call.classes, strict=True):
-            if _kind(built) != _kind(given):
-                raise ArgumentError(
-                    f"{name!r} must be {_kind(built)}, got {_kind(given)}",
+    def objection(self, call: Call, *, is_choosy: bool) -> ArgumentError | None:
+        """Why another build should be tried. A choosy one also objects if it is right but not the fastest."""
+        for name, built, given in zip(call.names, self.kinds, map(_kind, call.classes), strict=True):
+            if built != given:
+                return ArgumentError(
+                    f"{name!r} must be {built}, got {given}",
                     fix="pass that, or build the bundle for these arguments too",
                 )
-        self._checks.values(call)
+        unmet = first_unmet(self.host, call.field, CONDITIONS if is_choosy else ("require", "expect"))
+        if unmet is None or unmet.op == "require":
+            return None
+        return ArgumentError(f"{admission.reason_of(unmet)}\n    in the call {call}", fix=admission.FIX)
+
+    def executable(self, call: Call, earlier: Sequence["_LoadedBuild"]) -> Executable:
+        """It admits only the calls that would come to this build for the same reasons."""
+        values = values_of(self.host.steps, call)
+        winners = tuple(values[self.host.steps[step.operands[0]].operands[0]] for step in self._preferences)
+        if winners not in self._executables:
+            steps, remaining = Steps(), iter(winners)
+
+            def with_this_winner(step: Step, operands: list[Term]) -> Term | None:
+                if step.op != "prefer":
+                    return None
+                winner = Term(steps, steps.steps[operands[0].position].operands[0])
+                return steps.add("expect", winner.equals(next(remaining)))
+
+            terms = steps.include(self.host.steps, with_this_winner)
+            for other in earlier:
+                if (other.kinds, other.build.target) == (self.kinds, self.build.target) and not other._preferences:
+                    steps.add("expect", ~other._accepts(steps))
+            build, logs = self.build, (None,) * len(self.build.programs)
+            host = self.host.over(steps, terms)
+            self._executables[winners] = Executable(host, build.programs, logs, build.written, always, (), build.cubins)
+        return self._executables[winners]
+
+    def _accepts(self, steps: Steps) -> Term:
+        """Its allocations have other numbers than the host's, but in a check each has the same address."""
+        terms = steps.include(self.host.steps, lambda step, operands: operands[0] if step.op in CONDITIONS else None)
+        return steps.all(term for step, term in zip(self.host.steps, terms, strict=True) if step.op == "expect")
 
 
 def _kind(argument: ArgumentClass) -> str:
@@ -57,6 +91,7 @@ class Bundle(Dispatcher):
         signature = inspect.Signature([inspect.Parameter(name, kind, annotation=hint) for name, hint in parameters])
         super().__init__(Parameters(contents.name, signature))
         self.name = contents.name
+        self._result_count = len(contents.builds[0].host.results)
         self._builds = [_LoadedBuild(build, contents.parameters) for build in contents.builds]
 
     def __repr__(self) -> str:
@@ -65,7 +100,7 @@ class Bundle(Dispatcher):
     @property
     def targets(self) -> tuple[str, ...]:
         """Those that it was built for."""
-        return tuple(dict.fromkeys(build.target for build in self._builds if build.target in TARGETS))
+        return tuple(dict.fromkeys(each.build.target for each in self._builds if each.build.target in TARGETS))
 
     def _default_target(self) -> str:
         return DEFAULT_TARGET if DEFAULT_TARGET in self.targets else self.targets[0]
@@ -73,14 +108,14 @@ class Bundle(Dispatcher):
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         if call.schedule is not DEFAULT_SCHEDULE:
             raise ArgumentError(f"the bundle {self.name} has a fixed schedule", fix="give it to `tmajit build`")
-        refusals = []
-        for build in self._builds:
-            if build.target == target.name:
-                try:
-                    build.check(call)
-                    return build.executable
-                except ArgumentError as error:
-                    refusals.append(error)
+        refusals: list[ArgumentError] = []
+        for is_choosy in (True, False):
+            refusals = []
+            for number, each in enumerate(self._builds):
+                if each.build.target == target.name:
+                    if (objection := each.objection(call, is_choosy=is_choosy)) is None:
+                        return each.executable(call, self._builds[:number])
+                    refusals.append(objection)
         if not refusals:
             raise ArgumentError(
                 f"the bundle {self.name} was built for {', '.join(self.targets)}, not for {target.name}",
@@ -91,7 +126,7 @@ class Bundle(Dispatcher):
 
 
 def load_bundle(folder: str | os.PathLike[str]) -> Bundle:
-    """Opens what `tmajit build` wrote. It needs neither the kernel's source nor LLVM."""
+    """Opens what `tmajit build` wrote. It needs no source, and compiles nothing for the GPU."""
     contents = manifest.read(Path(folder))
     try:
         return Bundle(contents)

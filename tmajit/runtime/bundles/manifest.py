@@ -11,14 +11,16 @@ from typing import Any
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import Error
 from tmajit.ir.hardware.targets import TARGETS
+from tmajit.ir.host_program import HostProgram
 from tmajit.ir.program import Program
 from tmajit.language.core.argument_classes import ArgumentClass, Field, ScalarClass, TensorClass
+from tmajit.language.core.class_steps import one_launch
 from tmajit.runtime.cache import program_json
 from tmajit.runtime.cache.jobs import digest_of
 
 FILE_NAME = "manifest.json"
 FORMAT = "tmajit-bundle"
-VERSION = 1
+VERSION = 2  # version 1 has one program in each build, and no host program
 _PLAIN_FILE_NAME = re.compile(r"\w[\w.]*", re.ASCII)
 
 
@@ -28,14 +30,16 @@ class BundleError(Error):
 
 @dataclass(frozen=True)
 class Build:
-    """A program, and the arguments that it was compiled for."""
+    """What one trace was compiled to, and the arguments that it was compiled for."""
 
-    program: Program
+    target: str
+    host: HostProgram
+    programs: tuple[Program, ...]
     classes: tuple[ArgumentClass, ...]
     statics: tuple[tuple[Field, int], ...]
     written: tuple[int, ...]
     constants: dict[str, str]  # for the reader's information
-    cubin: bytes | None
+    cubins: dict[int, bytes]  # by launch
 
 
 @dataclass(frozen=True)
@@ -49,19 +53,28 @@ def to_files(manifest: Manifest, sources: dict[str, bytes]) -> dict[str, bytes]:
     """Every file of the bundle, with the manifest last."""
     files, builds = dict(sources), []
     for number, build in enumerate(manifest.builds):
-        stem = f"{manifest.name}.{number}.{build.program.target}"
-        files[f"{stem}.ptx"] = build.program.ptx.encode()
-        if build.cubin is not None:
-            files[f"{stem}.cubin"] = build.cubin
+        launches = []
+        for index, program in enumerate(build.programs):
+            stem = f"{manifest.name}.{number}{f'.{index}' * (len(build.programs) > 1)}.{build.target}"
+            files[f"{stem}.ptx"] = program.ptx.encode()
+            if index in build.cubins:
+                files[f"{stem}.cubin"] = build.cubins[index]
+            launches.append(
+                {
+                    "ptx": f"{stem}.ptx",
+                    "cubin": f"{stem}.cubin" if index in build.cubins else None,
+                    "program": program_json.to_json(dataclasses.replace(program, ptx="")),
+                }
+            )
         builds.append(
             {
-                "ptx": f"{stem}.ptx",
-                "cubin": None if build.cubin is None else f"{stem}.cubin",
+                "target": build.target,
+                "host": program_json.to_json(build.host),
+                "launches": launches,
                 "classes": [_class_to_json(each) for each in build.classes],
                 "statics": build.statics,
                 "written": build.written,
                 "constants": build.constants,
-                "program": program_json.to_json(dataclasses.replace(build.program, ptx="")),
             }
         )
     content = {
@@ -108,7 +121,7 @@ def _read_content(folder: Path) -> Any:
                 "tmajit reads",
                 fix="upgrade tmajit, or build the bundle again with this one",
             )
-        if document["version"] != VERSION or digest_of(document["content"]) != document["sha256"]:
+        if document["version"] not in range(1, VERSION + 1) or digest_of(document["content"]) != document["sha256"]:
             raise _damaged(folder, f"{FILE_NAME} does not match its checksum")
         return document["content"]
     except program_json.MALFORMED:
@@ -136,22 +149,31 @@ def read(folder: Path) -> Manifest:
             raise _damaged(folder, f"{name} does not match its checksum")
         return data
 
-    try:
-        builds = tuple(
-            Build(
-                program_json.from_json(build["program"] | {"ptx": verified(build["ptx"]).decode()}),
-                tuple(map(_class_from_json, build["classes"])),
-                tuple((Field(*field), int(value)) for field, value in build["statics"]),
-                tuple(map(int, build["written"])),
-                dict(build["constants"]),
-                None if build["cubin"] is None else verified(build["cubin"]),
-            )
-            for build in content["builds"]
+    def build_of(data: dict[str, Any]) -> Build:
+        launches, classes = data.get("launches", [data]), tuple(map(_class_from_json, data["classes"]))
+        programs = [
+            program_json.from_json(each["program"] | {"ptx": verified(each["ptx"]).decode()}) for each in launches
+        ]
+        host = program_json.host_from_json(data["host"]) if "host" in data else one_launch(parameters, classes)
+        if len(host.launches) != len(programs) or host.arity != len(classes):
+            raise ValueError("the host program is of another build")
+        return Build(
+            str(data["target"]) if "target" in data else programs[0].target,
+            host,
+            tuple(programs),
+            classes,
+            tuple((Field(*field), int(value)) for field, value in data["statics"]),
+            tuple(map(int, data["written"])),
+            dict(data["constants"]),
+            {index: verified(each["cubin"]) for index, each in enumerate(launches) if each["cubin"] is not None},
         )
+
+    try:
         parameters = tuple(content["parameters"])
+        builds = tuple(map(build_of, content["builds"]))
         if {len(build.classes) for build in builds} != {len(parameters)}:
             raise ValueError("each build has one class per parameter")
-        if not any(build.program.target in TARGETS for build in builds):
+        if not any(build.target in TARGETS for build in builds):
             raise BundleError(f"the bundle {folder} is for targets that this tmajit lacks", fix="upgrade tmajit")
         return Manifest(str(content["name"]), parameters, builds)
     except program_json.MALFORMED:

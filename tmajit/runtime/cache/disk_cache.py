@@ -19,7 +19,7 @@ from tmajit.ir.errors import ArgumentError
 
 DEFAULT_LIMIT = 2**30  # bytes
 _ABANDONED_AFTER = 3600  # seconds; a temporary file this old belongs to a writer that was killed
-_FILE_NAME = re.compile(r"(program|tuning)-[0-9a-f]{64}\.json(\.[0-9a-f]{16}\.tmp)?")
+_FILE_NAME = re.compile(r"(program|launcher|tuning)-[0-9a-f]{64}\.json(\.[0-9a-f]{16}\.tmp)?")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _MEASURE_EVERY = 16  # the folder is measured each time that this fraction of the limit has been written
 _QUICK_TO_MEASURE = 1000  # files
@@ -81,7 +81,7 @@ def _is_own(status: os.stat_result) -> bool:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """Entries hold code for the GPU, so only those that nobody else could have written are read."""
+    """Entries hold code for the GPU and for the host, so only those that nobody else could have written are read."""
     return not hasattr(os, "geteuid") or (_is_own(status) and not status.st_mode & 0o022)
 
 

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import importlib.util
 import json
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 _PACKAGE = Path(__file__).parents[2]
 _COMPILER_SOURCES = ("ir", "passes", "backends/ptx", "compiler")  # each a folder or a module
+
+# The traces of a whole function share the kernels that it calls.
+_programs: weakref.WeakKeyDictionary[Kernel, dict[tuple[str, Schedule], Program]] = weakref.WeakKeyDictionary()
 
 
 def _read_compiler_digest() -> str:
@@ -94,8 +98,10 @@ class Job:
             )
 
     def program(self) -> Program:
-        program = self.cached()
+        known, key = _programs.setdefault(self.kernel, {}), (self.target.name, self.schedule)
+        program = known.get(key) or self.cached()
         if program is None:
             program = self.compile().program
             self.remember(program)
+        known[key] = program
         return program

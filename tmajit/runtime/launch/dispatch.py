@@ -1,34 +1,34 @@
-"""The call path that kernels, tuned kernels and bundles share."""
+"""The call path that kernels, tuned kernels and bundles share.
 
+A call is offered to three in turn. The native door takes PyTorch's plain tensors. Then Python reads the arguments, and
+native code does the rest. Last, Python checks and classifies them itself: it raises, simulates, or makes a launcher.
+"""
+
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tmajit.backends.cuda.driver import Device
-from tmajit.ir.errors import Error
+from tmajit.ir.errors import CompileError, Error
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.schedule import Schedule
+from tmajit.language import Tensor, Tile
+from tmajit.language.core.context import active
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.constants import ConstantsKey, constant_key
 from tmajit.runtime.arguments.parameters import Parameters
-from tmajit.runtime.arrays import Argument, Array, ArrayLike, WriteHook
+from tmajit.runtime.arrays import Argument, ArrayLike
 from tmajit.runtime.arrays.frameworks import is_being_compiled, outside_the_graph
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.launch import gpu, simulation
 from tmajit.runtime.launch.executable import Executable
-from tmajit.runtime.launch.host_program import float_bytes
-from tmajit.runtime.resources import warn_of_spills
 from tmajit.tracing.user_errors import without_our_frames
 
-MAX_PREPARED_LAUNCHES = 4096  # per kernel
+MAX_SETS_OF_CONSTANTS = 256  # per kernel
 
-RunTimeValue: TypeAlias = ArrayLike | int | float | bool | np.generic | None
-
-
-class _Warm(NamedTuple):
-    launch: gpu.PreparedLaunch
-    write_hooks: list[WriteHook]
+RunTimeValue: TypeAlias = ArrayLike | Tensor | Tile | int | float | bool | np.generic | None
 
 
 class Dispatcher:
@@ -38,7 +38,7 @@ class Dispatcher:
         self._parameters = parameters
         self._arity = len(parameters.names)
         self._options = parameters.options
-        self._prepared = BoundedTable[_Warm](MAX_PREPARED_LAUNCHES)
+        self._launchers = BoundedTable[gpu.Launchers](MAX_SETS_OF_CONSTANTS)
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         raise NotImplementedError
@@ -47,9 +47,15 @@ class Dispatcher:
         """What the simulator runs outside `simulate`."""
         return DEFAULT_TARGET
 
+    def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
+        raise CompileError(
+            f"a kernel can call only plain kernels, and {self!r} is not one",
+            fix="call the @tj.kernel itself; tj.autotune goes on the outermost kernel",
+        )
+
     def __call__(
         self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
-    ) -> None:
+    ) -> Any:
         """Queues the kernel on its arrays' GPU, or runs it in the simulator if they are on the host.
 
         `keywords` are its constants, and run-time arguments given by name. `target` is the one to simulate.
@@ -59,65 +65,48 @@ class Dispatcher:
         try:
             if len(args) != self._arity or (keywords and not keywords.keys() <= self._options):
                 args, keywords = self._parameters.bind(args, keywords)
-            arguments = self._parameters.read(args)
+            key: Any = schedule, target
             try:
-                movable, key = _fingerprint(arguments, keywords, schedule, target)
-                warm = self._prepared.get(key)
+                for name, value in keywords.items():
+                    key += name, value if type(value) is int or value is None else constant_key(value)
+                launchers = self._launchers.get(key)
             except TypeError:
-                key = warm = None  # a constant that cannot be hashed, as the full path explains
-            if warm is not None and warm.launch.guards():
-                for hook in warm.write_hooks:
-                    hook(arguments)
-                if warm.launch.repeat(movable):
-                    return
-            self._run_unprepared(arguments, keywords | {"schedule": schedule, "target": target}, key)
+                key = launchers = None  # a constant that cannot be hashed, as the last path explains
+            if launchers is not None and launchers.entrance is not None:
+                result = launchers.entrance(launchers.direct_table, args)
+                if result is not NotImplemented:
+                    return result
+            options = keywords | {"schedule": schedule, "target": target}
+            if active() is None or not any(isinstance(each, Tensor | Tile) for each in args):
+                arguments = self._parameters.read(args)
+                result = NotImplemented if launchers is None else launchers.run(args, arguments)
+                return self._check_and_run(args, arguments, options, key) if result is NotImplemented else result
         except Error as error:
             raise without_our_frames(error) from error.__cause__
+        return self._call_in_kernel(args, options)
 
-    def _run_unprepared(self, arguments: Sequence[Argument], options: dict[str, object], key: Hashable) -> None:
+    def _check_and_run(
+        self, args: Sequence[object], arguments: Sequence[Argument], options: Mapping[str, object], key: Hashable
+    ) -> Any:
         call = Call.of(self._parameters, arguments, options)
         ordinal = call.device()
         device = None if ordinal is None else gpu.device_for(call, ordinal)
-        executable = self._select(call, self._target(call, device), device)
+        call = self._placed(call, device)
+        executable = self._select(call, call.machine, device)
         call.check_written(executable.written)
-        write_hooks = call.write_hooks(executable.written)
-
-        def before_launch() -> None:
-            for hook in write_hooks:
-                hook(arguments)
-
         if device is None:
-            simulation.run(executable, call, before_launch)
-            return
-        launch = gpu.PreparedLaunch(executable, call, device)
-        warn_of_spills(executable.host.program, launch.spill_bytes)
-        before_launch()
-        launch.run()
-        self._prepared.put(key, _Warm(launch, write_hooks), ConstantsKey.of(call.constants).held)
+            return simulation.run(executable, call, args)
+        launchers = self._launchers.get(key) or gpu.Launchers({})
+        checked = gpu.CheckedCall(executable, call, device, launchers)
+        if checked.is_new:
+            held = ConstantsKey.of(call.constants).held
+            self._launchers.put(key, launchers.including(checked.key, checked.launcher), held)
+        return checked.run(args, call)
 
-    def _target(self, call: Call, device: Device | None) -> Target:
+    def _placed(self, call: Call, device: Device | None) -> Call:
+        """With the machine that it runs on."""
         if device is not None:
-            return device.target
+            return dataclasses.replace(call, machine=device.target, sms=device.partition().sms)
         settings = simulation.active()
-        return call.target or target_named(settings.target if settings else self._default_target())
-
-
-def _fingerprint(
-    arguments: Sequence[Argument], constants: Mapping[str, object], schedule: Schedule | None, target: str | None
-) -> tuple[list[int | bytes], Hashable]:
-    """What a prepared launch can replace (each array's address, each float's bytes), and a key for all the rest."""
-    movable: list[int | bytes] = []
-    key: list[Hashable] = [schedule, target]
-    for argument in arguments:
-        if type(argument) is Array:
-            movable.append(argument.address)
-            key.append(argument.layout)
-        elif type(argument) is float:
-            movable.append(float_bytes(argument))
-            key.append(float)
-        else:
-            movable.append(0)
-            key.append((bool, argument) if type(argument) is bool else argument)
-    for name, value in constants.items():
-        key.append((name, value if type(value) is int else constant_key(value)))
-    return movable, tuple(key)
+        target = call.target or target_named(settings.target if settings else self._default_target())
+        return dataclasses.replace(call, machine=target, sms=(settings or simulation.Simulation).sms)

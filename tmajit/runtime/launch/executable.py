@@ -1,19 +1,22 @@
-"""A program together with what a launch needs from its trace."""
+"""All that it takes to run the calls that one trace serves."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tmajit.backends.cuda.driver import Device
-from tmajit.backends.cuda.functions import Function
-from tmajit.runtime.launch.host_program import HostProgram
+from tmajit.ir.host_program import HostProgram
+from tmajit.ir.program import Program
+from tmajit.language.core.argument_classes import Field
 from tmajit.tracing.traced import Log
 
+Range = tuple[Field, int, int]  # with the least and the greatest value
 
-@dataclass(eq=False)
+
+@dataclass(frozen=True, eq=False)
 class Executable:
     host: HostProgram
+    programs: tuple[Program, ...]  # one for each launch, like the logs
+    logs: tuple[Log | None, ...]
     written: tuple[int, ...]  # the user's arguments that it may write
     guards: Callable[[], bool]  # whether it still stands for the kernel's source
-    log: Log | None
-    cubin: bytes | None = field(default=None, repr=False)
-    loaded: dict[Device, Function] = field(default_factory=dict, repr=False)
+    ranges: tuple[Range, ...] = ()  # outside which another one may be chosen
+    cubins: dict[int, bytes] = field(default_factory=dict, repr=False)  # by launch

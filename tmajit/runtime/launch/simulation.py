@@ -2,9 +2,10 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from ctypes import c_float
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -15,12 +16,16 @@ from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
+from tmajit.ir.program import Program
 from tmajit.language.core.argument_classes import ALIGNMENT
 from tmajit.runtime.arguments.call import Call
-from tmajit.runtime.arrays import Array, layout_of
+from tmajit.runtime.arrays import Argument, Array, layout_of
 from tmajit.runtime.forking import NO_FORK
+from tmajit.runtime.launch.allocations import Allocations, output_positions
+from tmajit.runtime.launch.evaluation import Geometry, arguments_of, checked_values, geometry
 from tmajit.runtime.launch.executable import Executable
-from tmajit.runtime.launch.host_program import pack
+
+_GARBAGE = 0xFF  # a NaN in every float format
 
 
 @dataclass
@@ -68,26 +73,54 @@ def _announce() -> None:
     print(message, file=sys.stderr)
 
 
-def run(executable: Executable, call: Call, before_launch: Callable[[], None]) -> None:
+def run(executable: Executable, call: Call, args: Sequence[object]) -> Any:
+    """`args` are as the user passed them."""
+    host, programs = executable.host, executable.programs
+    resident_blocks = [max(call.sms // each.cluster, 1) * each.cluster for each in programs]
+    values = checked_values(host, programs, call, resident_blocks)
+    made = Allocations(host, call.arguments, [values[position] for position in output_positions(host)])
+    made.announce_writes(call.kernel, call.names, executable.written)
+    buffers, unwritten = (*call.arguments, *made.arrays), dict(map(_poisoned, made.arrays))
+    for launch, program, log, resident in zip(host.launches, programs, executable.logs, resident_blocks, strict=True):
+        records = _zeroed_words(log.words) if log else None
+        arguments = arguments_of(launch, buffers, values, records)
+        placed = geometry(program, call, launch.names, arguments, resident)
+        if placed.is_empty:
+            continue
+        try:
+            _launch(program, placed, launch.names, arguments, unwritten)
+        finally:
+            # What was printed before a race or a deadlock helps to find it, and a failed assert is the likelier cause.
+            if log and records:
+                log.report(records.as_numpy())
+    return made.results(args)
+
+
+def _poisoned(array: Array) -> tuple[int, np.ndarray]:
+    """Its address, and a flag for each byte. What is never written looks wrong in a result too."""
+    memory = array.as_numpy().reshape(-1).view(np.uint8)
+    memory[:] = 1 if array.dtype is dt.bool_ else _GARBAGE
+    return array.address, np.ones(len(memory), bool)
+
+
+def _launch(
+    program: Program,
+    placed: Geometry,
+    names: Sequence[str],
+    arguments: Sequence[Argument],
+    unwritten: dict[int, np.ndarray],
+) -> None:
     with NO_FORK:
         import numpy.ma  # noqa: F401  (or np.unique imports it in the middle of a run)
 
         from tmajit.backends import sim
 
     simulation = active() or Simulation()
-    program, log = executable.host.program, executable.log
-    hidden = [_zeroed_words(log.words)] if log else []
-    resident_blocks = max(simulation.sms // program.cluster, 1) * program.cluster
-    launch = executable.host.evaluate(call, hidden, simulation.sms, resident_blocks)
-    before_launch()
-    if launch.is_empty:
-        return
     if active() is None:
         _announce()
-    arguments, names = (*call.arguments, *hidden), (*call.names, "the print and assert log")
     args: list[Any] = []
     labels = []
-    for param, value in zip(program.params, launch.params, strict=True):
+    for param, value in zip(program.params, placed.params, strict=True):
         step = program.steps[param.step]
         index = step.attrs.get("index")
         labels.append(f"parameter {len(args)}" if index is None else names[index])
@@ -97,27 +130,29 @@ def run(executable: Executable, call: Call, before_launch: Callable[[], None]) -
             args.append(_simulated_map(value, array) if isinstance(value, TensorMap) else array.as_numpy())
         else:
             assert not isinstance(value, TensorMap)
-            args.append(np.frombuffer(pack(value, param.kind), dt.BY_NAME[param.kind].dtype)[0])
+            args.append(_scalar(value, dt.BY_NAME[param.kind]))
     limit: dict[str, Any] = {} if simulation.max_steps is None else {"max_steps": simulation.max_steps}
-    try:
-        result = sim.run_ptx(
-            program.ptx,
-            args,
-            grid=launch.grid,
-            block=(program.threads, 1, 1),
-            shared_bytes=program.shared_bytes,
-            cluster=(program.cluster, 1, 1) if program.cluster > 1 else None,
-            entry=program.entry,
-            seed=simulation.seed,
-            strict=True,
-            names=labels,
-            **limit,
-        )
-        simulation.counts.update(result.counts)
-    finally:
-        # What was printed before a race or a deadlock helps to find it, and a failed assert is the likelier cause.
-        if log:
-            log.report(hidden[0].as_numpy())
+    result = sim.run_ptx(
+        program.ptx,
+        args,
+        grid=placed.grid,
+        block=(program.threads, 1, 1),
+        shared_bytes=program.shared_bytes,
+        cluster=(program.cluster, 1, 1) if program.cluster > 1 else None,
+        entry=program.entry,
+        seed=simulation.seed,
+        strict=True,
+        names=labels,
+        unwritten=unwritten,
+        **limit,
+    )
+    simulation.counts.update(result.counts)
+
+
+def _scalar(value: int | float, dtype: dt.DType) -> np.generic:
+    if dtype.is_float:
+        return dtype.dtype.type(c_float(value).value if dtype is dt.float32 else value)
+    return np.uint64(int(value) % 2**64).astype(dtype.dtype)
 
 
 def _zeroed_words(count: int) -> Array:

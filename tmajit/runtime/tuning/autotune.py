@@ -7,24 +7,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from types import EllipsisType
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 from tmajit.backends.cuda import streams
 from tmajit.backends.cuda.driver import Device
-from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.schedule import Schedule
+from tmajit.language.core.argument_classes import Field
 from tmajit.runtime import parallel_compilation
 from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.arguments.constants import ConstantsKey
-from tmajit.runtime.arrays import Array, layout_of
+from tmajit.runtime.arrays import Array
 from tmajit.runtime.bounded_table import BoundedTable
-from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.kernel import MAX_VARIANTS, Kernel, Variant
 from tmajit.runtime.launch import gpu
-from tmajit.runtime.launch.dispatch import RunTimeValue
-from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
+from tmajit.runtime.launch.evaluation import checked_values
+from tmajit.runtime.launch.executable import Executable, Range
+from tmajit.runtime.launch.launcher import stream_sources
 from tmajit.runtime.tuning import trials
 from tmajit.runtime.tuning.records import Record, shape_class
 from tmajit.runtime.tuning.search_space import Config, SearchSpace
@@ -41,7 +42,7 @@ class Trial(NamedTuple):
 class _Candidate(NamedTuple):
     options: Config
     variant: Variant
-    job: Job
+    schedule: Schedule
 
 
 class TunedKernel(Kernel):
@@ -62,34 +63,46 @@ class TunedKernel(Kernel):
         ordinal = call.device()
         if ordinal is None:
             raise ArgumentError(f"{call.kernel}.tune times kernels on a GPU", fix="pass GPU arrays")
-        return self._ranking(call, gpu.device_for(call, ordinal))
+        device = gpu.device_for(call, ordinal)
+        return self._ranking(self._placed(call, device), device)
 
     def reference(
         self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
-    ) -> None:
+    ) -> Any:
         """As a plain kernel's, with the first candidate's constants."""
         first = {name: value for name, value in self._space.configs({}, has_dot=False)[0].items() if name != "schedule"}
-        super().reference(*args, schedule=schedule, target=target, **first | keywords)
+        return super().reference(*args, schedule=schedule, target=target, **first | keywords)
 
-    def _settled(self, call: Call, target: Target, device: Device | None = None) -> Call:
-        """The best configuration that accepts this call. With no GPU to time them on, the first."""
+    _call_in_kernel = Dispatcher._call_in_kernel  # its arguments would not exist yet, to be timed on
+
+    def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
+        configured, is_best = self._first_accepting(call, target, device)
+        ranges = _ranges(call, is_exact=not is_best)  # a better one may accept other sizes of the class
+        return dataclasses.replace(self._executable(configured, target), ranges=ranges)
+
+    def _settled(self, call: Call, target: Target) -> Call:
+        return self._first_accepting(call, target, None)[0]
+
+    def _first_accepting(self, call: Call, target: Target, device: Device | None) -> tuple[Call, bool]:
+        """The best configuration that accepts this call, or with no GPU the first; and whether none refused it."""
         configs = [trial.options for trial in self._ranking(call, device)] if device else self._configs(call)
         refusals: list[CompileError | ArgumentError] = []
         for config in configs:
             configured = _configured(call, config)
             try:
-                _check_accepts(self._executable(configured, target), configured, device)
+                _check_accepts(self._executable(configured, target), configured)
             except (CompileError, ArgumentError) as error:
                 refusals.append(error)
             else:
-                return configured
+                return configured, not refusals
         raise _none_fits(call, refusals[0], len(configs))
 
     def _configs(self, call: Call) -> list[Config]:
         pinned = call.constants | ({} if call.schedule is DEFAULT_SCHEDULE else {"schedule": call.schedule})
         for config in self._space.configs(pinned, has_dot=False):
-            with suppress(CompileError):
-                has_dot = bool(self._variant(_configured(call, config)).traced.kernel.find("dot"))
+            with suppress(CompileError, ArgumentError):
+                kernels = self._variant(_configured(call, config)).traced.kernels
+                has_dot = any(each.kernel.find("dot") for each in kernels)
                 return self._space.configs(pinned, has_dot=has_dot)
         return self._space.configs(pinned, has_dot=False)
 
@@ -114,12 +127,11 @@ class TunedKernel(Kernel):
             configured = _configured(call, config)
             try:
                 variant = self._variant(configured)
-            except CompileError as error:
+            except (CompileError, ArgumentError) as error:
                 untraceable.append(Trial(config, None, error.rule))
             else:
                 call.check_written(variant.traced.written)
-                job = Job(variant.traced.kernel, device.target, configured.schedule)
-                candidates.append(_Candidate(config, variant, job))
+                candidates.append(_Candidate(config, variant, configured.schedule))
         record = Record(self.fn, call, device, [each.options for each in candidates])
         if stored := record.load():
             found = [Trial(each.options, *outcome) for each, outcome in zip(candidates, stored, strict=True)]
@@ -130,25 +142,26 @@ class TunedKernel(Kernel):
         return found + untraceable
 
     def _timed_trials(self, call: Call, device: Device, candidates: list[_Candidate]) -> list[Trial]:
-        if streams.is_capturing(device, gpu.stream_sources(call)[0]()):
+        if streams.is_capturing(device, stream_sources([array.layout for _, array in call.arrays])[0]()):
             raise ArgumentError(
                 f"{call} is not tuned yet, and nothing can be timed while a CUDA graph is captured",
                 fix="call it once before the capture",
             )
         with self._progress(call, "compiled") as progress:
-            outcomes = parallel_compilation.run_jobs([each.job for each in candidates], self._executor, progress)
+            jobs = [each.variant.jobs(device.target, each.schedule) for each in candidates]
+            outcomes = parallel_compilation.run_job_lists(jobs, self._executor, progress)
         distinct: dict[str, Executable] = {}  # schedules often lead to the same program
         verdicts: list[str | CompileError | ArgumentError] = []
         for candidate, outcome in zip(candidates, outcomes, strict=True):
             try:
                 if isinstance(outcome, CompileError):
                     raise outcome
-                executable = candidate.variant.adopt(candidate.job, outcome)
-                _check_accepts(executable, call, device)
+                executable = candidate.variant.adopt(device.target, candidate.schedule, outcome)
+                _check_accepts(executable, call)
             except (CompileError, ArgumentError) as error:
                 verdicts.append(error)
             else:
-                identity = repr(dataclasses.replace(outcome, explanation=""))
+                identity = repr([executable.host, *(dataclasses.replace(each, explanation="") for each in outcome)])
                 distinct.setdefault(identity, executable)
                 verdicts.append(identity)
         with self._progress(call, "loaded") as progress:
@@ -185,10 +198,22 @@ def _configured(call: Call, config: Config) -> Call:
     return dataclasses.replace(call, constants=constants, schedule=config.get("schedule") or DEFAULT_SCHEDULE)
 
 
-def _check_accepts(executable: Executable, call: Call, device: Device | None) -> None:
+def _check_accepts(executable: Executable, call: Call) -> None:
     """A configuration may refuse some sizes, by `tj.require` or by the size of its grid."""
-    log = [Array(0, layout_of((executable.log.words,), (1,), dt.int64))] if executable.log else []
-    executable.host.evaluate(call, log, device.sms if device else 1, executable.host.program.cluster)
+    checked_values(executable.host, executable.programs, call, [each.cluster for each in executable.programs])
+
+
+def _ranges(call: Call, *, is_exact: bool) -> tuple[Range, ...]:
+    """The sizes and ints that are of this call's `shape_class`, and of its sign."""
+    ranges = []
+    for index, (argument, powers) in enumerate(zip(call.arguments, shape_class(call), strict=True)):
+        for axis, power in enumerate(powers):
+            field = Field(index, "size", axis) if isinstance(argument, Array) else Field(index, "value")
+            number = int(call.field(field))
+            least, most = (2 ** (power - 1) + 1 if power else 0), 2**power
+            least, most = (-most, -least) if number < 0 else (least, min(most, 2**63 - 1))
+            ranges.append((field, number, number) if is_exact else (field, least, most))
+    return tuple(ranges)
 
 
 def _slowness(trial: Trial) -> float:

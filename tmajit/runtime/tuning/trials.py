@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tmajit.backends.cuda import memory, streams
+from tmajit.backends.cuda import driver, memory, streams
 from tmajit.backends.cuda.driver import Device
+from tmajit.backends.host.code import packed
 from tmajit.language.core.argument_classes import TensorClass
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.launch import gpu
+from tmajit.runtime.launch.allocations import Allocations
 from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.launcher import stream_sources
 from tmajit.tracing.traced import Log
 
 _FIRST_ROUNDS = 3
@@ -55,7 +58,7 @@ class _Scratch:
             for index, array in members.items():
                 arguments[index] = array._replace(address=array.address - start + copy.address + padding)
         # Trials start on an idle GPU, so they can all run on one stream with no wait between their events.
-        source = gpu.stream_sources(call)[0]
+        source = stream_sources([array.layout for _, array in call.arrays])[0]
         self.stream = source()
         plain = [each.on_stream(source, needs_wait=False) if isinstance(each, Array) else each for each in arguments]
         self.call = dataclasses.replace(call, arguments=tuple(plain))
@@ -74,15 +77,22 @@ def measure(
     ballast = memory.Allocation(device, 2 * device.l2_bytes)
     launches = []
     for done, executable in enumerate(executables, 1):
-        silent = dataclasses.replace(executable, log=executable.log and _SilentLog(executable.log))
-        launches.append(gpu.PreparedLaunch(silent, scratch.call, device))
+        silent = dataclasses.replace(executable, logs=tuple(log and _SilentLog(log) for log in executable.logs))
+        launches.append(gpu.CheckedCall(silent, scratch.call, device))
         progress(done, len(executables))
 
     def sample(position: int) -> float:
+        checked = launches[position]
+        made = Allocations(executables[position].host, call.arguments, checked.outputs)
+        addresses = packed([each.address for each in made.arrays])
+
+        def send() -> None:
+            checked.launcher.send(checked.frame, addresses, checked.layouts, driver.current_context(), needs_wait=False)
+
         scratch.reset()
         for _ in range(3):  # empties the L2, and keeps the GPU busy until the launch is queued
             memory.zero(device, ballast.address, ballast.nbytes, scratch.stream)
-        return streams.elapsed_seconds(device, scratch.stream, launches[position].run)
+        return streams.elapsed_seconds(device, scratch.stream, send)
 
     contenders = list(range(len(launches)))
     for position in contenders:

@@ -11,6 +11,7 @@ from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.language import launch_values, printing
 from tmajit.language.core.context import tracer
+from tmajit.language.core.host_values import decided
 from tmajit.language.core.operands import convert, index_value
 from tmajit.language.core.tile import Index, Tile
 from tmajit.language.elementwise import maximum, minimum, truth
@@ -35,9 +36,10 @@ _EXHAUSTED = object()
 
 def if_(test: object, then: Thunk, otherwise: Thunk) -> Any:
     condition = truth(test)
-    if isinstance(condition, Tile):
+    holds = decided(condition.value) if isinstance(condition, Tile) else condition
+    if isinstance(condition, Tile) and holds is None:
         return branch(condition.value, [then, otherwise])
-    return then() if condition else otherwise()
+    return then() if holds else otherwise()
 
 
 def and_(first: object, rest: Thunk) -> Any:

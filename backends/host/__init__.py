@@ -1,0 +1,1 @@
+"""The launcher: a host program and its device programs, as native code and as C."""

@@ -1,0 +1,93 @@
+"""Native code in this process: out of the disk cache, or else through LLVM."""
+
+import base64
+import ctypes
+import hashlib
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from tmajit.backends.cuda import driver
+from tmajit.backends.host import door, machine_code
+from tmajit.backends.host.code import packed
+from tmajit.backends.host.machine_code import Loaded, MachineCode
+from tmajit.ir.errors import Error
+from tmajit.runtime.arrays.array import NativeAccess
+from tmajit.runtime.cache import disk_cache
+from tmajit.runtime.forking import NO_FORK
+
+_METH_FASTCALL = 0x80
+
+_loaded: weakref.WeakValueDictionary[str, Loaded] = weakref.WeakValueDictionary()
+_is_forked = ctypes.c_int64(0)  # whether after CUDA had started
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_is_forked, "value", driver.is_forked()))
+
+
+def load(source: str, title: str) -> Loaded:
+    key = hashlib.sha256(f"{machine_code.triple()}\n{source}".encode()).hexdigest()
+    if (loaded := _loaded.get(key)) is None:
+        loaded = _loaded[key] = Loaded(_stored(key) or _compiled(key, source, title))
+    return loaded
+
+
+def _stored(key: str) -> MachineCode | None:
+    with suppress(KeyError, TypeError, ValueError):
+        content = disk_cache.load("launcher", key)
+        return MachineCode(base64.b64decode(content["text"]), dict(content["offsets"]))
+    return None
+
+
+def _compiled(key: str, source: str, title: str) -> MachineCode:
+    try:
+        with NO_FORK:
+            code = machine_code.compiled(source)
+    except ImportError as error:
+        raise Error(f"a launcher is compiled with llvmlite: {error}", fix="pip install llvmlite") from None
+    disk_cache.store("launcher", key, title, {"text": base64.b64encode(code.text).decode(), "offsets": code.offsets})
+    return code
+
+
+def function_at(address: int, *parameters: type) -> Callable[..., int]:
+    """It runs without the GIL."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)(address)
+
+
+@cache
+def _shared() -> Loaded:
+    return load(door.source(), "shared by all kernels")
+
+
+@cache
+def selector() -> Callable[..., int]:
+    """`door`'s `select`. It is too quick to be worth giving up the GIL for."""
+    words = (ctypes.c_int64,) * 3
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, *words, ctypes.c_void_p)
+    return prototype(_shared().addresses["select"])
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+_keep_for_ever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+@cache
+def entrance(access: NativeAccess) -> Callable[[bytes, tuple[object, ...]], Any]:
+    """`door`'s `enter`, as a Python function of a table and a call's arguments."""
+    shared = _shared()
+    current_context = driver.address_of("cuCtxGetCurrent")
+    runtime = door.Runtime(shared.addresses["select"], current_context, ctypes.addressof(_is_forked))
+    functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in door.PYTHON_FUNCTIONS]
+    record = packed([*runtime, *access.record, *functions, *map(id, door.PYTHON_OBJECTS)])
+    definition = _MethodDefinition(b"enter", shared.addresses["enter"], _METH_FASTCALL, None)
+    _keep_for_ever((definition, shared, access, _is_forked))  # the function may outlive this module at exit
+    return _new_function(ctypes.addressof(definition), record, None)
