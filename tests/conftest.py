@@ -5,6 +5,7 @@ import pytest
 from harness import GPU, Runner
 
 from tmajit.backends import cuda
+from tmajit.ir.hardware.targets import TARGETS
 
 pytest_plugins = ["pytester", "selection"]
 
@@ -44,4 +45,13 @@ def hopper(request):
     runner = Runner(request.param)
     if runner.target != "sm_90a":
         pytest.skip("needs a Hopper GPU")
+    return runner
+
+
+@pytest.fixture(params=["sm_100a", *(_ON_GPU if HAS_GPU else [])])
+def blackwell(request):
+    """The same, for kernels that need tensor memory."""
+    runner = Runner(request.param)
+    if not TARGETS[runner.target].tmem_columns:
+        pytest.skip("needs a GPU with tensor memory")
     return runner

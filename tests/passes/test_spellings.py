@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 from harness import assert_clean, assert_close, normal, poisoned
-from scheduling.spellings import Family, spelled
+from passes.spellings import Family, spelled
 
 import tmajit as tj
 
