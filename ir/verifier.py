@@ -2,8 +2,8 @@
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError
+from tmajit.ir.notation import format_op
 from tmajit.ir.ops import OPS, Invalid
-from tmajit.ir.text.printer import format_op
 
 
 def verify(kernel: Kernel, blame: str) -> None:

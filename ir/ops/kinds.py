@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from tmajit.ir import dtypes as dt
 from tmajit.ir import types
 from tmajit.ir.core import Value
-from tmajit.ir.text.printer import format_type
+from tmajit.ir.notation import format_type
 from tmajit.ir.types import Global, Shared, Tile, Type
 
 T = TypeVar("T")
