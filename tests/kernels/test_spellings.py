@@ -5,8 +5,9 @@ from functools import cache
 
 import numpy as np
 import pytest
-from harness import assert_clean, assert_close, normal, poisoned
-from passes.spellings import Family, spelled
+from accuracy import assert_close, attention, product
+from harness import assert_clean, normal, poisoned
+from kernels.spellings import Family, spelled
 
 import tmajit as tj
 
@@ -90,17 +91,23 @@ ATTENTION = Family(
 )
 
 
+def gated(x, gate, up):
+    return np.maximum(product(x, gate.T), 0) * product(x, up.T)
+
+
+def two_layers(x, first, second):
+    return np.maximum(product(x, first.T), 0).astype(x.dtype) @ second
+
+
 def causal_attention(q, k, v):
-    scores = np.where(np.tri(len(q), dtype=bool), q @ k.T * 128**-0.5, -np.inf)
-    weights = np.exp(scores - scores.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True) @ v
+    return attention(q, k, v, 128**-0.5, np.tri(len(q), dtype=bool))
 
 
 # Each has the shapes of its inputs, and what it computes.
 FAMILIES = {
-    "product": (PRODUCT, [(120, 200), (256, 200)], lambda x, w: x @ w.T),
-    "gated": (GATED, [(120, 200), (128, 200), (128, 200)], lambda x, gate, up: np.maximum(x @ gate.T, 0) * (x @ up.T)),
-    "two layers": (TWO_LAYERS, [(120, 128), (384, 128), (384, 128)], lambda x, a, b: np.maximum(x @ a.T, 0) @ b),
+    "product": (PRODUCT, [(120, 200), (256, 200)], lambda x, w: product(x, w.T)),
+    "gated": (GATED, [(120, 200), (128, 200), (128, 200)], gated),
+    "two layers": (TWO_LAYERS, [(120, 128), (384, 128), (384, 128)], two_layers),
     "attention": (ATTENTION, [(256, 128)] * 3, causal_attention),
 }
 
@@ -144,7 +151,7 @@ def test_every_spelling_gets_the_schedule_of_the_plain_one(name, target, seed):
 def test_a_spelling_computes_what_numpy_does(run, name, seed):
     family, shapes, expected = FAMILIES[name]
     inputs = [normal(shape, seed=number) for number, shape in enumerate(shapes)]
-    wanted = expected(*(each.astype(np.float64) for each in inputs))
-    y = poisoned(wanted.shape, tj.bfloat16)
+    wanted = expected(*inputs)
+    y = poisoned(wanted.value.shape, tj.bfloat16)
     run(spelled(family, seed)[0], *inputs, y)
     assert_close(y, wanted)
