@@ -46,6 +46,9 @@ from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
 
+# How a pass fails on text in which those before it have not settled what it relies on.
+_UNMET_ASSUMPTIONS = (AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+
 BEFORE_PLANNING: tuple[Pass, ...] = (
     check_target,
     simplify,
@@ -127,9 +130,9 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
     raise CompileError(last.rule, fix=last.fix, loc=last.loc)
 
 
-def optimize_text(text: str, names: Sequence[str], target: str | None = None) -> str:
-    """IR text after the passes of these names."""
-    kernel = parse_kernel(text)
+def optimize_text(text: str, names: Sequence[str], target: str | None = None, source: str = "<ir>") -> str:
+    """IR text after the passes of these names. `source` names the text in errors."""
+    kernel = parse_kernel(text, source)
     verify(kernel, "parsing")
     chosen = target_named(target or kernel.attrs.get("target", DEFAULT_TARGET))
     kernel = with_attrs(kernel, target=chosen.name)
@@ -138,7 +141,7 @@ def optimize_text(text: str, names: Sequence[str], target: str | None = None) ->
             raise ArgumentError(f"there is no pass {name!r}", fix=f"use any of {', '.join(PASSES)}")
         try:
             kernel = run([PASSES[name]], {"text": kernel})[name]
-        except (AssertionError, LookupError, TypeError) as error:  # a pass relies on what those before it settle
+        except _UNMET_ASSUMPTIONS as error:
             raise ArgumentError(
                 f"the pass {name!r} cannot run on this text ({error!r})",
                 fix=f"first run those before it, in the order {', '.join(PASSES)}",

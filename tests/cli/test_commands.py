@@ -62,6 +62,25 @@ def test_dump_and_explain(run):
     assert run("explain", *APPLY, "--schedule", "warps=2") != run("explain", *APPLY, "--schedule", "warps=1")
 
 
+def test_opt_runs_passes_on_what_dump_printed(run, tmp_path):
+    (tmp_path / "traced.ir").write_text("\ufeff" + run("dump", *APPLY, "--stage", "trace"))
+    assert run("opt", "traced.ir", "--passes", "simplify") == run("dump", *APPLY, "--stage", "simplify")
+    distributed = run("opt", "traced.ir", "--passes", "simplify, plan,distribute", "--target", "sm_100a")
+    assert "tiles(" in run("opt", "traced.ir") and "tiles(" not in distributed and "sm_100a" in distributed
+
+
+def test_opt_names_what_is_wrong(run, tmp_path):
+    traced = run("dump", *APPLY, "--stage", "trace")
+    (tmp_path / "traced.ir").write_text(traced)
+    (tmp_path / "damaged.ir").write_text(traced.replace("pointer(", "pinter(", 1))
+    (tmp_path / "invalid.ir").write_text(traced.replace('"align"', '"aligned"'))
+    assert "cannot read missing.ir" in run("opt", "missing.ir", status=1)
+    assert "damaged.ir:4: damaged IR text" in run("opt", "damaged.ir", status=1)
+    assert "no attribute 'aligned'" in run("opt", "invalid.ir", status=1)
+    assert "no pass 'fast'" in run("opt", "traced.ir", "--passes", "fast", status=1)
+    assert "first run those before it" in run("opt", "traced.ir", "--passes", "select", status=1)
+
+
 def read_setting(word):
     options = argparse.Namespace(kernel="my kernels.py:settings", arguments=[word], schedule=["strict=FALSE"])
     request = requests.read(options)

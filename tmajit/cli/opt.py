@@ -23,5 +23,6 @@ def _opt(options: argparse.Namespace) -> int:
         text = options.file.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise tj.ArgumentError(f"cannot read {options.file}: {error}", fix="name a file of IR text in UTF-8") from None
-    print(optimize_text(text, options.passes.lower().replace(",", " ").split(), options.target), end="")
+    names = options.passes.lower().replace(",", " ").split()
+    print(optimize_text(text, names, options.target, source=str(options.file)), end="")
     return 0

@@ -1,0 +1,25 @@
+from pass_harness import around_matmul, counts, sequence
+
+import tmajit as tj
+
+
+def barriers(kernel):
+    return {op["name"]: (op["count"], op["slots"]) for op in kernel.find("barrier")}
+
+
+def test_a_channel_becomes_two_barriers_a_stage_with_an_arrival_for_each_signaller():
+    _, after = around_matmul("synchronize")
+    assert not after.find("channel", "acquire", "publish", "wait", "release")
+    assert (barriers(after)["a+b.full"], barriers(after)["a+b.empty"]) == ((1, 4), (2, 4))
+    assert counts(after)["barrier_init"] == sum(slots for _, slots in barriers(after).values())
+
+
+def test_a_slot_that_a_neighbour_fills_is_released_by_both_blocks():
+    _, after = around_matmul("synchronize", schedule=tj.Schedule(cluster=(2, 1)))
+    assert barriers(after)["a+b.empty"][0] == 4
+
+
+def test_barriers_and_tensor_memory_are_ready_before_any_role_starts():
+    _, after = around_matmul("synchronize", target="sm_100a")
+    steps = ["tmem_allocate", "barrier_init", "role", "tmem_free"]
+    assert list(dict.fromkeys(sequence(after, *steps))) == steps

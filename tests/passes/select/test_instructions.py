@@ -1,0 +1,36 @@
+from pass_harness import MATRIX, around, around_chain, around_matmul, counts, inner_loop, matmul, notes, only, sequence
+
+import tmajit as tj
+
+
+def test_a_trip_fills_one_slot_and_frees_it_after_the_dot():
+    _, after = around_matmul("select", BN=64)
+    steps = ["acquire", "tma_load", "tma_load", "publish", "wait", "wgmma", "wgmma_wait", "release"]
+    assert sequence(inner_loop(after), *steps, "load", "dot") == steps
+    assert [op.name for op in after.walk() if op.get("side") == "load"] == steps[:4]
+    assert only(after, "channel")["name"] == "a+b"
+
+
+def test_tiles_with_other_lifetimes_get_rings_of_their_own():
+    _, after = around_chain("select")
+    assert {op["name"]: op["streaming"] for op in after.find("channel")} == {"x": False, "first": True, "second": True}
+    assert [op.operands[0].is_tile for op in after.find("wgmma")] == [False, True]
+
+
+def test_an_operand_that_tma_cannot_address_is_loaded_by_threads():
+    odd = tj.TensorSpec((4096, 4095), tj.bfloat16)
+    _, after = around("select", matmul, odd, MATRIX, MATRIX, BN=64)
+    assert (counts(after)["load"], counts(after)["tma_load"]) == (1, 1)
+    assert "load of a: by threads, because" in notes(after)
+
+
+def test_dots_of_loaded_tiles_move_to_the_mma_role():
+    _, after = around_matmul("select", target="sm_100a")
+    assert only(after, "tcgen05_mma")["side"] == only(inner_loop(after), "wait")["side"] == "mma"
+    assert not inner_loop(after).results[0].is_tile  # the accumulator is in tensor memory
+
+
+def test_the_compute_role_issues_a_dot_of_what_it_computed():
+    _, after = around_chain("select", target="sm_100a")
+    steps = ["tcgen05_mma", "tmem_load", "exp", "tmem_store", "tcgen05_issue", "tcgen05_await"]
+    assert sequence(inner_loop(after), *steps) == steps
