@@ -51,7 +51,7 @@ def test_peeling_keeps_the_number_of_dots_waits_and_releases():
 
 
 def test_a_rotation_that_needs_too_many_registers_is_refused_in_words():
-    _, after = around_chain("overlap", BN=192)
+    _, after = around_chain("overlap", BM=192)
     assert "no more overlap, because that needs" in notes(after)
     assert sequence(compute_loop(after), "wgmma", "wgmma_wait")[:2] == ["wgmma", "wgmma_wait"]
 
