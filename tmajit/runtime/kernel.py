@@ -28,7 +28,6 @@ from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.host_program import HostProgram
-from tmajit.runtime.resources import warn
 
 MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
@@ -60,7 +59,6 @@ class Kernel(Dispatcher):
         self._variants = BoundedTable[Variant](MAX_VARIANTS)
         self._static_fields = BoundedTable[set[tuple[Field, ...]]](MAX_VARIANTS)  # what traces have made static
         self._lock = ProcessLock()
-        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<tmajit kernel {self.__name__}{self._parameters.signature}>"
@@ -127,10 +125,7 @@ class Kernel(Dispatcher):
             if executable is None:
                 job = Job(variant.traced.kernel, target, call.schedule)
                 executable = variant.adopt(job, job.program())
-            for message in executable.host.program.warnings:
-                if message not in self._warned:
-                    self._warned.add(message)
-                    warn(message)
+            self._warner.warn(executable.host.program.warnings)
             return executable
 
     def _variant(self, call: Call) -> Variant:

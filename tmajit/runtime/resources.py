@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tmajit.backends.cuda import driver, toolkit
@@ -46,11 +47,21 @@ def resources_of(program: Program) -> Resources:
     return Resources(registers, spill_bytes, program.shared_bytes, program.tensor_memory_columns)
 
 
-def warn(message: str) -> None:
-    warnings.warn(f"tmajit: {message}", PerformanceWarning, stacklevel=2)
-
-
-def warn_of_spills(program: Program, spill_bytes: int) -> None:
+def spill_warnings(program: Program, spill_bytes: int) -> list[str]:
     """For spills that the compiler did not foresee."""
-    if spill_bytes > _HARMLESS_SPILL_BYTES and not program.warnings:
-        warn(f"{program.entry} spills {spill_bytes} bytes a thread from registers to memory; use smaller tiles")
+    if spill_bytes <= _HARMLESS_SPILL_BYTES or program.warnings:
+        return []
+    return [f"{program.entry} spills {spill_bytes} bytes a thread from registers to memory; use smaller tiles"]
+
+
+class Warner:
+    """Gives each of one kernel's warnings once, whatever Python's filters would repeat."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            if message not in self._given:
+                self._given.add(message)
+                warnings.warn(f"tmajit: {message}", PerformanceWarning, stacklevel=2)

@@ -19,7 +19,7 @@ from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.launch import gpu, simulation
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.host_program import float_bytes
-from tmajit.runtime.resources import warn_of_spills
+from tmajit.runtime.resources import Warner, spill_warnings
 
 MAX_PREPARED_LAUNCHES = 4096  # per kernel
 
@@ -39,6 +39,7 @@ class Dispatcher:
         self._arity = len(parameters.names)
         self._options = parameters.options
         self._prepared = BoundedTable[_Warm](MAX_PREPARED_LAUNCHES)
+        self._warner = Warner()
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         raise NotImplementedError
@@ -90,7 +91,7 @@ class Dispatcher:
             simulation.run(executable, call, before_launch)
             return
         launch = gpu.PreparedLaunch(executable, call, device)
-        warn_of_spills(executable.host.program, launch.spill_bytes)
+        self._warner.warn(spill_warnings(executable.host.program, launch.spill_bytes))
         before_launch()
         launch.run()
         self._prepared.put(key, _Warm(launch, write_hooks), ConstantsKey.of(call.constants).held)

@@ -1,0 +1,52 @@
+"""At the sizes of real models, the library's kernels neither spill nor warn. They are compiled here, and not run."""
+
+import numpy as np
+import pytest
+
+import tmajit as tj
+from tmajit import ops
+
+pytestmark = [pytest.mark.sampled, pytest.mark.filterwarnings("error::tmajit.PerformanceWarning")]
+
+
+def array(*shape, dtype=tj.bfloat16):
+    return np.empty(shape, dtype)  # its pages are never touched
+
+
+def product(m, n, k, dtype=tj.bfloat16, **options):
+    return lambda: ops.matmul(array(m, k, dtype=dtype), array(n, k, dtype=dtype).T, **options)
+
+
+def attention(dim, dtype=tj.bfloat16, **options):
+    return lambda: ops.attention(*(array(4, 16, 4096, dim, dtype=dtype) for _ in "qkv"), **options)
+
+
+CALLS = {
+    "matmul": product(4096, 4096, 4096),
+    "matmul with gelu": product(4096, 4096, 4096, bias=array(4096), activation="gelu"),
+    "matmul of one row": product(1, 8192, 8192),
+    "matmul in float8": product(4096, 4096, 4096, tj.float8_e4m3fn),
+    "matmul in int8": product(4096, 4096, 4096, tj.int8),
+    "matmul in float32": product(2048, 2048, 2048, tj.float32),
+    "matmul in float64": product(2048, 2048, 2048, tj.float64),
+    "grouped": lambda: ops.grouped_matmul(array(8192, 2048), array(8, 2048, 2048), np.arange(9) * 1024),
+    "conv": lambda: ops.conv(array(32, 28, 28, 128), array(128, 3, 3, 128), padding=1),
+    "stem": lambda: ops.conv(array(32, 224, 224, 3), array(64, 7, 7, 3), stride=2, padding=3),
+    **{f"attention {dim}": attention(dim) for dim in (64, 128, 256)},
+    **{f"causal attention {dim}": attention(dim, causal=True) for dim in (64, 128, 256)},
+    "attention in float32": attention(128, tj.float32),
+    "softmax": lambda: ops.softmax(array(1024, 16384)),
+    "rms_norm": lambda: ops.rms_norm(array(1024, 8192), array(8192)),
+}
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("name", CALLS)
+def test_an_op_keeps_to_its_registers(name, target, monkeypatch):
+    builds = []
+    monkeypatch.setattr(
+        tj.Kernel, "__call__", lambda *args, **options: builds.append(tj.Kernel.compile(*args, **options))
+    )
+    with tj.simulate(target=target, sms=132):
+        CALLS[name]()
+    assert builds and max(built.resources.spill_bytes for built in builds) <= 64
