@@ -31,7 +31,9 @@ def warnings_of(*calls):
     with warnings.catch_warnings(record=True, action="always") as caught:
         for call in calls:
             call()
-    return [str(each.message) for each in caught if each.category is tj.PerformanceWarning]
+    ours = [each for each in caught if each.category is tj.PerformanceWarning]
+    assert all(each.filename == __file__ for each in ours)
+    return [str(each.message) for each in ours]
 
 
 def line_of(function, offset):

@@ -1,6 +1,7 @@
 """What a compiled kernel takes of an SM, and the warnings about kernels that will be slow."""
 
 import re
+import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -64,4 +65,12 @@ class Warner:
         for message in messages:
             if message not in self._given:
                 self._given.add(message)
-                warnings.warn(f"tmajit: {message}", PerformanceWarning, stacklevel=2)
+                warnings.warn(f"tmajit: {message}", PerformanceWarning, stacklevel=_level_of_caller())
+
+
+def _level_of_caller() -> int:
+    """Makes a warning point at the user's call."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tmajit":
+        level, frame = level + 1, frame.f_back
+    return level
