@@ -1,7 +1,7 @@
 """A JIT compiler for NVIDIA tile kernels, with a race-checking simulator."""
 
 import importlib as _importlib
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
 from tmajit import language as _language
 from tmajit.backends.cuda.driver import DriverError
@@ -39,8 +39,9 @@ from tmajit.runtime.arrays.device_array import DeviceArray, from_pointer, to_dev
 from tmajit.runtime.built import Built
 from tmajit.runtime.kernel import Kernel, kernel
 from tmajit.runtime.launch.simulation import Simulation, simulate
+from tmajit.tracing import function
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from tmajit import hw as hw
     from tmajit import ops as ops
     from tmajit import sim as sim
@@ -99,6 +100,7 @@ __all__ = [
     "float32",
     "float64",
     "from_pointer",
+    "function",
     "int8",
     "int16",
     "int32",
@@ -117,7 +119,7 @@ __all__ = [
 __all__ += _language.__all__
 
 
-if not _TYPE_CHECKING:  # or a type checker would accept every name
+if not _typing.TYPE_CHECKING:  # or a type checker would accept every name
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:

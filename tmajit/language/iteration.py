@@ -8,21 +8,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import int64, uint64
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.types import scalar
-from tmajit.language.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, user_location
+from tmajit.language.core.context import MAX_UNROLLED, is_tracing, too_much_unrolling, tracer, unobserved, user_location
+from tmajit.language.core.operands import as_index, as_tile, as_tuple, constant_int, index_value
+from tmajit.language.core.tile import Index, Scalar, ShapeLike, Tile
 from tmajit.language.elementwise import maximum, where
-from tmajit.language.groups import Ragged, RaggedAxis
-from tmajit.language.operands import Index, as_index, as_tile, as_tuple, constant_int, index_value
-from tmajit.language.patterns import same
-from tmajit.language.state import State
-from tmajit.language.tile import Tile
+from tmajit.language.ragged_extents import Ragged, RaggedAxis
 
+_Origin = TypeVar("_Origin", covariant=True)
 _NEAR = 2**62  # bounds within this are less than 2^63 apart
 
 
@@ -36,7 +35,7 @@ class Range:
     is_reversed: bool = False
 
     @staticmethod
-    def of(*arguments: Any) -> "Range":
+    def of(*arguments: object) -> "Range":
         if not 1 <= len(arguments) <= 3:
             raise TypeError(f"range expected 1 to 3 arguments, got {len(arguments)}")
         indices = (as_index(argument, "an argument of range") for argument in arguments)
@@ -46,6 +45,7 @@ class Range:
             raise CompileError("range's step cannot be 0", fix="use a positive or negative step")
         return Range(start, stop, step)
 
+    @unobserved
     def counted(self) -> tuple[Index, Index, Index]:
         """The number of iterations, the first index, and what each adds to it, wrapping. A step of 0 gives none."""
         start, stop, step = map(as_tile, (self.start, self.stop, self.step))
@@ -73,7 +73,7 @@ class Range:
         return map(as_tile, numbers[::-1] if self.is_reversed else numbers)
 
 
-def unroll(*bounds: Any) -> tuple[int, ...]:
+def unroll(*bounds: int) -> tuple[int, ...]:
     """Like `range`, but a `for` over it is unrolled, so its index is a compile-time constant."""
     numbers = range(*(constant_int(bound, "an argument of tj.unroll") for bound in bounds))
     if len(numbers) > MAX_UNROLLED:
@@ -81,7 +81,7 @@ def unroll(*bounds: Any) -> tuple[int, ...]:
     return tuple(numbers)
 
 
-class Tiles:
+class Tiles(Generic[_Origin]):
     """The iterable that `tiles` returns."""
 
     def __init__(self, extents: Sequence[Index | Ragged], steps: Sequence[int], *, bare: bool) -> None:
@@ -90,6 +90,7 @@ class Tiles:
         self._bare = bare
         self.steps = tuple(steps)
 
+    @unobserved
     def begin(self) -> list[Value]:
         """Emits what precedes the loop, and returns the op's operands."""
         b = tracer()
@@ -110,14 +111,15 @@ class Tiles:
             for axis, extent in zip(self._axes, self._extents, strict=True)
         ]
 
-    def item(self, origins: Sequence[Value]) -> Any:
+    @unobserved
+    def item(self, origins: Sequence[Value]) -> object:
         """What the loop's target receives. To be called first in the body."""
         tracer().tiles_block = tracer().block
         scalars = [Tile(origin, weak=True) for origin in origins]
         items = [axis.locate(origin) if axis else origin for axis, origin in zip(self._axes, scalars, strict=True)]
         return items[0] if self._bare else tuple(items)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[_Origin]:
         if not is_tracing():
             return self._in_order()
         frame = sys._getframe(1)
@@ -149,14 +151,10 @@ class Tiles:
         """Runs the body once. A `break` never resumes this generator, and the tracer then finds no `tiles` op."""
         b = tracer()
         extents, loc = self.begin(), user_location()
-        before = dict(frame.f_locals)
-        state = State(before.items(), is_tiles=True)
+        changed_variables = b.hooks.watch_variables(frame)
         block = b.open(Block([Value(scalar(int64)) for _ in extents]))
         yield self.item(block.args)
-        after = frame.f_locals
-        changed = [name for name, value in before.items() if not same(value, after.get(name))]
-        changed += [slot.name for slot in state.rewind().changes if slot.name not in after]
-        if changed:
+        if changed := changed_variables():
             raise CompileError(
                 f"`{changed[0]}` changes in the loop over tj.tiles, but nothing is carried between its iterations",
                 fix="use a new name inside the loop, or accumulate with tj.store(..., reduce='add')",
@@ -174,7 +172,17 @@ def left_tiles_early() -> CompileError:
     )
 
 
-def tiles(extents: Any, steps: Any) -> Tiles:
+@overload
+def tiles(extents: Index, steps: int) -> Tiles[Scalar]: ...
+@overload
+def tiles(extents: Ragged, steps: int) -> Tiles[tuple[Scalar, Scalar]]: ...
+@overload
+def tiles(extents: Sequence[Index], steps: ShapeLike) -> Tiles[tuple[Scalar, ...]]: ...
+@overload
+def tiles(extents: Sequence[Index | Ragged], steps: ShapeLike) -> Tiles[tuple[Any, ...]]: ...
+@overload
+def tiles(extents: Index | Ragged, steps: Sequence[int]) -> Tiles[tuple[Any]]: ...
+def tiles(extents: Index | Ragged | Sequence[Index | Ragged], steps: ShapeLike) -> Tiles[object]:
     """Loops in parallel over the origins of the tiles that cover `extents`. An extent may be `tj.ragged(offsets)`."""
     sizes = [each if isinstance(each, Ragged) else as_index(each, "an extent") for each in as_tuple(extents)]
     strides = [constant_int(step, "a step of tj.tiles", least=1) for step in as_tuple(steps)]

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 from tmajit.ir.core import Value
 from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import EVICTIONS, L2_PROMOTIONS, REDUCE_OPS
-from tmajit.language import padding
-from tmajit.language.context import builder
-from tmajit.language.elementwise import where
-from tmajit.language.operands import (
-    Index,
+from tmajit.language.core import padding
+from tmajit.language.core.context import builder, unobserved
+from tmajit.language.core.operands import (
     Shape,
     as_index,
     as_indices,
@@ -29,10 +27,15 @@ from tmajit.language.operands import (
     shape_of,
     tile_type,
 )
-from tmajit.language.promotion import cast_number, fitted
+from tmajit.language.core.promotion import cast_number, fitted
+from tmajit.language.core.tile import Index, Operand, Position, ShapeLike, Tile, TileLike, describe
+from tmajit.language.elementwise import where
+from tmajit.language.lookups import look_up
 from tmajit.language.shapes import arange, reshape
-from tmajit.language.tensor import Tensor, as_tensor
-from tmajit.language.tile import Operand, Tile, describe
+from tmajit.language.tensor import TENSOR_RULES, Tensor, as_tensor
+
+Reduction = Literal["add", "min", "max", "and", "or", "xor", "inc", "dec"]
+Eviction = Literal["first", "normal", "last"]
 
 
 def _check_rank(t: Tensor, count: int, what: str, fix: str) -> None:
@@ -78,14 +81,15 @@ def _targets(t: Tensor, at: Sequence[Index]) -> list[Index]:
     return [padding.sent_outside(coordinate) for coordinate in t.coordinates(at)]
 
 
-def _load_hints(evict: object, l2_promotion: object) -> dict[str, Any]:
+def _load_hints(evict: object, l2_promotion: object) -> dict[str, object]:
     return {
         "evict": one_of(evict, "evict", EVICTIONS),
         "l2_promotion": one_of(l2_promotion, "l2_promotion", L2_PROMOTIONS),
     }
 
 
-def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object, **attrs: Any) -> Tile:
+@unobserved
+def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object, **attrs: object) -> Tile:
     filler = 0 if fill is None else as_operand(fill)
     number = fitted(0 if isinstance(filler, Tile) else filler, t.dtype)
     start = t.coordinates(at)
@@ -100,7 +104,7 @@ def _read(name: str, t: Tensor, at: Sequence[Index], shape: Shape, fill: object,
         return [reshape(as_tile(line), (-1, *[1] * (len(shape) - 1 - axis))) for axis, line in enumerate(lines)]
 
     def is_inside() -> Tile:
-        inside: Any = True
+        inside: Tile | bool = True
         for coordinate, span in zip(t.coordinates(indices()), t.spans, strict=True):
             inside = inside & (span.lo <= coordinate) & (coordinate < span.hi)
         return as_tile(inside)
@@ -123,7 +127,7 @@ def _stored(t: Tensor, value: Operand, shape: Shape) -> Value:
     return convert(value, t.dtype, shape)
 
 
-def _reduction(t: Tensor, op: Any, what: str, allowed: Sequence[str] = REDUCE_OPS) -> str | None:
+def _reduction(t: Tensor, op: str | None, what: str, allowed: Sequence[str] = REDUCE_OPS) -> str | None:
     one_of(op, what, allowed)
     needs_integers = op in ("inc", "dec", "and", "or", "xor")
     if (needs_integers and t.dtype.is_float) or (t.dtype is bool_ and op in ("add", "min", "max", "inc", "dec")):
@@ -135,7 +139,13 @@ def _reduction(t: Tensor, op: Any, what: str, allowed: Sequence[str] = REDUCE_OP
 
 
 def load(
-    t: Any, at: Any, shape: Any, *, fill: Any = None, evict: str | None = None, l2_promotion: int | None = None
+    t: Tensor,
+    at: Position,
+    shape: ShapeLike,
+    *,
+    fill: TileLike | None = None,
+    evict: Eviction | None = None,
+    l2_promotion: int | None = None,
 ) -> Tile:
     """The tile of that shape whose first element is `t[at]`. Outside the view it reads `fill`, or padding."""
     t = as_tensor(t, "load")
@@ -144,7 +154,10 @@ def load(
     return _read("load", t, origin, extents, fill, axes=t.axes, **_load_hints(evict, l2_promotion))
 
 
-def store(t: Any, at: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
+@unobserved
+def store(
+    t: Tensor, at: Position, tile: TileLike, *, reduce: Reduction | None = None, evict: Eviction | None = None
+) -> None:
     """Writes the tile, cast to `t.dtype`, from `t[at]` on. Nothing outside the view changes.
 
     With `reduce`, each element is combined atomically with the one in memory.
@@ -159,13 +172,13 @@ def store(t: Any, at: Any, tile: Any, *, reduce: str | None = None, evict: str |
 
 
 def gather(
-    t: Any,
-    rows: Any,
-    col: Any,
+    t: Tensor,
+    rows: Tile,
+    col: Index,
     width: int,
     *,
-    fill: Any = None,
-    evict: str | None = None,
+    fill: TileLike | None = None,
+    evict: Eviction | None = None,
     l2_promotion: int | None = None,
 ) -> Tile:
     """`t[rows, col:col + width]` for a 1-D tile of rows. Outside the view it reads `fill`, or padding."""
@@ -175,7 +188,10 @@ def gather(
     return _read("gather", t, origin, shape, fill, axes=t.axes, **_load_hints(evict, l2_promotion))
 
 
-def scatter(t: Any, rows: Any, col: Any, tile: Any, *, reduce: str | None = None, evict: str | None = None) -> None:
+@unobserved
+def scatter(
+    t: Tensor, rows: Tile, col: Index, tile: Tile, *, reduce: Reduction | None = None, evict: Eviction | None = None
+) -> None:
     """Writes row i of the tile to row `rows[i]`, from column `col` on. Rows outside the view are skipped."""
     t = as_tensor(t, "scatter")
     origin, value = _row_origin(t, rows, col, "scatter"), as_tile(tile)
@@ -189,9 +205,18 @@ def scatter(t: Any, rows: Any, col: Any, tile: Any, *, reduce: str | None = None
     builder().op("scatter", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
 
 
-def take(t: Any, indices: Any, *, fill: Any = None) -> Tile:
-    """`t[indices]`, with one tile of indices per axis; they broadcast together. `fill` is as in `load`."""
-    t = as_tensor(t, "take")
+def take(t: Tensor | Tile, indices: Position, *, fill: TileLike | None = None) -> Tile:
+    """`t[indices]`, with one tile of indices per axis; they broadcast together. `fill` is as in `load`.
+
+    `t` may be a 1-D tile. Such a table is kept in shared memory.
+    """
+    if isinstance(t, Tile):
+        return look_up(t, indices, fill)
+    if not isinstance(t, Tensor):
+        raise CompileError(
+            f"take looks up in a tensor or a 1-D tile, got {describe(t)}",
+            fix="pass the array as a positional argument of the kernel, or make a tile of a list with tj.stack",
+        )
     at = _element_indices(t, indices, "take")
     shape = common_shape(at)
     if shape:
@@ -199,7 +224,8 @@ def take(t: Any, indices: Any, *, fill: Any = None) -> Tile:
     return _read("load", t.at(at), (), (), fill, axes=())
 
 
-def put(t: Any, indices: Any, tile: Any, *, reduce: str | None = None) -> None:
+@unobserved
+def put(t: Tensor, indices: Position, tile: TileLike, *, reduce: Reduction | None = None) -> None:
     """`t[indices] = tile`, with indices as in `take`. Those outside the view are skipped."""
     t = as_tensor(t, "put")
     at, value = _element_indices(t, indices, "put"), as_operand(tile)
@@ -211,7 +237,7 @@ def put(t: Any, indices: Any, tile: Any, *, reduce: str | None = None) -> None:
     builder().op("put", operands, reduce=_reduction(t, reduce, "reduce"))
 
 
-def atomic(t: Any, indices: Any, op: str, value: Any) -> Tile:
+def atomic(t: Tensor, indices: Position, op: Reduction | Literal["exchange"], value: TileLike) -> Tile:
     """Combines `value` into `t[indices]` and returns the old values, 0 outside the view.
 
     `op` is one of `store`'s reductions or "exchange". It acquires and releases at GPU scope.
@@ -223,3 +249,7 @@ def atomic(t: Any, indices: Any, op: str, value: Any) -> Tile:
     operands = [t.ir_view(), _stored(t, operand, shape), *_element_operands(_targets(t, at), shape)]
     old = builder().value("atomic", operands, tile_type(shape, t.dtype), op=op)
     return Tile(old, padding=padding.of_read(shape, None, t.coordinates(at)))
+
+
+TENSOR_RULES.load = load
+TENSOR_RULES.store = store

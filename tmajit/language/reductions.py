@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Literal
 
 from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tmajit.ir.errors import CompileError
-from tmajit.language import padding, widening
-from tmajit.language.context import MAX_TILE_RANK, builder, is_tracing
-from tmajit.language.elementwise import isnan, where
-from tmajit.language.lazy import Lazy
-from tmajit.language.operands import (
+from tmajit.language.core import padding, widening
+from tmajit.language.core.context import MAX_TILE_RANK, builder, is_tracing, unobserved
+from tmajit.language.core.lazy import Lazy
+from tmajit.language.core.operands import (
     as_indices,
     as_operand,
     as_tile,
@@ -26,8 +25,9 @@ from tmajit.language.operands import (
     shape_of,
     tile_type,
 )
+from tmajit.language.core.tile import TILE_RULES, Axes, Tile, TileLike, describe
+from tmajit.language.elementwise import isnan, where
 from tmajit.language.shapes import arange, concatenate, full, reshape
-from tmajit.language.tile import Axes, Tile, describe
 
 _SCAN_PIECE = 128  # a vector of four for each lane
 
@@ -39,6 +39,7 @@ def _widened(x: Tile) -> Tile:
     return Tile(convert(x, {"float": float32, "uint": uint32}.get(x.dtype.kind, int32)))
 
 
+@unobserved
 def _accompanied(name: str, compute: Callable[[Tile], Tile], x: Tile, state: Callable[[Tile], Lazy | None]) -> Tile:
     """The result of `compute`, with its wide value, and with the padding that `state` gives for it."""
     result = compute(x)
@@ -119,7 +120,7 @@ def _running_total_in_pieces(x: Tile) -> Tile:
     return Tile(reshape(before[..., None] + running_total(pieces, -1), x.shape).value, x.weak)
 
 
-def bincount(x: Any, length: int) -> Tile:
+def bincount(x: Tile, length: int) -> Tile:
     """How many elements of an integer tile equal each of 0 to `length - 1`, as int32. Other values are left out."""
     x, length = as_tile(x), constant_int(length, "bincount's length", least=1)
     if not x.dtype.is_integer:
@@ -132,7 +133,8 @@ def bincount(x: Any, length: int) -> Tile:
     return Tile(builder().value("bincount", [convert(x, int32, x.shape or (1,))], type_))
 
 
-def dot(a: Any, b: Any, acc: Any = None, *, precision: str | None = None) -> Tile:
+@unobserved
+def dot(a: Tile, b: Tile, acc: TileLike | None = None, *, precision: Literal["tf32"] | None = None) -> Tile:
     """`acc + a @ b` for 2-D tiles of one dtype, summed in float32, int32 or float64.
 
     With `precision="tf32"`, float32 operands keep only 10 bits of mantissa, which is much faster.
@@ -171,3 +173,10 @@ def _accumulator_dtype(a: DType, b: DType) -> DType:
     if a.is_integer:
         return int32
     return float64 if a is float64 else float32
+
+
+TILE_RULES.total = total
+TILE_RULES.extreme = extreme
+TILE_RULES.position_of_extreme = position_of_extreme
+TILE_RULES.running_total = running_total
+TILE_RULES.dot = dot

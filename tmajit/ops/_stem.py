@@ -5,7 +5,7 @@ one run in memory, and can pose as the channels of a window that is one pixel wi
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tmajit as tj
 from tmajit.ops._arguments import Arguments, plane, view
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
 
 @tj.kernel
-def pad_kernel(src: Any, dst: Any, before: Any, *, tile: Any) -> None:
+def pad_kernel(src: tj.Tensor, dst: tj.Tensor, before: tj.Scalar, *, tile: tuple[int, int]) -> None:
     for *leading, pixel in tj.tiles(dst.shape[:-1], (1,) * (dst.ndim - 2) + tile[:1]):
         tj.store(plane(dst, leading), (pixel, 0), tj.load(plane(src, leading), (pixel - before, 0), tile))
 
@@ -46,7 +46,7 @@ def with_rows_as_channels(
     channels = image.shape[-1] + -image.shape[-1] % (_VECTOR // math.gcd(_VECTOR, stride))
     outputs = result.shape[-2]
     pixels = (outputs - 1) * stride + taps
-    gains = image.dtype.itemsize == 2 and 0 < channels <= _FEW_CHANNELS and taps > 1 and settings.dilations[-1] == 1
+    gains = image.dtype.bits == 16 and 0 < channels <= _FEW_CHANNELS and taps > 1 and settings.dilations[-1] == 1
     if not gains or not 0 < math.prod(image.shape[:-2]) * pixels * channels <= result.size:
         return image, weights, settings
     rows, filters = _padded(arguments, image, before, pixels, channels), _padded(arguments, weights, 0, taps, channels)
