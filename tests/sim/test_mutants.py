@@ -104,9 +104,13 @@ OWN_KERNELS = {
 # The compiler's output moves as it improves, so its harmless mutants are known by the instructions around them.
 BY_OTHER_RING = "the loader has since waited for a later slot of the inner loop's ring, which frees this slot too"
 ALWAYS_OPEN = "this barrier is always open: waiting on it only keeps ptxas from hoisting the wgmma wait"
+BY_NEXT_CHUNK = "the next chunk's wait covers this load too, in time"
 OWN_HARMLESS = {
     r"<barrier.cluster> barrier.cluster tcgen05.alloc": "it waits for the peer; simulated blocks start together",
-    r"drop tcgen05 wait 0: .*<tcgen05.wait::ld> cp.async": "the next chunk's wait covers this load too, in time",
+    r"drop tcgen05 wait 0: .*<tcgen05.wait::ld> cp.async": BY_NEXT_CHUNK,
+    r"mbarrier.arrive tcgen05.ld <tcgen05.wait::ld> cp.async": BY_NEXT_CHUNK,
+    r"bar.sync tcgen05.fence::after\w+ <mbarrier.try_wait> \S+ tcgen05.mma": "all releases precede the barrier",
+    r"try_wait tcgen05.fence::after\w+ (bar.warp mbarrier.arrive )?<bar.warp>": "only the finished MMA read the slot",
     r"drop mbarrier wait .*<mbarrier.try_wait> wgmma.wait_group": ALWAYS_OPEN,
     r"raise arrival count 0:": ALWAYS_OPEN,
     r"drop barrier .* cp.async <bar.sync> mbarrier.try_wait": "it takes up the last turn's arrival, and guards no data",
@@ -115,7 +119,7 @@ OWN_HARMLESS = {
     r"<mbarrier.try_wait> tcgen05.fence::before\w+ barrier.cluster": "the last accumulator follows every release",
     r"mbarrier.init <fence.proxy>": "TMA signals an mbarrier through the generic proxy, so the barrier is enough",
     r"<tcgen05.fence::\w+>( \S+){0,3} tcgen05.dealloc": "waits and a barrier put all accesses before the release",
-    r"tcgen05.relinquish_alloc_permit <tcgen05.fence::before": "the address travels as ordinary shared data",
+    r"fence.mbarrier_init <tcgen05.fence::before": "the address travels as ordinary shared data",
     r"(bar.sync|barrier.cluster) <tcgen05.fence::after": "no access to tensor memory comes before this barrier",
     r"<tcgen05.fence::after\w+> mbarrier.try_wait tcgen05.fence::after": "the next fence comes before the next MMA",
     r"<tcgen05.fence::after\w+> tcgen05.mma": "this wait is for TMA's data; an earlier fence covers the accumulator",
