@@ -12,6 +12,7 @@ from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
 from tmajit.passes.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.layout.assign import layout
+from tmajit.passes.layout.lane_sums import lane_sums
 from tmajit.passes.layout.registers import check_registers
 from tmajit.passes.layout.subtile import subtile
 from tmajit.passes.lower.divide import divide
@@ -42,6 +43,8 @@ from tmajit.passes.simplify.exponentials import exponentials
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.guard_masks import guard_masks
 from tmajit.passes.simplify.induction import count_loops
+from tmajit.passes.simplify.join_guards import join_guards
+from tmajit.passes.simplify.join_scales import join_scales
 from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
@@ -57,7 +60,9 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     guard_masks,
     exponentials,
     simplify,
+    join_guards,
     round_products,
+    join_scales,
 )
 UNDER_A_PLAN: tuple[Pass, ...] = (
     distribute,
@@ -68,6 +73,7 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     order,
     specialize,
     layout,
+    lane_sums,
     subtile,
     check_registers,
     flatten_loops,

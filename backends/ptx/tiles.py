@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 from tmajit.backends.ptx.arithmetic import apply
 from tmajit.backends.ptx.code import Reg
@@ -144,10 +145,19 @@ def partial_reduce(e: Emitter, op: Op) -> Registers:
             pairs = [apply(e.code, name, tile.dtype, x, y) for x, y in zip(terms[::2], terms[1::2], strict=False)]
             terms = pairs + terms[2 * len(pairs) :]
         result[at] = terms[0]
-    for bit, digit in enumerate(tile.layout.lanes):
-        if digit.axis == axis:
-            result = {at: _combined(e, name, tile.dtype, x, _from_partner(e, x, bit)) for at, x in result.items()}
-    return result
+    lanes = [bit for bit, digit in enumerate(tile.layout.lanes) if digit.axis == axis and not op.get("per_lane")]
+    return _across_lanes(e, name, tile.dtype, result, lanes)
+
+
+@emits("lane_sum")
+def lane_sum(e: Emitter, op: Op) -> Registers:
+    return _across_lanes(e, "add", op.result.dtype, e[op.operands[0]], op["lanes"])
+
+
+def _across_lanes(e: Emitter, name: str, dtype: DType, parts: Registers, lanes: Sequence[int]) -> Registers:
+    for bit in lanes:
+        parts = {at: _combined(e, name, dtype, x, _from_partner(e, x, bit)) for at, x in parts.items()}
+    return parts
 
 
 @emits("scan")

@@ -105,6 +105,7 @@ _arithmetic(
     (dt.float32,),
     base=NUMBER,
 )
+_arithmetic("scaled_twice", "(x, a, b): x * (a * b), or x * a * b where a * b is not a normal number", 3, (dt.float32,))
 
 _arithmetic(
     "halves", "that op on 16-bit floats, rounded once", 2, (dt.float16, dt.bfloat16), op=one_of("add", "sub", "mul")

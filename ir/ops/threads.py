@@ -84,5 +84,4 @@ declare(
     attrs={"text": TEXT},
     pinned=True,
 )
-declare("hold_order", "keeps ptxas from moving arithmetic past this point", pinned=True)
 declare("marker", "a comment for the simulator", [optional(INTEGER)], attrs={"text": TEXT}, pinned=True)

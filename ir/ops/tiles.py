@@ -110,10 +110,27 @@ def _reduce(op: Op) -> None:
     need(new == (*old[:axis], 1, *old[axis + 1 :]), "the result keeps the axis, with extent 1")
 
 
-@declare("partial_reduce", "x reduced within each warp: one element per warp", [TILE], [TILE], attrs=_REDUCTION)
+@declare(
+    "partial_reduce",
+    "x reduced within each warp: one element per warp; with `per_lane`, each lane holds its own part of it",
+    [TILE],
+    [TILE],
+    attrs=_REDUCTION | {"per_lane": FLAG},
+)
 def _partial_reduce(op: Op) -> None:
     (old, new), axis = _along_axis(op), op["axis"]
     need(new[:axis] + new[axis + 1 :] == old[:axis] + old[axis + 1 :], "the other axes must stay as they are")
+
+
+@declare(
+    "lane_sum",
+    "adds up the parts that lanes hold, across these bits of a lane's number",
+    [TILE],
+    [TILE],
+    attrs={"lanes": list_of(COUNT)},
+)
+def _lane_sum(op: Op) -> None:
+    need(op.result.type == op.operands[0].type, "the type must stay as it is")
 
 
 @declare("scan", "the running sums along that axis", [TILE], [TILE], attrs={"axis": COUNT})

@@ -51,7 +51,10 @@ def _staging_bytes(kernel: Kernel) -> int:
     usual, half = stages(_STAGING_BYTES), stages(_STAGING_BYTES // 2)
     if half < min(2, placement.plan.stages or 2) and stages(0) > half:
         return 0
-    return _STAGING_BYTES // 2 if usual < min(half, _ENOUGH_STAGES) else _STAGING_BYTES
+    loops = [placement.structure.loops_around(op) for op in kernel.find("store") if op.get("tma")]
+    stores_each_trip = any(around and not around[0].get("parallel") for around in loops)
+    enough = 2 if stores_each_trip else _ENOUGH_STAGES
+    return _STAGING_BYTES // 2 if usual < min(half, enough) else _STAGING_BYTES
 
 
 class _Chunk(NamedTuple):

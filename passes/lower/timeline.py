@@ -99,8 +99,7 @@ class _Recorder(Rewriter):
         b.op("set", [self.count, b.add(count, 1)])
 
 
-def _barrier_name(barrier: Value) -> str | None:
+def _barrier_name(barrier: Value) -> str:
     while barrier.op and barrier.op.name == "slot":
         barrier = barrier.op.operands[0]
-    name = barrier.op["name"] if barrier.op and barrier.op.name == "barrier" else "a barrier"
-    return None if name == "open" else name
+    return barrier.op["name"] if barrier.op and barrier.op.name == "barrier" else "a barrier"

@@ -40,7 +40,7 @@ def work_of(op: Op) -> Work:
         count = registers(op.result) if op.name == "cast" and op.operands[0].dtype.is_float else elements(op.result)
         return Work(count * ordinary, count * special * costs.SPECIAL_FUNCTION_CYCLES)
     if op.name in ("partial_reduce", "scan"):
-        levels = sum(digit.axis == op["axis"] for digit in op.operands[0].layout.lanes)
+        levels = sum(digit.axis == op["axis"] and not op.get("per_lane") for digit in op.operands[0].layout.lanes)
         return Work(elements(op.operands[0]) + elements(op.result) * levels * costs.SHUFFLE_CYCLES)
     if op.name == "shared_lookup":
         return Work(elements(op.result) * _MOVE_CYCLES)

@@ -10,8 +10,6 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.schedule.tasks import Kind, Task, Tasks
 
-_HELD_CYCLES = 32  # of arithmetic, from which it matters that it stays ahead of a wait
-
 Step = tuple[Task, int]  # a task, and 0 for the earlier of two trips or 1 for the later
 
 
@@ -46,7 +44,6 @@ def emit_steps(b: Builder, steps: Sequence[Step], trips: Sequence[Trip], turns: 
     issued: list[Step] = []
     issues = [step for step in steps if step[0].kind is Kind.ISSUE]
     consumed: set[Value] = set()
-    arithmetic = 0.0
     for step in steps:
         task, trip = step[0], trips[step[1]]
         if task.op.name == "wgmma_wait" and task.kind is Kind.COMPLETION:
@@ -54,20 +51,15 @@ def emit_steps(b: Builder, steps: Sequence[Step], trips: Sequence[Trip], turns: 
             own = (task.partner, step[1])
             pending = len(issued) - 1 - issued.index(own) if own in issued else len(issued)
             outer, b.loc = b.loc, task.op.loc
-            if arithmetic >= _HELD_CYCLES:
-                b.op("hold_order")
             _complete(b, task.op, trip, pending, is_consumed=trip[task.op.operands[0]] in consumed)
-            b.loc, arithmetic = outer, 0
+            b.loc = outer
             continue
         if turns and step == issues[0]:
             b.op("take_turn", warpgroups=turns)
         trip.run_task(task)
-        arithmetic += task.work.cycles
         if task.kind is Kind.ISSUE:
             issued.append(step)
             consumed.update(trip[task.op.result].source.operands)
-        if task.kind is not Kind.WORK and task.kind is not Kind.RELEASE:
-            arithmetic = 0
         if turns and step == issues[-1]:
             b.op("pass_turn", warpgroups=turns)
 

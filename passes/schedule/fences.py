@@ -49,10 +49,12 @@ class _Fencer(Rewriter):
         super().__init__(kernel)
         self.explicit = plan_of(kernel).explicit
         self.touches = {op: [touch for touch in touches(op) if self.is_ours(touch.memory)] for op in kernel.walk()}
-        self.uses: dict[Op, set[str]] = defaultdict(set)  # of each declaration, and of each channel's memory
+        self.uses: dict[Op, set[str]] = defaultdict(set)  # of each declaration
+        self.memories: dict[Op, set[Op]] = defaultdict(set)  # of each channel
         for touch in (touch for found in self.touches.values() for touch in found):
-            for owner in (touch.memory, *(channel.source for channel in touch.memory.operands)):
-                self.uses[owner].add(_use(touch))
+            self.uses[touch.memory].add(_use(touch))
+            for channel in touch.memory.operands:
+                self.memories[channel.source].add(touch.memory)
         self.barriers: dict[Op, bool] = {}  # before or in place of an op, and whether for tensor memory
         self.leftovers: dict[Op, _State] = {}
         while True:  # what one round finds at the end of a loop, the next brings to its start
@@ -106,19 +108,22 @@ class _Fencer(Rewriter):
         elif op in self.barriers and op.name != "sync":
             b.op("sync", scope="role")
         channel = op.operands[0].source if op.name in ("wait", "release") and not op.get("skip") else None
-        uses = self.uses[channel] if channel else set()
-        if op.name == "release" and {"thread read", "async write"} <= uses:
+
+        def has(*uses: str) -> bool:
+            return any(self.uses[memory].issuperset(uses) for memory in self.memories[channel]) if channel else False
+
+        if op.name == "release" and has("thread read", "async write"):
             b.op("fence_proxy", space="shared")
-        if op.name == "release" and "tmem" in uses:
+        if op.name == "release" and has("tmem"):
             b.op("tcgen05_fence", when="before")
         if op.name == "tcgen05_mma" and self.touches[op]:
             b.op("tcgen05_fence", when="after")
         results = self.copy(op)
-        if op.name == "wait" and channel and ("tmem" in uses or channel.get("temporary")):
+        if op.name == "wait" and channel and (has("tmem") or channel.get("temporary")):
             b.op("tcgen05_fence", when="after")
         written = [touch.memory for touch in self.touches[op] if touch.writes and not touch.memory.operands]
         is_read_async = OPS[op.name].proxy == "generic" and any("async read" in self.uses[each] for each in written)
-        if is_read_async or (op.name == "wait" and {"thread write", "async read"} <= uses):
+        if is_read_async or (op.name == "wait" and has("thread write", "async read")):
             b.op("fence_proxy", space="shared")
         if op.name == "bulk_wait" and not op["read"] and not self.explicit:  # the stores are to be read, or overwritten
             b.op("fence_proxy", space="global")

@@ -101,6 +101,8 @@ class _Lister:
         return dot_cycles(issue.task.op, self.machine.atom) if issue else 0
 
     def run(self, issues: list[Node]) -> Listing:
+        for node in list(filter(self.reads_accumulator, self.ready)):
+            self.place(node)
         for issue in issues:
             self.demand(issue, is_urgent=True)
         for node in self.problem.nodes:
@@ -108,6 +110,12 @@ class _Lister:
         cycles = max(self.now - self.start * (self.now > self.tensor_cores_free), self.tensor_cores_free - self.start)
         cycles = max(cycles, self.machine.warpgroups * sum(node.task.work.cycles for node in self.order))
         return Listing(list(self.order), cycles, self.peak, self.held(cycles))
+
+    def reads_accumulator(self, node: Node) -> bool:
+        """ptxas waits for every dot in flight before a read of registers that a later one will add to."""
+        dots = [other for other in self.problem.nodes if other.kind is Kind.ISSUE and other.task.op.name == "wgmma"]
+        accumulators = {key for dot in dots for key in dot.inputs if key[0].type == dot.task.op.result.type}
+        return node.kind is Kind.WORK and not accumulators.isdisjoint(node.inputs)
 
     def held(self, cycles: float) -> dict[Op, float]:
         held: dict[Op, float] = defaultdict(float)

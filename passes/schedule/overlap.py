@@ -7,7 +7,6 @@ rotated loop then takes part in the schedule of the block around it, whose work 
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.layouts import WARP, WARPGROUP
-from tmajit.ir.types import BARRIER
 from tmajit.passes.analysis.effects import touches
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
@@ -56,7 +55,8 @@ class _Scheduler:
         self.role = next(op for op in kernel.find("role") if op["name"] == COMPUTE)
         atom, placement, structure = target_of(kernel).mma, Placement(kernel), Structure(kernel)
         assert atom
-        budget = self.role.get("registers") or consumer_registers(self.plan.consumers)
+        self.others = [role for role in kernel.find("role") if role is not self.role]
+        budget = (self.role.get("registers") or consumer_registers(self.plan.consumers)) + self.borrowable()
         self.machine = Machine(atom, self.role["warps"] * WARP // WARPGROUP, budget - SPARE_REGISTERS)
         depths = placement.depths() or placement.least_depths()
         is_ahead = not all(structure.is_read_only(op) for op in kernel.find(*_RING_FILLS))
@@ -72,10 +72,6 @@ class _Scheduler:
         self.schedule(body, self.machine)
         if self.is_crowded:
             self.borrow_registers()
-        if self.kernel.find("hold_order"):
-            declare = Builder(Block())
-            declare.op("barrier", [], [BARRIER], name="open", count=1)
-            self.kernel.body.ops[:0] = declare.block.ops
         if self.takes_turns:
             prologue, epilogue = Builder(Block()), Builder(Block())
             start_turns(prologue, warpgroups)
@@ -83,16 +79,18 @@ class _Scheduler:
             body.ops = prologue.block.ops + body.ops[:-1] + epilogue.block.ops + body.ops[-1:]
         return self.kernel
 
-    def borrow_registers(self) -> None:
-        """A producer that only counts and issues copies can do with the least that a warp may have."""
-        others = [role for role in self.kernel.find("role") if role is not self.role]
-        ops = [op for role in others for op in role.walk()]
+    def borrowable(self) -> int:
+        """Registers for each thread. A producer that only counts and issues copies can do with the least."""
+        ops = [op for role in self.others for op in role.walk()]
         if not self.role.get("registers") or any(op.name in _NEED_REGISTERS for op in ops):
-            return
-        each = (others[0]["registers"] - _LEAST_REGISTERS) // self.plan.consumers // 8 * 8
-        self.role.attrs["registers"] += each
-        for role in others:
-            role.attrs["registers"] -= each * self.plan.consumers
+            return 0
+        return (self.others[0]["registers"] - _LEAST_REGISTERS) // self.plan.consumers // 8 * 8
+
+    def borrow_registers(self) -> None:
+        if each := self.borrowable():
+            self.role.attrs["registers"] += each
+            for role in self.others:
+                role.attrs["registers"] -= each * self.plan.consumers
 
     def schedule(self, block: Block, machine: Machine) -> int:
         """Returns the registers that the block's own tiles take."""
@@ -145,7 +143,7 @@ class _Scheduler:
         self.is_crowded |= held + listing.peak >= _CROWDED
         if listing.peak > machine.registers + SPARE_REGISTERS:
             warn_of_spill(self.kernel, loop, held + listing.peak, self.machine.registers + SPARE_REGISTERS)
-        attrs = {"spare": machine.registers - listing.peak} if loop.name == "for" else {}
+        attrs = {"spare": machine.registers - self.borrowable() - listing.peak} if loop.name == "for" else {}
         if not late:
             reorder(tasks, [task for task, _ in steady], turns)
             loop.attrs |= attrs
@@ -173,19 +171,20 @@ class _Scheduler:
         """One warpgroup's arithmetic can run beside another's dots if they issue in one burst, and share no barrier."""
         machine, tasks = self.machine, [task for task, _ in steady]
         issues = [position for position, task in enumerate(tasks) if task.kind is Kind.ISSUE]
-        if machine.warpgroups == 1 or machine.atom.scope != "warpgroup" or len(issues) < 2:
+        if machine.warpgroups == 1 or machine.atom.scope != "warpgroup" or not issues or _has_barrier(tasks):
             return False
-        ops = [op for task in tasks for op in task.walk()]
-        has_barrier = any(
-            op.name in ("sync", "acquire")
-            or op.get("by") == "role"
-            or any(t.memory.get("temporary") for t in touches(op))
-            for op in ops
-        )
+        if len(issues) == 1:  # left alone, warpgroups with an operand in registers stay in step, and idle together
+            return tasks[issues[0]].op.operands[0].is_tile
         is_burst = not any(task.kind is Kind.COMPLETION for task in tasks[issues[0] : issues[-1]])
         dots = sum(dot_cycles(tasks[position].op, machine.atom) for position in issues)
         arithmetic = machine.warpgroups * sum(task.work.cycles for task in tasks)
-        return is_burst and not has_barrier and arithmetic >= _TURNS_FROM * dots
+        return is_burst and arithmetic >= _TURNS_FROM * dots
+
+
+def _has_barrier(tasks: list[Task]) -> bool:
+    ops = [op for task in tasks for op in task.walk()]
+    has_temporary = any(touch.memory.get("temporary") for op in ops for touch in touches(op))
+    return has_temporary or any(op.name in ("sync", "acquire") or op.get("by") == "role" for op in ops)
 
 
 def _as_tasks(ops: list[Op], peak: int) -> list[Task]:

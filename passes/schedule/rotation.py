@@ -13,6 +13,7 @@ from tmajit.passes.schedule.tasks import Kind, Task
 
 _WORTHWHILE = 0.97  # of the time, for a rotation that carries more than dots in flight
 _MOST_DOTS = 8  # that are each tried as the first to be put off
+TIGHT_REGISTERS = 6  # of those set aside, that ptxas can do without for a quicker schedule
 _LOAD_LATENCY = 1000
 
 
@@ -65,7 +66,8 @@ class Rotator:
                 return rotation.listing.cycles
             return rotation.cycles / (_WORTHWHILE if rotation.late else 1)
 
-        best = min(rotations, key=lambda each: (max(each.listing.peak, self.machine.registers), time(each)))
+        most = self.machine.registers + TIGHT_REGISTERS
+        best = min(rotations, key=lambda each: (max(each.listing.peak, most), time(each)))
         quickest = min(rotations, key=time)
         return Choice(best, quickest if time(quickest) < time(best) * _WORTHWHILE else None)
 

@@ -13,7 +13,7 @@ _I32 = scalar(int32)
 
 
 def unfold(kernel: Kernel) -> Kernel:
-    return _Unfolder(kernel).run() if kernel.find("send", "tcgen05_issue", "hold_order") else kernel
+    return _Unfolder(kernel).run() if kernel.find("send", "tcgen05_issue") else kernel
 
 
 class _Unfolder(Rewriter):
@@ -69,11 +69,3 @@ class _Unfolder(Rewriter):
 
     def visit_tmem_claim(self, op: Op) -> None:
         pass
-
-    def visit_hold_order(self, op: Op) -> None:
-        """ptxas moves arithmetic across a wgmma wait, either way, unless a branch lies between them.
-
-        A wait for parity 1 of a barrier that nothing arrives on is such a branch, and always passes at once.
-        """
-        never = next(op for op in self.output.body.ops if op.name == "barrier" and op["name"] == "open")
-        self.b.op("barrier_wait", [never.result, 1])

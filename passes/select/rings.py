@@ -60,7 +60,7 @@ class RingPlanner:
             if twin:
                 twin.feeds += ring.feeds
                 twin.first = min(twin.first, ring.first, key=self.position)
-                twin.last = max(twin.last, ring.last, key=self.position)
+                twin.last = max(twin.last, ring.last if ring.dots or not twin.dots else twin.last, key=self.position)
             else:
                 rings.append(ring)
         depths = {ring: len(self.structure.loops_around(ring.first)) for ring in rings}
@@ -99,7 +99,8 @@ class RingPlanner:
         structure = self.structure
         if structure.block[ring.first] is not structure.block[other.first]:
             return False
-        is_covered = other.nbytes <= _SMALL_BYTES and ring.span[0] <= other.span[0] and other.span[1] <= ring.span[1]
+        is_in_time = other.span[1] <= ring.span[1] or not other.dots  # threads read a tile when it arrives
+        is_covered = other.nbytes <= _SMALL_BYTES and ring.span[0] <= other.span[0] and is_in_time
         is_same_op = (ring.first, ring.last) == (other.first, other.last) and bool(ring.dots and other.dots)
         fits = (ring.nbytes + other.nbytes) * _LEAST_STAGES <= self.planner.target.shared_bytes
         is_direct = not (ring.last.blocks or other.last.blocks)

@@ -47,4 +47,5 @@ def test_scales_off_16_bytes_are_no_reason_to_refuse_a_strict_schedule(run):
 
 
 def test_scales_leave_the_operands_the_stages_that_a_schedule_asks_for(hopper):
-    assert "channel a+b: 17 stages" in check(hopper, 128, steps=2, tile=(128, 64, 32), schedule=tj.Schedule(stages=17))
+    explanation = check(hopper, 128, steps=2, tile=(128, 64, 32), schedule=tj.Schedule(stages=17))
+    assert "channel a+b+rows: 17 stages" in explanation

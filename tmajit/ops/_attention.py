@@ -30,7 +30,7 @@ def attention_kernel(
             weights, decay = tj.exp(scores - shift), tj.exp(top - shift)
             top, total = new_top, total * decay + weights.sum(1, keepdims=True)
             acc = acc * decay + weights.astype(v.dtype) @ tj.load(v[b, shared], (n, 0), (BN, DV))
-        tj.store(o[b, h], (m, 0), acc / tj.where(total == 0, 1, total))
+        tj.store(o[b, h], (m, 0), acc * tj.where(total == 0, 0, 1 / total))
 
 
 def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int, int, int, int]:

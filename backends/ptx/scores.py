@@ -1,5 +1,6 @@
-"""The exponential of a scaled and shifted tile, as softmax needs it."""
+"""Scalings of a dot's result, in one instruction an element, or as written in a warp where that would lose range."""
 
+import math
 from functools import reduce
 
 from tmajit.backends.ptx.arithmetic import apply
@@ -40,3 +41,25 @@ def scaled_exp2(e: Emitter, op: Op) -> Registers:
     addends = dict(zip(distinct, rest, strict=False))
     terms = zip(tile, rest[len(offsets) :], strict=True)
     return {at: on_floats("fast_exp2", on_floats("fma", x, slope, addends[shifts[at]])) for at, x in terms}
+
+
+@emits("scaled_twice")
+def scaled_twice(e: Emitter, op: Op) -> Registers:
+    code, (tile, firsts, seconds) = e.code, (e[operand] for operand in op.operands)
+
+    def on_floats(name: str, *args: Reg) -> Reg:
+        return apply(code, name, float32, *args)
+
+    pairs = list(dict.fromkeys((firsts[at], seconds[at]) for at in tile))
+    products = [on_floats("rounded_mul", *pair) for pair in pairs]
+    sizes = [on_floats("abs", product) for product in products]
+    tests = [on_floats("le", literal(2.0**-126, float32), size) for size in sizes]
+    tests += [on_floats("lt", size, literal(math.inf, float32)) for size in sizes]
+    chosen = code.choose(
+        code.in_all_lanes(code.all(*tests)),
+        lambda: [*products, *tile.values()],
+        lambda: [*(second for _, second in pairs), *(on_floats("rounded_mul", tile[at], firsts[at]) for at in tile)],
+    )
+    scales = dict(zip(pairs, chosen, strict=False))
+    terms = zip(tile, chosen[len(pairs) :], strict=True)
+    return {at: on_floats("mul", x, scales[firsts[at], seconds[at]]) for at, x in terms}
