@@ -37,14 +37,16 @@ def _outlives(product: Op, structure: Structure) -> bool:
 def _fresh(loop: Op) -> set[Value]:
     """The values whose every register is written on each trip, by an instruction that cannot leave the loop."""
     fresh: set[Value] = set()
+    from_last_trip = set(loop.blocks[0].args)
 
     def visit(op: Op) -> None:
         for inner in (inner for block in op.blocks for inner in block.ops):
             visit(inner)
         fresh.update(receivers[-1] for sources, receivers in carried(op) if fresh.issuperset(sources))
-        varies = [value in fresh or value in loop.blocks[0].args for value in op.operands]
+        varies = [value in fresh or value in from_last_trip for value in op.operands]
         if op.name in _RENAMINGS:
             is_fresh = fresh.issuperset(op.operands)
+            from_last_trip.update(op.results if all(varies) else ())
         elif op.name == "select":
             is_fresh = varies[0] or all(varies[1:])
         elif OPS[op.name].elementwise or op.name in ("broadcast", "partial_reduce"):
