@@ -14,7 +14,7 @@ from tmajit.passes.choices import note, plan_of
 from tmajit.passes.layout.registers import registers
 from tmajit.passes.rewriter import Rewriter
 
-_SPARE_REGISTERS = 18  # for the coordinates and for sending, beyond what the scheduler sets aside
+_SPARE_REGISTERS = 24  # for the coordinates and for sending, beyond what the scheduler sets aside
 
 
 def carry_stores(kernel: Kernel) -> Kernel:

@@ -7,7 +7,7 @@ from tmajit.ir.hardware import costs
 from tmajit.passes.schedule.estimates import dot_cycles, total
 from tmajit.passes.schedule.graph import Node
 from tmajit.passes.schedule.listing import Machine
-from tmajit.passes.schedule.rotation import TIGHT_REGISTERS, Choice
+from tmajit.passes.schedule.rotation import CROSSING_REGISTERS, Choice
 from tmajit.passes.schedule.tasks import Kind
 
 _NOTABLE_CYCLES = 16
@@ -17,7 +17,6 @@ def describe_loop(
     choice: Choice, machine: Machine, slot_bytes: dict[Op, int], depths: dict[Op, int], turns: int
 ) -> Iterator[str]:
     order, peak = choice.rotation.listing.order, choice.rotation.listing.peak
-    most = machine.registers + TIGHT_REGISTERS
     yield f"each trip: {', '.join(_steps(order))}"
     is_rotated = any(node.trip == 0 and node.kind not in (Kind.COMPLETION, Kind.RELEASE) for node in order)
     if is_rotated:
@@ -35,13 +34,14 @@ def describe_loop(
     ranked = sorted((unit for unit in units if units[unit] >= 1), key=units.__getitem__, reverse=True)
     times = ", ".join(f"{unit} {units[unit]:.0f}" for unit in ranked)
     yield f"bound by {ranked[0]}; cycles a trip, by estimate: {times}"
-    yield f"the loop's tiles take about {peak} of a thread's {most} free registers"
-    if peak > most:
+    yield f"the loop's tiles take about {peak} of a thread's {machine.registers} free registers"
+    if peak > machine.registers:
         yield "the loop may spill; use smaller tiles"
     elif choice.refused:
+        needed = choice.refused.listing.peak + CROSSING_REGISTERS
         yield (
-            f"no more overlap, because that needs {choice.refused.listing.peak} registers a thread, and the loop's "
-            f"tiles have {most}; use smaller tiles"
+            f"no more overlap, because that needs {needed} registers a thread, and the loop's "
+            f"tiles have {machine.registers}; use smaller tiles"
         )
     elif not any(node.trip == 0 for node in order):
         yield "no work is put off to the next trip, because by estimate that is no quicker"

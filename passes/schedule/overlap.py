@@ -24,7 +24,7 @@ from tmajit.passes.schedule.tasks import COMPLETIONS, ISSUES, Kind, Task, Tasks,
 from tmajit.passes.schedule.turns import finish_turns, start_turns
 from tmajit.passes.simplify.dead_code import remove_dead_code
 
-SPARE_REGISTERS = 22  # addresses, cursors, loop counters and the temporaries of arithmetic
+SPARE_REGISTERS = 16  # addresses, cursors, loop counters and the temporaries of arithmetic
 _TURNS_FROM = 0.25  # the arithmetic, as a share of the dots' time, that is worth taking turns for
 _CROWDED = 160  # registers in tiles, beside which ptxas is short of some for the arithmetic
 _LEAST_REGISTERS = 24

@@ -13,7 +13,7 @@ from tmajit.passes.schedule.tasks import Kind, Task
 
 _WORTHWHILE = 0.97  # of the time, for a rotation that carries more than dots in flight
 _MOST_DOTS = 8  # that are each tried as the first to be put off
-TIGHT_REGISTERS = 6  # of those set aside, that ptxas can do without for a quicker schedule
+CROSSING_REGISTERS = 8  # the slots, addresses and counters that work takes along to the next trip
 _LOAD_LATENCY = 1000
 
 
@@ -66,8 +66,11 @@ class Rotator:
                 return rotation.listing.cycles
             return rotation.cycles / (_WORTHWHILE if rotation.late else 1)
 
-        most = self.machine.registers + TIGHT_REGISTERS
-        best = min(rotations, key=lambda each: (max(each.listing.peak, most), time(each)))
+        def excess(rotation: Rotation) -> int:
+            crossing = 0 if rotation.late in simple else CROSSING_REGISTERS
+            return max(0, rotation.listing.peak + crossing - self.machine.registers)
+
+        best = min(rotations, key=lambda each: (excess(each), time(each)))
         quickest = min(rotations, key=time)
         return Choice(best, quickest if time(quickest) < time(best) * _WORTHWHILE else None)
 
