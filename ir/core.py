@@ -64,7 +64,10 @@ class Value:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Op:
-    """Attributes are JSON values, with tuples for lists."""
+    """Attributes are JSON values, with tuples for lists, or functions.
+
+    A function is a block that uses nothing from outside. It is no control flow, so it is not among the `blocks`.
+    """
 
     name: str
     operands: list[Value]
@@ -83,6 +86,10 @@ class Op:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.attrs.get(key, default)
+
+    @property
+    def functions(self) -> dict[str, "Block"]:
+        return {key: value for key, value in self.attrs.items() if isinstance(value, Block)}
 
     def walk(self) -> Iterator["Op"]:
         """This op and all that it contains, in program order."""

@@ -34,6 +34,11 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def with_axis(index: Index, axis: int, value: int) -> Index:
+    """An index or a shape, with one entry replaced."""
+    return (*index[:axis], value, *index[axis + 1 :])
+
+
 class Digit(NamedTuple):
     """One digit of the thread number. With no axis, threads that differ in it hold copies of the same elements."""
 
@@ -81,6 +86,19 @@ class Layout:
         for stride, size in sorted((digit.stride, digit.size) for digit in self.lanes if digit.axis == axis):
             count *= size if stride == count else 1
         return count
+
+    def splits_among_warps(self, axis: int) -> bool:
+        return any(digit.axis == axis for digit in self.warps)
+
+    def piece(self, axis: int, extent: int) -> int:
+        """The length of the stretches of an axis that each lie within one warp."""
+        strides = [digit.stride for digit in self.warps if digit.axis == axis]
+        return min(strides, default=round_up(extent, self.span(axis)))
+
+    def thread_offsets(self, axis: int) -> list[int]:
+        """Each offset that some thread has along an axis."""
+        steps = (range(0, digit.size * digit.stride, digit.stride) for digit in self.on(axis))
+        return sorted(map(sum, itertools.product(*steps)))
 
     def is_register(self, axis: int, offset: int) -> bool:
         return all(offset // digit.stride % digit.size == 0 for digit in self.on(axis))

@@ -54,6 +54,10 @@ class _Verifier:
         for block in op.blocks:
             self.check_block(block, op)
             self.current = op
+        for function in op.functions.values() if op.attrs else ():
+            outer, self.in_scope = self.in_scope, {}
+            self.check_block(function, op)
+            self.in_scope, self.current = outer, op
         declaration.check(op)
         self.define(op.results, op)
 

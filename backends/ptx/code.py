@@ -125,10 +125,11 @@ class Code:
         if not types:
             self.statement(call)
             return []
-        result = (self.pure if pure else self.effect)(returned, call)
+        emit = self.pure if pure else self.effect
+        result = emit(returned, call)
         if len(types) == 1:
             return [result]
-        return [self.effect(type_, f"extractvalue {result}, {position}") for position, type_ in enumerate(types)]
+        return [emit(type_, f"extractvalue {result}, {position}") for position, type_ in enumerate(types)]
 
     def in_all_lanes(self, condition: Reg) -> Reg:
         """A branch on this keeps the warp together, as the aligned instructions after it need."""

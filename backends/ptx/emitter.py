@@ -13,9 +13,10 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.errors import Location
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.layouts import LANE_BITS, WARP, Digit, Index, Layout, Shape
+from tmajit.ir.layouts import LANE_BITS, WARP, Digit, Index, Layout, Shape, with_axis
 
 Registers = dict[Index, Reg]  # a tile, by register offset; a scalar has the one key ()
+State = tuple[Reg, ...]  # the elements at one place of several tiles
 Rule = Callable[["Emitter", Op], Any]
 RULES: dict[str, Rule] = {}
 
@@ -183,6 +184,20 @@ class Emitter:
                 self.packed[parts] = word
             elements += [self.from_bits(part, dtype) for part in parts]
         return elements
+
+
+def lines_of(e: Emitter, tiles: Sequence[Value], axis: int) -> dict[Index, dict[int, State]]:
+    """The registers of tiles that lie alike, line by line, and within a line by their offset along the axis."""
+    lines: dict[Index, dict[int, State]] = {}
+    for at in tiles[0].layout.registers(tiles[0].shape):
+        lines.setdefault(with_axis(at, axis, 0), {})[at[axis]] = tuple(e[tile][at] for tile in tiles)
+    return lines
+
+
+def tiles_from(lines: dict[Index, dict[int, State]], tiles: Sequence[Value], axis: int) -> list[Registers]:
+    """The reverse of `lines_of`."""
+    states = {at: lines[with_axis(at, axis, 0)][at[axis]] for at in tiles[0].layout.registers(tiles[0].shape)}
+    return [{at: state[position] for at, state in states.items()} for position in range(len(tiles))]
 
 
 def word_types(nbytes: int, itemsize: int) -> tuple[str, list[str]]:

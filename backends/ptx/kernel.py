@@ -3,7 +3,18 @@
 import re
 
 # These modules fill the table of rules.
-from tmajit.backends.ptx import copies, division, exponentials, global_memory, halves, tcgen05, wgmma  # noqa: F401
+from tmajit.backends.ptx import (  # noqa: F401
+    combining,
+    copies,
+    division,
+    exponentials,
+    global_memory,
+    halves,
+    philox,
+    sorting,
+    tcgen05,
+    wgmma,
+)
 from tmajit.backends.ptx.code import quoted
 from tmajit.backends.ptx.control import FIRST_LOCATION, emit_ops, param_type
 from tmajit.backends.ptx.emitter import Emitter

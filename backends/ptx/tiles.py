@@ -1,4 +1,4 @@
-"""Ops that rename a tile's registers, and the reductions and scans that stay within a warp."""
+"""Ops that rename a tile's registers, and the plain reductions that stay within a warp."""
 
 import math
 from collections import defaultdict
@@ -6,17 +6,14 @@ from collections import defaultdict
 from tmajit.backends.ptx.arithmetic import apply
 from tmajit.backends.ptx.code import Reg
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, literal, storage
+from tmajit.backends.ptx.shuffles import shuffle
 from tmajit.ir.core import Op, Value
 from tmajit.ir.dtypes import DType
-from tmajit.ir.layouts import Index
+from tmajit.ir.layouts import Index, with_axis
 
 
 def registers_of(value: Value) -> list[Index]:
     return value.layout.registers(value.shape) if value.is_tile else [()]
-
-
-def _with(index: Index, axis: int, offset: int) -> Index:
-    return (*index[:axis], offset, *index[axis + 1 :])
 
 
 @emits("const")
@@ -75,7 +72,7 @@ def concat(e: Emitter, op: Op) -> Registers:
     joined: Registers = {}
     axis, first = op["axis"], 0
     for part in op.operands:
-        joined |= {_with(at, axis, at[axis] + first): x for at, x in e[part].items()}
+        joined |= {with_axis(at, axis, at[axis] + first): x for at, x in e[part].items()}
         first += part.shape[axis]
     return {at: joined[at] for at in registers_of(op.result)}
 
@@ -111,22 +108,15 @@ def _lines(e: Emitter, tile: Value, axis: int, name: str) -> dict[Index, dict[in
     identity = _identity(name, tile.dtype)
     lines: dict[Index, dict[int, Reg]] = defaultdict(dict)
     for at, x in e[tile].items():
-        lines[_with(at, axis, 0)][at[axis]] = e.code.select(e.holds(tile.layout, tile.shape, at, [axis]), x, identity)
+        lines[with_axis(at, axis, 0)][at[axis]] = e.code.select(
+            e.holds(tile.layout, tile.shape, at, [axis]), x, identity
+        )
     return lines
 
 
 def _from_partner(e: Emitter, x: Reg, bit: int) -> Reg:
     """The value in the lane whose number differs in this bit."""
-    code, bits = e.code, e.as_bits(x)
-    halves = [bits] if bits.type == "i32" else [code.resize(code.op("lshr", bits, shift), "i32") for shift in (0, 32)]
-    swapped = [
-        code.effect("i32", f"call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, {half}, i32 {1 << bit}, i32 31)")
-        for half in halves
-    ]
-    if len(swapped) == 2:
-        low, high = (code.resize(half, "i64", False) for half in swapped)
-        swapped = [code.op("or", low, code.op("shl", high, 32))]
-    return code.convert("bitcast", swapped[0], x.type)
+    return shuffle(e, "bfly", x, 1 << bit)
 
 
 def _combined(e: Emitter, name: str, dtype: DType, x: Reg, y: Reg) -> Reg:
@@ -148,32 +138,3 @@ def partial_reduce(e: Emitter, op: Op) -> Registers:
         if digit.axis == axis:
             result = {at: _combined(e, name, tile.dtype, x, _from_partner(e, x, bit)) for at, x in result.items()}
     return result
-
-
-@emits("scan")
-def scan(e: Emitter, op: Op) -> Registers:
-    """Joins blocks along the axis from the smallest up: through registers in turn, and through lanes by shuffles."""
-    (tile,), axis, code = op.operands, op["axis"], e.code
-    lanes = sorted((digit.stride, bit) for bit, digit in enumerate(tile.layout.lanes) if digit.axis == axis)
-
-    def add(x: Reg, y: Reg) -> Reg:
-        return _combined(e, "add", tile.dtype, x, y)
-
-    result: Registers = {}
-    for at, sums in _lines(e, tile, axis, "add").items():
-        blocks = [([offset], x) for offset, x in sums.items()]  # each block's registers, and its total
-        for stride, bit in [*lanes, (2 * tile.shape[axis] * tile.layout.span(axis), None)]:
-            joined: dict[int, tuple[list[int], Reg]] = {}
-            for offsets, total in blocks:
-                if before := joined.get(offsets[0] // stride):
-                    sums |= {offset: add(before[1], sums[offset]) for offset in offsets}
-                    offsets, total = before[0] + offsets, add(before[1], total)
-                joined[offsets[0] // stride] = offsets, total
-            blocks = list(joined.values())
-            for position, (offsets, total) in enumerate(blocks if bit is not None else ()):
-                assert bit is not None
-                other, is_later = _from_partner(e, total, bit), code.op("icmp ne", code.op("and", e.lane, 1 << bit), 0)
-                sums |= {offset: code.select(is_later, add(other, sums[offset]), sums[offset]) for offset in offsets}
-                blocks[position] = offsets, add(total, other)
-        result |= {_with(at, axis, offset): x for offset, x in sums.items()}
-    return {at: result[at] for at in registers_of(op.result)}

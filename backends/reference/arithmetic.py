@@ -1,13 +1,14 @@
 """Elementwise ops and casts on numpy arrays."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
 
 from tmajit.ir.dtypes import DType, bool_, float8_e5m2
+from tmajit.ir.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
 
 Array = np.ndarray
 
@@ -113,6 +114,16 @@ def extreme_along(name: str, x: Array, axis: int) -> Array:
     zero = -0.0 if name == "min" else 0.0
     has_zero = ((x == 0) & (np.signbit(x) == np.signbit(zero))).any(axis, keepdims=True)
     return np.where(has_zero & (result == 0), zero, result)
+
+
+def philox(counter: Sequence[Array], key: Sequence[Array]) -> list[Array]:
+    words: list[Array] = [word.astype(np.uint64) for word in counter]
+    low = 2**32 - 1
+    for number in range(ROUNDS):
+        keys = [(half.astype(np.uint64) + number * step) & low for half, step in zip(key, KEY_STEPS, strict=True)]
+        first, second = words[0] * MULTIPLIERS[0], words[2] * MULTIPLIERS[1]
+        words = [(second >> 32) ^ words[1] ^ keys[0], second & low, (first >> 32) ^ words[3] ^ keys[1], first & low]
+    return words
 
 
 def _in_float64(function: Callable[[Array], Array]) -> Callable[[Array], Array]:

@@ -67,7 +67,7 @@ class ErrorBounds:
         return self.tolerance * _magnitude(terms) + _rounding(terms) + flushed
 
     def _passed_on(self, op: Op, inputs: list[Any], errors: list[Array]) -> Array:
-        name, type_ = op.name, Tile(op.result.shape, float64)
+        name, type_ = op.name, Tile(op.results[0].shape, float64)
         if name in ("load", "gather", "take"):
             return evaluate(name, [self._shadow(inputs[0]), *inputs[1:]], op.attrs | {"fill": 0}, type_)
         if name == "atomic":

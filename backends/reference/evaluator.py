@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, cast, extreme_along, is_float
+from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, cast, extreme_along, is_float, philox
 from tmajit.backends.reference.memory import Patches, Pointer, Strided, View, tile_coordinates
 from tmajit.ir.builder import Builder, Operand
 from tmajit.ir.core import Block, Op, Value
@@ -54,10 +54,13 @@ class Evaluator(Builder):
             self.before_write(inputs[0].tensor.pointer.name)
         with np.errstate(all="ignore"):
             if name in ("arg", "pointer", "num_sms"):
-                data = self._from_call(name, attrs, type_)
+                results = [self._from_call(name, attrs, type_)]
+            elif name == "sort":
+                order = np.flip(np.lexsort(inputs[::-1], attrs["axis"]), attrs["axis"])
+                results = [np.take_along_axis(word, order, attrs["axis"]) for word in inputs]
             else:
-                data = evaluate(name, inputs, attrs, type_)
-            op = Op(name, [], attrs, [Concrete(type_, None, data)] if type_ else [])
+                results = [evaluate(name, inputs, attrs, type_)]
+            op = Op(name, [], attrs, [Concrete(each, None, data) for each, data in zip(types, results, strict=False)])
             if observer := OBSERVER.get():
                 observer(op, operands)
         return op
@@ -116,6 +119,8 @@ def _tile(name: str, inputs: Sequence[Any], attrs: dict[str, Any], type_: Tile) 
             return cast(x, type_.dtype)
         case "bitcast", [x]:
             return x.view(dtype)
+        case "philox", words:
+            return philox(words[:4], words[4:])[attrs["word"]]
         case "broadcast", [x]:
             return np.broadcast_to(x, shape)
         case "reshape", [x]:

@@ -24,6 +24,7 @@ _MATH = {
     "rsqrt": (7, 1),
     "tanh": (16, 2),
     "erf": (23, 1),
+    "philox": (18, 0),  # 36 for the first word of a block, and few for the others
     **dict.fromkeys(("log", "log2", "log1p"), (28, 0)),
     **dict.fromkeys(("sin", "cos"), (77, 0)),
     **dict.fromkeys(("fast_exp2", "fast_log2", "fast_rcp", "fast_rsqrt", "fast_tanh"), (1, 1)),

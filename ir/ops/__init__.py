@@ -1,6 +1,6 @@
 """Every op, one file per family. `declaration` says how to read them."""
 
-from tmajit.ir.ops import channels, control, copies, memory, storage, tensor_cores, tensor_memory, threads, tiles
+from tmajit.ir.ops import channels, control, copies, lines, memory, storage, tensor_cores, tensor_memory, threads, tiles
 from tmajit.ir.ops.arithmetic import ARITHMETIC, COMPARISONS, MATH
 from tmajit.ir.ops.declaration import OPS, Declaration
 from tmajit.ir.ops.kinds import Invalid
@@ -19,6 +19,7 @@ __all__ = [
     "channels",
     "control",
     "copies",
+    "lines",
     "memory",
     "storage",
     "tensor_cores",

@@ -106,6 +106,7 @@ _arithmetic(
     base=NUMBER,
 )
 
+_arithmetic("philox", "(*counter, *key): that word of Philox 4x32-10", 6, (dt.uint32,), word=one_of(0, 1, 2, 3))
 _arithmetic(
     "halves", "that op on 16-bit floats, rounded once", 2, (dt.float16, dt.bfloat16), op=one_of("add", "sub", "mul")
 )

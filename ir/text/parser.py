@@ -28,7 +28,7 @@ _SHAPE = r"(?:\[(NUMBER(?:, ?NUMBER)*)\])?"
 _HEADER = _pattern(FORMAT_NAME + r" (NUMBER)")
 _FILE = _pattern(r"file (NUMBER) (\".*)")
 _KERNEL = _pattern(r"kernel (\".*)")
-_BLOCK = _pattern(r"block\(([^()]*)\)")
+_BLOCK = _pattern(r"(?:block|function (\w+))\(([^()]*)\)")
 _OP = _pattern(r"(?:(%[^()]*) = )?(\w+)\(([^()]*)\)(.*)")
 _LOCATION = _pattern(r"@(NUMBER):(-?NUMBER)")
 _DEFINITION = _pattern(r"(%\w+): (.+)")
@@ -84,7 +84,7 @@ class _Parser:
             for name in self.open.pop()[1]:
                 del self.values[name]
         elif match := _BLOCK.fullmatch(line):
-            self.open_block(match[1])
+            self.open_block(match[2], match[1])
         else:
             self.read_op(line)
 
@@ -113,14 +113,18 @@ class _Parser:
         if rest:
             raise _Damaged(f"expected the end of the line, got {_quote(rest)}")
 
-    def open_block(self, arguments: str) -> None:
+    def open_block(self, arguments: str, attribute: str | None) -> None:
+        """A function is the value of an attribute."""
         outer = self.open[-1][0]
         if not outer.ops:
             raise _Damaged("a block must follow the op that owns it")
         if len(self.open) > MAX_BLOCK_DEPTH:
             raise _Damaged(f"blocks nest more than {MAX_BLOCK_DEPTH} deep")
         block = Block()
-        outer.ops[-1].blocks.append(block)
+        if attribute is None:
+            outer.ops[-1].blocks.append(block)
+        elif outer.ops[-1].attrs.setdefault(attribute, block) is not block:
+            raise _Damaged(f"the attribute {_quote(attribute)} is given twice")
         self.open.append((block, []))
         block.args = self.define(arguments, None)
 

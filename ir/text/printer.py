@@ -30,7 +30,11 @@ def format_op(op: Op) -> str:
     """One op with the types of its operands, for messages."""
     operands = ", ".join(format_type(value.type) for value in op.operands)
     results = ", ".join(format_type(value.type) for value in op.results)
-    return f"{op.name}({operands}) {op.attrs} -> ({results})"
+    return f"{op.name}({operands}) {_plain_attrs(op)} -> ({results})"
+
+
+def _plain_attrs(op: Op) -> dict[str, Any]:
+    return {key: value for key, value in op.attrs.items() if not isinstance(value, Block)}
 
 
 @lru_cache(maxsize=4096)
@@ -111,8 +115,13 @@ class _Printer:
             results = f"{self.definitions(op.results)} = " if op.results else ""
             operands = ", ".join([self.name(value) for value in op.operands])
             where = f" @{self.files.setdefault(op.loc.file, len(self.files))}:{op.loc.line}" if op.loc else ""
-            self.lines.append(f"{indent}{results}{op.name}({operands}){_format_attrs(op.attrs)}{where}")
+            self.lines.append(f"{indent}{results}{op.name}({operands}){_format_attrs(_plain_attrs(op))}{where}")
+            for key, function in op.functions.items():
+                self.add_block(f"function {key}", function, indent)
             for inner in op.blocks:
-                self.lines.append(f"{indent}block({self.definitions(inner.args)})")
-                self.add_ops(inner, indent + "  ")
-                self.lines.append(f"{indent}end")
+                self.add_block("block", inner, indent)
+
+    def add_block(self, head: str, block: Block, indent: str) -> None:
+        self.lines.append(f"{indent}{head}({self.definitions(block.args)})")
+        self.add_ops(block, indent + "  ")
+        self.lines.append(f"{indent}end")

@@ -7,10 +7,12 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import WARP, Layout, replicated
 from tmajit.ir.ops import OPS
+from tmajit.ir.ops.lines import captured_by, tiles_of
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.structure import LOOPS, Structure, carried
 from tmajit.passes.choices import plan_of
+from tmajit.passes.layout import combining, sorting
 from tmajit.passes.layout.exchange import Exchange
 from tmajit.passes.layout.propagation import (
     SAME_LAYOUT,
@@ -21,7 +23,6 @@ from tmajit.passes.layout.propagation import (
     inverse,
     memory_layout,
     natural_layout,
-    scan_layout,
     without_copies,
 )
 from tmajit.passes.rewriter import Replacement, Rewriter
@@ -207,8 +208,30 @@ class _Layouts(Rewriter):
     def visit_reduce(self, op: Op) -> Value:
         return self.settled(op.result, self.exchange.reduce(self.current(op.operands[0]), op["op"], op["axis"]))
 
-    def visit_scan(self, op: Op) -> Value:
-        return self.settled(op.result, self.compute(op, scan_layout(op, self.layouts[op.result])))
+    def layout_of_lines(self, op: Op) -> Layout:
+        """In which the op's tiles lie, if any of them has one."""
+        known = [self.layouts[tile] for tile in tiles_of(op) if tile in self.layouts]
+        return known[0] if known else natural_layout(op.operands[0], self.threads)
+
+    def visit_reduce_with(self, op: Op) -> list[Value]:
+        shape, commutative = op.operands[0].shape, bool(op.get("commutative"))
+        layout = combining.reduction_layout(shape, op["axis"], self.layout_of_lines(op), commutative)
+        tiles, captured = [self.get(tile, layout) for tile in tiles_of(op)], [self[x] for x in captured_by(op)]
+        return list(map(self.settled, op.results, combining.reduce(self.exchange, tiles, captured, op.attrs)))
+
+    def visit_scan_with(self, op: Op) -> list[Value]:
+        first = op.results[0]
+        layout = combining.scan_layout(first.shape, op["axis"], self.layouts[first])
+        tiles, captured = [self.get(tile, layout) for tile in tiles_of(op)], [self[x] for x in captured_by(op)]
+        attrs = op.attrs if op.functions else op.attrs | {"combine": combining.addition(first.dtype)}
+        return list(map(self.settled, op.results, combining.scan(self.exchange, tiles, captured, attrs)))
+
+    visit_scan = visit_scan_with
+
+    def visit_sort(self, op: Op) -> list[Value]:
+        layout = sorting.sortable(self.layout_of_lines(op), op["axis"])
+        words = [self.get(word, layout) for word in op.operands]
+        return list(map(self.settled, op.results, sorting.sort(self.exchange, words, op["axis"])))
 
     def visit_bincount(self, op: Op) -> Value:
         return self.exchange.bincount(self.current(op.operands[0]), _in(self.layouts[op.result], op.result))

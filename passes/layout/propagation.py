@@ -3,16 +3,19 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware.atoms import TCGEN05, WGMMA
 from tmajit.ir.hardware.tensor_memory import LANES
-from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment
+from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.choices import compute_threads
+from tmajit.passes.layout.combining import scan_layout
+from tmajit.passes.layout.sorting import sorted_layout
 
 Rule = Callable[[Layout], Layout | None]
 
@@ -21,7 +24,7 @@ _ROWS_PER_GATHER = 4
 _FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
 _MANY_REGISTERS = 32
 _SECTOR_BYTES = 32
-SAME_LAYOUT = ("pad", "concat", "scan", "take", "put", "atomic", "fma_dot")
+SAME_LAYOUT = ("pad", "concat", "scan", "scan_with", "take", "put", "atomic", "fma_dot")
 
 
 def broadcast_axes(op: Op) -> list[int]:
@@ -77,17 +80,6 @@ def _transposing_layouts(op: Op, tile: Value, threads: int, other_vector: int) -
             yield crosswise(shape, threads, (minor, axis), (first, second))
 
 
-def scan_layout(op: Op, layout: Layout) -> Layout:
-    """This one if no warps share the scanned axis. Otherwise they part along the other, or else each scans it all."""
-    axis, shape = op["axis"], op.result.shape
-    if all(digit.axis != axis for digit in layout.warps):
-        return layout
-    upright = fragment(layout.threads)
-    if len(shape) == 2 and shape[1 - axis] >= upright.span(0) // 2 and shape[axis] >= upright.span(1):
-        return upright.transposed((1 - axis, axis))
-    return Layout((*layout.lanes, *(Digit(digit.size) if digit.axis == axis else digit for digit in layout.warps)))
-
-
 def without_copies(layout: Layout, extent: int) -> Layout:
     """Moves the threads that would hold copies past the end of axis 0, where they hold nothing."""
     span = layout.span(0)
@@ -124,6 +116,11 @@ def _same(layout: Layout) -> Layout:
     return layout
 
 
+def _after_lines(op: Op, layout: Layout) -> Layout:
+    axis = op["axis"]
+    return sorted_layout(layout, op.operands[0].shape, axis) if op.name == "sort" else layout.without(axis)
+
+
 def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
     """(source, target, rule): if the source has a layout, the rule gives the one that moves no data."""
     groups = [sources + receivers for sources, receivers in carried(op)]
@@ -131,6 +128,9 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Rule]]:
         groups.append([*op.results, *op.operands])
     if op.name == "lookup":
         groups.append([op.result, op.operands[1]])
+    if op.name in ("reduce_with", "sort"):
+        groups += [op.operands, op.results]
+        yield op.operands[0], op.results[0], partial(_after_lines, op)
     for group in groups:
         tiles = [value for value in group if value.is_tile]
         hub = tiles[-1] if op.blocks and tiles else next(iter(tiles), None)
@@ -188,10 +188,11 @@ class Propagation:
                 copies.append((op.results[0] if op.results else op.operands[1], op))
             others += [(result, op) for result in op.results]
         self.spread(anchors)
-        for op in kernel.find("scan") if anchors else ():  # beside dots, tiles come through shared memory in any layout
-            self.spread(
-                [(op.result, scan_layout(op, natural_layout(op.result, compute_threads(kernel, structure, op))))]
-            )
+        # Beside dots, tiles come through shared memory in any layout.
+        for op in kernel.find("scan", "scan_with") if anchors else ():
+            tile = op.results[0]
+            natural = natural_layout(tile, compute_threads(kernel, structure, op))
+            self.spread([(tile, scan_layout(tile.shape, op["axis"], natural))])
         for tile, op in copies:
             self.copies[tile].append(op)
         for candidates in (copies, others):

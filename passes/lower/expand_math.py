@@ -22,13 +22,13 @@ LOG2_E = math.log2(math.e)
 
 
 def expand_math(kernel: Kernel) -> Kernel:
-    return _Expander(kernel).run() if kernel.find(*_EXPANSIONS) else kernel
+    return _Expander(kernel).run() if any(op.name in _EXPANSIONS or op.functions for op in kernel.walk()) else kernel
 
 
 class _Expander(Rewriter):
     def visit(self, op: Op) -> Replacement:
         if op.name not in _EXPANSIONS:
-            return self.copy(op)
+            return self.copy(op, **{key: self.copy_block(function) for key, function in op.functions.items()})
         return _EXPANSIONS[op.name](*(Term(self.b, operand) for operand in self.operands(op))).value
 
 

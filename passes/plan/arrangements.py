@@ -116,7 +116,7 @@ class _Arranger:
         first, tile = found[0], next(operand for operand in op.operands if operand in self.origins)
         for other in found[1:] if OPS[op.name].elementwise else ():
             self.add(op, [first.dot, other.dot], lambda x, y, other=other: _mixing(tile, first, x, other, y))
-        if op.name in ("reduce", "scan"):
+        if op.name in ("reduce", "scan", "reduce_with", "scan_with", "sort"):
             self.add(op, [first.dot], lambda form: self.reducing(tile, op["axis"] ^ first.flipped, form))
         if op.name == "store" and (minor := Access.of(op).minor) is not None:
             self.add(op, [first.dot], lambda form: _EXCHANGE * (minor ^ first.flipped == form.swapped))

@@ -39,7 +39,13 @@ def work_of(op: Op) -> Work:
         ordinary, special = costs.instructions(op.name)
         count = registers(op.result) if op.name == "cast" and op.operands[0].dtype.is_float else elements(op.result)
         return Work(count * ordinary, count * special * costs.SPECIAL_FUNCTION_CYCLES)
-    if op.name in ("partial_reduce", "scan"):
+    if op.functions:
+        return _combining(op)
+    if op.name in ("warp_sort", "warp_merge"):
+        levels = op.results[0].shape[op["axis"]].bit_length()
+        steps = levels * levels // 2 if op.name == "warp_sort" else levels
+        return Work(sum(map(elements, op.results)) * steps * costs.SHUFFLE_CYCLES)
+    if op.name == "partial_reduce":
         levels = sum(digit.axis == op["axis"] for digit in op.operands[0].layout.lanes)
         return Work(elements(op.operands[0]) + elements(op.result) * levels * costs.SHUFFLE_CYCLES)
     if op.name == "shared_lookup":
@@ -51,6 +57,16 @@ def work_of(op: Op) -> Work:
             max(map(registers, tiles)) * 4 / VECTOR_BYTES * _MOVE_CYCLES + costs.BARRIER_LATENCY * (op.name == "send")
         )
     return Work()
+
+
+def _combining(op: Op) -> Work:
+    tile, axis = op.operands[0], op["axis"]
+    blocks = (
+        elements(op.results[0]) if op.get("commutative") else elements(tile) / tile.layout.run(axis, tile.shape[axis])
+    )
+    shuffles = blocks * sum(digit.axis == axis for digit in tile.layout.lanes)
+    each, calls = total([work_of(inner) for inner in op["combine"].ops]), elements(tile) + shuffles
+    return Work(each.arithmetic * calls + shuffles * len(op.results) * costs.SHUFFLE_CYCLES, each.special * calls)
 
 
 def latency_of(op: Op) -> int:

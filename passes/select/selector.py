@@ -24,7 +24,7 @@ from tmajit.passes.select.producer import Producer
 from tmajit.passes.select.rings import Ring, RingPlanner
 from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for
 
-_REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast", "transpose", "scan", "lookup")
+_REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast", "transpose", "scan", "scan_with", "lookup")
 _SMALL_STORE_BYTES = 2048  # beside a dot, smaller tiles go straight from registers
 _I32 = scalar(int32)
 

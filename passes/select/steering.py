@@ -41,5 +41,7 @@ class Steering:
 
 def _may_round_differently(op: Op) -> bool:
     """Two roles sum in different orders and fuse different multiplies, so they could take different branches."""
+    if op.functions:
+        return any(result.dtype.is_float for inner in op["combine"].walk() for result in inner.results)
     sums = op.name in ("add", "sub", "scan", *MATH) or (op.name == "reduce" and op["op"] == "add")
     return sums and op.result.dtype.is_float

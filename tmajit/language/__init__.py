@@ -17,6 +17,8 @@ from tmajit.ir.dtypes import (
     uint32,
     uint64,
 )
+from tmajit.language import random
+from tmajit.language.combining import reduce, scan
 from tmajit.language.core.tile import Index, Scalar, Tile, TileLike
 from tmajit.language.elementwise import (
     abs,
@@ -51,6 +53,7 @@ from tmajit.language.ragged_extents import ragged
 from tmajit.language.reductions import bincount, dot
 from tmajit.language.reshaped_views import im2col
 from tmajit.language.shapes import arange, broadcast_to, concatenate, full, stack, zeros
+from tmajit.language.sorting import argsort, sort, topk
 from tmajit.language.tensor import Tensor
 
 bool = bool_
@@ -64,6 +67,7 @@ __all__ = [
     "TileLike",
     "abs",
     "arange",
+    "argsort",
     "atomic",
     "bfloat16",
     "bincount",
@@ -104,12 +108,16 @@ __all__ = [
     "num_sms",
     "put",
     "ragged",
+    "random",
+    "reduce",
     "require",
     "rint",
     "rsqrt",
+    "scan",
     "scatter",
     "sigmoid",
     "sin",
+    "sort",
     "sqrt",
     "stack",
     "static",
@@ -117,6 +125,7 @@ __all__ = [
     "take",
     "tanh",
     "tiles",
+    "topk",
     "uint8",
     "uint16",
     "uint32",

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tmajit.ir.errors import CompileError
+from tmajit.language import combining
 from tmajit.language.core import padding, widening
-from tmajit.language.core.context import MAX_TILE_RANK, builder, is_tracing, unobserved
+from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.lazy import Lazy
 from tmajit.language.core.operands import (
     as_indices,
@@ -27,9 +29,7 @@ from tmajit.language.core.operands import (
 )
 from tmajit.language.core.tile import TILE_RULES, Axes, Tile, TileLike, describe
 from tmajit.language.elementwise import isnan, where
-from tmajit.language.shapes import arange, concatenate, full, reshape
-
-_SCAN_PIECE = 128  # a vector of four for each lane
+from tmajit.language.shapes import arange, reshape
 
 
 def _widened(x: Tile) -> Tile:
@@ -53,13 +53,19 @@ def _reduced(name: str, compute: Callable[[Tile], Tile], x: Tile, axis: Axes, ke
     return _accompanied(name, compute, x, lambda result: padding.of_reduction(x, result, greatest))
 
 
+def _multiplied(left: list[Value], right: list[Value]) -> list[Value]:
+    return [builder().mul(left[0], right[0])]
+
+
 def _reduce(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
     axes = list(range(x.ndim)) if axis is None else [constant_axis(each, x.ndim) for each in as_tuple(axis)]
     if len(set(axes)) != len(axes):
         raise CompileError(f"axis={axis} names an axis twice", fix="name each axis once")
     x = _widened(x)
     for each in sorted(axes, reverse=True):
-        if x.shape[each] > 1:
+        if op == "mul":
+            x = Tile(combining.reduced([x.value], each, _multiplied)[0], x.weak)
+        elif x.shape[each] > 1:
             type_ = tile_type((*x.shape[:each], 1, *x.shape[each + 1 :]), x.dtype)
             x = Tile(builder().value("reduce", [x.value], type_, op=op, axis=each), x.weak)
     return x if keepdims else reshape(x, [extent for each, extent in enumerate(x.shape) if each not in axes])
@@ -67,6 +73,15 @@ def _reduce(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
 
 def total(x: Tile, axis: Axes, keepdims: bool) -> Tile:
     return _reduced("sum", lambda x: _reduce("add", x, axis, keepdims), x, axis, keepdims)
+
+
+def product(x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    return _reduced("mul", lambda x: _reduce("mul", x, axis, keepdims), x, axis, keepdims)
+
+
+def mean(x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    sums = total(x if x.dtype.is_float else x * 1.0, axis, keepdims)  # a sum of integers could wrap
+    return sums / (x.size // sums.size)
 
 
 def extreme(op: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
@@ -95,29 +110,18 @@ def _first_extreme(op: str, x: Tile, axis: int | None, keepdims: bool) -> Tile:
     return Tile(convert(first, int64), weak=True)
 
 
-def running_total(x: Tile, axis: int | None) -> Tile:
+def _running(name: str, x: Tile, axis: int | None) -> Tile:
     if axis is None:
         x, axis = reshape(x, (-1,)), 0
-    compute = partial(_running_total, axis=constant_axis(axis, x.ndim))
-    return _accompanied("sum", compute, x, lambda _: padding.of_running_sum(x))
+    along = constant_axis(axis, x.ndim)
 
+    def compute(x: Tile) -> Tile:
+        x = _widened(x)
+        if name == "mul":
+            return Tile(combining.scanned([x.value], along, _multiplied)[0], x.weak)
+        return Tile(builder().value("scan", [x.value], x.value.type, axis=along), x.weak)
 
-def _running_total(x: Tile, axis: int) -> Tile:
-    x = _widened(x)
-    is_long = x.shape[axis] > _SCAN_PIECE and x.shape[axis] % _SCAN_PIECE == 0
-    if is_tracing() and is_long and axis == x.ndim - 1 and x.ndim < MAX_TILE_RANK:
-        return _running_total_in_pieces(x)
-    return Tile(builder().value("scan", [x.value], x.value.type, axis=axis), x.weak)
-
-
-def _running_total_in_pieces(x: Tile) -> Tile:
-    """One warp runs a whole scan, so a long one is cut into pieces that the warps can share."""
-    pieces = reshape(x, (*x.shape[:-1], -1, _SCAN_PIECE))
-    totals = total(pieces, -1, keepdims=False)
-    # Shifted, because subtracting a piece's own total would lose accuracy and turn an infinity into NaN.
-    nothing = full((*x.shape[:-1], 1), -0.0 if x.dtype.is_float else 0, x.dtype)
-    before = running_total(concatenate([nothing, totals[..., :-1]], axis=-1), -1)
-    return Tile(reshape(before[..., None] + running_total(pieces, -1), x.shape).value, x.weak)
+    return _accompanied(name, compute, x, lambda _: padding.of_running_sum(x))
 
 
 def bincount(x: Tile, length: int) -> Tile:
@@ -176,7 +180,10 @@ def _accumulator_dtype(a: DType, b: DType) -> DType:
 
 
 TILE_RULES.total = total
+TILE_RULES.product = product
+TILE_RULES.mean = mean
 TILE_RULES.extreme = extreme
 TILE_RULES.position_of_extreme = position_of_extreme
-TILE_RULES.running_total = running_total
+TILE_RULES.running_total = partial(_running, "sum")
+TILE_RULES.running_product = partial(_running, "mul")
 TILE_RULES.dot = dot

@@ -178,6 +178,15 @@ def constant_int(x: object, what: str, least: int | None = None) -> int:
     return int(number)
 
 
+def constant_flag(x: object, what: str) -> bool:
+    if not isinstance(x, bool | np.bool_):
+        raise CompileError(
+            f"{what} must be True or False, got {describe(x)}",
+            fix="use a keyword-only parameter, or tj.static(x) for a bool argument",
+        )
+    return bool(x)
+
+
 def constant_shape(shape: object) -> Shape:
     return tuple(constant_int(extent, "a tile's extent", least=1) for extent in as_tuple(shape))
 

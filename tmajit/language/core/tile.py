@@ -34,9 +34,12 @@ class TileRules:
     transpose: Callable[[Tile, Sequence[object]], Tile]
     index: Callable[[Tile, object], Tile]
     total: Callable[[Tile, Axes, bool], Tile]
+    product: Callable[[Tile, Axes, bool], Tile]
+    mean: Callable[[Tile, Axes, bool], Tile]
     extreme: Callable[[str, Tile, Axes, bool], Tile]
     position_of_extreme: Callable[[str, Tile, int | None, bool], Tile]
     running_total: Callable[[Tile, int | None], Tile]
+    running_product: Callable[[Tile, int | None], Tile]
     dot: Callable[[Tile, Tile], Tile]
 
 
@@ -120,6 +123,14 @@ class Tile:
         """The sum along `axis`, or of all elements, in at least 32 bits and in the compiler's order."""
         return TILE_RULES.total(self, axis, keepdims)
 
+    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """The product along `axis`, or of all elements, in at least 32 bits and in the compiler's order."""
+        return TILE_RULES.product(self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        """The mean along `axis`, or of all elements, in float32 unless the tile is float64."""
+        return TILE_RULES.mean(self, axis, keepdims)
+
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         """The greatest element along `axis`, or of all. NaN is passed on."""
         return TILE_RULES.extreme("max", self, axis, keepdims)
@@ -147,6 +158,10 @@ class Tile:
     def cumsum(self, axis: int | None = None) -> Tile:
         """The running sums along `axis`, or of the flattened tile, in at least 32 bits."""
         return TILE_RULES.running_total(self, axis)
+
+    def cumprod(self, axis: int | None = None) -> Tile:
+        """The running products along `axis`, or of the flattened tile, in at least 32 bits."""
+        return TILE_RULES.running_product(self, axis)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
