@@ -91,6 +91,10 @@ class Op:
     def functions(self) -> dict[str, "Block"]:
         return {key: value for key, value in self.attrs.items() if isinstance(value, Block)}
 
+    @property
+    def plain_attrs(self) -> dict[str, Any]:
+        return {key: value for key, value in self.attrs.items() if not isinstance(value, Block)}
+
     def walk(self) -> Iterator["Op"]:
         """This op and all that it contains, in program order."""
         yield self

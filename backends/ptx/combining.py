@@ -150,10 +150,7 @@ class _Scanner(_Combiner):
                 registers, line = self.in_registers(line, digit.stride, joined)
                 joined.append(digit)
                 lanes, line = self.in_lanes(line, bit, joined)
-                if levels and len(registers) == len(lanes):  # merged now, the two need one register and not two
-                    levels[-1] = {at: (at, self.merged(lanes[at][1], near)) for at, (_, near) in levels[-1].items()}
-                else:
-                    levels += [registers, lanes]
+                levels += [registers, lanes]
         registers, totals = self.in_registers(line, self.piece, joined)
         return [*levels, registers], totals
 
