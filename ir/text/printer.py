@@ -54,10 +54,11 @@ class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[Value, str] = {}
+        self.prefix = "%"
         self.files: dict[str, int] = {}
 
     def name(self, value: Value) -> str:
-        return self.names.get(value) or self.names.setdefault(value, f"%{len(self.names)}")
+        return self.names.get(value) or self.names.setdefault(value, f"{self.prefix}{len(self.names)}")
 
     def definitions(self, values: list[Value]) -> str:
         return ", ".join([f"{self.name(value)}: {format_type(value.type)}" for value in values])
@@ -69,9 +70,16 @@ class _Printer:
             where = f" @{self.files.setdefault(op.loc.file, len(self.files))}:{op.loc.line}" if op.loc else ""
             self.lines.append(f"{indent}{results}{op.name}({operands}){_format_attrs(op.plain_attrs)}{where}")
             for key, function in op.functions.items():
-                self.add_block(f"function {key}", function, indent)
+                self.add_function(key, function, indent)
             for inner in op.blocks:
                 self.add_block("block", inner, indent)
+
+    def add_function(self, key: str, function: Block, indent: str) -> None:
+        """Its values are numbered apart, since several ops may share it."""
+        outer = self.names, self.prefix
+        self.names, self.prefix = {}, self.prefix + "f"
+        self.add_block(f"function {key}", function, indent)
+        self.names, self.prefix = outer
 
     def add_block(self, head: str, block: Block, indent: str) -> None:
         self.lines.append(f"{indent}{head}({self.definitions(block.args)})")

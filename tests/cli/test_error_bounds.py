@@ -33,6 +33,8 @@ FORMULAS = {
     "gelu": lambda x, y: rows(x) * (1 + tj.erf(rows(x))),
     "norm": lambda x, y: rows(x) * tj.rsqrt((rows(x) * rows(x)).sum(1, keepdims=True) + 1),
     "scan": lambda x, y: rows(x).T.cumsum(0).T,
+    "recurrence": lambda x, y: tj.scan((0.9, rows(x)), 1, lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]))[1],
+    "sort": lambda x, y: tj.sort(rows(x), 1),
     "lookup": lambda x, y: tj.take(tj.exp(rows(x)[:, 0]) * rows(x)[:, 1], tj.arange(SIDE)[:, None]) * rows(x),
     "through memory": through_memory,
 }

@@ -14,6 +14,8 @@ LESSONS = [
     "mixture_of_experts",
     "paged_attention",
     "rotary",
+    "top_k_routing",
+    "top_p_sampling",
 ]
 
 

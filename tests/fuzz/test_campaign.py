@@ -43,7 +43,8 @@ def test_the_generator_uses_the_whole_language():
     sources = "".join(generate(seed).source for seed in range(400))
     statements = "while ", "break", "continue", "else:", "tj.unroll", "tj.ragged", "reduce=", "fill="
     calls = "dot", "gather", "scatter", "take", "put", "atomic", "im2col", "concatenate", "stack", "where"
-    methods = "cumsum", "sum", "argmax", "transpose", "reshape", "view"
+    calls += "reduce", "scan", "sort", "argsort", "topk", "random.bits", "random.uniform", "random.words"
+    methods = "cumsum", "cumprod", "prod", "sum", "argmax", "transpose", "reshape", "view"
     wanted = [*statements, *(f"tj.{name}(" for name in calls), *(f".{name}(" for name in methods)]
     assert [text for text in wanted if text not in sources] == []
 

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 
 import tmajit as tj
-from fuzz import control, integers, memory, scalars
+from fuzz import control, integers, lines, memory, scalars
 from fuzz.writer import EXACT, SMALL, Var, float_limit, spelled, tupled
 
 FLOAT8 = (tj.float8_e4m3fn, tj.float8_e5m2)
@@ -30,11 +30,12 @@ def tile(w, shape, dtype):
         product: 7 * (rank == 2),
         control.carried: 7 * (w.depth < 3),
         _reduction: 8 if size <= 128 and rank < 5 else 0.5 * (1 in shape),
+        lines.reduce: 2.5 * (size <= 128 and rank < 5),
         _with_write_between: 1.5 * bool(w.iteration),
     }
     if rank:
         inner |= {_scan: 1, _reshape: 2, _slice: 2, _concatenation: 1.5, _broadcast: 1, _reinterpreted: 0.4}
-        inner[_transpose] = 2 * (rank > 1)
+        inner |= {_transpose: 2 * (rank > 1), lines.scan: 1.2, lines.sort: 0.8, lines.topk: 0.6}
     make = w.weighted(leaves | inner if w.budget >= 0 else leaves)
     return w.cast(make(w, shape, dtype if w.chance(0.8) else w.dtype()), dtype)
 
@@ -73,7 +74,9 @@ def _elementwise(w, shape, dtype):
 def combined(w, x):
     """The result of an elementwise operation on `x`."""
     shape, dtype = x.shape, x.dtype
-    kind = w.weighted({"unary": 3, "binary": 6, "where": 2, "compare": 1, "lookup": 1.5})
+    kind = w.weighted({"unary": 3, "binary": 6, "where": 2, "compare": 1, "lookup": 1.5, "random": 0.4})
+    if kind == "random":
+        return _random(w, x)
     if kind == "lookup":
         return _looked_up(w, x)
     if kind == "unary":
@@ -95,6 +98,16 @@ def _looked_up(w, x):
     index = w.pick(f"{indices}", f"{indices} & 7", f"{indices}.astype(tj.int32) * 5 % {table.shape[0]}")
     fill = w.pick("", ", fill=1", f", fill={scalars.counter(w)}")
     return w.define(f"tj.take({table}, {index}{fill})", x.shape, x.dtype, max(table.bound, SMALL), [x])
+
+
+def _random(w, x):
+    counter = w.cast(x, tj.int32)
+    counters = w.pick(counter, f"{counter}.astype(tj.int64) << 30", f"({scalars.counter(w)}, {counter}, 7)")
+    arguments = f"{w.pick(2**64 - 3, scalars.counter(w))}, {counters}"
+    if w.chance(0.3):
+        return w.define(f"tj.floor(tj.random.uniform({arguments}) * 4)", x.shape, tj.float32, SMALL)
+    call = w.pick(f"bits({arguments})", f"words({arguments})[{w.pick(1, 2, 3)}]")
+    return w.define(f"tj.random.{call}", x.shape, tj.uint32, 2**64)
 
 
 def _unary(w, x):
@@ -142,6 +155,8 @@ def _reduction(w, shape, dtype):
         return memory.load(w, shape, dtype)
     x, count = tile(w, source, dtype), math.prod(source) // size
     name = w.weighted({"sum": 5, "max": 2, "min": 1, "argmax": 0.5, "argmin": 0.5, "any": 0.3, "all": 0.3})
+    if name == "sum" and w.chance(0.15):
+        return _mean_or_product(w, x, arguments, shape, count)
     if name == "sum":
         x = w.within(x, EXACT // count) if dtype.is_float else x
         return w.define(f"{x}.sum({arguments})", shape, _summed_dtype(dtype), x.bound * count)
@@ -150,9 +165,19 @@ def _reduction(w, shape, dtype):
     return w.define(f"{x}.{name}({arguments})", shape, dtype if name in ("max", "min") else tj.bool_, x.bound)
 
 
+def _mean_or_product(w, x, arguments, shape, count):
+    """Only a mean of a power of two of elements is exact."""
+    if count.bit_count() == 1 and x.dtype.is_float:
+        x = w.within(x, EXACT // count)
+        return w.define(f"{x}.mean({arguments}) * {count}", shape, _summed_dtype(x.dtype), x.bound * count)
+    return w.define(f"({w.cast(x, tj.int32)} | 1).prod({arguments})", shape, tj.int32, 2**64)
+
+
 def _scan(w, shape, dtype):
     axis = w.rng.randrange(len(shape))
     x = tile(w, shape, dtype)
+    if w.chance(0.15):
+        return w.define(f"({w.cast(x, tj.int32)} | 1).cumprod({axis})", shape, tj.int32, 2**64)
     x = w.within(x, EXACT // shape[axis]) if dtype.is_float else x
     return w.define(f"{x}.cumsum({axis})", shape, _summed_dtype(dtype), x.bound * shape[axis], [x])
 

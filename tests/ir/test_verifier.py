@@ -25,7 +25,26 @@ kernel "k"
 %v: view<f32 rank=2> = view(%t, %n, %n, %n, %n)
 """
 
+SCAN = '%y: f32[4,8] = scan_with(%x) {"axis": 1}; function combine(%a: f32, %b: f32); '
+FIRST = "; function combine(%a: f32, %b: f32); yield(%a); end"
+KEYS = '%k: u32[4,8] = const() {"value": 1}; '
+
 BROKEN = {
+    SCAN + "yield(%n); end": "not defined in this scope",
+    SCAN + "%c: bool = lt(%a, %b); yield(%c); end": r"a yield of \(f32\), got \(bool\)",
+    SCAN + "%c: f32[2] = broadcast(%a); yield(%a); end": "only scalar arithmetic",
+    '%y: f32[4,8] = scan_with(%x) {"axis": 1}': "'combine' is missing",
+    '%y: f32[4,8] = scan_with(%x) {"axis": 1, "combine": "add"}': "combine is a function",
+    '%y: f32[4,8] = scan_with(%x, %n) {"axis": 1}' + FIRST: "the combiner's arguments",
+    '%y: f32[4,8] = scan_with(%x, %x) {"axis": 1}' + FIRST: "only scalars may follow",
+    '%y: f32[4,8] = scan_with(%h) {"axis": 1}' + FIRST: "one tile for each result",
+    '%y: f32[4,2] = scan_with(%x) {"axis": 1}' + FIRST: "keeps the shape",
+    '%y: f32[4,2] = reduce_with(%x) {"axis": 1}' + FIRST: "extent 1",
+    '%y: f32[2,1] = reduce_with(%x) {"axis": 1}' + FIRST: "the other axes",
+    KEYS + '%y: u32[4,8] = sort(%k) {"axis": 2}': "one of the operands'",
+    KEYS + '%y: u32[4,4] = sort(%k) {"axis": 1}': "expected results of",
+    '%i: i64[4] = arange(); %y: i64[4] = sort(%i) {"axis": 0}': "uint32 or uint64",
+    KEYS + '%y: u32[4,8] = philox(%k, %k, %k, %k, %k, %k) {"word": 4}': "word is one of",
     "%y: f32[4,4] = add(%x, %x)": "result's shape",
     "%y: f32[4,8] = add(%x, %h)": "one dtype",
     "%y: f16[4,8] = add(%h, %h)": "got float16",

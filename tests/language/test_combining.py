@@ -9,6 +9,9 @@ from harness import assert_clean, normal
 from language.support import ops_of, refused
 
 import tmajit as tj
+from tmajit.ir.text.parser import parse_kernel
+from tmajit.ir.text.printer import print_kernel
+from tmajit.ir.verifier import verify
 
 # Short and long lines, on each axis, with extents that fill the threads and extents that do not.
 LINES = [
@@ -146,6 +149,32 @@ def test_a_symmetric_combiner_shuffles_once_per_row_of_an_accumulator(run):
     assert_clean(run.built)
 
 
+@pytest.mark.parametrize("schedule", [{}, {"pingpong": True}, {"consumers": 2}], ids=str)
+def test_inside_a_loop_of_dots(run, schedule):
+    def weights(scores):
+        peak, count = tj.reduce((scores, 1.0), 1, lambda p, q: (tj.maximum(p[0], q[0]), p[1] + q[1]), keepdims=True)
+        later = tj.scan(scores, 1, tj.maximum, reverse=True)
+        return later - peak + count + tj.topk(scores, 2)[0][:, 1:] + tj.sort(scores, 1)
+
+    @tj.kernel
+    def kernel(q, k, v, y):
+        for m in tj.tiles(q.shape[0], 128):
+            queries, acc = tj.load(q, (m, 0), (128, 32)), tj.zeros((128, 32))
+            for n in range(0, k.shape[0], 16):
+                scores = queries @ tj.load(k, (n, 0), (16, 32)).T
+                acc += weights(scores).astype(v.dtype) @ tj.load(v, (n, 0), (16, 32))
+            tj.store(y, (m, 0), acc)
+
+    rng, y = np.random.default_rng(0), np.zeros((256, 32), np.float32)
+    q, k, v = (rng.integers(-2, 3, (rows, 32)) for rows in (256, 48, 48))
+    run(kernel, *(x.astype(np.float16) for x in (q, k, v)), y, sms=1, schedule=tj.Schedule(**schedule))
+    scores = (q @ k.T).reshape(256, 3, 16)
+    later, ordered = np.maximum.accumulate(scores[..., ::-1], 2)[..., ::-1], np.sort(scores, 2)
+    expected = later - ordered[..., -1:] + 16 + ordered[..., -2:-1] + ordered
+    np.testing.assert_array_equal(y, expected.reshape(256, 48) @ v)
+    assert run.ran(run.mma)
+
+
 def test_a_promise_of_commutativity_saves_shuffles(hopper):
     def better(left, right):
         wins = (right[0] > left[0]) | ((right[0] == left[0]) & (right[1] < left[1]))
@@ -227,6 +256,31 @@ def test_a_plain_sum_is_the_plain_op():
         x[0] = tj.reduce(whole(x), 0, lambda left, right: right + left)
 
     assert "reduce" in ops_of(kernel, np.zeros(8, np.float32))
+
+
+@pytest.mark.parametrize("stage", ["trace", "layout", "expand_math"])
+def test_a_combiner_survives_the_text_form(stage):
+    @tj.kernel
+    def kernel(x, y):
+        write(y, tj.scan((tj.sort(whole(x)), 1.0), 0, merge_softmax))
+
+    text = kernel.compile(np.zeros(512, np.float32), np.zeros((2, 512), np.float32), target="sm_90a").ir(after=stage)
+    parsed = parse_kernel(text)
+    verify(parsed, "parsing")
+    assert "function combine(" in text and print_kernel(parsed) == text
+
+
+def test_math_that_is_expanded_works_in_a_combiner(hopper):
+    def hypot(left, right):
+        return tj.exp(tj.log(left**2.0 + right**2.0) / 2) % 1e30 + 0 * tj.sin(left)
+
+    @tj.kernel
+    def kernel(x, y):
+        tj.store(y, 0, tj.scan(whole(x), 0, hypot))
+
+    x, y = 1 + np.abs(normal(40, tj.float32)), np.zeros(40, np.float32)
+    hopper(kernel, x, y)
+    np.testing.assert_allclose(y, np.hypot.accumulate(x), rtol=1e-5)
 
 
 def test_what_a_combiner_reads_is_watched():

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from language.philox import philox
 from language.support import refused
 
 import tmajit as tj
@@ -14,16 +15,6 @@ KNOWN_ANSWERS = [
     "ffffffff ffffffff ffffffff ffffffff ffffffff ffffffff 408f276d 41c83b0e a20bc7c6 6d5451fd",
     "243f6a88 85a308d3 13198a2e 03707344 a4093822 299f31d0 d16cfe09 94fdcceb 5001e420 24126ea1",
 ]
-
-
-def philox(seed, *counter):
-    state = np.stack(np.broadcast_arrays(*counter, *[0] * (4 - len(counter))), -1).astype(np.uint32)
-    key = np.array([seed % 2**64], "<u8").view("<u4")
-    for _ in range(10):
-        products = np.ascontiguousarray(state[..., ::2] * np.array([0xD2511F53, 0xCD9E8D57], "<u8"))
-        state = products.view("<u4")[..., ::-1] ^ np.insert(state[..., 1::2] ^ key, [1, 2], 0, axis=-1)
-        key = key + np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
-    return np.moveaxis(state, -1, 0)
 
 
 def of_counters(seed, counters):
@@ -116,6 +107,24 @@ def test_the_four_words_share_their_rounds(hopper):
     hopper(kernel, y, 3)
     np.testing.assert_array_equal(y, philox(3, np.arange(32)))
     assert hopper.built.ptx.count("mul.wide.u32 wide") <= 20
+
+
+def test_dropout_beside_dots_takes_one_block_for_eight_elements(run):
+    @tj.kernel
+    def kernel(q, k, v, y, seed):
+        scores = tj.load(q, (0, 0), (64, 32)) @ tj.load(k, (0, 0), (32, 64))
+        words = tj.random.words(seed, (tj.arange(8), tj.arange(64)[:, None]))
+        draws = tj.concatenate([half for word in words for half in (word >> 16, word & 0xFFFF)], 1)
+        tj.store(y, (0, 0), tj.where(draws >= 2**14, scores, 0).astype(v.dtype) @ tj.load(v, (0, 0), (64, 32)))
+
+    rng, y = np.random.default_rng(0), np.zeros((64, 32), np.float32)
+    q, k, v = (rng.integers(-2, 3, shape) for shape in [(64, 32), (32, 64), (64, 32)])
+    run(kernel, *(x.astype(np.float16) for x in (q, k, v)), y, 5)
+    words = philox(5, np.arange(8), np.arange(64)[:, None])
+    draws = np.concatenate([half for word in words for half in (word >> 16, word & 0xFFFF)], 1)
+    np.testing.assert_array_equal(y, np.where(draws >= 2**14, q @ k, 0) @ v)
+    blocks = 64 * 64 // 128 // 8
+    assert 0 < run.built.ptx.count("mul.wide.u32 wide") <= 20 * blocks
 
 
 MISUSES = {

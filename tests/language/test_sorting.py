@@ -151,6 +151,22 @@ def test_on_an_accumulator(run, axis):
     assert run.ran(run.mma)
 
 
+def test_sorted_positions_steer_the_loads_of_a_loop_of_dots(run):
+    @tj.kernel
+    def kernel(scores, x, w, y):
+        for row in tj.tiles(scores.shape[0], 1):
+            _, chosen = tj.topk(whole(scores[row]), 64)
+            acc = tj.zeros((64, 32))
+            for k in range(0, x.shape[1], 64):
+                acc += tj.gather(x, chosen, k, 64) @ tj.load(w, (k, 0), (64, 32))
+            write(y[row], acc)
+
+    rng, y = np.random.default_rng(0), np.zeros((2, 64, 32), np.float32)
+    scores, x, w = normal((2, 200), tj.float32), rng.integers(-2, 3, (200, 128)), rng.integers(-2, 3, (128, 32))
+    run(kernel, scores, x.astype(np.float16), w.astype(np.float16), y, sms=1)
+    np.testing.assert_array_equal(y, x[np.argsort(-scores)[:, :64]] @ w)
+
+
 MISUSES = {
     "sort takes a tile with at least one axis, got run-time int32 scalar": lambda x, t: tj.sort(t[0], 0),
     "argsort takes a tile": lambda x, t: tj.argsort(t, 0),

@@ -23,6 +23,9 @@ def views_and_sizes(t: tj.Tensor, offsets: tj.Tensor, *, BLOCK: int = 64) -> Non
         tile = tj.load(t, (group, origin), (1, BLOCK), fill=0)
         assert_type(tile.shape[0], int)
         assert_type(tj.where(tile > 0, 1, tile).sum(1), tj.Tile)
+        assert_type(tj.reduce(tile, 1, tj.maximum), tj.Tile)
+        assert_type(tj.scan((tile, tile), 1, lambda p, q: (p[0] * q[0], p[1] + q[1])), tuple[tj.Tile, tj.Tile])
+        assert_type(tj.topk(tj.random.uniform(origin, (tj.arange(8), group)), 2), tuple[tj.Tile, tj.Tile])
         for column in range(0, t.shape[1], BLOCK):
             tj.store(t, (0, column), tile.astype(np.float16), reduce="add")
 
@@ -36,6 +39,8 @@ def mistakes_in_a_kernel(t: tj.Tensor) -> None:
     tj.store(t, 0, tile, reduce="sum")  # type: ignore[arg-type]
     tj.dot(t, tile)  # type: ignore[arg-type]
     tj.exp(t[0:4])  # type: ignore[arg-type]
+    tj.reduce(t, 0, lambda left, _: left)  # type: ignore[type-var]
+    tj.random.bits(0.5, tile)  # type: ignore[arg-type]
     tj.softmax(tile)  # type: ignore[attr-defined]
     tile[0] = 1  # type: ignore[index]
     hw.sync("grid")  # type: ignore[arg-type]
