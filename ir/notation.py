@@ -11,7 +11,7 @@ def format_op(op: Op) -> str:
     """One op with the types of its operands, for messages."""
     operands = ", ".join(format_type(value.type) for value in op.operands)
     results = ", ".join(format_type(value.type) for value in op.results)
-    return f"{op.name}({operands}) {op.attrs} -> ({results})"
+    return f"{op.name}({operands}) {op.plain_attrs} -> ({results})"
 
 
 @lru_cache(maxsize=4096)
