@@ -12,6 +12,7 @@ from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
 from tmajit.passes.choices import DoesNotFit, note, with_attrs, with_plan
 from tmajit.passes.layout.assign import layout
+from tmajit.passes.layout.lane_sums import lane_sums
 from tmajit.passes.layout.registers import check_registers
 from tmajit.passes.layout.subtile import subtile
 from tmajit.passes.lower.divide import divide
@@ -42,9 +43,14 @@ from tmajit.passes.simplify.exponentials import exponentials
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.guard_masks import guard_masks
 from tmajit.passes.simplify.induction import count_loops
+from tmajit.passes.simplify.join_guards import join_guards
+from tmajit.passes.simplify.join_scales import join_scales
 from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
+
+# How a pass fails on text in which those before it have not settled what it relies on.
+_UNMET_ASSUMPTIONS = (AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 
 BEFORE_PLANNING: tuple[Pass, ...] = (
     check_target,
@@ -54,7 +60,9 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     guard_masks,
     exponentials,
     simplify,
+    join_guards,
     round_products,
+    join_scales,
 )
 UNDER_A_PLAN: tuple[Pass, ...] = (
     distribute,
@@ -65,6 +73,7 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     order,
     specialize,
     layout,
+    lane_sums,
     subtile,
     check_registers,
     flatten_loops,
@@ -127,9 +136,9 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
     raise CompileError(last.rule, fix=last.fix, loc=last.loc)
 
 
-def optimize_text(text: str, names: Sequence[str], target: str | None = None) -> str:
-    """IR text after the passes of these names."""
-    kernel = parse_kernel(text)
+def optimize_text(text: str, names: Sequence[str], target: str | None = None, source: str = "<ir>") -> str:
+    """IR text after the passes of these names. `source` names the text in errors."""
+    kernel = parse_kernel(text, source)
     verify(kernel, "parsing")
     chosen = target_named(target or kernel.attrs.get("target", DEFAULT_TARGET))
     kernel = with_attrs(kernel, target=chosen.name)
@@ -138,7 +147,7 @@ def optimize_text(text: str, names: Sequence[str], target: str | None = None) ->
             raise ArgumentError(f"there is no pass {name!r}", fix=f"use any of {', '.join(PASSES)}")
         try:
             kernel = run([PASSES[name]], {"text": kernel})[name]
-        except (AssertionError, LookupError, TypeError) as error:  # a pass relies on what those before it settle
+        except _UNMET_ASSUMPTIONS as error:
             raise ArgumentError(
                 f"the pass {name!r} cannot run on this text ({error!r})",
                 fix=f"first run those before it, in the order {', '.join(PASSES)}",

@@ -28,7 +28,6 @@ from tmajit.runtime.launch.allocations import announce_writes, from_reference
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.launch.evaluation import first_unmet
 from tmajit.runtime.launch.executable import Executable
-from tmajit.runtime.resources import warn
 from tmajit.tracing import kernel_calls
 from tmajit.tracing.syntax.source import remember_source
 from tmajit.tracing.traced import Request, Traced
@@ -73,7 +72,6 @@ class Kernel(Dispatcher):
         self._variants = BoundedTable[list[Variant]](MAX_VARIANTS)  # those of one key differ in what they decided
         self._static_fields = BoundedTable[set[tuple[Field, ...]]](MAX_VARIANTS)  # what traces have made static
         self._lock = ProcessLock()
-        self._warned: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<tmajit kernel {self.__name__}{self._parameters.signature}>"
@@ -153,10 +151,7 @@ class Kernel(Dispatcher):
             if executable is None:
                 programs = [job.program() for job in variant.jobs(target, call.schedule)]
                 executable = variant.adopt(target, call.schedule, programs)
-            for message in (each for program in executable.programs for each in program.warnings):
-                if message not in self._warned:
-                    self._warned.add(message)
-                    warn(message)
+            self._warner.warn(each for program in executable.programs for each in program.warnings)
             return executable
 
     def _variant(self, call: Call) -> Variant:

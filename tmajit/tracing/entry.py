@@ -94,6 +94,8 @@ def _trace(function: FunctionType, request: Request, *, is_watched: bool, is_who
             error = blamed(exception)
             error.loc = error.loc or _definition(function)
             raise error from None
+        finally:
+            b.finish()
     launches = tuple(launch for part in parts for launch in part.launches)
     steps, allocations = tuple(host.steps.steps), tuple(host.allocations)
     return Traced(

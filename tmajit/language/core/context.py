@@ -189,6 +189,11 @@ class Tracer(Builder):
         self.block.ops.extend(ops)
         self._homes.update({result: self.block for op in ops for result in op.results})
 
+    def finish(self) -> None:
+        """Lets go of the call's arrays now. Otherwise a cycle with its parts would hold them until a collection."""
+        self._parts.clear()
+        del self.read_field
+
     def count_unrolled(self) -> None:
         self.unrolled += 1
         if self.unrolled > MAX_UNROLLED:

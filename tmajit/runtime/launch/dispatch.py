@@ -24,6 +24,7 @@ from tmajit.runtime.arrays.frameworks import is_being_compiled, outside_the_grap
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.launch import gpu, simulation
 from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.resources import Warner
 from tmajit.tracing.user_errors import without_our_frames
 
 MAX_SETS_OF_CONSTANTS = 256  # per kernel
@@ -39,6 +40,7 @@ class Dispatcher:
         self._arity = len(parameters.names)
         self._options = parameters.options
         self._launchers = BoundedTable[gpu.Launchers](MAX_SETS_OF_CONSTANTS)
+        self._warner = Warner()
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         raise NotImplementedError
@@ -98,6 +100,7 @@ class Dispatcher:
             return simulation.run(executable, call, args)
         launchers = self._launchers.get(key) or gpu.Launchers({})
         checked = gpu.CheckedCall(executable, call, device, launchers)
+        self._warner.warn(checked.warnings)
         if checked.is_new:
             held = ConstantsKey.of(call.constants).held
             self._launchers.put(key, launchers.including(checked.key, checked.launcher), held)

@@ -19,7 +19,7 @@ from tmajit.runtime.launch.allocations import output_positions
 from tmajit.runtime.launch.evaluation import checked_values
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.launcher import Launcher
-from tmajit.runtime.resources import warn_of_spills
+from tmajit.runtime.resources import spill_warnings
 
 MAX_LAUNCHERS = 256  # per kernel and set of constants
 
@@ -92,11 +92,10 @@ class CheckedCall:
         found = known.by_key.get(self.key) if known else None
         self.launcher = found or Launcher(executable, call, device, partition, functions)
         self.is_new = found is None
-        self._functions = functions
+        pairs = zip(executable.programs, functions, strict=True)
+        self.warnings = [each for program, function in pairs for each in spill_warnings(program, function.spill_bytes)]
 
     def run(self, args: Sequence[object], call: Call) -> Any:
-        for program, function in zip(self.launcher.executable.programs, self._functions, strict=True):
-            warn_of_spills(program, function.spill_bytes)
         return self.launcher.run(args, call.arguments, self.frame, self.layouts, self.outputs, driver.current_context())
 
 
