@@ -194,11 +194,8 @@ def test_attention_with_huge_scores(call, size, sign):
 @pytest.mark.parametrize("dim", [128, 224, 256])
 @pytest.mark.parametrize("target", TARGETS)
 def test_attention_fits_every_target(target, dim, dtype):
-    q = np.zeros((1, 1, 256, dim), dtype)
-    with tj.simulate(target=target), mock.patch.object(tj.Kernel, "__call__", autospec=True) as launch:
-        ops.attention(q, q, q)
-    (kernel, *arguments), constants = launch.call_args
-    assert f".target {target}" in kernel.compile(*arguments, target=target, **constants).ptx
+    q = tj.TensorSpec((1, 1, 256, dim), dtype)
+    assert f".target {target}" in ops.attention.kernel.compile(q, q, q, target=target).ptx
 
 
 @pytest.mark.parametrize("dim", [64, 128])

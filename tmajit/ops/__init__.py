@@ -1,4 +1,4 @@
-"""The library. Each op is a short tile program plus its choice of tiles.
+"""The library. Each op is a kernel, its `.kernel`: a short tile program with its checks and its choice of tiles.
 
 An op takes `out=`, and otherwise returns an array of its first argument's framework.
 """

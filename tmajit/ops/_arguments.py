@@ -1,172 +1,164 @@
-"""Checks an op's arguments, and makes its result."""
+"""What makes an op a kernel, and the checks of its arguments, which are traced like the rest of it."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, SupportsFloat, TypeVar
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-import numpy as np
-
-from tmajit.backends.cuda import driver
+import tmajit as tj
+from tmajit import tracing
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.hardware.targets import Target, target_named
-from tmajit.language import Index, Tensor
-from tmajit.runtime.arrays import Array, ArrayLike, as_dtype
-from tmajit.runtime.arrays.frameworks import framework_of, is_being_compiled, outside_the_graph, read_array
-from tmajit.runtime.launch import simulation
+from tmajit.language.core.code_origin import is_within
+from tmajit.language.core.context import is_tracing
+from tmajit.language.core.host_values import host_values
+from tmajit.runtime.arguments.parameters import Parameters
+from tmajit.runtime.arrays import ArrayLike, as_dtype
+from tmajit.runtime.arrays.frameworks import NotAnArray, is_being_compiled, outside_the_graph, read_array
+from tmajit.runtime.launch.allocations import announce_writes
+from tmajit.tracing.kernel_calls import share_elements
+from tmajit.tracing.traced import Request, Traced
 
 REAL = (dt.float16, dt.bfloat16, dt.float32)
-_OVERLAP_WORK: Any = 10**5  # numpy's bound on the search for a shared element
+INDICES = (dt.int32, dt.int64)
 
 ArrayT = TypeVar("ArrayT", bound=ArrayLike)  # an op's result is of its first argument's framework
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def public_op(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Keeps torch.compile out of an op, as out of a kernel."""
+def _is_the_users(constant: object) -> bool:
+    is_function = callable(constant) and not isinstance(constant, type)
+    return is_function and not is_within(getattr(constant, "__module__", None), ("tmajit.ops",))
 
-    @functools.wraps(function)
-    def op(*args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
-        return (outside_the_graph(function) if is_being_compiled() else function)(*args, **keywords)
 
-    return op
+class LibraryKernel(tj.Kernel):
+    """The library's code does not change, so only a trace that may run the user's is watched for changes."""
+
+    def _trace(self, request: Request) -> Traced:
+        return tracing.trace(self.fn, *request, is_watched=any(map(_is_the_users, request.constants.values())))
+
+
+class _OpParameters(Parameters):
+    def refusal(self, name: str, value: object, error: ArgumentError) -> ArgumentError:
+        if isinstance(error, NotAnArray) and not isinstance(value, tj.TensorSpec):
+            return _not_an_array(self.kernel, name, type(value).__name__)
+        return ArgumentError(f"{self.kernel}, argument `{name}`: {error.rule}", fix=error.fix)
+
+
+class OpKernel(tj.Kernel):
+    """All of an op: it checks, allocates, chooses tiles and calls device kernels. It calls none of the user's code."""
+
+    def __init__(self, fn: Callable[..., object]) -> None:
+        super().__init__(fn)
+        self._parameters = _OpParameters(f"ops.{fn.__name__.lstrip('_')}", self._parameters.signature, fn.__globals__)
+
+    def _trace(self, request: Request) -> Traced:
+        try:
+            return tracing.trace(self.fn, *request, is_watched=False)
+        except ArgumentError as error:  # the caller's mistake, so no line of the library's is to blame
+            raise ArgumentError(error.rule, fix=error.fix) from None
+
+
+def runs(kernel: tj.Kernel) -> Callable[[_Function], _Function]:
+    """For an op's public function, which gives the kernel its typed signature and hashable constants."""
+
+    def with_kernel(function: _Function) -> _Function:
+        vars(function)["kernel"] = kernel
+        return function
+
+    return with_kernel
+
+
+def hashable(setting: Any) -> object:
+    """Sequences as tuples, and whatever stands for an int as one."""
+    if type(setting) is int or isinstance(setting, bool):
+        return setting
+    if isinstance(setting, tuple | list):
+        return tuple(map(hashable, setting))
+    try:
+        return operator.index(setting)
+    except TypeError:
+        return setting
+
+
+def with_number(op: str, name: str, value: Any, run: Callable[[Any], Any]) -> Any:
+    """For a number that is not a Python float. An array of one element passes for one, and the result depends on it."""
+    if is_being_compiled():
+        return outside_the_graph(with_number)(op, name, value, run)
+    if isinstance(value, tj.Tile):
+        return run(value)
+    if not hasattr(value, "__float__"):
+        raise ArgumentError(f"ops.{op}: `{name}` must be a finite number, got {value!r}", fix="pass a float")
+    try:
+        array = read_array(value)
+    except ArgumentError as error:
+        raise ArgumentError(f"ops.{op}, argument `{name}`: {error.rule}", fix=error.fix) from None
+    result = run(float(value))
+    if array is not None and not isinstance(result, tj.Tensor):
+        announce_writes(f"ops.{op}", ("out", name), (read_array(result), array), [0])
+    return result
+
+
+def _not_an_array(op: str, name: str, kind: str) -> ArgumentError:
+    return ArgumentError(f"{op}: `{name}` must be an array, got {kind}", fix="pass a host or GPU array")
+
+
+def shown(tensor: tj.Tensor) -> str:
+    """For a refusal: it makes the sizes static."""
+    return f"{tensor.dtype.short}[{','.join(map(str, tj.static(tensor.shape)))}]"
+
+
+def are_equal(first: Sequence[tj.Index], second: Sequence[tj.Index]) -> bool:
+    return len(first) == len(second) and all(x == y for x, y in zip(first, second, strict=True))
 
 
 class Arguments:
-    """The arrays of one call of an op."""
-
-    _first: Array  # its place and its framework are the result's
+    """The tensors of one trace of an op. A check that fails needs a trace of its own, which raises."""
 
     def __init__(self, op: str) -> None:
-        self.op = op
-        self.arrays: dict[str, Array] = {}
-        self._numbers: dict[str, Array] = {}
+        self._op = f"ops.{op}"
+        self._tensors: dict[str, tj.Tensor] = {}
+        if is_tracing():
+            host_values().become_whole()
 
     def refuse(self, rule: str, fix: str) -> ArgumentError:
-        return ArgumentError(f"ops.{self.op}: {rule}", fix=fix)
+        return ArgumentError(f"{self._op}: {rule}", fix=fix)
 
-    def _read(self, name: str, value: object) -> Array | None:
-        try:
-            return read_array(value)
-        except ArgumentError as error:
-            raise ArgumentError(f"ops.{self.op}, argument `{name}`: {error.rule}", fix=error.fix) from None
-
-    def array(self, name: str, value: object, ranks: Sequence[int] = (), dtypes: Sequence[dt.DType] = ()) -> Array:
-        array = self._read(name, value)
-        if array is None:
-            raise self.refuse(f"`{name}` must be an array, got {type(value).__name__}", "pass a host or GPU array")
-        if ranks and len(array.shape) not in ranks:
+    def check(self, name: str, value: object, ranks: Sequence[int] = (), dtypes: Sequence[dt.DType] = ()) -> tj.Tensor:
+        if not isinstance(value, tj.Tensor):
+            raise _not_an_array(self._op, name, "None" if value is None else "a number")
+        if ranks and value.ndim not in ranks:
             wanted = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ranks[0]
-            raise self.refuse(f"`{name}` must have rank {wanted}, got {array}", "reshape it")
-        if dtypes and array.dtype not in dtypes:
-            raise self.refuse(f"`{name}` must be {' or '.join(map(str, dtypes))}, got {array}", "convert it")
-        if not self.arrays:
-            self._first = array
-        elif array.layout.device != self._first.layout.device:
-            raise self.refuse(f"`{name}` and `{next(iter(self.arrays))}` are on different devices", "move them to one")
-        self.arrays[name] = array
-        return array
+            raise self.refuse(f"`{name}` must have rank {wanted}, got {shown(value)}", "reshape it")
+        if dtypes and value.dtype not in dtypes:
+            raise self.refuse(f"`{name}` must be {' or '.join(map(str, dtypes))}, got {shown(value)}", "convert it")
+        self._tensors[name] = value
+        return value
 
-    def number(self, name: str, value: SupportsFloat) -> float:
-        """An array of one element passes for a number, and the result then depends on that array too."""
-        if array := self._read(name, value):
-            self._numbers[name] = array
-        return float(value)
+    def shaped(self, name: str, value: object, shape: Sequence[tj.Index], dtypes: Sequence[dt.DType] = ()) -> tj.Tensor:
+        tensor = self.check(name, value, dtypes=dtypes)
+        if not are_equal(tensor.shape, shape):
+            rule = f"`{name}` must have shape {tj.static(tuple(shape))}, got {shown(tensor)}"
+            raise self.refuse(rule, "check the arguments' shapes")
+        return tensor
 
-    def shaped(self, name: str, value: object, shape: Sequence[int], dtypes: Sequence[dt.DType] = ()) -> Array:
-        array = self.array(name, value, dtypes=dtypes)
-        if array.shape != tuple(shape):
-            raise self.refuse(f"`{name}` must have shape {tuple(shape)}, got {array}", "check the arguments' shapes")
-        return array
+    def number(self, name: str, value: object) -> tj.Scalar:
+        if not isinstance(value, tj.Tile):
+            raise self.refuse(f"`{name}` must be a number", "pass a float")
+        return value.astype(tj.float64)
 
     def output(
-        self, out: ArrayLike | None, shape: Sequence[int], dtype: object, in_place: str | None = None
-    ) -> tuple[ArrayLike, Array]:
-        """The object to return, and its array. `in_place` names an input that `out` may be."""
+        self, out: tj.Tensor | None, shape: Sequence[tj.Index], dtype: object, in_place: str | None = None
+    ) -> tj.Tensor:
+        """`in_place` names an input that `out` may be."""
         if out is None:
-            out = self._empty(shape, as_dtype(dtype))
-            return out, self.array("out", out)
-        inputs = dict(self.arrays)
-        array = self.shaped("out", out, shape)
-        self.check_apart("out", array, inputs, in_place)
-        return out, array
+            return tj.allocate(tuple(shape), as_dtype(dtype))
+        inputs = dict(self._tensors)
+        self.check_apart("out", self.shaped("out", out, shape), inputs, in_place)
+        return out
 
-    def temporary(self, shape: Sequence[int], dtype: dt.DType) -> Array:
-        """An array that is written and read on the call's stream."""
-        array = read_array(self._empty(shape, dtype))
-        assert array
-        if array.device is None or array.layout.stream:  # a framework frees its memory in stream order
-            return array
-        stream = next((each.layout.stream for each in self.arrays.values() if each.layout.stream), None)
-        return array.on_stream(stream, needs_wait=True)
-
-    def _empty(self, shape: Sequence[int], dtype: dt.DType) -> ArrayLike:
-        return framework_of(self._first).empty(self._first, tuple(shape), dtype)
-
-    def check_apart(self, name: str, array: Array, inputs: dict[str, Array], in_place: str | None = None) -> None:
+    def check_apart(
+        self, name: str, tensor: tj.Tensor, inputs: Mapping[str, tj.Tensor], in_place: str | None = None
+    ) -> None:
         for other_name, other in inputs.items():
-            if not (other_name == in_place and _elements(other) == _elements(array)) and overlaps(array, other):
+            if share_elements(tensor, other, unless_same=other_name == in_place):
                 raise self.refuse(f"`{name}` overlaps `{other_name}`", "write to an array of its own")
-
-    def result(self, written: ArrayLike, out: ArrayLike | None) -> Any:
-        """What the op returns: an array of the first argument's framework, or `out`."""
-        if self._numbers:  # no kernel has seen these arrays
-            arrays = {"out": self.arrays["out"]} | self._numbers
-            listed = list(arrays.values())
-            framework_of(listed[0]).before_write(f"ops.{self.op}", list(arrays), listed, [0])
-        return framework_of(self._first).adopt(written, self._first) if out is None else out
-
-    @property
-    def machine(self) -> tuple[int, Target]:
-        """How many SMs the call will have, and of which kind."""
-        ordinal = self._first.device
-        if ordinal is None:
-            settings = simulation.active() or simulation.Simulation()
-            return settings.sms, target_named(settings.target)
-        return driver.device(ordinal).sms, driver.device(ordinal).target
-
-
-def _elements(array: Array) -> tuple[object, ...]:
-    return array.address, array.shape, array.strides, array.dtype
-
-
-def overlaps(first: Array, second: Array) -> bool:
-    (low, high), (other_low, other_high) = first.extent, second.extent
-    if first.address + high <= second.address + other_low or second.address + other_high <= first.address + low:
-        return False
-    try:  # only addresses are compared, so GPU memory can pose as the host's
-        left, right = (array._replace(owner=None).as_numpy() for array in (first, second))
-        return bool(np.shares_memory(left, right, max_work=_OVERLAP_WORK))
-    except np.exceptions.TooHardError:
-        return True
-
-
-def view(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
-    return array.view(shape, strides)
-
-
-def plane(tensor: Tensor, leading: Sequence[Index]) -> Tensor:
-    """In a kernel: the tensor at these leading indices, of which there may be none."""
-    return tensor[tuple(leading)] if leading else tensor
-
-
-def permuted(array: Array, axes: Sequence[int]) -> Array:
-    return view(array, [array.shape[axis] for axis in axes], [array.strides[axis] for axis in axes])
-
-
-def merged(arrays: Sequence[Array], keep: int = 0) -> list[Array]:
-    """Arrays of one shape with as few axes as all their strides allow, but at least one. The last `keep` stay."""
-    shape, free = arrays[0].shape, len(arrays[0].shape) - keep
-    groups: list[list[int]] = []
-    for axis in (axis for axis in range(free) if shape[axis] != 1):
-        if groups and all(a.strides[groups[-1][-1]] == a.strides[axis] * shape[axis] for a in arrays):
-            groups[-1].append(axis)
-        else:
-            groups.append([axis])
-    sizes = [math.prod(shape[axis] for axis in group) for group in groups] or [1]
-    return [
-        view(a, [*sizes, *shape[free:]], [*([a.strides[group[-1]] for group in groups] or [1]), *a.strides[free:]])
-        for a in arrays
-    ]

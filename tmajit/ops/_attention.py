@@ -3,15 +3,16 @@
 import math
 
 import tmajit as tj
-from tmajit.ir.hardware.targets import Target
-from tmajit.ops._arguments import REAL, Arguments, ArrayT, public_op
-from tmajit.runtime.arrays import Array, ArrayLike
+from tmajit.language.launch_values import traced_target
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, LibraryKernel, OpKernel, are_equal, runs, shown, with_number
+from tmajit.ops._views import real
+from tmajit.runtime.arrays import ArrayLike
 
 _MOST_DIM = 256
 _THIRD_WARPGROUP_COST = 1.35  # in time per tile; with narrow heads, two leave the tensor cores waiting for the softmax
 
 
-@tj.kernel
+@LibraryKernel
 def attention_kernel(
     q: tj.Tensor, k: tj.Tensor, v: tj.Tensor, o: tj.Tensor, scale: tj.Scalar, *, causal: bool, tile: tuple[int, ...]
 ) -> None:
@@ -33,27 +34,53 @@ def attention_kernel(
         tj.store(o[b, h], (m, 0), acc * tj.where(total == 0, 0, 1 / total))
 
 
-def _tile(queries: Array, values: Array, sms: int, target: Target) -> tuple[int, int, int, int]:
+def _tile(queries: tj.Tensor, values: tj.Tensor) -> tuple[int, int, int, int]:
     """Scores, their 16-bit copy and the output must all fit the registers, and two stages of K and V the SM."""
-    (batch, heads, length, dim), (_, _, keys, value_dim) = queries.shape, values.shape
-    dim, value_dim = (max(16, -(-size // 16) * 16) for size in (dim, value_dim))
+    (batch, heads, length, _), keys, target = queries.shape, values.shape[2], traced_target()
+    dim, value_dim = (tj.static(tj.maximum(16, tj.cdiv(each.shape[3], 16) * 16)) for each in (queries, values))
     widest = max(dim, value_dim)
     if queries.dtype.bits > 16:
         return 32, 32, dim, value_dim
 
-    def waves(rows: int) -> int:
-        return math.ceil(batch * heads * math.ceil(length / rows) / sms)
+    def waves(rows: int) -> tj.Scalar:
+        return real(tj.cdiv(batch * heads * tj.cdiv(length, rows), tj.num_sms()))
 
     rows = 64 if length <= 64 else 128
-    if target.accumulates_in_registers and widest <= 64 and waves(192) * _THIRD_WARPGROUP_COST < waves(128):
-        rows = 192
+    if target.accumulates_in_registers and widest <= 64:
+        rows = (rows, 192)[tj.cheapest([waves(128), waves(192) * _THIRD_WARPGROUP_COST])]
     columns = 64 if widest > 128 or keys <= 64 else 128
     while 2 * (rows * dim + columns * (dim + value_dim + rows)) > target.shared_bytes:
         rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     return rows, columns, dim, value_dim
 
 
-@public_op
+@OpKernel
+def _attention(
+    q: tj.Tensor, k: tj.Tensor, v: tj.Tensor, scale: float | None = None, out: tj.Tensor | None = None, *, causal: bool = False
+) -> tj.Tensor:
+    arguments = Arguments("attention")
+    arguments.check("q", q, [4], REAL)
+    arguments.check("k", k, [4], (q.dtype,))
+    arguments.check("v", v, [4], (q.dtype,))
+    batch, heads, length, dim = q.shape
+    if not are_equal((k.shape[0], k.shape[3], *v.shape[:3]), (batch, dim, *k.shape[:3])):
+        raise arguments.refuse(
+            f"`q` {shown(q)}, `k` {shown(k)} and `v` {shown(v)} do not agree", "pass each as [batch, heads, length, dim]"
+        )
+    if (heads > 0) & ((k.shape[1] == 0) | (heads % k.shape[1] != 0)):
+        rule = f"`q` has {tj.static(heads)} heads, which is no multiple of the {tj.static(k.shape[1])} of `k`"
+        raise arguments.refuse(rule, "repeat the key heads")
+    if tj.maximum(dim, v.shape[3]) > _MOST_DIM:
+        raise arguments.refuse(f"a head has at most {_MOST_DIM} elements, got {shown(q)} and {shown(v)}", "split it")
+    factor = 1 / tj.sqrt(real(tj.maximum(dim, 1))) if scale is None else arguments.number("scale", scale)
+    if factor - factor != 0:
+        raise arguments.refuse("`scale` must be a finite number", "pass one, or leave it out")
+    o = arguments.output(out, (batch, heads, length, v.shape[3]), q.dtype)
+    attention_kernel(q, k, v, o, factor, causal=causal, tile=_tile(q, v))
+    return o
+
+
+@runs(_attention)
 def attention(
     q: ArrayT,
     k: ArrayLike,
@@ -67,24 +94,6 @@ def attention(
 
     `k` and `v` may have fewer heads than `q`. The causal mask aligns bottom right, and a row with no keys gives 0.
     """
-    arguments = Arguments("attention")
-    queries = arguments.array("q", q, [4], REAL)
-    keys, values = (arguments.array(name, value, [4], (queries.dtype,)) for name, value in (("k", k), ("v", v)))
-    batch, heads, length, dim = queries.shape
-    if (keys.shape[0], keys.shape[3]) != (batch, dim) or values.shape[:3] != keys.shape[:3]:
-        raise arguments.refuse(
-            f"`q` {queries}, `k` {keys} and `v` {values} do not agree", "pass each as [batch, heads, length, dim]"
-        )
-    if heads and (not keys.shape[1] or heads % keys.shape[1]):
-        raise arguments.refuse(
-            f"`q` has {heads} heads, which is no multiple of the {keys.shape[1]} of `k`", "repeat the key heads"
-        )
-    if max(dim, values.shape[3]) > _MOST_DIM:
-        raise arguments.refuse(f"a head has at most {_MOST_DIM} elements, got {queries} and {values}", "split it")
-    if scale is not None and (not hasattr(scale, "__float__") or not math.isfinite(scale)):
-        raise arguments.refuse(f"`scale` must be a finite number, got {scale!r}", "pass one, or leave it out")
-    scale = 1 / math.sqrt(max(dim, 1)) if scale is None else arguments.number("scale", scale)
-    written, result = arguments.output(out, (batch, heads, length, values.shape[3]), queries.dtype)
-    tile = _tile(queries, values, *arguments.machine)
-    attention_kernel(queries, keys, values, result, scale, causal=bool(causal), tile=tile)
-    return arguments.result(written, out)
+    if scale is None or type(scale) is float:
+        return _attention(q, k, v, scale, out, causal=bool(causal))
+    return with_number("attention", "scale", scale, lambda number: _attention(q, k, v, number, out, causal=bool(causal)))

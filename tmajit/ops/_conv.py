@@ -3,14 +3,16 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, SupportsIndex
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, ArrayT, merged, public_op
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, LibraryKernel, OpKernel, hashable, runs, shown
 from tmajit.ops._copy import copy
 from tmajit.ops._epilogue import Activation, TileFunction, activation_named
 from tmajit.ops._stem import Settings, with_rows_as_channels
 from tmajit.ops._tiles import Product, choose
+from tmajit.ops._views import merged
 from tmajit.runtime.arrays import ArrayLike
 
 _PerAxis = tuple[int, ...]
@@ -23,7 +25,7 @@ def _at_tap(w: tj.Tensor, tap: tj.Index, window: tuple[int, ...]) -> tj.Tensor:
     return w
 
 
-@tj.kernel
+@LibraryKernel
 def conv_kernel(
     x: tj.Tensor,
     w: tj.Tensor,
@@ -62,7 +64,58 @@ def _per_axis(arguments: Arguments, name: str, setting: object, count: int, leas
     return tuple((number(before), number(after)) for before, after in pairs)
 
 
-@public_op
+@OpKernel
+def _conv(
+    x: tj.Tensor,
+    w: tj.Tensor,
+    bias: tj.Tensor | None = None,
+    out: tj.Tensor | None = None,
+    *,
+    stride: object = 1,
+    padding: object = 0,
+    dilation: object = 1,
+    activation: Activation | None = None,
+) -> tj.Tensor:
+    arguments = Arguments("conv")
+    arguments.check("x", x, range(3, 6), REAL)
+    arguments.check("w", w, [x.ndim], (x.dtype,))
+    (batch, *spatial, channels), filters, window = x.shape, w.shape[0], tj.static(w.shape[1:-1])
+    if w.shape[-1] != channels or 0 in window:
+        rule = f"`w` is {shown(w)}, but `x` is {shown(x)}"
+        raise arguments.refuse(rule, f"pass `w` as [K, *window, {tj.static(channels)}]")
+    strides, paddings, dilations = (
+        _per_axis(arguments, name, setting, len(spatial), least)
+        for name, setting, least in (("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1))
+    )
+    axes = zip(spatial, window, strides, paddings, dilations, strict=True)
+    sizes = [(size + sum(pads) - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pads, gap in axes]
+    if any(size < 1 for size in sizes):
+        raise arguments.refuse(f"the window {window} is larger than `x` {shown(x)} with its padding", "pad more")
+    if bias is not None:
+        arguments.shaped("bias", bias, (filters,))
+    y = arguments.output(out, (batch, *sizes, filters), x.dtype)
+    function, settings = activation_named(arguments, activation, y.dtype), Settings(window, strides, paddings, dilations)
+    if out is None or merged([out], keep=1)[0].ndim == 2:
+        _into_evenly_spaced(x, w, bias, y, settings, function)
+    else:
+        dense = tj.allocate(y.shape, y.dtype)
+        _into_evenly_spaced(x, w, bias, dense, settings, function)
+        copy(dense, y)
+    return y
+
+
+def _into_evenly_spaced(
+    x: tj.Tensor, w: tj.Tensor, bias: tj.Tensor | None, y: tj.Tensor, settings: Settings, function: TileFunction | None
+) -> None:
+    (rows,) = merged([y], keep=1)
+    x, w, settings = with_rows_as_channels(x, w, settings, y)
+    pitches = (abs(x.strides[-2]), reduce(tj.maximum, map(abs, w.strides)))
+    taps, spread = math.prod(settings.window), math.prod(map(min, settings.strides, settings.window))
+    tile, schedule = choose(Product(1, rows.shape[0], w.shape[0], x.shape[-1], x.dtype, pitches, taps=taps, spread=spread))
+    conv_kernel(x, w, rows, bias, settings=tuple(settings), activation=function, tile=tile, schedule=schedule)
+
+
+@runs(_conv)
 def conv(
     x: ArrayT,
     w: ArrayLike,
@@ -78,45 +131,6 @@ def conv(
 
     Each setting is an int or one per spatial axis; an axis's padding may be `(before, after)`.
     """
-    arguments = Arguments("conv")
-    image = arguments.array("x", x, range(3, 6), REAL)
-    weights = arguments.array("w", w, [len(image.shape)], (image.dtype,))
-    (batch, *spatial, channels), (filters, *window, _) = image.shape, weights.shape
-    if weights.shape[-1] != channels or 0 in window:
-        raise arguments.refuse(f"`w` is {weights}, but `x` is {image}", f"pass `w` as [K, *window, {channels}]")
-    strides, paddings, dilations = (
-        _per_axis(arguments, name, setting, len(spatial), least)
-        for name, setting, least in (("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1))
+    return _conv(
+        x, w, bias, out, stride=hashable(stride), padding=hashable(padding), dilation=hashable(dilation), activation=activation
     )
-    axes = zip(spatial, window, strides, paddings, dilations, strict=True)
-    sizes = [(size + sum(pads) - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pads, gap in axes]
-    if min(sizes) < 1:
-        raise arguments.refuse(f"the window {tuple(window)} is larger than `x` {image} with its padding", "pad more")
-    offsets = None if bias is None else arguments.shaped("bias", bias, (filters,))
-    written, result = arguments.output(out, (batch, *sizes, filters), image.dtype)
-    function = activation_named(arguments, activation, result.dtype)
-    (rows,) = merged([result], keep=1)
-    if len(rows.shape) > 2:  # the pixels of this `out` are not evenly spaced
-        dense = arguments.temporary(result.shape, result.dtype)
-        conv(
-            image,
-            weights,
-            bias=offsets,
-            stride=strides,
-            padding=paddings,
-            dilation=dilations,
-            activation=activation,
-            out=dense,
-        )
-        copy(dense, result)
-        return arguments.result(written, out)
-    settings = Settings(tuple(window), strides, paddings, dilations)
-    image, weights, settings = with_rows_as_channels(arguments, image, weights, settings, result)
-    pitches = (abs(image.strides[-2]), max(map(abs, weights.strides)))
-    taps, spread = math.prod(settings.window), math.prod(map(min, settings.strides, settings.window))
-    product = Product(1, rows.shape[0], filters, image.shape[-1], image.dtype, pitches, taps=taps, spread=spread)
-    tile, schedule = choose(product, *arguments.machine)
-    conv_kernel(
-        image, weights, rows, offsets, settings=tuple(settings), activation=function, tile=tile, schedule=schedule
-    )
-    return arguments.result(written, out)

@@ -1,17 +1,16 @@
 """Matrix products: plain, batched and grouped."""
 
-import math
 from collections.abc import Sequence
-
-import numpy as np
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.language.core.promotion import DTypeLike
-from tmajit.ops._arguments import REAL, Arguments, ArrayT, public_op, view
+from tmajit.language.tensor import product
+from tmajit.ops._arguments import INDICES, REAL, Arguments, ArrayT, LibraryKernel, OpKernel, are_equal, runs, shown
 from tmajit.ops._epilogue import Activation, TileFunction, activation_named, relu
 from tmajit.ops._tiles import SLAB, Product, choose, choose_for_few_rows
-from tmajit.runtime.arrays import Array, ArrayLike, as_dtype
+from tmajit.ops._views import real, strided
+from tmajit.runtime.arrays import ArrayLike, as_dtype
 
 _FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
 _OPERAND_TYPES = (*REAL, *_FLOAT8, dt.float64, dt.int8, dt.uint8)
@@ -27,7 +26,7 @@ def _step(a: tj.Tile, b: tj.Tile, acc: tj.Tile) -> tj.Tile:
     return acc + tj.dot(a, b) if a.dtype in _FLOAT8 else tj.dot(a, b, acc)
 
 
-def _has_fractions(scales: Sequence[object], bias: tj.Tensor | Array | None, activation: Activation | None) -> bool:
+def _has_fractions(scales: Sequence[object], bias: tj.Tensor | None, activation: Activation | None) -> bool:
     """Whether an epilogue takes an integer sum out of the integers."""
     is_scaled = any(scale is not None for scale in scales)
     return is_scaled or (bias is not None and bias.dtype.is_float) or activation not in (None, "relu", relu)
@@ -40,7 +39,7 @@ def _matrix(operand: tj.Tensor, batch: list[tj.Scalar]) -> tj.Tensor:
     return operand
 
 
-@tj.kernel
+@LibraryKernel
 def matmul_kernel(
     a: tj.Tensor,
     b: tj.Tensor,
@@ -76,21 +75,28 @@ def matmul_kernel(
         tj.store(_matrix(c, batch), (m, n), activation(acc) if activation else acc)
 
 
-def _operands(
-    arguments: Arguments, names: tuple[str, str], values: tuple[ArrayLike, ArrayLike], ranks: Sequence[Sequence[int]]
-) -> list[Array]:
-    left = arguments.array(names[0], values[0], ranks[0], _OPERAND_TYPES)
-    right = arguments.array(names[1], values[1], ranks[1], _FLOAT8 if left.dtype in _FLOAT8 else (left.dtype,))
+def _check_operands(
+    arguments: Arguments, names: tuple[str, str], left: tj.Tensor, right: tj.Tensor, ranks: Sequence[Sequence[int]]
+) -> None:
+    arguments.check(names[0], left, ranks[0], _OPERAND_TYPES)
+    arguments.check(names[1], right, ranks[1], _FLOAT8 if left.dtype in _FLOAT8 else (left.dtype,))
     if left.shape[-1] != right.shape[-2]:
         raise arguments.refuse(
-            f"the inner sizes differ: `{names[0]}` is {left} and `{names[1]}` is {right}",
+            f"the inner sizes differ: `{names[0]}` is {shown(left)} and `{names[1]}` is {shown(right)}",
             f"pass `{names[1]}` as [K, N]; for weights kept as [N, K], pass the transposed view",
         )
-    return [left, right]
 
 
-def _pitches(*operands: Array) -> tuple[int, ...]:
-    return tuple(max(map(abs, operand.strides[-2:])) for operand in operands)
+def _batch_shape(arguments: Arguments, a: tj.Tensor, b: tj.Tensor) -> list[tj.Index]:
+    rank = max(a.ndim, b.ndim)
+    left, right = ((1,) * (rank - each.ndim) + each.shape[:-2] for each in (a, b))
+    if any((x != y) & (x != 1) & (y != 1) for x, y in zip(left, right, strict=True)):
+        raise arguments.refuse(f"the batch axes of {shown(a)} and {shown(b)} differ", "make them equal, or 1")
+    return [tj.where(x == 1, y, x) for x, y in zip(left, right, strict=True)]
+
+
+def _pitches(*operands: tj.Tensor) -> tuple[tj.Index, ...]:
+    return tuple(tj.maximum(*map(abs, operand.strides[-2:])) for operand in operands)
 
 
 def _result_type(operand: dt.DType, has_fractions: bool = False) -> dt.DType:
@@ -99,19 +105,56 @@ def _result_type(operand: dt.DType, has_fractions: bool = False) -> dt.DType:
     return dt.bfloat16 if operand in _FLOAT8 else operand
 
 
-def _scale(arguments: Arguments, name: str, value: object, shapes: list[tuple[int, ...]]) -> tuple[Array | None, float]:
-    """A vector, or a 1x1 array that scales the whole tensor; and a plain number."""
-    if value is None or isinstance(value, int | float | np.number):
-        return None, 1.0 if value is None else float(value)
-    array = arguments.array(name, value, dtypes=(*REAL, dt.float64))
-    if array.size == 1:
-        return view(array, (1, 1), (1, 1)), 1.0
-    if array.shape not in shapes:
-        raise arguments.refuse(f"`{name}` has one element or shape {shapes[0]}, got {array}", "check its shape")
-    return view(array, shapes[0], [array.strides[array.shape.index(shapes[0][0])]]), 1.0
+def _scale(
+    arguments: Arguments, name: str, value: tj.Tensor | tj.Scalar | None, length: tj.Index, axis: int
+) -> tuple[tj.Tensor | None, tj.Scalar]:
+    """A vector, which may come as a matrix along `axis`, or a 1x1 array that scales all; and a plain number."""
+    if not isinstance(value, tj.Tensor):
+        return None, real(1) if value is None else arguments.number(name, value)
+    arguments.check(name, value, dtypes=(*REAL, dt.float64))
+    if value.size == 1:
+        return strided(value, (1, 1), (1, 1)), real(1)
+    if not any(are_equal(value.shape, shape) for shape in ((length,), (1, length) if axis else (length, 1))):
+        rule = f"`{name}` has one element or shape ({tj.static(length)},), got {shown(value)}"
+        raise arguments.refuse(rule, "check its shape")
+    return value if value.ndim == 1 else strided(value, (length,), (value.strides[axis],)), real(1)
 
 
-@public_op
+@OpKernel
+def _matmul(
+    a: tj.Tensor,
+    b: tj.Tensor,
+    bias: tj.Tensor | None = None,
+    scale_a: tj.Tensor | tj.Scalar | None = None,
+    scale_b: tj.Tensor | tj.Scalar | None = None,
+    out: tj.Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> tj.Tensor:
+    arguments, ranks = Arguments("matmul"), range(2, _MOST_AXES + 1)
+    _check_operands(arguments, ("a", "b"), a, b, (ranks, ranks))
+    (m, k), n, batch = a.shape[-2:], b.shape[-1], _batch_shape(arguments, a, b)
+    row_scale, row_number = _scale(arguments, "scale_a", scale_a, m, axis=0)
+    column_scale, column_number = _scale(arguments, "scale_b", scale_b, n, axis=1)
+    if bias is not None:
+        arguments.shaped("bias", bias, (n,))
+    has_fractions = _has_fractions((scale_a, scale_b), bias, activation)
+    c = arguments.output(out, (*batch, m, n), out_dtype or _result_type(a.dtype, has_fractions))
+    if out_dtype is not None and c.dtype is not as_dtype(out_dtype):
+        rule = f"`out` is {shown(c)}, but `out_dtype` is {as_dtype(out_dtype)}"
+        raise arguments.refuse(rule, "pass only one of them")
+    function = activation_named(arguments, activation, c.dtype)
+    # Even a scale of 1 makes an integer sum a float, which saturates where an integer would wrap.
+    is_scaled = (a.dtype.is_integer and has_fractions) or row_number * column_number != 1
+    number = row_number * column_number if is_scaled else None
+    sizes = Product(product(batch), m, n, k, a.dtype, _pitches(a, b), activation=function is not None)
+    tile, schedule = choose_for_few_rows(sizes) or choose(sizes)
+    matmul_kernel(a, b, c, bias, row_scale, column_scale, number, activation=function, tile=tile, schedule=schedule)
+    return c
+
+
+@runs(_matmul)
 def matmul(
     a: ArrayT,
     b: ArrayLike,
@@ -127,43 +170,12 @@ def matmul(
 
     A scale is a number, an array of one element, or one per row of `a` or column of `b`.
     """
-    arguments, ranks = Arguments("matmul"), range(2, _MOST_AXES + 1)
-    left, right = _operands(arguments, ("a", "b"), (a, b), (ranks, ranks))
-    (m, k), n = left.shape[-2:], right.shape[-1]
-    try:
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    except ValueError:
-        raise arguments.refuse(f"the batch axes of {left} and {right} differ", "make them equal, or 1") from None
-    row_scale, row_number = _scale(arguments, "scale_a", scale_a, [(m,), (m, 1)])
-    column_scale, column_number = _scale(arguments, "scale_b", scale_b, [(n,), (1, n)])
-    offsets = None if bias is None else arguments.shaped("bias", bias, (n,))
-    has_fractions = _has_fractions((scale_a, scale_b), offsets, activation)
-    written, result = arguments.output(out, (*batch, m, n), out_dtype or _result_type(left.dtype, has_fractions))
-    if out_dtype is not None and result.dtype is not as_dtype(out_dtype):
-        raise arguments.refuse(f"`out` is {result}, but `out_dtype` is {as_dtype(out_dtype)}", "pass only one of them")
-    function = activation_named(arguments, activation, result.dtype)
-    # Even a scale of 1 makes an integer sum a float, which saturates where an integer would wrap.
-    is_scaled = row_number * column_number != 1 or (left.dtype.is_integer and has_fractions)
-    number = row_number * column_number if is_scaled else None
-    product = Product(math.prod(batch), m, n, k, left.dtype, _pitches(left, right), activation=function is not None)
-    machine = arguments.machine
-    choice = choose_for_few_rows(product, *machine) or choose(product, *machine)
-    matmul_kernel(
-        left,
-        right,
-        result,
-        offsets,
-        row_scale,
-        column_scale,
-        number,
-        activation=function,
-        tile=choice.tile,
-        schedule=choice.schedule,
-    )
-    return arguments.result(written, out)
+    if activation is None and out_dtype is None:  # each constant costs a warm call a little
+        return _matmul(a, b, bias, scale_a, scale_b, out)
+    return _matmul(a, b, bias, scale_a, scale_b, out, activation=activation, out_dtype=out_dtype)
 
 
-@tj.kernel
+@LibraryKernel
 def grouped_kernel(
     x: tj.Tensor, w: tj.Tensor, offsets: tj.Tensor, index: tj.Tensor | None, y: tj.Tensor, *, tile: tuple[int, int, int]
 ) -> None:
@@ -179,7 +191,7 @@ def grouped_kernel(
         tj.store(y[: offsets[group + 1]], (first + m, n), acc)
 
 
-@tj.kernel
+@LibraryKernel
 def _clear_ungrouped(offsets: tj.Tensor, y: tj.Tensor, *, BM: int = 16, BN: int = 256) -> None:
     before, after = y[: offsets[0]], y[offsets[offsets.shape[0] - 1] :]
     for m, n in tj.tiles((tj.maximum(before.shape[0], after.shape[0]), y.shape[1]), (BM, BN)):
@@ -187,7 +199,24 @@ def _clear_ungrouped(offsets: tj.Tensor, y: tj.Tensor, *, BM: int = 16, BN: int 
         tj.store(after, (m, n), tj.zeros((BM, BN), y.dtype))
 
 
-@public_op
+@OpKernel
+def _grouped_matmul(
+    x: tj.Tensor, w: tj.Tensor, offsets: tj.Tensor, index: tj.Tensor | None = None, out: tj.Tensor | None = None
+) -> tj.Tensor:
+    arguments = Arguments("grouped_matmul")
+    _check_operands(arguments, ("x", "w"), x, w, ([2], [3]))
+    groups, k, n = w.shape
+    arguments.shaped("offsets", offsets, (groups + 1,), INDICES)
+    rows = x.shape[0] if index is None else arguments.check("index", index, [1], INDICES).shape[0]
+    y = arguments.output(out, (rows, n), _result_type(x.dtype))
+    tile, schedule = choose(Product(groups, rows // tj.maximum(groups, 1), n, k, x.dtype, _pitches(x, w), ragged=True))
+    if out is None:
+        _clear_ungrouped(offsets, y)
+    grouped_kernel(x, w, offsets, index, y, tile=tile, schedule=schedule)
+    return y
+
+
+@runs(_grouped_matmul)
 def grouped_matmul(
     x: ArrayT, w: ArrayLike, offsets: ArrayLike, *, index: ArrayLike | None = None, out: ArrayT | None = None
 ) -> ArrayT:
@@ -196,16 +225,4 @@ def grouped_matmul(
     The offsets stay on the device, and must not decrease. Rows that no group covers are zero in a new result, and
     are left as they are in `out`.
     """
-    arguments = Arguments("grouped_matmul")
-    left, right = _operands(arguments, ("x", "w"), (x, w), ([2], [3]))
-    groups, k, n = right.shape
-    bounds = arguments.shaped("offsets", offsets, (groups + 1,), (dt.int32, dt.int64))
-    picked = None if index is None else arguments.array("index", index, [1], (dt.int32, dt.int64))
-    rows = (picked or left).shape[0]
-    written, result = arguments.output(out, (rows, n), _result_type(left.dtype))
-    product = Product(groups, rows // max(groups, 1), n, k, left.dtype, _pitches(left, right), ragged=True)
-    choice = choose(product, *arguments.machine)
-    if out is None:
-        _clear_ungrouped(bounds, result)
-    grouped_kernel(left, right, bounds, picked, result, tile=choice.tile, schedule=choice.schedule)
-    return arguments.result(written, out)
+    return _grouped_matmul(x, w, offsets, index, out)

@@ -4,8 +4,9 @@ import math
 from typing import TypedDict
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, ArrayT, merged, plane, public_op
-from tmajit.runtime.arrays import Array, ArrayLike
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, LibraryKernel, OpKernel, runs, with_number
+from tmajit.ops._views import merged, plane, power_of_2
+from tmajit.runtime.arrays import ArrayLike
 
 _WIDEST = 32768  # elements: 32 for each of a block's 1024 threads
 _CHUNK = 8192
@@ -13,7 +14,7 @@ _TILE = 4096
 _RANKS = range(1, 65)
 
 
-@tj.kernel
+@LibraryKernel
 def softmax_kernel(x: tj.Tensor, y: tj.Tensor, *, tile: tuple[int, int], whole: bool) -> None:
     for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
         source, target = plane(x, leading), plane(y, leading)
@@ -32,7 +33,7 @@ def softmax_kernel(x: tj.Tensor, y: tj.Tensor, *, tile: tuple[int, int], whole: 
                 tj.store(target, (row, column), tj.exp(scores - top) * (1 / total))
 
 
-@tj.kernel
+@LibraryKernel
 def rms_norm_kernel(
     x: tj.Tensor, weight: tj.Tensor, y: tj.Tensor, eps: tj.Scalar, *, tile: tuple[int, int], whole: bool
 ) -> None:
@@ -59,32 +60,42 @@ class _Tiling(TypedDict):
     whole: bool
 
 
-def _tiling(x: Array) -> _Tiling:
-    width = tj.next_power_of_2(max(x.shape[-1], 1))
+def _tiling(x: tj.Tensor) -> _Tiling:
+    width = power_of_2(x.shape[-1], 1, 2 * _WIDEST)
     if width > _WIDEST:
         return {"tile": (1, _CHUNK), "whole": False}
     return {"tile": (min(max(1, _TILE // width), 256), width), "whole": True}
 
 
-@public_op
+@OpKernel
+def _softmax(x: tj.Tensor, out: tj.Tensor | None = None) -> tj.Tensor:
+    arguments = Arguments("softmax")
+    arguments.check("x", x, _RANKS, REAL)
+    y = arguments.output(out, x.shape, x.dtype, in_place="x")
+    softmax_kernel(*merged([x, y], keep=1), **_tiling(x))
+    return y
+
+
+@runs(_softmax)
 def softmax(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     """Over the last axis, computed in float32."""
-    arguments = Arguments("softmax")
-    source = arguments.array("x", x, _RANKS, REAL)
-    written, result = arguments.output(out, source.shape, source.dtype, in_place="x")
-    softmax_kernel(*merged([source, result], keep=1), **_tiling(source))
-    return arguments.result(written, out)
+    return _softmax(x, out)
 
 
-@public_op
+@OpKernel
+def _rms_norm(x: tj.Tensor, weight: tj.Tensor, eps: float = 1e-6, out: tj.Tensor | None = None) -> tj.Tensor:
+    arguments = Arguments("rms_norm")
+    arguments.check("x", x, _RANKS, REAL)
+    arguments.shaped("weight", weight, x.shape[-1:], REAL)
+    y = arguments.output(out, x.shape, x.dtype, in_place="x")
+    source, target = merged([x, y], keep=1)
+    rms_norm_kernel(source, weight, target, arguments.number("eps", eps), **_tiling(x))
+    return y
+
+
+@runs(_rms_norm)
 def rms_norm(x: ArrayT, weight: ArrayLike, eps: float = 1e-6, *, out: ArrayT | None = None) -> ArrayT:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last axis, computed in float32."""
-    arguments = Arguments("rms_norm")
-    source = arguments.array("x", x, _RANKS, REAL)
-    gains = arguments.shaped("weight", weight, source.shape[-1:], REAL)
-    if not hasattr(eps, "__float__"):
-        raise arguments.refuse(f"`eps` must be a number, got {eps!r}", "pass a small float")
-    written, result = arguments.output(out, source.shape, source.dtype, in_place="x")
-    source, result = merged([source, result], keep=1)
-    rms_norm_kernel(source, gains, result, arguments.number("eps", eps), **_tiling(source))
-    return arguments.result(written, out)
+    if type(eps) is float:
+        return _rms_norm(x, weight, eps, out)
+    return with_number("rms_norm", "eps", eps, lambda number: _rms_norm(x, weight, number, out))

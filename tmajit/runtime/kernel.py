@@ -126,7 +126,7 @@ class Kernel(Dispatcher):
         return self._settled(call, call.machine), call.machine
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
-        constants, schedule, target = checked_options(self.__name__, options)
+        constants, schedule, target = checked_options(self._parameters.kernel, options)
         if target is not None:
             raise CompileError("a kernel that a kernel calls has the caller's target", fix="leave `target` out")
         self._check_constants(constants)
@@ -134,7 +134,7 @@ class Kernel(Dispatcher):
             return kernel_calls.evaluate_call(cast(FunctionType, self.fn), args, constants)
         named = dict(zip(self._parameters.names, args, strict=True))
         return kernel_calls.trace_call(
-            self.__name__, named, constants, schedule, lambda request: self._variant_for(request).traced
+            self._parameters.kernel, named, constants, schedule, lambda request: self._variant_for(request).traced
         )
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:

@@ -15,8 +15,8 @@ from tmajit.ir.steps import Step, Term
 from tmajit.language.allocation import hidden_tensor
 from tmajit.language.core.argument_classes import ArgumentClass, Field, ScalarClass, TensorClass, int_class
 from tmajit.language.core.class_steps import ArrayTerms, int_is_of
-from tmajit.language.core.context import activated, builder, tracer, unobserved
-from tmajit.language.core.host_values import HostValues, check_at_top_level
+from tmajit.language.core.context import activated, builder, is_tracing, tracer, unobserved
+from tmajit.language.core.host_values import HostValues, check_at_top_level, host_values
 from tmajit.language.core.operands import as_tile, convert, index_value
 from tmajit.language.core.promotion import as_number
 from tmajit.language.core.tile import Tile, describe
@@ -141,17 +141,28 @@ def _field(host: HostValues, bindings: Sequence[_Binding], asked: Field) -> Term
         assert binding is not None
         return binding
     if asked.field == "disjoint":
-        assert asked.axis is not None
-        return disjoint(binding, bindings[asked.axis])
+        return host.steps.term(0)  # their spans overlap, and only for a call's own arguments can Python look closer
     if asked.axis is None:
         return binding.address
     return (binding.sizes if asked.field == "size" else binding.strides)[asked.axis]
 
 
-def disjoint(first: ArrayTerms, second: _Binding) -> Term:
-    """Whether two views have no element in common. It is exact for two whole arguments, and otherwise goes by spans."""
-    assert isinstance(second, ArrayTerms)
-    return first.is_empty | second.is_empty | first.is_apart_from(second)
+@unobserved
+def share_elements(first: Tensor, second: Tensor, *, unless_same: bool) -> bool:
+    """Decides it for two whole arguments. With `unless_same`, not if they are the very same view."""
+    if not is_tracing():
+        return False  # the reference runs one tile after another
+    host = host_values()
+    x, y = (array_of(host, each, "an overlap") for each in (first, second))
+    if host.group_of(x.buffer) != host.group_of(y.buffer):
+        return False
+    if unless_same and (x.dtype, len(x.sizes)) == (y.dtype, len(y.sizes)):
+        pairs = zip((x.address, *x.sizes, *x.strides), (y.address, *y.sizes, *y.strides), strict=True)
+        if host.decide(host.steps.all(one.equals(other) for one, other in pairs)):
+            return False
+    if host.decide(x.is_apart_from(y)):
+        return False
+    return not host.decide(host.steps.add("disjoint", index=x.buffer, other=y.buffer))
 
 
 class _Inclusion:

@@ -77,9 +77,12 @@ class Parameters:
             for value in values:
                 arguments.append(READERS[type(value)](value))
         except ArgumentError as error:
-            name = self.names[len(arguments)]
-            raise ArgumentError(f"{self.kernel}, argument {name!r}: {error.rule}", fix=error.fix) from None
+            raise self.refusal(self.names[len(arguments)], values[len(arguments)], error) from None
         return arguments
+
+    def refusal(self, name: str, value: object, error: ArgumentError) -> ArgumentError:
+        """For an argument that cannot be read."""
+        return ArgumentError(f"{self.kernel}, argument {name!r}: {error.rule}", fix=error.fix)
 
     def annotated_types(self, name: str) -> set[type]:
         """What a parameter's annotation admits. `object` stands for what it does not say, or what cannot be read."""

@@ -35,7 +35,7 @@ def save_bundle(folder: str | os.PathLike[str], builds: Built | Iterable[Built],
     listed = list(builds) if isinstance(builds, Iterable) else [builds]
     if not listed or not all(isinstance(built, Built) for built in listed):
         raise ArgumentError("a bundle holds one or more results of compile()", fix="pass [kernel.compile(...), ...]")
-    name = listed[0]._name if name is None else name
+    name = listed[0]._name.rpartition(".")[2] if name is None else name
     if not isinstance(name, str) or not _C_NAME.fullmatch(name):
         raise ArgumentError(f"{name!r} cannot name C functions", fix="give the bundle a name of ASCII letters and _")
     for built in listed:

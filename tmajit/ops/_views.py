@@ -1,0 +1,47 @@
+"""The views that the ops hand to their device kernels."""
+
+from collections.abc import Sequence
+
+import tmajit as tj
+from tmajit.language.reshaped_views import standalone
+from tmajit.language.tensor import Storage, product
+
+
+def plane(tensor: tj.Tensor, leading: Sequence[tj.Index]) -> tj.Tensor:
+    """The tensor at these leading indices, of which there may be none."""
+    return tensor[tuple(leading)] if leading else tensor
+
+
+def strided(tensor: tj.Tensor, shape: Sequence[tj.Index], strides: Sequence[tj.Index]) -> tj.Tensor:
+    """Any view from the same first element. Nothing checks that it stays within the tensor."""
+    old = standalone(tensor, "other strides")
+    return tj.Tensor.whole(Storage.strided(old.name, old.pointer, old.offset, shape, strides, small=False, nonempty=False))
+
+
+def merged(tensors: Sequence[tj.Tensor], keep: int = 0) -> list[tj.Tensor]:
+    """Tensors of one shape with as few axes as all their strides allow, but at least one. The last `keep` stay."""
+    shape, free = tensors[0].shape, tensors[0].ndim - keep
+    if free == 1:
+        return list(tensors)
+    groups: list[list[int]] = []
+    for axis in (axis for axis in range(free) if shape[axis] != 1):
+        if groups and all(each.strides[groups[-1][-1]] == each.strides[axis] * shape[axis] for each in tensors):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    sizes = [product([shape[axis] for axis in group]) for group in groups] or [1]
+
+    def view(tensor: tj.Tensor) -> tj.Tensor:
+        leading: list[tj.Index] = [tensor.strides[group[-1]] for group in groups] or [1]
+        return strided(tensor, [*sizes, *shape[free:]], [*leading, *tensor.strides[free:]])
+
+    return list(map(view, tensors))
+
+
+def power_of_2(size: tj.Index, least: int, most: int) -> int:
+    """The first that is no less than `size`, within these bounds. Each that occurs is traced for."""
+    return tj.static(tj.next_power_of_2(tj.clip(size, least, most)))
+
+
+def real(number: tj.Index) -> tj.Scalar:
+    return tj.full((), number, tj.int64).astype(tj.float64)
