@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.hardware.targets import MAX_CLUSTER
 
-_RANGES = {"stages": (1, 64), "consumers": (1, 4), "warps": (1, 32), "group": (1, 1024)}
+MOST_PARTS = 1024
+
+_RANGES = {"stages": (1, 64), "consumers": (1, 4), "warps": (1, 32), "group": (1, 1024), "split": (1, MOST_PARTS)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class Schedule:
     cluster: tuple[int, ...] | None = None  # blocks along the last axes of `tiles`
     pingpong: bool | None = None  # consumers take whole tiles in turn
     group: int | None = None  # rows of tiles that are walked together, for the L2's sake
+    split: int | None = None  # parts of a fold or a loop of sums, which run on different blocks
     strict: bool = False  # a fallback from the fast path is an error
 
     def __post_init__(self) -> None:

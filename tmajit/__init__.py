@@ -39,7 +39,7 @@ from tmajit.runtime.arrays.device_array import DeviceArray, from_pointer, to_dev
 from tmajit.runtime.built import Built
 from tmajit.runtime.kernel import Kernel, kernel
 from tmajit.runtime.launch.simulation import Simulation, simulate
-from tmajit.tracing import function
+from tmajit.tracing import fold, function
 
 if _typing.TYPE_CHECKING:
     from tmajit import hw as hw
@@ -99,6 +99,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "fold",
     "from_pointer",
     "function",
     "int8",

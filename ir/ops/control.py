@@ -22,7 +22,11 @@ declare("yield", "ends a nested block", [many(ANY)])
 
 
 @declare(
-    "tiles", "runs block(*origins) for each tile of these extents", [many(INTEGER)], attrs={"steps": INTS}, blocks=1
+    "tiles",
+    "runs block(*origins) for each tile of these extents; with `parts`, the first axis counts a split loop's parts",
+    [many(INTEGER)],
+    attrs={"steps": INTS, "parts": FLAG},
+    blocks=1,
 )
 def _tiles(op: Op) -> None:
     (body,) = op.blocks
@@ -37,10 +41,11 @@ def _tiles(op: Op) -> None:
     "(start, stop, step, *initial) runs block(index, *carried), which yields the next carried values; "
     "the trips of a `parallel` one are tiles, an `entered` one makes at least one, the index of one that "
     "`may_pass_end` of int64 saturates, and `spare` counts the "
-    "registers that its schedule leaves",
+    "registers that its schedule leaves; one that `combines` makes no trip, and shows how a fold's parts are joined: "
+    "its carried values are the left part, and the initial ones the right",
     [INTEGER, INTEGER, INTEGER, many(ANY)],
     [many(ANY)],
-    attrs={"parallel": FLAG, "entered": FLAG, "may_pass_end": FLAG, "spare": optional(INT)},
+    attrs={"parallel": FLAG, "entered": FLAG, "may_pass_end": FLAG, "spare": optional(INT), "combines": FLAG},
     blocks=1,
 )
 def _for(op: Op) -> None:

@@ -92,7 +92,8 @@ class _Distributor(Rewriter):
         structure = Structure(self.kernel)
         loops = {loop for dot in self.kernel.find("dot") for loop in structure.loops_around(dot) if loop is not tiles}
         lengths = structure.slice(values=[value for loop in loops for value in controls(loop)])
-        axes = [axis for axis, origin in enumerate(tiles.blocks[0].args) if origin in lengths.values]
+        origins = list(enumerate(tiles.blocks[0].args))[bool(tiles.get("parts")) :]
+        axes = [axis for axis, origin in origins if origin in lengths.values]
         if not axes or cluster[axes[-1]] > 1 or any(op.name in GLOBAL_READS for op in lengths.ops):
             return None
         note(

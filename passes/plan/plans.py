@@ -56,9 +56,11 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
             yield replace(
                 tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
             )
-        if other_loads(kernel, Structure(kernel)):
-            yield replace(tuned, feeds_all=True)
-        yield tuned
+        feeds_more = bool(other_loads(kernel, Structure(kernel)))
+        for each in dict.fromkeys((_advised(kernel, tuned, schedule), tuned)):
+            if feeds_more:
+                yield replace(each, feeds_all=True)
+            yield each
         if schedule.stages is None:
             yield replace(tuned, overlap=False)
         if asked or schedule.strict or schedule.consumers:
@@ -66,10 +68,17 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
     yield Plan(threads, tma_stores="none" if schedule.plan else "reduce", group=group, strict=schedule.strict)
 
 
+def _advised(kernel: Kernel, plan: Plan, schedule: Schedule) -> Plan:
+    """With what the model found quicker for the call's sizes. Unlike a schedule, that gives way if it does not fit."""
+    if cluster := kernel.attrs.get("advised_cluster"):
+        plan = replace(plan, cluster=cluster, group=schedule.group or max(1, plan.group // math.prod(cluster[-2:-1])))
+    return replace(plan, threads=WARPGROUP, pingpong=True) if kernel.attrs.get("advised_pingpong") else plan
+
+
 def _suits_pairs(kernel: Kernel, dots: list[Op], target: Target) -> bool:
     large = bool(dots) and all(min(dot.result.shape) >= 128 for dot in dots)
     has_rows = any(len(loop.operands) > 1 for loop in kernel.find("tiles"))
-    return bool(target.mma and target.mma.has_pairs) and large and has_rows and not _why_no_cluster(kernel, target)
+    return bool(target.mma and target.mma.has_pairs) and large and has_rows and not why_no_cluster(kernel, target)
 
 
 def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule) -> int:
@@ -107,7 +116,7 @@ def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, .
             f"Schedule.cluster has {len(asked)} axes, but the kernel's tiles have {rank}",
             fix="give one size for each of the last axes of `tj.tiles`",
         )
-    if reason := _why_no_cluster(kernel, target):
+    if reason := why_no_cluster(kernel, target):
         if schedule.strict:
             raise CompileError(f"the kernel cannot run in clusters: {reason}", fix="leave out `cluster` or `strict`")
         note(kernel, None, f"no cluster: {reason}")
@@ -115,7 +124,7 @@ def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, .
     return (1,) * (rank - len(asked)) + asked
 
 
-def _why_no_cluster(kernel: Kernel, target: Target) -> str | None:
+def why_no_cluster(kernel: Kernel, target: Target) -> str | None:
     """A short cluster repeats a tile without its side effects, so reading must be all that the repeat does."""
     if not target.has_multicast:
         return f"{target.name} has no multicast"

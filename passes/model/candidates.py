@@ -1,0 +1,155 @@
+"""The candidates for one launch, and the few of them that serve all sizes like a call's."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.schedule import Schedule
+from tmajit.passes.model.capacity import Style, bytes_of, fits
+from tmajit.passes.model.costs import Costs, Pricing
+from tmajit.passes.model.cycles import time_of
+from tmajit.passes.model.rates import RATES, Rates
+from tmajit.passes.model.sizes import Sizes
+from tmajit.passes.model.workload import Workload, mapped
+
+SHORTLIST = 8
+_SAMPLES = 192
+_LONGEST_SAMPLE = 17  # as a power of two
+_STERNNESS = 6  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
+
+_SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_DEPTH_BITS = (512, 1024, 2048, 4096)
+
+
+class Family(NamedTuple):
+    """Choices of the constants that give workloads of one form. Its arrays are columns, with a row for each choice."""
+
+    workload: Workload
+    choices: list[dict[str, Any]]
+
+
+class Candidate(NamedTuple):
+    constants: Mapping[str, Any]
+    style: Style
+    workload: Workload
+    costs: Costs
+
+
+def usual_values(base: Workload, probe: Workload) -> tuple[int, ...]:
+    """For a constant that may be anything, from what changes with it."""
+    pairs = list(zip(base.dots, probe.dots, strict=True))
+    depths = [dot.dtype.bits for dot, other in pairs if dot.k != other.k]
+    is_side = any((dot.m, dot.n) != (other.m, other.n) for dot, other in pairs)
+    if depths:
+        return tuple(bits // min(depths) for bits in _DEPTH_BITS)
+    return _SIDES if is_side else tuple(2**power for power in range(9 if pairs else 15))
+
+
+def styles(workload: Workload, schedule: Schedule, target: Target, can_cluster: bool) -> Iterator[Style]:
+    """Those that the schedule leaves open, the plainest first."""
+    rank = len(workload.tile_steps)
+    is_tuned = any(dot.on_tensor_cores for dot in workload.dots) and schedule.plan != "plain"
+    is_free = is_tuned and target.accumulates_in_registers  # Blackwell's blocks are paired where they can be
+    clusters = [((1,) * rank + (schedule.cluster or ()))[-rank:]]
+    if is_free and can_cluster and schedule.cluster is None:
+        streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]
+        axes = [axis for axis in range(rank) if any(each.shared_along[axis] for each in streamed)][-2:]
+        subsets = [subset for count in (1, 2) for subset in itertools.combinations(axes, count)]
+        clusters += [tuple(1 + (axis in subset) for axis in range(rank)) for subset in subsets]
+    takes_turns = is_free and len(workload.dots) == 1 and not (schedule.consumers or schedule.warps)
+    turns = [False, True] if takes_turns and schedule.pingpong is None else [bool(schedule.pingpong)]
+    parts = 1 if workload.divisible is None else schedule.split
+    splits = [False, True] if parts is None else [parts > 1]
+    for is_split, pingpong, cluster in itertools.product(splits, turns, clusters):
+        if not (is_split and pingpong and schedule.pingpong is None):
+            yield Style(cluster, pingpong, is_split)
+
+
+class Field:
+    """All the candidates that fit. If none does, the first choice in its plainest style has to do."""
+
+    def __init__(
+        self,
+        families: Sequence[tuple[Family, Sequence[Style]]],
+        straddles: Sequence[bool],
+        parts: int | None,
+        target: Target,
+        rates: Rates = RATES,
+    ) -> None:
+        self.parts = parts
+        self.groups: list[tuple[Family, Style, Costs]] = []
+        is_fixed = sum(len(family.choices) for family, _ in families) == 1
+        for family, options in families:
+            for style in options:
+                is_given = is_fixed and (style.pingpong == options[0].pingpong)
+                rows = np.broadcast_to(fits(family.workload, style, target) | is_given, (len(family.choices), 1))
+                self.add(family, np.flatnonzero(rows), style, straddles, target, rates)
+        if not self.groups:
+            self.add(families[0][0], np.arange(1), families[0][1][0], straddles, target, rates)
+        self.places = [(group, row) for group in self.groups for row in range(len(group[0].choices))]
+
+    def add(
+        self, family: Family, rows: np.ndarray, style: Style, straddles: Sequence[bool], target: Target, rates: Rates
+    ) -> None:
+        if len(rows):
+            workload = mapped(family.workload, lambda amounts: amounts[rows])
+            flags = [*straddles, *[False] * len(workload.transfers)]
+            costs = Pricing(workload, style, target, rates).costs(flags)
+            self.groups.append((Family(workload, [family.choices[row] for row in rows]), style, costs))
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, number: int) -> Candidate:
+        (family, style, costs), row = self.places[number]
+        workload, costs = (mapped(each, lambda amounts: float(amounts[row, 0])) for each in (family.workload, costs))
+        return Candidate(family.choices[row], style, workload, costs)
+
+    def times(self, sizes: Sizes[Any]) -> np.ndarray:
+        """A row for each candidate, and a column for each element of the sizes."""
+        rows = []
+        for family, style, costs in self.groups:
+            time, _ = time_of(family.workload, costs, sizes, self.parts if style.is_split else 1)
+            rows.append(np.broadcast_to(time, (len(family.choices), np.size(sizes.kibibytes))))
+        return np.concatenate(rows)
+
+    def shortlist(self, ranges: Sizes[tuple[int, int]]) -> list[int]:
+        """The candidates that between them come nearest to the best one, for sizes within these ranges."""
+        if len(self) <= SHORTLIST:
+            return list(range(len(self)))
+        times = self.times(_samples(ranges, self[0].workload))
+        losses = np.minimum(times / times.min(0), 8) ** _STERNNESS
+        useful = np.flatnonzero((losses < 1.1**_STERNNESS).any(1))
+        chosen: list[int] = []
+        for turn in range(2 * SHORTLIST):  # the second round reconsiders each choice, given the others
+            others = chosen[1:] if turn >= SHORTLIST else chosen
+            best = losses[others].min(0, initial=np.inf)
+            chosen = [*others, int(useful[np.minimum(losses[useful], best).sum(1).argmin()])]
+        return sorted(set(chosen))
+
+
+def _samples(ranges: Sizes[tuple[int, int]], workload: Workload) -> Sizes[np.ndarray]:
+    """Spread evenly in the logarithm. Real sizes are often round, so half of these are."""
+    rng = np.random.default_rng(0)
+
+    def sample(least: int, most: int) -> np.ndarray:
+        lo, hi = math.log2(least), math.log2(min(most, max(2**_LONGEST_SAMPLE, 2 * least)))
+        powers = rng.permutation(np.linspace(lo, hi, _SAMPLES))
+        kept_bits = np.resize([0, 2, 20, 20], _SAMPLES)
+        grain = 2 ** np.maximum(np.floor(powers) - kept_bits, 0)
+        return np.clip(np.round(2**powers / grain) * grain, least, most)
+
+    extents, spans = ([sample(*each) for each in part] for part in (ranges.extents, ranges.spans))
+    counts = [extent / step for extent, step in zip(extents, workload.tile_steps, strict=True)]
+    nbytes = np.zeros(_SAMPLES)
+    for region in workload.regions:
+        loops = (loop for loop in region.loops if ranges.spans[loop][0] < ranges.spans[loop][1])
+        trips = math.prod(spans[loop] / workload.loop_steps[loop] for loop in loops)
+        for each in region.transfers:
+            tiles = math.prod(count for count, shared in zip(counts, each.shared_along, strict=True) if not shared)
+            nbytes += bytes_of(each) * tiles * trips
+    return Sizes(extents, spans, nbytes // 1024, np.full(_SAMPLES, ranges.sms[0]))

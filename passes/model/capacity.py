@@ -1,0 +1,76 @@
+"""What an SM holds of a workload."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tmajit.ir.hardware.atoms import LEAST_ROWS
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.layouts import WARPGROUP
+from tmajit.passes.model.workload import Amount, Region, Transfer, Workload
+
+_MOST_STAGES = 8
+_STAGING_BYTES = 16384
+_ELEMENTS_PER_SM = 32768  # of the largest tile of each block, that an SM holds at once without tensor cores
+_MOST_BLOCKS = 16
+_MOST_FMA_WORDS, _MOST_FMA_DEPTH = 4096, 32  # a dot without tensor cores is unrolled
+# Registers of a thread, for tiles.
+_IN_THREE_WARPGROUPS, _IN_ONE_SUM, _IN_SEVERAL, _IN_A_TEAM, _BESIDE_LOADS = 136, 160, 194, 128, 64
+
+
+class Style(NamedTuple):
+    """What a schedule adds to a choice of constants."""
+
+    cluster: tuple[int, ...]  # along each axis of `tiles`
+    pingpong: bool = False
+    is_split: bool = False
+
+
+def bytes_of(transfer: Transfer) -> Amount:
+    return transfer.rows * transfer.row_bytes
+
+
+def stages_of(workload: Workload, region: Region, target: Target) -> Amount:
+    """How many trips' loads fit. Beside several dots, what is loaded outside their loop is taken to stay."""
+    outer = [other for other in workload.regions if len(other.loops) < len(region.loops) and len(workload.dots) > 1]
+    kept = sum(bytes_of(each) for other in outer for each in other.transfers if each.is_load)
+    slot = np.maximum(sum(bytes_of(each) for each in region.transfers if each.is_load), 1)
+    return np.minimum((target.shared_bytes - _STAGING_BYTES - kept) // slot, _MOST_STAGES)
+
+
+def resident_blocks(workload: Workload) -> Amount:
+    if any(dot.on_tensor_cores for dot in workload.dots):
+        return 1.0
+    largest = reduce(np.maximum, (region.largest for region in workload.regions))
+    return np.clip(_ELEMENTS_PER_SM // largest, 1, 2 if workload.dots else _MOST_BLOCKS)
+
+
+def fits(workload: Workload, style: Style, target: Target) -> Amount:
+    """Whether the registers and shared memory hold a candidate, and the tensor cores take it without padding."""
+    most = 2 * _ELEMENTS_PER_SM if workload.dots else _ELEMENTS_PER_SM
+    with_dots = (_dots_fit(workload, region, style, target) for region in workload.regions if region.dots)
+    return _all([*(region.largest <= most for region in workload.regions), *with_dots])
+
+
+def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) -> Amount:
+    dots = region.dots
+    if not all(dot.on_tensor_cores for dot in dots):
+        return _all([region.words <= _MOST_FMA_WORDS, *(dot.k <= _MOST_FMA_DEPTH for dot in dots)])
+    rows = np.max(np.broadcast_arrays(*(np.where(dot.m % LEAST_ROWS, dot.n, dot.m) for dot in dots)), axis=0)
+    is_lean = len(dots) == 1 and not np.any(region.instructions)
+    words: Amount = np.where(
+        rows == 3 * LEAST_ROWS, 3 * _IN_THREE_WARPGROUPS, 2 * (_IN_ONE_SUM if is_lean else _IN_SEVERAL)
+    )
+    if style.pingpong or not all(each.is_aligned for each in region.transfers):
+        words = _IN_A_TEAM if style.pingpong else 2 * _BESIDE_LOADS
+    conditions = [region.words <= words * WARPGROUP, stages_of(workload, region, target) >= (3 if is_lean else 2)]
+    conditions += [(dot.m % LEAST_ROWS == 0) | (dot.n % LEAST_ROWS == 0) for dot in dots]
+    if not target.accumulates_in_registers:  # half of tensor memory is for the next tile
+        conditions += [(dot.m <= 2 * LEAST_ROWS) & (region.words <= 2 * LEAST_ROWS * 320) for dot in dots]
+    return _all(conditions)
+
+
+def _all(conditions: Iterable[Amount]) -> Amount:
+    return reduce(np.logical_and, conditions, np.True_)

@@ -1,0 +1,142 @@
+"""Reduces a candidate, which is a workload and a style, to the few numbers from which its time follows."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tmajit.ir.hardware import costs
+from tmajit.ir.hardware.atoms import LEAST_ROWS
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.layouts import WARPGROUP
+from tmajit.passes.model.capacity import Style, bytes_of, resident_blocks, stages_of
+from tmajit.passes.model.rates import Rates
+from tmajit.passes.model.sizes import L2_LINE
+from tmajit.passes.model.workload import Amount, Dot, Region, Workload
+from tmajit.passes.split.bands import BAND_ELEMENTS
+from tmajit.passes.split.launches import ELEMENTS_AT_ONCE, MOST_AT_ONCE
+
+UNIT = 1024  # shares are counted in this many parts
+_FMA_PER_CYCLE = 32  # of a dot without tensor cores
+
+
+class Costs(NamedTuple):
+    """Those in lists are for each axis of `tiles`, for each loop, or for a trip of each region."""
+
+    tile_steps: list[Amount]  # of a cluster
+    loop_steps: list[Amount]
+    bound: list[Amount]  # the busiest unit of the SM
+    l2: list[Amount]  # while all SMs work
+    added: list[Amount]
+    slots: Amount  # the clusters that an SM holds, in UNITs
+    exposed: Amount  # of each tile, beside its loops
+    handed_over: Amount  # in ping-pong, half of what a team does beside its loops
+    once: Amount
+    kibibyte: Amount  # the memory's time for one, in UNITs
+    overlap: Amount  # in UNITs
+    part: Amount  # the card's time to write and read one part of a cluster
+    joining: Amount  # what a part adds to the second launch
+
+
+class _Trip(NamedTuple):
+    bound: Amount
+    l2: Amount
+    added: Amount
+    storing: Amount
+    arithmetic: Amount  # that no dot hides
+
+
+def _round_up(x: Amount, step: float) -> Amount:
+    return np.ceil(x / step) * step
+
+
+class Pricing(NamedTuple):
+    workload: Workload
+    style: Style
+    target: Target
+    rates: Rates
+
+    def dot(self, dot: Dot) -> tuple[Amount, Amount]:
+        """The time of a dot in the better of its two forms, and that of reading its operands."""
+        atom, rates = self.target.mma, self.rates
+        if not (dot.on_tensor_cores and atom):
+            return dot.m * dot.n * dot.k / _FMA_PER_CYCLE, 0.0
+        depth, forms = _round_up(dot.k, atom.depth(dot.dtype)) * dot.dtype.bits, []
+        for m, n, penalty in ((dot.m, dot.n, 0), (dot.n, dot.m, rates.swapped)):
+            rows, columns = _round_up(m, atom.rows), _round_up(n, atom.step_of_columns(dot.dtype))
+            reading = (_round_up(m, LEAST_ROWS) + rows / atom.rows * columns) * depth / 8 / rates.shared
+            busy = np.maximum(rows * columns * depth / atom.bits_per_cycle * rates.tensor_cores, reading)
+            forms.append((busy * (1 + penalty + rates.alone * (rows <= LEAST_ROWS)), reading))
+        (plain, plain_reading), (swapped, swapped_reading) = forms
+        return np.minimum(plain, swapped), np.where(plain <= swapped, plain_reading, swapped_reading)
+
+    def trip(self, region: Region, straddles: Sequence[bool]) -> _Trip:
+        workload, style, target, rates = self
+        times = list(map(self.dot, region.dots))
+        dots, reading = (sum(each[position] for each in times) for position in (0, 1))
+        special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
+        arithmetic = np.maximum(region.instructions / rates.lanes, special)
+        arriving = asked = requested = storing = 0.0
+        for transfer, is_straddling in zip(region.transfers, straddles, strict=True):
+            nbytes = transfer.rows * np.maximum(transfer.row_bytes, rates.least_row * transfer.is_aligned)
+            if not transfer.is_load:
+                storing += nbytes / rates.stored
+                continue
+            sharers = math.prod(size**shares for size, shares in zip(style.cluster, transfer.shared_along, strict=True))
+            # Tiles are taken down the rows, so it is along them that neighbouring blocks ask at once.
+            is_merged = transfer.shared_along[-2:-1] == (True,) and sharers == 1 and not is_straddling
+            lines = nbytes * (1 + rates.straddling * is_straddling * np.minimum(1, L2_LINE / transfer.row_bytes))
+            arriving += nbytes / (rates.arriving if transfer.is_aligned or not region.dots else rates.by_threads)
+            asked += lines / sharers / rates.l2
+            requested += lines / sharers / rates.l2 * (rates.merged if is_merged else 1)
+        if not any(dot.on_tensor_cores for dot in region.dots):
+            blocks = resident_blocks(workload)
+            waiting = rates.round_trip * any(each.is_load for each in region.transfers) * (not workload.dots)
+            bound = arriving + waiting + dots * blocks
+            return _Trip(bound, requested * blocks, rates.trip, storing, arithmetic * blocks)
+        stages = np.maximum(stages_of(workload, region, target), 2)
+        busy = np.maximum(dots, arithmetic) + rates.exposed_arithmetic * np.minimum(dots, arithmetic)
+        bound = reduce(np.maximum, (busy, arriving, rates.latency / stages))
+        added = rates.power * (reading + asked) + rates.shallow * bound * 4 / stages**2 + rates.trip
+        added += rates.turn * style.pingpong + rates.cluster_trip * (math.prod(style.cluster) > 1)
+        return _Trip(bound, requested, added, storing, 0.0)
+
+    def joining(self) -> Amount:
+        workload, rates = self.workload, self.rates
+        nbytes = np.minimum(workload.state_bytes, 4 * BAND_ELEMENTS) if workload.has_bands else workload.state_bytes
+        at_once = np.clip(4 * ELEMENTS_AT_ONCE // np.maximum(nbytes, 1), 1, MOST_AT_ONCE)
+        return nbytes / rates.joined + rates.round_trip / at_once
+
+    def kibibyte(self) -> Amount:
+        streamed = [x for region in self.workload.regions for x in region.transfers if x.is_load and region.loops]
+        lines = sum(bytes_of(each) * L2_LINE / each.row_bytes for each in streamed)
+        narrowness = np.minimum(lines / np.maximum(sum(map(bytes_of, streamed)), 1), 4)
+        return UNIT * 1024 / self.rates.memory * (1 + self.rates.narrow_rows * narrowness)
+
+    def costs(self, straddles: Sequence[bool]) -> Costs:
+        """`straddles` says of each transfer whether its rows start off the cache's lines."""
+        workload, style, _, rates = self
+        flags, size = iter(straddles), math.prod(style.cluster)
+        outside, *inner = (self.trip(region, [next(flags) for _ in region.transfers]) for region in workload.regions)
+        storing, arithmetic = outside.storing, outside.arithmetic
+        if style.is_split:
+            storing, arithmetic = workload.state_bytes / rates.stored, 0.0
+        hidden = storing * (1 if style.pingpong else 1 - rates.exposed_store)
+        once = rates.launch + hidden + rates.cluster * (size > 1) + rates.joining * style.is_split
+        return Costs(
+            tile_steps=[step * blocks for step, blocks in zip(workload.tile_steps, style.cluster, strict=True)],
+            loop_steps=list(workload.loop_steps),
+            bound=[trip.bound for trip in (outside, *inner)],
+            l2=[trip.l2 for trip in (outside, *inner)],
+            added=[outside.added, *(x.added + x.arithmetic + x.storing * rates.exposed_store for x in inner)],
+            slots=UNIT * resident_blocks(workload) / size * (rates.sms_in_fours if size > 2 else 1),
+            exposed=0.0 if style.pingpong else storing - hidden + arithmetic + rates.tile,
+            handed_over=(storing / 2 + arithmetic) * style.pingpong,
+            once=once + (2 * arithmetic + rates.tile) * style.pingpong,
+            kibibyte=self.kibibyte(),
+            overlap=UNIT * rates.overlap,
+            part=workload.state_bytes * size / rates.parts,
+            joining=self.joining(),
+        )

@@ -1,0 +1,65 @@
+"""How many cycles a candidate takes at some sizes.
+
+This is integer arithmetic only, so the same lines rank many candidates on arrays, and become the launcher's steps.
+"""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tmajit.ir.schedule import MOST_PARTS
+from tmajit.ir.steps import Term
+from tmajit.passes.model.costs import UNIT, Costs
+from tmajit.passes.model.sizes import Sizes
+from tmajit.passes.model.workload import Workload
+
+Number = Any  # an array or a term
+
+_MOST_TILES, _MOST_TRIPS = 2**24, 2**18
+
+
+def _most(x: Number, y: Number) -> Number:
+    return x.max(y) if isinstance(x, Term) else np.maximum(x, y)
+
+
+def _least(x: Number, y: Number) -> Number:
+    return x.min(y) if isinstance(x, Term) else np.minimum(x, y)
+
+
+def _where(condition: Number, x: Number, y: Number) -> Number:
+    return condition.select(x, y) if isinstance(condition, Term) else np.where(condition, x, y)
+
+
+def _cdiv(x: Number, y: Number) -> Number:
+    return (x + (y - 1)) // y
+
+
+def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Number | None) -> tuple[Number, Number]:
+    """The cycles, and the number of parts. That is given as 1 for no split, or as None to leave it to the model."""
+    counts = map(_cdiv, sizes.extents, costs.tile_steps)
+    tiles = reduce(lambda total, count: _least(total * count, _MOST_TILES), counts)
+    trips = list(map(_cdiv, sizes.spans, costs.loop_steps))
+    slots = _most(sizes.sms * costs.slots // UNIT, 1)
+    memory = sizes.kibibytes * costs.kibibyte // UNIT
+
+    def cycles(items: Number, trips: list[Number]) -> Number:
+        active, tile = _least(items, slots), 0
+        for region, bound, l2, added in zip(workload.regions, costs.bound, costs.l2, costs.added, strict=True):
+            repeats = reduce(lambda total, loop: _least(trips[loop] * total, _MOST_TRIPS), region.loops, 1)
+            tile = (_most(l2 * active // slots, bound) + added) * repeats + tile
+        busy = _least(_cdiv(items, slots), _MOST_TILES) * _most(tile + costs.exposed, tile // 2 + costs.handed_over)
+        return _most(busy, memory) + _least(busy, memory) // 32 * costs.overlap // 32 + costs.once
+
+    def in_parts(wanted: Number) -> tuple[Number, Number]:
+        loop = workload.divisible
+        assert loop is not None
+        length = _cdiv(trips[loop], wanted)
+        count = _cdiv(trips[loop], length)
+        time = cycles(tiles * count, [*trips[:loop], length, *trips[loop + 1 :]])
+        return time + (tiles * costs.part + costs.joining) * count, count
+
+    if parts is not None:
+        return (cycles(tiles, trips), 1) if isinstance(parts, int) and parts == 1 else in_parts(parts)
+    (one, few), (two, more) = (in_parts(_least(_most(slots * waves // tiles, 2), MOST_PARTS)) for waves in (1, 2))
+    return _least(one, two), _where(one <= two, few, more)

@@ -1,0 +1,92 @@
+"""The sizes that a kernel's time depends on, as the launcher can estimate them."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Generic, NamedTuple, TypeVar
+
+from tmajit.ir.core import Op, Value
+from tmajit.ir.steps import Steps, Term
+from tmajit.passes.analysis.access import Access, tensor_parts
+from tmajit.passes.model.workload import Survey, step_of
+
+L2_LINE = 128
+LONGEST = 2**21  # past this a size changes no choice, and within it no estimate overflows
+_UNKNOWN_TRIPS = 16
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
+_MOST_DEPTH = 64
+
+N = TypeVar("N")
+
+
+class Sizes(NamedTuple, Generic[N]):
+    extents: list[N]  # of `tiles`
+    spans: list[N]  # of each loop, from its start to its stop
+    kibibytes: N  # of all the tensors
+    sms: N
+
+
+class SizeReader:
+    """Estimates are for the tile in the middle. `argument` gives the term of an `arg` op."""
+
+    def __init__(self, survey: Survey, steps: Steps, argument: Callable[[Op], Term]) -> None:
+        self.survey, self.steps, self.argument = survey, steps, argument
+        self.known: dict[Value, Term | None] = {}
+        origins = survey.tiles.blocks[0].args
+        extents = [self.extent(value, origin) for value, origin in zip(survey.tiles.operands, origins, strict=True)]
+        self.known = {origin: extent // 2 for origin, extent in zip(origins, extents, strict=True)}
+        spans = [self.span(loop) for loop in survey.loops]
+        self.sizes = Sizes(extents, spans, self.kibibytes(), steps.add("num_sms"))
+
+    def estimate(self, value: Value, depth: int = _MOST_DEPTH) -> Term | None:
+        if value not in self.known:
+            self.known[value] = self.derived(value.op, depth) if value.op and depth else None
+        return self.known[value]
+
+    def derived(self, op: Op, depth: int) -> Term | None:
+        if len(op.results) != 1 or op.result.is_tile or not op.result.dtype.is_integer:
+            return None
+        if op.name == "arg":
+            return self.argument(op)
+        if op.name in ("const", "num_sms"):
+            return self.steps.add(op.name, **op.attrs)
+        if op.name not in (*_ARITHMETIC, "assume", "cast", "select"):
+            return None
+        operands = op.operands[op.name == "select" :]
+        known = [term for value in operands if (term := self.estimate(value, depth - 1)) is not None]
+        if op.name in _ARITHMETIC and len(known) == len(operands):
+            return self.steps.add(op.name, *known)
+        return known[0] if known and op.name in ("min", "assume", "cast", "select") else None  # a bound will do
+
+    def extent(self, value: Value, origin: Value) -> Term:
+        """One that comes from memory is taken to cover the tensor that it indexes in a store."""
+        found = self.estimate(value)
+        for access in reversed(self.survey.accesses):
+            for at, size in zip(access.at, tensor_parts(access.tensor)[2], strict=False):
+                if found is None and origin in self.survey.structure.slice(values=[at], until=[origin]).values:
+                    found = self.estimate(size)
+        return _bounded(self.steps.term(LONGEST) if found is None else found)
+
+    def span(self, loop: Op) -> Term:
+        start, stop = (self.estimate(value) for value in loop.operands[:2]) if loop.name == "for" else (None, None)
+        if stop is None:
+            return self.steps.term(_UNKNOWN_TRIPS * step_of(loop))
+        return _bounded(stop if start is None else stop - start)
+
+    def kibibytes(self) -> Term:
+        total = self.steps.term(0)
+        for access in {tensor_parts(each.tensor)[0]: each for each in self.survey.accesses}.values():
+            sizes = [_bounded(term) for x in tensor_parts(access.tensor)[2] if (term := self.estimate(x)) is not None]
+            elements = reduce(lambda count, size: (count * size).min(2**40), sizes, self.steps.term(1))
+            total += elements * access.dtype.itemsize // 1024
+        return total
+
+    def straddles(self, access: Access) -> Term:
+        """Whether the rows of a loaded tile start off the cache's lines."""
+        strides = tensor_parts(access.tensor)[3]
+        axes = [axis for position, axis in enumerate(access.axes) if position != access.minor]
+        pitch = self.estimate(strides[-2 if access.im2col else axes[-1]]) if axes and access.op.results else None
+        return self.steps.term(0) if pitch is None else ~(pitch * access.dtype.itemsize).is_multiple(L2_LINE)
+
+
+def _bounded(size: Term) -> Term:
+    return size.min(LONGEST).max(1)
