@@ -19,6 +19,7 @@ from tmajit.passes.split.bands import BAND_ELEMENTS
 from tmajit.passes.split.launches import ELEMENTS_AT_ONCE, MOST_AT_ONCE
 
 UNIT = 1024  # shares are counted in this many parts
+FINE = 64  # and steps in this many, since one of a loop that counts tiles may be a fraction
 _FMA_PER_CYCLE = 32  # of a dot without tensor cores
 
 
@@ -126,8 +127,8 @@ class Pricing(NamedTuple):
         hidden = storing * (1 if style.pingpong else 1 - rates.exposed_store)
         once = rates.launch + hidden + rates.cluster * (size > 1) + rates.joining * style.is_split
         return Costs(
-            tile_steps=[step * blocks for step, blocks in zip(workload.tile_steps, style.cluster, strict=True)],
-            loop_steps=list(workload.loop_steps),
+            tile_steps=[FINE * step * size for step, size in zip(workload.tile_steps, style.cluster, strict=True)],
+            loop_steps=[FINE * step for step in workload.loop_steps],
             bound=[trip.bound for trip in (outside, *inner)],
             l2=[trip.l2 for trip in (outside, *inner)],
             added=[outside.added, *(x.added + x.arithmetic + x.storing * rates.exposed_store for x in inner)],

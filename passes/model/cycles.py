@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tmajit.ir.schedule import MOST_PARTS
-from tmajit.ir.steps import Term
-from tmajit.passes.model.costs import UNIT, Costs
+from tmajit.ir.steps import Steps, Term
+from tmajit.passes.model.costs import FINE, UNIT, Costs
 from tmajit.passes.model.sizes import Sizes
 from tmajit.passes.model.workload import Workload
 
@@ -35,11 +35,18 @@ def _cdiv(x: Number, y: Number) -> Number:
     return (x + (y - 1)) // y
 
 
+def in_terms(costs: Costs, steps: Steps) -> Costs:
+    def term(amount: Any) -> Any:
+        return list(map(term, amount)) if isinstance(amount, list) else steps.term(round(float(amount)))
+
+    return Costs(*map(term, costs))
+
+
 def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Number | None) -> tuple[Number, Number]:
     """The cycles, and the number of parts. That is given as 1 for no split, or as None to leave it to the model."""
-    counts = map(_cdiv, sizes.extents, costs.tile_steps)
+    counts = (_cdiv(extent * FINE, step) for extent, step in zip(sizes.extents, costs.tile_steps, strict=True))
     tiles = reduce(lambda total, count: _least(total * count, _MOST_TILES), counts)
-    trips = list(map(_cdiv, sizes.spans, costs.loop_steps))
+    trips = [_cdiv(span * FINE, step) for span, step in zip(sizes.spans, costs.loop_steps, strict=True)]
     slots = _most(sizes.sms * costs.slots // UNIT, 1)
     memory = sizes.kibibytes * costs.kibibyte // UNIT
 

@@ -5,6 +5,8 @@ from functools import reduce
 from typing import Generic, NamedTuple, TypeVar
 
 from tmajit.ir.core import Op, Value
+from tmajit.ir.dtypes import int64
+from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.steps import Steps, Term
 from tmajit.passes.analysis.access import Access, tensor_parts
 from tmajit.passes.model.workload import Survey, step_of
@@ -80,12 +82,34 @@ class SizeReader:
             total += elements * access.dtype.itemsize // 1024
         return total
 
-    def straddles(self, access: Access) -> Term:
-        """Whether the rows of a loaded tile start off the cache's lines."""
+    def straddles(self) -> list[Term]:
+        """For each transfer, whether it is a dot's loop that loads it, in rows that start off the cache's lines."""
+        regions = [region for region in self.survey.workload.regions for _ in region.transfers]
+        pitches = [
+            self.pitch(access) if region.dots and access.op.results else None
+            for region, access in zip(regions, self.survey.accesses, strict=True)
+        ]
+        return [self.steps.term(0) if pitch is None else ~pitch.is_multiple(L2_LINE) for pitch in pitches]
+
+    def pitch(self, access: Access) -> Term | None:
         strides = tensor_parts(access.tensor)[3]
         axes = [axis for position, axis in enumerate(access.axes) if position != access.minor]
-        pitch = self.estimate(strides[-2 if access.im2col else axes[-1]]) if axes and access.op.results else None
-        return self.steps.term(0) if pitch is None else ~(pitch * access.dtype.itemsize).is_multiple(L2_LINE)
+        stride = self.estimate(strides[-2 if access.im2col else axes[-1]]) if axes else None
+        return None if stride is None else stride * access.dtype.itemsize
+
+    def tile_count(self) -> Term | None:
+        """Exactly, and at least 1. None if the launcher cannot tell."""
+        total, tiles = self.steps.term(1), self.survey.tiles
+        for extent, step in zip(tiles.operands, tiles["steps"], strict=True):
+            if (term := self.exact(extent)) is None:
+                return None
+            total = (total * ((term + (step - 1)) // step).max(1).min(MAX_TILES)).min(MAX_TILES)
+        return total
+
+    def exact(self, value: Value) -> Term | None:
+        ops = self.survey.structure.slice(values=[value]).ops
+        is_known = all(op.name in (*_ARITHMETIC, "const", "arg", "num_sms", "assume") for op in ops)
+        return self.estimate(value) if is_known and all(op.result.dtype is int64 for op in ops) else None
 
 
 def _bounded(size: Term) -> Term:
