@@ -18,6 +18,7 @@ from tmajit.ir.dtypes import (
     uint64,
 )
 from tmajit.language import random
+from tmajit.language.allocation import allocate
 from tmajit.language.combining import reduce, scan
 from tmajit.language.core.tile import Index, Scalar, Tile, TileLike
 from tmajit.language.elementwise import (
@@ -47,7 +48,7 @@ from tmajit.language.elementwise import (
     where,
 )
 from tmajit.language.iteration import tiles, unroll
-from tmajit.language.launch_values import num_sms, require, static
+from tmajit.language.launch_values import cheapest, num_sms, require, static
 from tmajit.language.memory import Reduction, atomic, gather, load, put, scatter, store, take
 from tmajit.language.ragged_extents import ragged
 from tmajit.language.reductions import bincount, dot
@@ -66,6 +67,7 @@ __all__ = [
     "Tile",
     "TileLike",
     "abs",
+    "allocate",
     "arange",
     "argsort",
     "atomic",
@@ -76,6 +78,7 @@ __all__ = [
     "broadcast_to",
     "cdiv",
     "ceil",
+    "cheapest",
     "clip",
     "concatenate",
     "cos",
