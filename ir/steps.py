@@ -17,7 +17,8 @@ class Step(NamedTuple):
 
     const {value}; pointer {index} (an address); arg {index, field, axis?}; num_sms; resident_blocks; and ARITHMETIC.
     require (condition) {message, fix?}: refuse the call if it is 0.
-    expect (condition): if it is 0, the call needs another trace.
+    expect (condition) {message?, is_branch?}: if it is 0, the call needs another trace. A branch is one that the
+        kernel's own code saw, so the shapes of its results may depend on it.
     prefer (condition): if it is 0, another trace would be faster.
     disjoint {index, other}: whether two arguments have no element in common. Only Python can tell; elsewhere it is 0.
     tensor_map (address, *dims, *strides) {dtype_code, box, element_strides, swizzle, l2_promotion, fill_nan, lower?,

@@ -32,6 +32,7 @@ class ErrorBounds:
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance
         self._stored: dict[str, Pointer] = {}  # by argument, the error of each element in memory
+        self._written: dict[str, Array] = {}  # and that memory
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -41,12 +42,15 @@ class ErrorBounds:
         finally:
             OBSERVER.reset(token)
 
-    def of_argument(self, name: str, array: Array) -> Array:
-        if name not in self._stored:
-            return _EXACT
-        stored, strides = self._stored[name], [stride // array.itemsize for stride in array.strides]
-        positions, _ = Strided(stored, 0, array.shape, strides).locate(np.indices(array.shape, sparse=True))
-        return stored.memory[positions]
+    def of_array(self, array: Array) -> Array:
+        """For an argument, or a view of an allocation."""
+        for name, memory in self._written.items():
+            first = (array.ctypes.data - memory.ctypes.data) // array.itemsize
+            if 0 <= first < len(memory):
+                stored, strides = self._stored[name], [stride // array.itemsize for stride in array.strides]
+                placed = Strided(stored, first - stored.first, array.shape, strides)
+                return stored.memory[placed.locate(np.indices(array.shape, sparse=True))[0]]
+        return _EXACT
 
     def _follow(self, op: Op, operands: Sequence[Operand]) -> None:
         inputs = [contents(item) for item in operands]
@@ -105,6 +109,7 @@ class ErrorBounds:
         tensor, pointer = view.tensor, view.tensor.pointer
         if pointer.name not in self._stored:
             self._stored[pointer.name] = replace(pointer, memory=np.zeros(len(pointer.memory)))
+            self._written[pointer.name] = pointer.memory
         stored = self._stored[pointer.name]
         if isinstance(tensor, Patches):
             return replace(view, tensor=replace(tensor, image=replace(tensor.image, pointer=stored)))

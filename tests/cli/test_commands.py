@@ -1,17 +1,20 @@
 """The `tmajit` command."""
 
 import argparse
+import inspect
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
-from runtime import programs
+from runtime import programs, whole_programs
 
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
 from tmajit.cli import demo, main, requests
 from tmajit.cli.comparison import compare
+from tmajit.runtime.launch.allocations import Allocations
 
 KERNELS = """
 import tmajit as tj
@@ -231,3 +234,31 @@ def test_the_module_runs_as_a_command_with_no_gpu():
 def test_demo(run, words):
     output = run("demo", *words)
     assert output.count(" ok ") == 5 and "TMA" in output and ("simulator" in output) == bool(words)
+
+
+def test_whole_functions_and_ops_on_the_command_line(run, monkeypatch):
+    centred = "whole.py"
+    Path(centred).write_text(f"{inspect.getsource(whole_programs)}\ncentred = tj.kernel(centred)")
+    assert run("dump", f"{centred}:centred", "f32[500]").count(".entry") == 4
+    assert "Workspace" in run("explain", f"{centred}:centred", "f32[500]")
+    assert run("check", f"{centred}:centred", "f32[500]", "--target", "sm_90a").count(": ok") == 1
+    matmul = ["tmajit.ops:matmul", "bf16[40,64]", "bf16[24,64].T", "bias=bf16[24]", "activation=gelu"]
+    assert run("check", *matmul, "--target", "sm_90a").count(": ok") == 1
+
+    results = Allocations.results
+    monkeypatch.setattr(Allocations, "results", lambda *args: results(*args) * 2)
+    assert "FAILED: result 0" in run("check", *matmul, "--target", "sm_90a", status=1)
+
+
+def test_build_ships_an_op_with_its_variants(run, compilations, monkeypatch):
+    monkeypatch.setattr(toolkit, "find", lambda tool: None)
+    words = ["tmajit.ops:matmul", "f16[M,512]", "f16[64,512].T", "--sms", "2", "-o", "shipped"]
+    assert int(re.search(r"with (\d+) builds", run("build", *words, "--vary", "M=20..130"))[1]) >= 2
+    matmul = tj.load_bundle("shipped")
+    compilations.clear()
+    for rows in (24, 100, 300):
+        a, b, _ = programs.matmul_operands(rows, 64, 512)
+        c = matmul(a, np.ascontiguousarray(b.T).T, None, None, None, None)
+        np.testing.assert_array_equal(c, programs.product(a, b))
+    assert not compilations
+    assert "no shape has the size N" in run("build", *words, "--vary", "N=1..4", status=1)

@@ -44,7 +44,7 @@ def reference_and_bounds(kernel, x, y):
     bounds = ErrorBounds(TOLERANCE)
     with bounds.following():
         kernel.reference(x, y)
-    return y, bounds.of_argument("y", y)
+    return y, bounds.of_array(y)
 
 
 @pytest.mark.parametrize("name", FORMULAS)

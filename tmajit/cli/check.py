@@ -43,14 +43,14 @@ def _check(options: argparse.Namespace) -> int:
         tolerance = default_tolerance([value for value in expected if isinstance(value, np.ndarray)])
     bounds = ErrorBounds(tolerance)
     with bounds.following():
-        request.kernel.reference(*expected, **request.options)
+        expected += _listed(request.kernel.reference(*expected, **request.options))
     passed = True
     for target in targets:
         for seed in range(options.seed, options.seed + options.runs):
             actual = random_inputs(request, options.seed)
             try:
                 with tj.simulate(target, seed=seed, sms=options.sms, max_steps=options.max_steps):
-                    request.kernel(*actual, **request.options)
+                    actual += _listed(request.kernel(*actual, **request.options))
             except (tj.CompileError, tj.RaceError, tj.DeadlockError, tj.KernelFault) as error:
                 agrees, findings = False, f"{type(error).__name__}\n{error}"
             else:
@@ -60,12 +60,20 @@ def _check(options: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
+def _listed(returned: np.ndarray | tuple[np.ndarray, ...] | None) -> list[np.ndarray]:
+    return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
+
+
 def _verdict(
     request: requests.Request, actual: list[HostValue], expected: list[HostValue], bounds: ErrorBounds
 ) -> tuple[bool, str]:
+    names = request.kernel._parameters.names
+    names += tuple(f"result {number}" for number in range(len(expected) - len(names)))
+    if list(map(np.shape, actual)) != list(map(np.shape, expected)):
+        return False, "its results have other shapes than the reference's"
     comparisons = {
-        name: compare(got, wanted, bounds.of_argument(name, wanted), bounds.tolerance)
-        for name, got, wanted in zip(request.kernel._parameters.names, actual, expected, strict=True)
+        name: compare(got, wanted, bounds.of_array(wanted), bounds.tolerance)
+        for name, got, wanted in zip(names, actual, expected, strict=True)
         if isinstance(got, np.ndarray) and isinstance(wanted, np.ndarray)
     }
     agrees = all(each.agrees for each in comparisons.values())

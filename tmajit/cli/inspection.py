@@ -13,23 +13,26 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     dump = commands.add_parser("dump", help="print a kernel's IR, LLVM IR, PTX or SASS")
     requests.add_arguments(dump)
     requests.add_target(dump)
+    requests.add_sms(dump)
     dump.add_argument("--stage", default="ptx", help="trace, a pass's name, llvm, ptx or sass (default: %(default)s)")
     dump.set_defaults(run=_dump)
 
     explain = commands.add_parser("explain", help="say what the compiler chose for a kernel, and why")
     requests.add_arguments(explain)
     requests.add_target(explain)
+    requests.add_sms(explain)
     explain.set_defaults(run=_explain)
 
 
 def _dump(options: argparse.Namespace) -> int:
     request = requests.read(options)
     keywords = {**request.options, "target": options.target}
-    if options.stage == "trace":  # worth having even for a kernel that the passes refuse
-        call, _ = request.kernel._compile_request(tuple(request.args), keywords)
-        text = "\n".join(print_kernel(each.kernel) for each in request.kernel._variant(call).traced.kernels)
-    else:
-        text = _stage(request.kernel.compile(*request.args, **keywords), options.stage)
+    with tj.simulate(sms=options.sms):
+        if options.stage == "trace":  # worth having even for a kernel that the passes refuse
+            call, _ = request.kernel._compile_request(tuple(request.args), keywords)
+            text = "\n".join(print_kernel(each.kernel) for each in request.kernel._variant(call).traced.kernels)
+        else:
+            text = _stage(request.kernel.compile(*request.args, **keywords), options.stage)
     print(text.rstrip("\n"))
     return 0
 
@@ -45,5 +48,7 @@ def _stage(built: tj.Built, stage: str) -> str:
 
 def _explain(options: argparse.Namespace) -> int:
     request = requests.read(options)
-    print(request.kernel.compile(*request.args, **request.options, target=options.target).explain().rstrip("\n"))
+    with tj.simulate(sms=options.sms):
+        built = request.kernel.compile(*request.args, **request.options, target=options.target)
+    print(built.explain().rstrip("\n"))
     return 0

@@ -6,14 +6,16 @@ import importlib
 import re
 import sys
 import traceback
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import tmajit as tj
 from tmajit.cli import values
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS
+from tmajit.runtime.launch.dispatch import SMS_WITHOUT_A_GPU
 
 _ASSIGNMENT = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
 
@@ -39,12 +41,27 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default=DEFAULT_TARGET, help=f"{', '.join(TARGETS)} (default: %(default)s)")
 
 
+def add_sms(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sms", type=int, default=SMS_WITHOUT_A_GPU, help="of the GPU that tiles are chosen for (default: %(default)s)"
+    )
+
+
 def read(options: argparse.Namespace) -> Request:
+    return read_each(options, [options.arguments])[0]
+
+
+def read_each(options: argparse.Namespace, lists: Iterable[Sequence[str]]) -> list[Request]:
+    """Requests of one kernel, each with its own words for arguments."""
     module, kernel = _load_kernel(options.kernel)
+    return [_request(module, kernel, words, options.schedule) for words in lists]
+
+
+def _request(module: ModuleType, kernel: tj.Kernel, words: Sequence[str], schedule: list[str]) -> Request:
     parameters = kernel._parameters
     args: list[values.Value] = []
     keywords: dict[str, Any] = {}
-    for word in options.arguments:
+    for word in words:
         assignment = _ASSIGNMENT.fullmatch(word)
         if assignment is None:
             args.append(values.argument(word.strip()))
@@ -60,8 +77,8 @@ def read(options: argparse.Namespace) -> Request:
             keywords[name] = values.argument(text)
         else:
             raise parameters.mismatch(f"got an unexpected keyword argument {name!r}")
-    if options.schedule:
-        keywords["schedule"] = _schedule(options.schedule)
+    if schedule:
+        keywords["schedule"] = _schedule(schedule)
     bound, keywords = parameters.bind(tuple(args), keywords)
     return Request(kernel, list(bound), keywords)
 
@@ -71,7 +88,8 @@ def _load_kernel(reference: str) -> tuple[ModuleType, tj.Kernel]:
     if not source or not name:
         raise tj.ArgumentError(f"expected FILE:KERNEL, got {reference!r}", fix="write it like kernels.py:matmul")
     module = _load_module(source)
-    kernels = {key: value for key, value in vars(module).items() if isinstance(value, tj.Kernel)}
+    found = {key: vars(value).get("kernel") if isinstance(value, FunctionType) else value for key, value in vars(module).items()}
+    kernels = {key: value for key, value in found.items() if isinstance(value, tj.Kernel)}  # an op's is its `kernel`
     if name not in kernels:
         fix = f"choose one of {', '.join(kernels)}" if kernels else "put @tj.kernel on a function in it"
         raise tj.ArgumentError(f"{source} has no kernel named {name!r}", fix=fix)

@@ -132,9 +132,9 @@ def _specialise(arg: Op) -> int:
     if arg["index"] < host.arity:
         field = Field(arg["index"], arg["field"], arg.get("axis"))
         number = tracer().statics.setdefault(field, int(tracer().read_field(field)))
-        host.steps.add("expect", term.equals(number))
+        host.steps.add("expect", term.equals(number), is_branch=True)
     else:
-        number = host.decide(term)
+        number = host.decide(term, is_branch=True)
     arg.attrs["lo"] = arg.attrs["hi"] = number
     return number
 

@@ -49,7 +49,8 @@ class OpKernel(tj.Kernel):
 
     def __init__(self, fn: Callable[..., object]) -> None:
         super().__init__(fn)
-        self._parameters = _OpParameters(f"ops.{fn.__name__.lstrip('_')}", self._parameters.signature, fn.__globals__)
+        self.__name__ = fn.__name__.lstrip("_")
+        self._parameters = _OpParameters(f"ops.{self.__name__}", self._parameters.signature, fn.__globals__)
 
     def _trace(self, request: Request) -> Traced:
         try:

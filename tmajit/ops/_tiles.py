@@ -103,7 +103,7 @@ def choose_for_few_rows(product: Product) -> Choice | None:
     is_thin = (product.m <= SLAB // 2) & (product.k >= 512)
     if not traced_target().accumulates_in_registers or bits > 16 or not is_thin or not _goes_by_tma(product):
         return None
-    columns = SLAB if product.batch * product.n <= SLAB * tj.num_sms() else 2 * SLAB
+    columns = (SLAB, 2 * SLAB)[tj.cheapest([product.batch * product.n, SLAB * tj.num_sms()])]  # if one wave has room
     return Choice((power_of_2(product.m, 8, SLAB // 2), columns, 256 * 8 // bits), tj.Schedule())
 
 

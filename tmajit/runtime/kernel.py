@@ -11,6 +11,7 @@ from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
+from tmajit.ir.host_program import HostProgram
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.language.core.argument_classes import Field
@@ -25,7 +26,7 @@ from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.forking import ProcessLock
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.allocations import announce_writes, from_reference
-from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
+from tmajit.runtime.launch.dispatch import SMS_WITHOUT_A_GPU, Dispatcher, RunTimeValue
 from tmajit.runtime.launch.evaluation import first_unmet
 from tmajit.runtime.launch.executable import Executable
 from tmajit.tracing import kernel_calls
@@ -122,8 +123,11 @@ class Kernel(Dispatcher):
         call = self._call_of(args, options, specs=True)
         ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
         device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
-        call = self._placed(call, device)
+        call = self._placed(call, device, sms=SMS_WITHOUT_A_GPU)
         return self._settled(call, call.machine), call.machine
+
+    def _host_of(self, call: Call) -> HostProgram:
+        return self._variant(self._settled(call, call.machine)).traced.host
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
         constants, schedule, target = checked_options(self._parameters.kernel, options)

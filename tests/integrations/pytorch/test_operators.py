@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Optional
 
 import numpy as np
 import pytest
-from runtime import programs
+from runtime import programs, whole_programs
 
 import tmajit as tj
 
@@ -158,3 +158,30 @@ def test_a_compiled_function_that_mutates_its_input_passes_the_refusal_on():
     assert y.sum() == 24
     with pytest.raises(tj.GradientError):
         torch.autograd.grad(y.sum() + x.sum(), x)
+
+
+def test_a_kernel_that_returns_its_results(device):
+    centred = tj.torch_op(f"test_{device}::centred", tj.kernel(whole_programs.centred))
+    by_length = tj.torch_op(f"test_{device}::by_length", tj.kernel(whole_programs.by_length))
+    softmax, graphs = tj.torch_op(f"test_{device}::softmax", tj.ops.softmax), []
+
+    @torch.compile(fullgraph=True, dynamic=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def compiled(x):
+        y, total = centred(x)
+        return by_length(x).shape[0], y + total, softmax(x[:, None].expand(-1, 4))
+
+    for size in (128, 256, 20, 48):
+        x = torch.arange(float(size), device=device)
+        length, y, weights = compiled(x)
+        assert length == (1 if size <= 64 else size) and (weights == 0.25).all()
+        torch.testing.assert_close(y, x - x.mean() + x.sum())
+    assert len(graphs) == 2
+    torch.library.opcheck(centred, (x,))
+    with pytest.raises(tj.GradientError, match="has no derivative"):
+        centred(x.requires_grad_())[0].sum().backward()
+
+
+def test_results_that_an_operator_cannot_have():
+    for options, message in [({}, "may share no memory"), ({"returns": 2}, "returns 3 tensors")]:
+        with pytest.raises(tj.ArgumentError, match=message):
+            tj.torch_op("test::halves", tj.kernel(whole_programs.halves), **options)(torch.ones(8))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runtime import programs, stub_driver
+from runtime import programs, stub_driver, whole_programs
 
 import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
@@ -47,29 +47,52 @@ class Tensor(ctypes.Structure):
     )
 
 
+class Result(ctypes.Structure):
+    _fields_ = (("tensor", Tensor), ("memory", ctypes.c_int), ("bytes", ctypes.c_uint64))
+
+
 class FromC:
     """A bundle's C launcher, compiled and loaded on the stub's first GPU."""
 
     def __init__(self, folder, name, stub, output):
-        subprocess.run([*CC, "-shared", "-fPIC", folder / f"{name}.c", stub.path, "-o", output], check=True)
+        subprocess.run([*CC, "-shared", "-fPIC", folder / f"{name}.c", stub.path, "-lm", "-o", output], check=True)
         library = ctypes.CDLL(str(output))
         self.load, self._launch, self.error = (
             getattr(library, f"{name}_{f}") for f in ("load", "launch", "last_error")
         )
+        self._sizes = getattr(library, f"{name}_sizes", None)
         self.error.restype = ctypes.c_char_p
         self.module = ctypes.c_void_p()
         with driver.device(0).current():
             self.status = self.load(ctypes.byref(self.module))
 
     def __call__(self, *args, device=0):
-        def to_c(value):
-            if not isinstance(value, tj.DeviceArray):
-                return {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_bool}[type(value)](value)
-            dtype = c_templates.DTYPE_NUMBERS[as_dtype(value.dtype).name]
-            return ctypes.byref(Tensor(value.address, dtype, value.ndim, value.shape, value._array.strides))
-
         with driver.device(device).current():
             return self._launch(self.module, ctypes.c_void_p(0x70), *map(to_c, args))
+
+    def returning(self, count, *args):
+        """Asks for the sizes, allocates and launches. Gives the results, and the size of the workspace."""
+        results, workspace_bytes = (Result * count)(), ctypes.c_uint64()
+        assert self._sizes(self.module, *map(to_c, args), results, ctypes.byref(workspace_bytes)) == 0, self.error()
+        *memory, workspace = (
+            tj.to_device(np.zeros(size, np.uint8)) for size in (*(each.bytes for each in results), workspace_bytes.value)
+        )
+        addresses = (ctypes.c_uint64 * count)(*(each.address for each in memory))
+        assert self(*args, addresses, ctypes.c_uint64(workspace.address)) == 0, self.error()
+        dtypes, arrays = {number: name for name, number in c_templates.DTYPE_NUMBERS.items()}, []
+        for result in results:
+            tensor, start = result.tensor, memory[result.memory].address if result.memory >= 0 else 0
+            shape, strides = tensor.shape[: tensor.rank], tensor.strides[: tensor.rank]
+            arrays.append(tj.from_pointer(start + tensor.address, shape, dtypes[tensor.dtype], strides=strides).to_host())
+        return arrays, workspace_bytes.value
+
+
+def to_c(value):
+    if not isinstance(value, tj.DeviceArray):
+        kinds = {int: ctypes.c_int64, float: ctypes.c_double, bool: ctypes.c_bool}
+        return kinds[type(value)](value) if type(value) in kinds else value
+    dtype = c_templates.DTYPE_NUMBERS[as_dtype(value.dtype).name]
+    return ctypes.byref(Tensor(value.address, dtype, value.ndim, value.shape, value._array.strides))
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
@@ -212,6 +235,63 @@ def test_scalars_awkward_names_and_several_builds(stub, tmp_path):
     assert from_c(x, y, 0.5, 4, True) == 1
     with pytest.raises(tj.ArgumentError, match=r"(?s)'module' must be 3.*'module' must be 5"):
         from_python(x, y, 2.0, 4, None, False)
+
+
+@pytest.fixture
+def both_launchers(stub, tmp_path):
+    def saved(builds):
+        tj.save_bundle(tmp_path, builds, name="whole")
+        return tj.load_bundle(tmp_path), FromC(tmp_path, "whole", stub, tmp_path / "whole.so")
+
+    return saved
+
+
+@pytest.mark.parametrize(("fn", "workspace"), [(whole_programs.centred, 256), (whole_programs.halves, 0)])
+def test_a_whole_function_from_c_and_from_python(both_launchers, fn, workspace):
+    kernel, x = tj.kernel(fn), np.arange(512, dtype=np.float32)
+    from_python, from_c = both_launchers(kernel.compile(tj.TensorSpec(1024, tj.float32)))
+    expected = kernel.reference(x)
+    np.testing.assert_equal(from_c.returning(len(expected), tj.to_device(x)), (list(expected), workspace))
+    np.testing.assert_equal([each.to_host() for each in from_python(tj.to_device(x))], list(expected))
+    assert from_c(tj.to_device(x), None, ctypes.c_uint64(0)) == 1 and b"not null" in from_c.error()
+
+
+def test_a_bundle_runs_the_cheapest_build_that_it_has(both_launchers):
+    widest_fitting = tj.kernel(whole_programs.widest_fitting)
+    from_python, from_c = both_launchers([widest_fitting.compile(tj.TensorSpec(size, "f32")) for size in (32, 48)])
+    for size, width in [(160, 32), (96, 48), (64, 32), (80, 32), (48, 48)]:  # 80 would win for two of them
+        x = tj.to_device(np.zeros(size, np.float32))
+        assert from_python(x).to_host().tolist() == from_c.returning(1, x)[0][0].tolist() == [width] * size
+
+
+def test_attention_from_c(both_launchers):
+    q = np.random.default_rng(0).standard_normal((1, 2, 24, 32)).astype(np.float16)
+    from_python, from_c = both_launchers(tj.ops.attention.kernel.compile(q, q.copy(), q.copy(), causal=True))
+    on_gpu = tj.to_device(q)
+    (result,), _ = from_c.returning(1, on_gpu, on_gpu, on_gpu)
+    np.testing.assert_allclose(result, tj.ops.attention.kernel.reference(q, q, q, causal=True), atol=4e-3)
+    np.testing.assert_array_equal(result, from_python(on_gpu, on_gpu, on_gpu, None, None).to_host())
+    with pytest.raises(tj.ArgumentError, match="sizes or strides are wrong"):
+        from_python(on_gpu, on_gpu[:, :, :16], on_gpu, None, None)
+
+
+def test_the_first_build_that_accepts_a_call_runs_whatever_came_before(stub, tmp_path):
+    @tj.kernel
+    def mark(y, *, value):
+        y[0] = value
+
+    specs = tj.TensorSpec(8, tj.int32), tj.TensorSpec(7, tj.int32)
+    tj.save_bundle(tmp_path, [mark.compile(spec, value=value) for value, spec in enumerate(specs, 1)])
+    loaded = tj.load_bundle(tmp_path)
+    for size, value in [(7, 2), (8, 1), (5, 2), (4, 1)]:
+        loaded(y := tj.to_device(np.zeros(size, np.int32)))
+        assert y.to_host()[0] == value
+
+
+def test_the_first_format_runs_on_a_gpu(any_gpu):
+    x, y = tj.to_device(np.arange(300, dtype=np.float32)), tj.to_device(np.zeros(300, np.float32))
+    tj.load_bundle(FIXTURES / "bundle_v1")(x, y, 2.0)
+    np.testing.assert_array_equal(y.to_host(), 2 * np.arange(300))
 
 
 def test_a_float_keeps_its_digits_from_c_and_from_python(stub, tmp_path):

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tmajit.backends.cuda.driver import Device
+from tmajit.integrations.pytorch.results import count_of, examples_of, fake_results
 from tmajit.integrations.pytorch.schema import Input, schema, with_defaults
 from tmajit.ir.errors import ArgumentError, Error
 from tmajit.ir.hardware.targets import Target
+from tmajit.ir.host_program import HostProgram
 from tmajit.ir.schedule import Schedule
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.launch.dispatch import Dispatcher
@@ -22,10 +24,11 @@ if TYPE_CHECKING:
 class _DeclaredWrites(Dispatcher):
     """Refuses a kernel that writes more than PyTorch was told, since torch.compile would drop or reorder the write."""
 
-    def __init__(self, kernel: Dispatcher, declared: set[str]) -> None:
+    def __init__(self, kernel: Dispatcher, declared: set[str], returns: int) -> None:
         super().__init__(kernel._parameters)
         self._kernel = kernel
         self._declared = declared
+        self._returns = returns
 
     def _default_target(self) -> str:
         return self._kernel._default_target()
@@ -38,20 +41,36 @@ class _DeclaredWrites(Dispatcher):
                     f"{call.kernel} writes {name!r}, which its PyTorch operator does not declare",
                     fix="name it in torch_op's outputs or mutates",
                 )
+        _check_results(call.kernel, executable.host, self._returns)
         return executable
+
+
+def _check_results(kernel: str, host: HostProgram, returns: int) -> None:
+    if returns and len(host.results) != returns:
+        raise ArgumentError(
+            f"{kernel} returns {len(host.results)} tensors, and its PyTorch operator declares {returns}",
+            fix="give torch_op that number as `returns`",
+        )
+    if returns and len(host.returned_allocations) < returns:
+        raise ArgumentError(
+            f"{kernel} returns an argument, or one allocation twice, and an operator's results may share no memory",
+            fix="allocate each result on its own; for a written argument, use `mutates` and returns=0",
+        )
 
 
 def torch_op(
     name: str,
-    kernel: Dispatcher,
+    kernel: Dispatcher | Callable[..., object],
     *,
     outputs: Mapping[str, Callable[..., "torch.Tensor"]] | None = None,
     mutates: Sequence[str] = (),
+    returns: int | None = None,
     schedule: Schedule | None = None,
     **constants: Any,
 ) -> "torch.library.CustomOpDef":
-    """Registers a kernel or bundle as the operator `name` ("library::operator"), and returns that operator.
+    """Registers a kernel, op or bundle as the operator `name` ("library::operator"), and returns that operator.
 
+    It returns the `returns` tensors that the kernel does, by default as many as its first `return` lists. Or else
     `outputs` maps each parameter that the operator should return to a function that allocates it from the other
     arguments. `mutates` names the arguments that it writes in place. `schedule` and `constants` go to the kernel.
     A parameter is a tensor unless its annotation or default is an int, float or bool. The operator has no gradient
@@ -63,6 +82,7 @@ def torch_op(
         raise Error("tj.torch_op needs PyTorch", fix="pip install torch") from None
     from tmajit.integrations.pytorch.derivatives import refuse_missing_derivatives
 
+    kernel = getattr(kernel, "kernel", kernel)
     if not isinstance(kernel, Dispatcher):
         raise ArgumentError(f"torch_op takes a kernel or a bundle, got {kernel!r}", fix="put @tj.kernel on it")
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
@@ -71,7 +91,10 @@ def torch_op(
     allocators = dict(outputs or {})
     mutated = (mutates,) if isinstance(mutates, str) else tuple(mutates)
     declared = [*allocators, *mutated]
-    if not declared or not set(declared) <= set(parameters.names) or len(set(declared)) < len(declared):
+    count = (0 if allocators else count_of(kernel)) if returns is None else returns
+    if type(count) is not int or count < 0 or (count and allocators):
+        raise ArgumentError(f"returns is a count, and 0 beside outputs, got {returns!r}", fix="leave it out")
+    if not (declared or count) or not set(declared) <= set(parameters.names) or len(set(declared)) < len(declared):
         raise ArgumentError(
             f"outputs and mutates name each parameter that {parameters.kernel} writes once, got {declared}",
             fix=f"choose from {', '.join(parameters.names)}",
@@ -79,24 +102,34 @@ def torch_op(
     for option in constants.keys() - parameters.options:
         raise parameters.mismatch(f"there is no constant {option!r}")
     inputs = [Input.of(parameters, each) for each in parameters.names if each not in allocators]
-    checked = _DeclaredWrites(kernel, set(declared))
+    checked, dispatcher = _DeclaredWrites(kernel, set(declared), count), kernel
 
     def allocate(args: tuple[object, ...]) -> dict[str, Any]:
         given = with_defaults(inputs, args)
         return given | {output: allocator(*given.values()) for output, allocator in allocators.items()}
 
-    def results(arguments: dict[str, Any]) -> object:
-        tensors = tuple(arguments[output] for output in allocators)
+    def results(arguments: dict[str, Any], returned: Sequence[object]) -> object:
+        tensors = tuple(returned) if count else tuple(arguments[output] for output in allocators)
         return tensors[0] if len(tensors) == 1 else tensors or None
 
     def run(*args: object) -> object:
         with torch.no_grad():  # the operator has seen to autograd already
             arguments = allocate(args)
-            checked(*[arguments[each] for each in parameters.names], schedule=schedule, **constants)
-        return results(arguments)
+            returned = checked(*[arguments[each] for each in parameters.names], schedule=schedule, **constants)
+        return results(arguments, returned if isinstance(returned, tuple) else [returned])
 
-    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema(inputs, mutated, len(allocators)))
-    operator.register_fake(lambda *args: results(allocate(args)))
+    def run_on_fakes(*args: object) -> object:
+        arguments = allocate(args)
+        if not count:
+            return results(arguments, ())
+        values = [arguments[each] for each in parameters.names]
+        host, sms = dispatcher._host_program(examples_of(values), constants | {"schedule": schedule})
+        _check_results(parameters.kernel, host, count)
+        return results(arguments, fake_results(host, values, sms))
+
+    declaration = schema(inputs, mutated, count or len(allocators))
+    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=declaration)
+    operator.register_fake(run_on_fakes)
     refuse_missing_derivatives(operator, name, inputs, mutated)
     if any(each.name in mutated and each.default is not inspect.Parameter.empty for each in inputs):
         # Some releases of PyTorch fail to bump the version of an argument that was left out. The call does that anyway.

@@ -75,9 +75,9 @@ class HostValues:
             return UNALLOCATED
         return self._b.read_field(Field.of(step))
 
-    def decide(self, term: Term, kind: str = "expect") -> int:
+    def decide(self, term: Term, kind: str = "expect", **attrs: object) -> int:
         number = self.value(term)
-        self.steps.add(kind, term.equals(number))
+        self.steps.add(kind, term.equals(number), **attrs)
         return number
 
     def classify(self, array: ArrayTerms, group: int) -> tuple[TensorClass, ArrayTerms]:
@@ -215,7 +215,7 @@ def decided(value: Value) -> int | None:
     if not _is_host_scalar(value) or value.dtype.is_float or (term := host.term(value)) is None:
         return None
     host.has_left_a_decision |= not host.is_whole
-    return host.decide(term) if host.is_whole else None
+    return host.decide(term, is_branch=True) if host.is_whole else None
 
 
 def check_at_top_level(what: str) -> HostValues:

@@ -96,6 +96,8 @@ def from_reference(
     def converted(result: Evaluated) -> object:
         if result.argument is not None:
             return args[result.argument]
+        if like.layout.framework is None:
+            return result.array
         if result.name not in copies:
             copies[result.name] = framework.empty(like, result.whole.shape, dt.BY_NAME[result.whole.dtype.name])
             array = _read(copies[result.name])

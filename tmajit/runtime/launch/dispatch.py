@@ -13,6 +13,7 @@ import numpy as np
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import CompileError, Error
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.host_program import HostProgram
 from tmajit.ir.schedule import Schedule
 from tmajit.language import Tensor, Tile
 from tmajit.language.core.context import active
@@ -28,6 +29,7 @@ from tmajit.runtime.resources import Warner
 from tmajit.tracing.user_errors import without_our_frames
 
 MAX_SETS_OF_CONSTANTS = 256  # per kernel
+SMS_WITHOUT_A_GPU = 132  # an H100's, for a choice of tiles that is compiled and not run
 
 RunTimeValue: TypeAlias = ArrayLike | Tensor | Tile | int | float | bool | np.generic | None
 
@@ -48,6 +50,14 @@ class Dispatcher:
     def _default_target(self) -> str:
         """What the simulator runs outside `simulate`."""
         return DEFAULT_TARGET
+
+    def _host_program(self, args: tuple[object, ...], options: dict[str, object]) -> tuple[HostProgram, int]:
+        """That of a call in which TensorSpecs stand for arrays, with the number of SMs that it was chosen for."""
+        call = self._placed(Call.of(self._parameters, args, options, specs=True), None, sms=SMS_WITHOUT_A_GPU)
+        return self._host_of(call), call.sms
+
+    def _host_of(self, call: Call) -> HostProgram:
+        return self._select(call, call.machine, None).host
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
         raise CompileError(
@@ -106,10 +116,10 @@ class Dispatcher:
             self._launchers.put(key, launchers.including(checked.key, checked.launcher), held)
         return checked.run(args, call)
 
-    def _placed(self, call: Call, device: Device | None) -> Call:
-        """With the machine that it runs on."""
+    def _placed(self, call: Call, device: Device | None, sms: int = simulation.Simulation.sms) -> Call:
+        """With the machine that it runs on. `sms` is for when neither a device nor a `simulate` block says."""
         if device is not None:
             return dataclasses.replace(call, machine=device.target, sms=device.partition().sms)
         settings = simulation.active()
         target = call.target or target_named(settings.target if settings else self._default_target())
-        return dataclasses.replace(call, machine=target, sms=(settings or simulation.Simulation).sms)
+        return dataclasses.replace(call, machine=target, sms=settings.sms if settings else sms)
