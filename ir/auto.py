@@ -20,6 +20,11 @@ class Auto:
             )
         return Auto(tuple(dict.fromkeys(options)))
 
+    @property
+    def usual(self) -> Any:
+        """For where no choice has been made."""
+        return self.options[0] if self.options else 64
+
     def __repr__(self) -> str:
         return f"tj.auto({', '.join(map(repr, self.options))})" if self.options else "tj.auto"
 

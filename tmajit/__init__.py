@@ -5,6 +5,7 @@ import typing as _typing
 
 from tmajit import language as _language
 from tmajit.backends.cuda.driver import DriverError
+from tmajit.ir.auto import auto
 from tmajit.ir.dtypes import (
     DType,
     bfloat16,
@@ -90,6 +91,7 @@ __all__ = [
     "TensorSpec",
     "Trial",
     "TunedKernel",
+    "auto",
     "autotune",
     "bfloat16",
     "bool_",

@@ -12,6 +12,7 @@ class Target:
     name: str
     ptx_version: int  # 83 is PTX 8.3
     mma: Atom | None  # None where dots run without tensor cores
+    sms: int = 132  # of its usual card, for choices that are made without one
     shared_bytes: int = 232448  # per block
     tmem_columns: int = 0
     has_gather4: bool = False
@@ -31,10 +32,17 @@ TARGETS = {
     target.name: target
     for target in (
         Target("sm_90a", 83, WGMMA),
-        Target("sm_100a", 86, TCGEN05, tmem_columns=512, has_gather4=True, has_scatter4=True),
-        Target("sm_103a", 88, TCGEN05_OF_FLOATS, tmem_columns=512, has_gather4=True, has_scatter4=True),
+        Target("sm_100a", 86, TCGEN05, sms=148, tmem_columns=512, has_gather4=True, has_scatter4=True),
+        Target("sm_103a", 88, TCGEN05_OF_FLOATS, sms=148, tmem_columns=512, has_gather4=True, has_scatter4=True),
         Target(
-            "sm_120a", 87, None, shared_bytes=101376, has_gather4=True, has_multicast=False, has_cluster_loads=False
+            "sm_120a",
+            87,
+            None,
+            sms=170,
+            shared_bytes=101376,
+            has_gather4=True,
+            has_multicast=False,
+            has_cluster_loads=False,
         ),
     )
 }

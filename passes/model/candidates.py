@@ -22,7 +22,7 @@ _LONGEST_SAMPLE = 17  # as a power of two
 _STERNNESS = 6  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 
 _SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-_DEPTH_BITS = (512, 1024, 2048, 4096)
+_DEPTH_BITS = (1024, 2048, 4096)
 
 
 class Family(NamedTuple):
@@ -49,16 +49,16 @@ def usual_values(base: Workload, probe: Workload) -> tuple[int, ...]:
     return _SIDES if is_side else tuple(2**power for power in range(9 if pairs else 15))
 
 
-def styles(workload: Workload, schedule: Schedule, target: Target, can_cluster: bool) -> Iterator[Style]:
-    """Those that the schedule leaves open, the plainest first."""
+def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: int) -> Iterator[Style]:
+    """Those that the schedule leaves open, the plainest first. A cluster lies along at most that many axes."""
     rank = len(workload.tile_steps)
     is_tuned = any(dot.on_tensor_cores for dot in workload.dots) and schedule.plan != "plain"
     is_free = is_tuned and target.accumulates_in_registers  # Blackwell's blocks are paired where they can be
     clusters = [((1,) * rank + (schedule.cluster or ()))[-rank:]]
-    if is_free and can_cluster and schedule.cluster is None:
+    if is_free and schedule.cluster is None:
         streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]
         axes = [axis for axis in range(rank) if any(each.shared_along[axis] for each in streamed)][-2:]
-        subsets = [subset for count in (1, 2) for subset in itertools.combinations(axes, count)]
+        subsets = [subset for count in range(most_axes) for subset in itertools.combinations(axes, count + 1)]
         clusters += [tuple(1 + (axis in subset) for axis in range(rank)) for subset in subsets]
     takes_turns = is_free and len(workload.dots) == 1 and not (schedule.consumers or schedule.warps)
     turns = [False, True] if takes_turns and schedule.pingpong is None else [bool(schedule.pingpong)]
@@ -85,7 +85,7 @@ class Field:
         is_fixed = sum(len(family.choices) for family, _ in families) == 1
         for family, options in families:
             for style in options:
-                is_given = is_fixed and (style.pingpong == options[0].pingpong)
+                is_given = is_fixed and style.pingpong == options[0].pingpong
                 rows = np.broadcast_to(fits(family.workload, style, target) | is_given, (len(family.choices), 1))
                 self.add(family, np.flatnonzero(rows), style, straddles, target, rates)
         if not self.groups:

@@ -15,6 +15,8 @@ _MOST_STAGES = 8
 _STAGING_BYTES = 16384
 _ELEMENTS_PER_SM = 32768  # of the largest tile of each block, that an SM holds at once without tensor cores
 _MOST_BLOCKS = 16
+_USUAL_ROW_BITS, _ENOUGH_STAGES = 1024, 4  # a longer step along K must leave this many
+_LEAST_IN_TURNS = 64 * 128  # elements of a tile, for ping-pong
 _MOST_FMA_WORDS, _MOST_FMA_DEPTH = 4096, 32  # a dot without tensor cores is unrolled
 # Registers of a thread, for tiles.
 _IN_THREE_WARPGROUPS, _IN_ONE_SUM, _IN_SEVERAL, _IN_A_TEAM, _BESIDE_LOADS = 136, 160, 194, 128, 64
@@ -65,8 +67,13 @@ def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) 
     )
     if style.pingpong or not all(each.is_aligned for each in region.transfers):
         words = _IN_A_TEAM if style.pingpong else 2 * _BESIDE_LOADS
-    conditions = [region.words <= words * WARPGROUP, stages_of(workload, region, target) >= (3 if is_lean else 2)]
+    stages = stages_of(workload, region, target)
+    conditions = [region.words <= words * WARPGROUP, stages >= (3 if is_lean else 2)]
     conditions += [(dot.m % LEAST_ROWS == 0) | (dot.n % LEAST_ROWS == 0) for dot in dots]
+    if is_lean:
+        conditions += [(dot.k * dot.dtype.bits <= _USUAL_ROW_BITS) | (stages >= _ENOUGH_STAGES) for dot in dots]
+    if style.pingpong:
+        conditions += [(dot.m % LEAST_ROWS == 0) & (dot.m * dot.n >= _LEAST_IN_TURNS) for dot in dots]
     if not target.accumulates_in_registers:  # half of tensor memory is for the next tile
         conditions += [(dot.m <= 2 * LEAST_ROWS) & (region.words <= 2 * LEAST_ROWS * 320) for dot in dots]
     return _all(conditions)

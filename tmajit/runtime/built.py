@@ -1,7 +1,7 @@
 """What `kernel.compile` returns."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,11 +10,23 @@ from tmajit.ir.program import Program
 from tmajit.ir.text.printer import print_kernel
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.cache.jobs import Job
+from tmajit.runtime.launch.evaluation import values_of
 from tmajit.runtime.resources import Resources, resources_of
 from tmajit.tracing.traced import Traced
 
 if TYPE_CHECKING:
     from tmajit.compiler import Compilation
+
+
+def _reasoning(traced: Traced, call: Call) -> Iterator[str]:
+    if traced.chosen:
+        yield f"Chosen: {', '.join(f'{name}={value!r}' for name, value in traced.chosen)}"
+    values = values_of(traced.host.steps, call, checks=False) if traced.estimates else []
+    if traced.estimates:
+        yield "Thousands of cycles at these sizes, by estimate:"
+    for label, cycles, parts in traced.estimates:
+        words = [*[label] * bool(label), *[f"{values[parts]} parts"] * (values[parts] > 1)]
+        yield f"  {values[cycles] / 1000:9.1f}  {', '.join(words) or 'as written'}"
 
 
 class BuiltLaunch:
@@ -91,6 +103,8 @@ class Built:
         self._classes = call.classes
         self._constants = call.constants
         self._traced = traced
+        self._reasoning = list(_reasoning(traced, call))
+        self.constants = {**call.constants, **dict(traced.chosen)}  # with those that the compiler chose
         self.target = call.machine.name
         self.launches = tuple(map(BuiltLaunch, jobs, programs))
 
@@ -131,7 +145,7 @@ class Built:
             f"{len(view.sizes)}-D {view.dtype}"
             for name, view in host.allocations
         ]
-        return "\n".join([*lines, self._joined((each.explain() for each in self.launches), "")])
+        return "\n".join([*lines, *self._reasoning, self._joined((each.explain() for each in self.launches), "")])
 
     @property
     def stages(self) -> tuple[str, ...]:

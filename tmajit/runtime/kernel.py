@@ -3,12 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
+from tmajit.ir.auto import Auto
 from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.program import Program
@@ -33,6 +34,9 @@ from tmajit.tracing.syntax.source import remember_source
 from tmajit.tracing.traced import Request, Traced
 from tmajit.tracing.user_errors import without_our_frames
 
+if TYPE_CHECKING:
+    from tmajit.runtime.planning.planner import Planner
+
 MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
 
@@ -49,7 +53,9 @@ class Variant:
         return self.traced.target in (None, request.target.name) and (unmet is None or unmet.op == "require")
 
     def jobs(self, target: Target, schedule: Schedule) -> list[Job]:
-        return [Job(each.kernel, target, each.schedule or schedule) for each in self.traced.kernels]
+        return [
+            Job(each.kernel, target, replace(each.schedule or schedule, split=None)) for each in self.traced.kernels
+        ]
 
     def adopt(self, target: Target, schedule: Schedule, programs: Sequence[Program]) -> Executable:
         traced, logs = self.traced, tuple(each.log for each in self.traced.kernels)
@@ -96,7 +102,7 @@ class Kernel(Dispatcher):
                 announce_writes(call.kernel, call.names, call.arguments, [unannounced.pop(name)])
 
         try:
-            returned = tracing.reference(self.fn, values, call.constants, before_write)
+            returned = tracing.reference(self.fn, values, self._for_reference(call.constants), before_write)
             return from_reference(call.kernel, call.names, bound, call.arguments, returned)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
@@ -123,6 +129,8 @@ class Kernel(Dispatcher):
         ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
         device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
         call = self._placed(call, device)
+        if device is None and (ordinal is not None or not all(array.owner is not None for _, array in call.arrays)):
+            call = replace(call, sms=call.machine.sms)  # it is not for the simulator
         return self._settled(call, call.machine), call.machine
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
@@ -131,7 +139,7 @@ class Kernel(Dispatcher):
             raise CompileError("a kernel that a kernel calls has the caller's target", fix="leave `target` out")
         self._check_constants(constants)
         if not is_tracing():
-            return kernel_calls.evaluate_call(cast(FunctionType, self.fn), args, constants)
+            return kernel_calls.evaluate_call(cast(FunctionType, self.fn), args, self._for_reference(constants))
         named = dict(zip(self._parameters.names, args, strict=True))
         return kernel_calls.trace_call(
             self.__name__, named, constants, schedule, lambda request: self._variant_for(request).traced
@@ -155,11 +163,11 @@ class Kernel(Dispatcher):
             return executable
 
     def _variant(self, call: Call) -> Variant:
-        return self._variant_for(Request(call.classes, call.constants, call.field, call.machine))
+        return self._variant_for(Request(call.classes, call.constants, call.field, call.machine, call.schedule))
 
     def _variant_for(self, request: Request) -> Variant:
         constants = ConstantsKey.of(request.constants)
-        family = request.classes, constants.key
+        family = request.classes, constants.key, request.schedule
         with self._lock.here():
             known_fields = self._static_fields.get(family) or set()
             for fields in known_fields:
@@ -171,15 +179,27 @@ class Kernel(Dispatcher):
                         listed.insert(0, variant)  # the next call is likely to be like this one
                         return variant
             self._check_constants(request.constants)
-            variant = Variant(self._trace(request))
+            variant = Variant(self._planner(request).run())
             statics = variant.traced.statics
             listed = [variant, *(self._variants.get((family, statics)) or [])]
             self._variants.put((family, statics), listed[:MAX_VARIANTS], constants.held)
             self._static_fields.put(family, known_fields | {tuple(each for each, _ in statics)}, constants.held)
             return variant
 
-    def _trace(self, request: Request) -> Traced:
-        return tracing.trace(self.fn, *request)
+    def _planner(self, request: Request) -> "Planner":
+        from tmajit.runtime.planning.planner import Planner  # the passes are slow to import
+
+        def trace(values: Mapping[str, object]) -> Traced:
+            return tracing.trace(self.fn, *request._replace(constants={**request.constants, **values}))
+
+        return Planner(trace, request, self._autos(request.constants))
+
+    def _autos(self, constants: Mapping[str, object]) -> dict[str, Auto]:
+        every = {**self._parameters.constants, **constants}
+        return {name: value for name, value in every.items() if isinstance(value, Auto)}
+
+    def _for_reference(self, constants: Mapping[str, object]) -> dict[str, object]:
+        return {**constants, **{name: auto.usual for name, auto in self._autos(constants).items()}}
 
     def _check_constants(self, constants: Mapping[str, object]) -> None:
         for name, default in self._parameters.constants.items():

@@ -13,6 +13,7 @@ from tmajit.ir.dtypes import BY_NAME, float32, float64
 from tmajit.ir.errors import ArgumentError, CompileError, Error, KernelFault, Location
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.host_program import LOG, HostProgram, Launch
+from tmajit.ir.schedule import Schedule
 from tmajit.ir.types import scalar
 from tmajit.language.allocation import argument_tensor, integer_field
 from tmajit.language.core.argument_classes import (
@@ -55,6 +56,7 @@ def trace(
     constants: Mapping[str, object],
     statics: Callable[[Field], Any],
     target: Target | None = None,
+    schedule: Schedule | None = None,
     *,
     is_watched: bool = True,
 ) -> Traced:
@@ -63,7 +65,9 @@ def trace(
     `statics` gives a field's value in this call. Without `is_watched`, nothing that the function reads may change.
     """
     function = as_plain_function(fn)
-    request = Request(tuple(classes), constants, statics, target or target_named(DEFAULT_TARGET))
+    request = Request(
+        tuple(classes), constants, statics, target or target_named(DEFAULT_TARGET), schedule or Schedule()
+    )
     try:
         with suppress(TraceAsWhole):
             return _trace(function, request, is_watched=is_watched, is_whole=False)
@@ -73,11 +77,11 @@ def trace(
 
 
 def _trace(function: FunctionType, request: Request, *, is_watched: bool, is_whole: bool) -> Traced:
-    classes, constants, read_field, target = request
+    classes, constants, read_field, target, schedule = request
     b = Tracer(function.__name__, classes, read_field, target, TracingHooks(stepping.pause, watch_variables))
     with activated(b):
         host = b.part(HostValues)
-        host.is_whole = is_whole
+        host.is_whole, b.part(KernelCalls).schedule = is_whole, schedule
         recorder = Recorder(Reads(function, constants.values(), b.part(Regions))) if is_watched else None
         try:
             arguments = _arguments(function, classes)

@@ -39,6 +39,7 @@ class KernelCall:
 class KernelCalls:
     """Those of one trace. Each is marked in the kernel's body, until that is cut, by an op of no declared kind."""
 
+    schedule: Schedule = field(default_factory=Schedule)  # the caller's
     by_marker: dict[Op, KernelCall] = field(default_factory=dict)
     guards: list[Callable[[], bool]] = field(default_factory=list)
     constants: list[object] = field(default_factory=list)  # the callees' guards fail once these are gone
@@ -96,7 +97,9 @@ def trace_call(
         return host.value(_field(host, bindings, asked))
 
     with activated(None):
-        traced = traced_for(Request(tuple(classes), constants, read, b.target))
+        traced = traced_for(
+            Request(tuple(classes), constants, read, b.target, schedule or b.part(KernelCalls).schedule)
+        )
     host.reads_target |= traced.target is not None
     inclusion = _Inclusion(host, traced.host, bindings)
     written = {each.buffer for index in traced.written if isinstance(each := bindings[index], ArrayTerms)}

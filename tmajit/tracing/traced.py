@@ -20,6 +20,7 @@ class Request(NamedTuple):
     constants: Mapping[str, object]
     field: Callable[[Field], Any]
     target: Target
+    schedule: Schedule
 
 
 class Log(Protocol):
@@ -50,6 +51,14 @@ class DeviceKernel(NamedTuple):
     log: Log | None
 
 
+class Estimate(NamedTuple):
+    """A candidate that the model weighed, with the host's steps that give its cycles and its number of parts."""
+
+    label: str
+    cycles: int
+    parts: int
+
+
 def always() -> bool:
     """The guards of a trace that has read nothing that can change."""
     return True
@@ -66,3 +75,5 @@ class Traced:
     statics: tuple[tuple[Field, int], ...]  # what `tj.static` read, with the values that it found
     written: tuple[int, ...]  # the user's arguments that the kernel may write
     target: str | None  # if it serves only one
+    chosen: tuple[tuple[str, object], ...] = ()  # the constants that were left to the compiler
+    estimates: tuple[Estimate, ...] = ()

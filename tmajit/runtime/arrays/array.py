@@ -151,13 +151,15 @@ class Array(NamedTuple):
     def size(self) -> int:
         return math.prod(self.layout.shape)
 
-    def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Array":
+    def view(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int = 0, dtype: dt.DType | None = None
+    ) -> "Array":
         """The same memory, from `offset` elements on."""
         old = self.layout
         layout = layout_of(
             tuple(shape),
             tuple(strides),
-            old.dtype,
+            dtype or old.dtype,
             old.device,
             old.framework,
             old.read_only,
@@ -166,7 +168,7 @@ class Array(NamedTuple):
         )
         # `as_numpy` takes a numpy owner for the array itself.
         owner = (self.owner,) if isinstance(self.owner, np.ndarray) else self.owner
-        return Array(self.address + offset * old.dtype.itemsize, layout, owner)
+        return Array(self.address + offset * layout.dtype.itemsize, layout, owner)
 
     def on_stream(self, stream: StreamSource | None, *, needs_wait: bool) -> "Array":
         old = self.layout

@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
         return 0 in self.grid
 
 
-def _source(read: Callable[[Field], Any], arity: int) -> Source:
+def source_of(read: Callable[[Field], Any], arity: int) -> Source:
     def source(step: Step) -> Any:
         return UNALLOCATED if step.op == "pointer" and step.attrs["index"] >= arity else read(Field.of(step))
 
@@ -34,7 +34,7 @@ def _source(read: Callable[[Field], Any], arity: int) -> Source:
 def first_unmet(host: HostProgram, read: Callable[[Field], Any], kinds: Sequence[str] = CONDITIONS) -> Step | None:
     """The first condition of these kinds that a call does not meet."""
     values: list[Any] = []
-    source = _source(read, host.arity)
+    source = source_of(read, host.arity)
     for step in host.steps:
         values.append(value_of(step, values, source))
         if step.op in kinds and not values[-1]:
@@ -42,13 +42,13 @@ def first_unmet(host: HostProgram, read: Callable[[Field], Any], kinds: Sequence
     return None
 
 
-def values_of(steps: Sequence[Step], call: Call, source: Source | None = None) -> list[Any]:
-    """Raises ArgumentError at the first `require` that fails."""
+def values_of(steps: Sequence[Step], call: Call, source: Source | None = None, *, checks: bool = True) -> list[Any]:
+    """With `checks`, raises ArgumentError at the first `require` that fails."""
     values: list[Any] = []
-    source = source or _source(call.field, len(call.arguments))
+    source = source or source_of(call.field, len(call.arguments))
     for step in steps:
         values.append(value_of(step, values, source))
-        if step.op == "require" and not values[-1]:
+        if checks and step.op == "require" and not values[-1]:
             fix = step.attrs.get("fix") or "pass arguments that meet this condition"
             raise ArgumentError(f"{step.attrs['message']}\n    in the call {call}", fix=fix)
     return values
@@ -59,7 +59,7 @@ def viewed(view: View, buffers: Sequence[Argument], values: Sequence[Any]) -> Ar
     base = buffers[view.buffer] if view.buffer < len(buffers) else _unallocated(dt.BY_NAME[view.dtype])
     assert isinstance(base, Array)
     sizes, strides = ([values[each] for each in positions] for positions in (view.sizes, view.strides))
-    return base.view(sizes, strides, values[view.offset])
+    return base.view(sizes, strides, values[view.offset], dt.BY_NAME[view.dtype])
 
 
 def _unallocated(dtype: dt.DType) -> Array:

@@ -1,0 +1,72 @@
+"""Ranks one launch's candidates at a call's sizes, and says for which calls the winner stays the same."""
+
+import bisect
+from typing import Any, NamedTuple
+
+from tmajit.ir.hardware.targets import Target
+from tmajit.ir.schedule import Schedule
+from tmajit.ir.steps import Source, Term
+from tmajit.passes.model.candidates import SHORTLIST, Candidate, Field, styles
+from tmajit.passes.model.cycles import in_terms, time_of
+from tmajit.passes.model.sizes import LONGEST, Sizes
+from tmajit.passes.plan.plans import why_no_cluster
+from tmajit.runtime.planning.probing import Prober, values_of
+
+_BUCKETS = (0, 1, 4, 16, 64, 256, 1024, 4096, 16384, LONGEST)  # sizes within one share a shortlist
+
+
+class Entrant(NamedTuple):
+    candidate: Candidate
+    cycles: Term
+    parts: Term
+
+
+class Contest:
+    """`conditions` hold for just the calls that have the same ranking's head."""
+
+    def __init__(self, prober: Prober, schedule: Schedule, target: Target, source: Source) -> None:
+        look, self.prober, self.source = prober.base, prober, source
+        self.sizes, self.workload = look.reader.sizes, look.survey.workload
+        self.conditions: list[Term] = []
+        self.straddles = [bool(self.decided(term)) for term in look.reader.straddles()]
+        # Clusters of four leave some SMs idle, which pays only where rows cost the L2 twice.
+        most_axes = 0 if why_no_cluster(look.kernel, target) else 1 + any(self.straddles)
+        families = [(each, list(styles(each.workload, schedule, target, most_axes))) for each in prober.families()]
+        self.field = Field(families, self.straddles, schedule.split, target)
+        numbers = self.field.shortlist(self.ranges()) if len(self.field) > SHORTLIST else range(len(self.field))
+        entrants = [self.entrant(self.field[number]) for number in numbers]
+        times = values_of([each.cycles for each in entrants], source)
+        order = sorted(range(len(entrants)), key=times.__getitem__)
+        self.ranking = [entrants[place] for place in order]
+        best = entrants[order[0]].cycles
+        self.conditions += [
+            best < x.cycles if place < order[0] else best <= x.cycles for place, x in enumerate(entrants)
+        ]
+
+    def decided(self, term: Term) -> Any:
+        (value,) = values_of([term], self.source)
+        self.conditions.append(term.equals(value))
+        return value
+
+    def entrant(self, candidate: Candidate) -> Entrant:
+        steps = self.sizes.sms.steps
+        parts = self.field.parts if candidate.style.is_split else 1
+        cycles, count = time_of(candidate.workload, in_terms(candidate.costs, steps), self.sizes, parts)
+        return Entrant(candidate, cycles, steps.term(count))
+
+    def ranges(self) -> Sizes[tuple[int, int]]:
+        """The first axis that has tiles is free, so that all its lengths share a shortlist."""
+        extents, spans, _, sms = self.sizes
+        axis = next((axis for axis, step in enumerate(self.workload.tile_steps) if step > 1), 0)
+
+        def range_of(size: Term) -> tuple[int, int]:
+            (value,) = values_of([size], self.source)
+            if size.constant is not None:
+                return value, value
+            if size.position == extents[axis].position:
+                return 1, LONGEST
+            bucket = bisect.bisect_left(_BUCKETS, value)
+            self.conditions.append(size.is_within(_BUCKETS[bucket - 1] + 1, _BUCKETS[bucket]))
+            return _BUCKETS[bucket - 1] + 1, _BUCKETS[bucket]
+
+        return Sizes(list(map(range_of, extents)), list(map(range_of, spans)), (0, 0), (self.decided(sms),) * 2)

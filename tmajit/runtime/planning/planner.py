@@ -1,0 +1,182 @@
+"""Traces a kernel with the model's choices, and adds to its host program the sizes for which they hold."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tmajit.ir.auto import Auto
+from tmajit.ir.core import Kernel
+from tmajit.ir.dtypes import DType, uint8
+from tmajit.ir.errors import CompileError
+from tmajit.ir.host_program import Allocation, HostProgram, Launch, View
+from tmajit.ir.schedule import Schedule
+from tmajit.ir.steps import Step, Steps, Term, needed_by
+from tmajit.ir.types import Tile
+from tmajit.passes.choices import note, with_attrs
+from tmajit.passes.model.capacity import Style
+from tmajit.passes.split.launches import split
+from tmajit.runtime.launch.evaluation import source_of
+from tmajit.runtime.planning.contest import Contest, Entrant
+from tmajit.runtime.planning.probing import Look, Prober, Tracing
+from tmajit.tracing.traced import DeviceKernel, Estimate, Request, Traced
+
+
+def is_open(each: DeviceKernel, has_autos: bool) -> bool:
+    """Whether there may be something to choose. A called kernel's launches have been planned already."""
+    kernel = each.kernel
+    if each.schedule is not None or "planned" in kernel.attrs or kernel.find("role") or not kernel.find("tiles"):
+        return False
+    return has_autos or any(value.is_tile for loop in kernel.find("for", "while") for value in loop.results)
+
+
+class Planner:
+    def __init__(self, trace: Tracing, request: Request, autos: Mapping[str, Auto]) -> None:
+        self._trace, self.request, self.steps = trace, request, Steps()
+        self.source = source_of(request.field, len(request.classes))
+        self.values = {name: auto.usual for name, auto in autos.items()}
+        self.open = {name: auto for name, auto in autos.items() if len(auto.options) != 1}
+        self.traces: dict[tuple[Any, ...], Traced] = {}
+        self.looks: dict[tuple[int, int], Look] = {}
+
+    def trace(self, values: Mapping[str, Any]) -> Traced:
+        key = tuple(values.values())
+        if key not in self.traces:
+            self.traces[key] = self._trace(values)
+        return self.traces[key]
+
+    def look(self, number: int, values: Mapping[str, Any]) -> Look:
+        traced = self.trace(values)
+        if len(traced.kernels) != len(self.trace(self.values).kernels) or not is_open(traced.kernels[number], True):
+            raise CompileError("a constant that is tj.auto changes the kernel's launches", fix="give it a value")
+        if (id(traced), number) not in self.looks:
+            self.looks[id(traced), number] = Look(traced, number, self.steps, self.request.target)
+        return self.looks[id(traced), number]
+
+    def launches(self) -> list[int]:
+        """Those with dots have the first say in the constants."""
+        kernels = self.trace(self.values).kernels
+        numbers = [number for number, each in enumerate(kernels) if is_open(each, bool(self.open))]
+        return sorted(numbers, key=lambda number: not kernels[number].kernel.find("dot"))
+
+    def contest(self, number: int) -> Contest:
+        prober = Prober(lambda values: self.look(number, values), self.values, self.open)
+        return Contest(prober, self.request.schedule, self.request.target, self.source)
+
+    def winner(self, number: int, contest: Contest) -> Entrant:
+        """The best that traces. The conditions stay those of the best, so the choice follows from the sizes alone."""
+        for entrant in contest.ranking:
+            try:
+                self.look(number, self.values | dict(entrant.candidate.constants))
+            except CompileError:
+                continue
+            self.values |= entrant.candidate.constants
+            return entrant
+        return contest.ranking[0]._replace(candidate=contest.ranking[0].candidate._replace(constants={}))
+
+    def run(self) -> Traced:
+        contests, winners = {}, {}
+        for number in self.launches():
+            contests[number] = contest = self.contest(number)
+            winners[number] = winner = self.winner(number, contest)
+            self.open = {name: auto for name, auto in self.open.items() if name not in winner.candidate.constants}
+        traced = self.trace(self.values)
+        if not contests:
+            return traced
+        host = _Host(traced.host, self.steps)
+        kernels: list[DeviceKernel] = []
+        for number, (each, launch) in enumerate(zip(traced.kernels, host.program.launches, strict=True)):
+            if number in winners:
+                kernels += self.planned(each, launch, self.look(number, self.values), winners[number], host)
+            else:
+                kernels.append(each)
+                host.launches.append(launch)
+        for condition in (each for contest in contests.values() for each in contest.conditions):
+            host.steps.add("prefer", host.term(condition))
+        estimates = [_estimate(each, host) for x in contests.values() if len(x.ranking) > 1 for each in x.ranking]
+        return dataclasses.replace(
+            traced,
+            host=host.finished(),
+            kernels=tuple(kernels),
+            target=self.request.target.name,
+            chosen=tuple(self.values.items()),
+            estimates=tuple(estimates),
+        )
+
+    def planned(
+        self, each: DeviceKernel, launch: Launch, look: Look, winner: Entrant, host: "_Host"
+    ) -> list[DeviceKernel]:
+        style, schedule = winner.candidate.style, self.request.schedule
+        if not (style.is_split and look.divisible):
+            host.launches.append(launch)
+            kernel = _advised(each.kernel, style, schedule)
+            if (schedule.split or 1) > 1:
+                if schedule.strict:
+                    raise CompileError(f"the kernel cannot be split: {look.why_whole}", fix="leave out `split`")
+                note(kernel, None, f"no split: {look.why_whole}")
+            return [each._replace(kernel=kernel)]
+        halves = split(look.kernel, look.divisible, len(launch.arguments))
+        tiles = look.reader.tile_count()
+        assert tiles is not None
+        parts = host.term(winner.parts)
+        views = host.workspace(host.term(tiles), parts, halves.state, halves.offsets)
+        names = (*launch.names, *["the parts of a split loop"] * (1 + len(views)))
+        host.launches += [Launch(names, (*launch.arguments, parts.position, *views))] * 2
+        first = _advised(halves.parts, style._replace(cluster=(1, *style.cluster)), schedule)
+        note(first, look.divisible.loop, "the loop is split over several blocks, and the next launch joins the parts")
+        joining = with_attrs(halves.joining, planned=True)
+        return [each._replace(kernel=first), each._replace(kernel=joining, schedule=Schedule())]
+
+
+def _advised(kernel: Kernel, style: Style, schedule: Schedule) -> Kernel:
+    advice: dict[str, object] = {"planned": True}
+    if schedule.cluster is None and math.prod(style.cluster) > 1:
+        advice["advised_cluster"] = style.cluster
+    if schedule.pingpong is None and style.pingpong:
+        advice["advised_pingpong"] = True
+    return with_attrs(kernel, **advice)
+
+
+def _estimate(entrant: Entrant, host: "_Host") -> Estimate:
+    constants, style = entrant.candidate[:2]
+    words = [f"{name}={value!r}" for name, value in constants.items()]
+    words += [f"cluster {'x'.join(map(str, style.cluster))}"] * (math.prod(style.cluster) > 1)
+    words += ["ping-pong"] * style.pingpong
+    return Estimate(", ".join(words), host.term(entrant.cycles).position, host.term(entrant.parts).position)
+
+
+class _Host:
+    """A trace's host program, to which the terms that the planner made in `scratch` are added as they are needed."""
+
+    def __init__(self, program: HostProgram, scratch: Steps) -> None:
+        self.scratch, self.steps = scratch, Steps()
+        self.program = program.over(self.steps, self.steps.include(program.steps, lambda *_: None))
+        self.allocations = list(self.program.allocations)
+        self.launches: list[Launch] = []
+        self.copies: dict[int, Term] = {}
+
+    def term(self, term: Term) -> Term:
+        for position in needed_by(self.scratch.steps, [term.position]):
+            if position not in self.copies:
+                step: Step = self.scratch.steps[position]
+                self.copies[position] = self.steps.add(step.op, *(self.copies[x] for x in step.operands), **step.attrs)
+        return self.copies[term.position]
+
+    def workspace(self, tiles: Term, parts: Term, state: Sequence[Tile], offsets: Sequence[int]) -> list[View]:
+        buffer, record = self.program.arity + len(self.allocations), offsets[-1]
+
+        def positions(numbers: Sequence[Term | int]) -> tuple[int, ...]:
+            return tuple(self.steps.term(number).position for number in numbers)
+
+        def view(dtype: DType, offset: int, shape: Sequence[int]) -> View:
+            apart, inner = record // dtype.itemsize, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+            (first,) = positions([offset // dtype.itemsize])
+            sizes, strides = positions([tiles, parts, *shape]), positions([parts * apart, apart, *inner])
+            return View(buffer, dtype.name, first, sizes, strides)
+
+        self.allocations.append(Allocation("parts of a split loop", view(uint8, 0, [record])))
+        return [view(each.dtype, offset, each.shape) for each, offset in zip(state, offsets, strict=False)]
+
+    def finished(self) -> HostProgram:
+        steps, launches, allocations = tuple(self.steps.steps), tuple(self.launches), tuple(self.allocations)
+        return dataclasses.replace(self.program, steps=steps, launches=launches, allocations=allocations)
