@@ -33,7 +33,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def _build(options: argparse.Namespace) -> int:
     targets = list(dict.fromkeys(target_named(name).name for name in options.target or [DEFAULT_TARGET]))
     every = requests.read_each(options, _with_sizes(options.arguments, options.vary))
-    with tj.simulate(sms=options.sms):
+    with requests.machine(options):
         builds = tj.compile_many(each for target in targets for each in _one_for_each_variant(every, target))
     tj.save_bundle(options.output, builds, name=options.name)
     variants = f", with {len(builds)} builds" if options.vary else ""

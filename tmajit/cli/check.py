@@ -69,7 +69,7 @@ def _verdict(
 ) -> tuple[bool, str]:
     names = request.kernel._parameters.names
     names += tuple(f"result {number}" for number in range(len(expected) - len(names)))
-    if list(map(np.shape, actual)) != list(map(np.shape, expected)):
+    if [getattr(each, "shape", ()) for each in actual] != [getattr(each, "shape", ()) for each in expected]:
         return False, "its results have other shapes than the reference's"
     comparisons = {
         name: compare(got, wanted, bounds.of_array(wanted), bounds.tolerance)

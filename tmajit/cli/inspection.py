@@ -27,7 +27,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def _dump(options: argparse.Namespace) -> int:
     request = requests.read(options)
     keywords = {**request.options, "target": options.target}
-    with tj.simulate(sms=options.sms):
+    with requests.machine(options):
         if options.stage == "trace":  # worth having even for a kernel that the passes refuse
             call, _ = request.kernel._compile_request(tuple(request.args), keywords)
             text = "\n".join(print_kernel(each.kernel) for each in request.kernel._variant(call).traced.kernels)
@@ -48,7 +48,7 @@ def _stage(built: tj.Built, stage: str) -> str:
 
 def _explain(options: argparse.Namespace) -> int:
     request = requests.read(options)
-    with tj.simulate(sms=options.sms):
+    with requests.machine(options):
         built = request.kernel.compile(*request.args, **request.options, target=options.target)
     print(built.explain().rstrip("\n"))
     return 0

@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -15,7 +16,6 @@ from typing import Any
 import tmajit as tj
 from tmajit.cli import values
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS
-from tmajit.runtime.launch.dispatch import SMS_WITHOUT_A_GPU
 
 _ASSIGNMENT = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
 
@@ -43,8 +43,13 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 def add_sms(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--sms", type=int, default=SMS_WITHOUT_A_GPU, help="of the GPU that tiles are chosen for (default: %(default)s)"
+        "--sms", type=int, help="of the GPU that tiles are chosen for (default: the target's usual one)"
     )
+
+
+def machine(options: argparse.Namespace) -> AbstractContextManager[object]:
+    """Within it, compiling goes by `--sms`."""
+    return nullcontext() if options.sms is None else tj.simulate(sms=options.sms)
 
 
 def read(options: argparse.Namespace) -> Request:
@@ -88,7 +93,10 @@ def _load_kernel(reference: str) -> tuple[ModuleType, tj.Kernel]:
     if not source or not name:
         raise tj.ArgumentError(f"expected FILE:KERNEL, got {reference!r}", fix="write it like kernels.py:matmul")
     module = _load_module(source)
-    found = {key: vars(value).get("kernel") if isinstance(value, FunctionType) else value for key, value in vars(module).items()}
+    found = {
+        key: vars(value).get("kernel") if isinstance(value, FunctionType) else value
+        for key, value in vars(module).items()
+    }
     kernels = {key: value for key, value in found.items() if isinstance(value, tj.Kernel)}  # an op's is its `kernel`
     if name not in kernels:
         fix = f"choose one of {', '.join(kernels)}" if kernels else "put @tj.kernel on a function in it"

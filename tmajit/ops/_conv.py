@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 import tmajit as tj
 from tmajit.ops._arguments import REAL, Arguments, ArrayT, LibraryKernel, OpKernel, hashable, runs, shown
-from tmajit.ops._copy import copy
+from tmajit.ops._copy import _copy
 from tmajit.ops._epilogue import Activation, TileFunction, activation_named
 from tmajit.ops._stem import Settings, with_rows_as_channels
 from tmajit.ops._tiles import Product, choose
@@ -100,7 +100,7 @@ def _conv(
     else:
         dense = tj.allocate(y.shape, y.dtype)
         _into_evenly_spaced(x, w, bias, dense, settings, function)
-        copy(dense, y)
+        _copy(dense, y)
     return y
 
 

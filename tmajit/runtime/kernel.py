@@ -3,12 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
+from tmajit.ir.auto import Auto
 from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.host_program import HostProgram
@@ -26,13 +27,16 @@ from tmajit.runtime.cache.jobs import Job
 from tmajit.runtime.forking import ProcessLock
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.allocations import announce_writes, from_reference
-from tmajit.runtime.launch.dispatch import SMS_WITHOUT_A_GPU, Dispatcher, RunTimeValue
+from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.launch.evaluation import first_unmet
 from tmajit.runtime.launch.executable import Executable
 from tmajit.tracing import kernel_calls
 from tmajit.tracing.syntax.source import remember_source
 from tmajit.tracing.traced import Request, Traced
 from tmajit.tracing.user_errors import without_our_frames
+
+if TYPE_CHECKING:
+    from tmajit.runtime.planning.planner import Planner
 
 MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
@@ -50,7 +54,9 @@ class Variant:
         return self.traced.target in (None, request.target.name) and (unmet is None or unmet.op == "require")
 
     def jobs(self, target: Target, schedule: Schedule) -> list[Job]:
-        return [Job(each.kernel, target, each.schedule or schedule) for each in self.traced.kernels]
+        return [
+            Job(each.kernel, target, replace(each.schedule or schedule, split=None)) for each in self.traced.kernels
+        ]
 
     def adopt(self, target: Target, schedule: Schedule, programs: Sequence[Program]) -> Executable:
         traced, logs = self.traced, tuple(each.log for each in self.traced.kernels)
@@ -97,7 +103,7 @@ class Kernel(Dispatcher):
                 announce_writes(call.kernel, call.names, call.arguments, [unannounced.pop(name)])
 
         try:
-            returned = tracing.reference(self.fn, values, call.constants, before_write)
+            returned = tracing.reference(self.fn, values, self._for_reference(call.constants), before_write)
             return from_reference(call.kernel, call.names, bound, call.arguments, returned)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
@@ -123,7 +129,8 @@ class Kernel(Dispatcher):
         call = self._call_of(args, options, specs=True)
         ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
         device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
-        call = self._placed(call, device, sms=SMS_WITHOUT_A_GPU)
+        is_simulated = ordinal is None and all(array.owner is not None for _, array in call.arrays)
+        call = self._placed(call, device, is_simulated=is_simulated)
         return self._settled(call, call.machine), call.machine
 
     def _host_of(self, call: Call) -> HostProgram:
@@ -135,7 +142,7 @@ class Kernel(Dispatcher):
             raise CompileError("a kernel that a kernel calls has the caller's target", fix="leave `target` out")
         self._check_constants(constants)
         if not is_tracing():
-            return kernel_calls.evaluate_call(cast(FunctionType, self.fn), args, constants)
+            return kernel_calls.evaluate_call(cast(FunctionType, self.fn), args, self._for_reference(constants))
         named = dict(zip(self._parameters.names, args, strict=True))
         return kernel_calls.trace_call(
             self._parameters.kernel, named, constants, schedule, lambda request: self._variant_for(request).traced
@@ -159,11 +166,11 @@ class Kernel(Dispatcher):
             return executable
 
     def _variant(self, call: Call) -> Variant:
-        return self._variant_for(Request(call.classes, call.constants, call.field, call.machine))
+        return self._variant_for(Request(call.classes, call.constants, call.field, call.machine, call.schedule))
 
     def _variant_for(self, request: Request) -> Variant:
         constants = ConstantsKey.of(request.constants)
-        family = request.classes, constants.key
+        family = request.classes, constants.key, request.schedule
         with self._lock.here():
             known_fields = self._static_fields.get(family) or set()
             for fields in known_fields:
@@ -175,15 +182,30 @@ class Kernel(Dispatcher):
                         listed.insert(0, variant)  # the next call is likely to be like this one
                         return variant
             self._check_constants(request.constants)
-            variant = Variant(self._trace(request))
+            variant = Variant(self._planner(request).run())
             statics = variant.traced.statics
             listed = [variant, *(self._variants.get((family, statics)) or [])]
             self._variants.put((family, statics), listed[:MAX_VARIANTS], constants.held)
             self._static_fields.put(family, known_fields | {tuple(each for each, _ in statics)}, constants.held)
             return variant
 
+    def _planner(self, request: Request) -> "Planner":
+        from tmajit.runtime.planning.planner import Planner  # the passes are slow to import
+
+        def trace(values: Mapping[str, object]) -> Traced:
+            return self._trace(request._replace(constants={**request.constants, **values}))
+
+        return Planner(trace, request, self._autos(request.constants))
+
     def _trace(self, request: Request) -> Traced:
         return tracing.trace(self.fn, *request)
+
+    def _autos(self, constants: Mapping[str, object]) -> dict[str, Auto]:
+        every = {**self._parameters.constants, **constants}
+        return {name: value for name, value in every.items() if isinstance(value, Auto)}
+
+    def _for_reference(self, constants: Mapping[str, object]) -> dict[str, object]:
+        return {**constants, **{name: auto.usual for name, auto in self._autos(constants).items()}}
 
     def _check_constants(self, constants: Mapping[str, object]) -> None:
         for name, default in self._parameters.constants.items():

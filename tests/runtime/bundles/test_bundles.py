@@ -75,7 +75,8 @@ class FromC:
         results, workspace_bytes = (Result * count)(), ctypes.c_uint64()
         assert self._sizes(self.module, *map(to_c, args), results, ctypes.byref(workspace_bytes)) == 0, self.error()
         *memory, workspace = (
-            tj.to_device(np.zeros(size, np.uint8)) for size in (*(each.bytes for each in results), workspace_bytes.value)
+            tj.to_device(np.zeros(size, np.uint8))
+            for size in (*(each.bytes for each in results), workspace_bytes.value)
         )
         addresses = (ctypes.c_uint64 * count)(*(each.address for each in memory))
         assert self(*args, addresses, ctypes.c_uint64(workspace.address)) == 0, self.error()
@@ -83,7 +84,9 @@ class FromC:
         for result in results:
             tensor, start = result.tensor, memory[result.memory].address if result.memory >= 0 else 0
             shape, strides = tensor.shape[: tensor.rank], tensor.strides[: tensor.rank]
-            arrays.append(tj.from_pointer(start + tensor.address, shape, dtypes[tensor.dtype], strides=strides).to_host())
+            arrays.append(
+                tj.from_pointer(start + tensor.address, shape, dtypes[tensor.dtype], strides=strides).to_host()
+            )
         return arrays, workspace_bytes.value
 
 

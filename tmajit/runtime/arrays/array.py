@@ -55,6 +55,7 @@ class Framework(Hashable, Protocol):
     """All that the runtime asks of the library that made an array."""
 
     frees_in_stream_order: bool  # so that an array may be dropped while a queued kernel still uses it
+    watches_writes: bool  # whether `before_write` does anything
 
     def empty(self, like: "Array", shape: tuple[int, ...], dtype: dt.DType) -> ArrayLike:
         """A dense array for a kernel to write, in the same place as `like`."""
@@ -151,13 +152,15 @@ class Array(NamedTuple):
     def size(self) -> int:
         return math.prod(self.layout.shape)
 
-    def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Array":
+    def view(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int = 0, dtype: dt.DType | None = None
+    ) -> "Array":
         """The same memory, from `offset` elements on."""
         old = self.layout
         layout = layout_of(
             tuple(shape),
             tuple(strides),
-            old.dtype,
+            dtype or old.dtype,
             old.device,
             old.framework,
             old.read_only,
@@ -166,7 +169,7 @@ class Array(NamedTuple):
         )
         # `as_numpy` takes a numpy owner for the array itself.
         owner = (self.owner,) if isinstance(self.owner, np.ndarray) else self.owner
-        return Array(self.address + offset * old.dtype.itemsize, layout, owner)
+        return Array(self.address + offset * layout.dtype.itemsize, layout, owner)
 
     def on_stream(self, stream: StreamSource | None, *, needs_wait: bool) -> "Array":
         old = self.layout

@@ -3,16 +3,18 @@
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from tmajit.backends.host import frames
 from tmajit.backends.host.code import packed
 from tmajit.language.core.argument_classes import ArgumentClass, TensorClass
 from tmajit.runtime.arrays import dlpack
-from tmajit.runtime.arrays.array import Argument, Array, Layout
+from tmajit.runtime.arrays.array import Argument, Array, Framework, Layout, StreamSource
 
 _address = struct.Struct("Q").pack
 _integer = struct.Struct("qQ").pack
 _real = struct.Struct("dQ").pack
+_NONE = _integer(0, frames.NONE)
 _SCALAR_TAGS = {"bool": frames.BOOL, "int": frames.INT, "float": frames.FLOAT}
 
 
@@ -22,23 +24,36 @@ def tag_of(class_: ArgumentClass) -> int:
     return frames.NONE if class_ is None else _SCALAR_TAGS[class_.kind]
 
 
+class Place(NamedTuple):
+    """What decides how a launch is queued, of an array's layout."""
+
+    device: int | None
+    framework: Framework | None
+    stream: StreamSource | None
+    needs_wait: bool
+
+
 @lru_cache(maxsize=256)
-def _words(layout: Layout) -> bytes:
+def _described(layout: Layout) -> tuple[bytes, Place]:
     tag = frames.array_tag(dlpack.dtype_word(layout.dtype), len(layout.shape))
-    return packed([tag if layout.read_only is None else tag | frames.READ_ONLY, *layout.shape, *layout.strides])
+    words = packed([tag if layout.read_only is None else tag | frames.READ_ONLY, *layout.shape, *layout.strides])
+    return words, Place(layout.device, layout.framework, layout.stream, layout.needs_wait)
 
 
-def frame_of(arguments: Sequence[Argument]) -> tuple[bytes, list[Layout]]:
-    """With the layout of each array."""
-    parts, layouts = [], []
+def frame_of(arguments: Sequence[Argument]) -> tuple[bytes, int, tuple[Place, ...]]:
+    """With a hash of all but its addresses, and the place of each array."""
+    frame, fixed, places = b"", [], []
     for argument in arguments:
         if type(argument) is Array:
-            parts.append(_address(argument.address) + _words(argument.layout))
-            layouts.append(argument.layout)
+            words, place = _described(argument[1])
+            frame += _address(argument[0])
+            places.append(place)
         elif type(argument) is float:
-            parts.append(_real(argument, frames.FLOAT))
+            words = _real(argument, frames.FLOAT)
         elif argument is None:
-            parts.append(_integer(0, frames.NONE))
+            words = _NONE
         else:
-            parts.append(_integer(argument, frames.BOOL if type(argument) is bool else frames.INT))
-    return b"".join(parts), layouts
+            words = _integer(argument, frames.BOOL if type(argument) is bool else frames.INT)
+        frame += words
+        fixed.append(words)
+    return frame, hash(tuple(fixed)), tuple(places)

@@ -84,6 +84,7 @@ def _refusal(tensor: torch.Tensor) -> ArgumentError:
 
 class _PyTorch:
     frees_in_stream_order = True
+    watches_writes = True
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
         return torch.empty(shape, dtype=getattr(torch, dtype.name), device=_device(like.device))
