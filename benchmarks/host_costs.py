@@ -136,7 +136,6 @@ def normal(*shape):
 def op_costs():
     import torch
     import torch.nn.functional as F
-    from cases import checked_error
 
     from tmajit import ops
 
@@ -154,7 +153,8 @@ def op_costs():
     for name, (ours, theirs) in pairs.items():
         expected = theirs().permute(0, 2, 3, 1) if name == "conv" else theirs()
         for _ in range(2):  # the first call makes the launcher, and the second takes the way that is timed
-            checked_error(name, ours(), expected.float(), tolerance=2e-2)
+            if not (ours().float() - expected).norm() < 0.02 * expected.float().norm():  # both are rounded
+                sys.exit(f"ops.{name} differs from PyTorch's")
         costs = host_microseconds({"tmajit": ours, "PyTorch": theirs})
         ratios.append(costs["tmajit"] / costs["PyTorch"])
         report(f"ops.{name}", "us", costs)
@@ -178,7 +178,9 @@ def new_length_costs():
             stalls.append(time.perf_counter() - began)
         checked_error(name, result, rows.float() @ weight.float(), tolerance=5e-3)
         medians[name] = statistics.median(stalls) * 1e6
-        print(f"{len(inputs)} new lengths, {name}: {sum(stalls):.2f} s, {sum(s > 0.02 for s in stalls)} calls over 20 ms")
+        print(
+            f"{len(inputs)} new lengths, {name}: {sum(stalls):.2f} s, {sum(s > 0.02 for s in stalls)} calls over 20 ms"
+        )
     report("A new length, median", "us", medians)
 
 
@@ -260,7 +262,14 @@ def report(title, unit, costs):
 
 
 def main(arguments):
-    parts = {"launch": launch_costs, "ops": op_costs, "lengths": new_length_costs, "memory": memory_growth, "compile": compile_costs, "import": import_cost}
+    parts = {
+        "launch": launch_costs,
+        "ops": op_costs,
+        "lengths": new_length_costs,
+        "memory": memory_growth,
+        "compile": compile_costs,
+        "import": import_cost,
+    }
     if arguments[:1] == ["--first-results"]:
         return first_results(arguments[1])
     if not set(arguments) <= set(parts):

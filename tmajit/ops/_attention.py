@@ -56,7 +56,13 @@ def _tile(queries: tj.Tensor, values: tj.Tensor) -> tuple[int, int, int, int]:
 
 @OpKernel
 def _attention(
-    q: tj.Tensor, k: tj.Tensor, v: tj.Tensor, scale: float | None = None, out: tj.Tensor | None = None, *, causal: bool = False
+    q: tj.Tensor,
+    k: tj.Tensor,
+    v: tj.Tensor,
+    scale: float | None = None,
+    out: tj.Tensor | None = None,
+    *,
+    causal: bool = False,
 ) -> tj.Tensor:
     arguments = Arguments("attention")
     arguments.check("q", q, [4], REAL)
@@ -65,7 +71,8 @@ def _attention(
     batch, heads, length, dim = q.shape
     if not are_equal((k.shape[0], k.shape[3], *v.shape[:3]), (batch, dim, *k.shape[:3])):
         raise arguments.refuse(
-            f"`q` {shown(q)}, `k` {shown(k)} and `v` {shown(v)} do not agree", "pass each as [batch, heads, length, dim]"
+            f"`q` {shown(q)}, `k` {shown(k)} and `v` {shown(v)} do not agree",
+            "pass each as [batch, heads, length, dim]",
         )
     if (heads > 0) & ((k.shape[1] == 0) | (heads % k.shape[1] != 0)):
         rule = f"`q` has {tj.static(heads)} heads, which is no multiple of the {tj.static(k.shape[1])} of `k`"
@@ -96,4 +103,6 @@ def attention(
     """
     if scale is None or type(scale) is float:
         return _attention(q, k, v, scale, out, causal=bool(causal))
-    return with_number("attention", "scale", scale, lambda number: _attention(q, k, v, number, out, causal=bool(causal)))
+    return with_number(
+        "attention", "scale", scale, lambda number: _attention(q, k, v, number, out, causal=bool(causal))
+    )

@@ -94,7 +94,10 @@ def _conv(
     if bias is not None:
         arguments.shaped("bias", bias, (filters,))
     y = arguments.output(out, (batch, *sizes, filters), x.dtype)
-    function, settings = activation_named(arguments, activation, y.dtype), Settings(window, strides, paddings, dilations)
+    function, settings = (
+        activation_named(arguments, activation, y.dtype),
+        Settings(window, strides, paddings, dilations),
+    )
     if out is None or merged([out], keep=1)[0].ndim == 2:
         _into_evenly_spaced(x, w, bias, y, settings, function)
     else:
@@ -111,7 +114,9 @@ def _into_evenly_spaced(
     x, w, settings = with_rows_as_channels(x, w, settings, y)
     pitches = (abs(x.strides[-2]), reduce(tj.maximum, map(abs, w.strides)))
     taps, spread = math.prod(settings.window), math.prod(map(min, settings.strides, settings.window))
-    tile, schedule = choose(Product(1, rows.shape[0], w.shape[0], x.shape[-1], x.dtype, pitches, taps=taps, spread=spread))
+    tile, schedule = choose(
+        Product(1, rows.shape[0], w.shape[0], x.shape[-1], x.dtype, pitches, taps=taps, spread=spread)
+    )
     conv_kernel(x, w, rows, bias, settings=tuple(settings), activation=function, tile=tile, schedule=schedule)
 
 
@@ -132,5 +137,12 @@ def conv(
     Each setting is an int or one per spatial axis; an axis's padding may be `(before, after)`.
     """
     return _conv(
-        x, w, bias, out, stride=hashable(stride), padding=hashable(padding), dilation=hashable(dilation), activation=activation
+        x,
+        w,
+        bias,
+        out,
+        stride=hashable(stride),
+        padding=hashable(padding),
+        dilation=hashable(dilation),
+        activation=activation,
     )

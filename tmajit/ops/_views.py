@@ -15,7 +15,9 @@ def plane(tensor: tj.Tensor, leading: Sequence[tj.Index]) -> tj.Tensor:
 def strided(tensor: tj.Tensor, shape: Sequence[tj.Index], strides: Sequence[tj.Index]) -> tj.Tensor:
     """Any view from the same first element. Nothing checks that it stays within the tensor."""
     old = standalone(tensor, "other strides")
-    return tj.Tensor.whole(Storage.strided(old.name, old.pointer, old.offset, shape, strides, small=False, nonempty=False))
+    return tj.Tensor.whole(
+        Storage.strided(old.name, old.pointer, old.offset, shape, strides, small=False, nonempty=False)
+    )
 
 
 def merged(tensors: Sequence[tj.Tensor], keep: int = 0) -> list[tj.Tensor]:

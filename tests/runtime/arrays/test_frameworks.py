@@ -151,7 +151,11 @@ def test_every_rank_of_a_torchrun_job_shares_one_cache(torch, cold_cache, tmp_pa
     local = ["--nproc-per-node=4", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     output = programs.output_of(programs.start_python("-m", "torch.distributed.run", *local, script))
     assert all(f"rank {rank} True" in output for rank in range(4))
-    assert sorted(path.name.partition("-")[0] for path in cold_cache.iterdir() if "launcher" not in path.name) == ["program", "program", "tuning"]
+    assert sorted(path.name.partition("-")[0] for path in cold_cache.iterdir() if "launcher" not in path.name) == [
+        "program",
+        "program",
+        "tuning",
+    ]
 
 
 @pytest.mark.gpu
