@@ -1,6 +1,6 @@
 """Two real models in bfloat16, with every matmul, convolution and attention through `tmajit.ops`. Needs PyTorch.
 
-python benchmarks/models.py [MODEL ...] [--weights FOLDER] [--compile] [--json FILE]
+python benchmarks/models.py [MODEL ...] [--weights FOLDER] [--batch N] [--compile] [--json FILE]
 python benchmarks/models.py --save FOLDER
 
 Each forward pass is written once, over a table of ops. Norms, pooling and residual sums are PyTorch's in both tables.
@@ -195,8 +195,8 @@ def called_ms(call):
     return statistics.median(samples)
 
 
-def measure(model, published, with_compile):
-    expected, calls = forward_passes(model, published, model.size, "cuda")
+def measure(model, published, size, with_compile):
+    expected, calls = forward_passes(model, published, size, "cuda")
     if with_compile:
         calls["torch.compile"] = partial(torch.compile(model.forward), *calls["PyTorch"].args)
     rows = {
@@ -219,6 +219,7 @@ def main():
         help="read MODEL.safetensors from here; default: $TMAJIT_MODEL_WEIGHTS",
     )
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write the weights here, and run nothing")
+    parser.add_argument("--batch", type=int, help="images or sentences at once; at 1, the host's costs decide")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which is slow to start")
     parser.add_argument("--json", type=Path, help="write all results to this file")
     options = parser.parse_args()
@@ -239,10 +240,11 @@ def main():
     print("\n| Model | Ops | Error against float32 | Called, ms | In a CUDA graph, ms |\n|---|---|---|---|---|")
     results = {}
     for name, weights in published.items():
-        results[name] = measure(MODELS[name], weights, options.compile)
+        size = options.batch or MODELS[name].size[0], MODELS[name].size[1]
+        results[name] = measure(MODELS[name], weights, size, options.compile)
         for table, row in results[name].items():
             cells = f"{row['error']:.2e} | {row['called_ms']:.2f} | {row['graph_ms']:.2f}"
-            print(f"| {name}, {' x '.join(map(str, MODELS[name].size))} | {table} | {cells} |", flush=True)
+            print(f"| {name}, {' x '.join(map(str, size))} | {table} | {cells} |", flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
     for name, rows in results.items():
