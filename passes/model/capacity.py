@@ -17,7 +17,7 @@ _ELEMENTS_PER_SM = 32768  # of the largest tile of each block, that an SM holds 
 _MOST_BLOCKS = 16
 _USUAL_ROW_BITS, _ENOUGH_STAGES = 1024, 4  # a longer step along K must leave this many
 _LEAST_IN_TURNS = 64 * 128  # elements of a tile, for ping-pong
-_MOST_FMA_WORDS, _MOST_FMA_DEPTH = 4096, 32  # a dot without tensor cores is unrolled
+_FMA_SIDES, _MOST_FMA_DEPTH = (16, 64), 32  # a dot without tensor cores is unrolled
 # Registers of a thread, for tiles.
 _IN_THREE_WARPGROUPS, _IN_ONE_SUM, _IN_SEVERAL, _IN_A_TEAM, _BESIDE_LOADS = 136, 160, 194, 128, 64
 
@@ -59,7 +59,8 @@ def fits(workload: Workload, style: Style, target: Target) -> Amount:
 def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) -> Amount:
     dots = region.dots
     if not all(dot.on_tensor_cores for dot in dots):
-        return _all([region.words <= _MOST_FMA_WORDS, *(dot.k <= _MOST_FMA_DEPTH for dot in dots)])
+        sides = (side for dot in dots for side in (dot.m, dot.n))
+        return _all([*(np.isin(side, _FMA_SIDES) for side in sides), *(dot.k <= _MOST_FMA_DEPTH for dot in dots)])
     rows = np.max(np.broadcast_arrays(*(np.where(dot.m % LEAST_ROWS, dot.n, dot.m) for dot in dots)), axis=0)
     is_lean = len(dots) == 1 and not np.any(region.instructions)
     words: Amount = np.where(

@@ -97,8 +97,11 @@ class Pricing(NamedTuple):
             waiting = rates.round_trip * any(each.is_load for each in region.transfers) * (not workload.dots)
             bound = arriving + waiting + dots * blocks
             return _Trip(bound, requested * blocks, rates.trip, storing, arithmetic * blocks)
-        stages = np.maximum(stages_of(workload, region, target), 2)
-        busy = np.maximum(dots, arithmetic) + rates.exposed_arithmetic * np.minimum(dots, arithmetic)
+        stages = np.maximum(stages_of(workload, region, target), 2) * len(region.dots)  # each dot has its own ring
+        # The more warpgroups there are, the more of one's arithmetic lies beside another's dots.
+        warpgroups = np.clip(region.dots[0].m // LEAST_ROWS, 1, 3)
+        busy = np.maximum(dots, arithmetic) + rates.exposed_arithmetic * 2 / warpgroups * np.minimum(dots, arithmetic)
+        busy += rates.next_dot * (len(region.dots) - 1)
         bound = reduce(np.maximum, (busy, arriving, rates.latency / stages))
         added = rates.power * (reading + asked) + rates.shallow * bound * 4 / stages**2 + rates.trip
         added += rates.turn * style.pingpong + rates.cluster_trip * (math.prod(style.cluster) > 1)

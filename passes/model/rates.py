@@ -23,6 +23,7 @@ class Rates(NamedTuple):
     alone: float = 0.02  # and to have one warpgroup only
     lanes: float = 100  # elements a cycle, for each instruction
     exposed_arithmetic: float = 0.3  # the share that a loop's dots do not hide
+    next_dot: float = 250  # what each further dot of a loop adds to a trip
     trip: float = 20
     tile: float = 300  # draining and refilling the tensor cores
     cluster: float = 150

@@ -55,9 +55,9 @@ class SizeReader:
             return None
         operands = op.operands[op.name == "select" :]
         known = [term for value in operands if (term := self.estimate(value, depth - 1)) is not None]
-        if op.name in _ARITHMETIC and len(known) == len(operands):
-            return self.steps.add(op.name, *known)
-        return known[0] if known and op.name in ("min", "assume", "cast", "select") else None  # a bound will do
+        if len(known) < len(operands):
+            return known[0] if known and op.name == "min" and known[0].constant is None else None  # a bound will do
+        return self.steps.add(op.name, *known) if op.name in _ARITHMETIC else known[0]
 
     def extent(self, value: Value, origin: Value) -> Term:
         """One that comes from memory is taken to cover the tensor that it indexes in a store."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import DType
+from tmajit.ir.dtypes import DType, bool_, int64
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.targets import TMA_ALIGN, Target
 from tmajit.ir.ops import OPS
@@ -98,7 +98,9 @@ class Survey:
 
     def region(self, nest: tuple[Op, ...], ops: list[Op]) -> Region:
         dots = [op for op in ops if op.name == "dot"]
-        computed = [(op, max(map(_size, (*op.operands, *op.results)))) for op in ops if _computes(op)]
+        computed = [
+            (op, max(map(_size, (*op.operands, *op.results)))) for op in ops if _computes(op) and op.results[0].is_tile
+        ]
         held = {arg for loop in nest[-1:] for _, (arg, _) in carried(loop)} | {dot.result for dot in dots}
         followed = {dot.operands[2] for dot in dots} | {x for dot in dots for x in _scaled_sources(dot.operands[2])}
         operands = [x for dot in dots for x in dot.operands[:2] if x.made_by("cast")]
@@ -139,7 +141,9 @@ def _is_transfer(op: Op) -> bool:
 
 
 def _computes(op: Op) -> bool:
-    return OPS[op.name].elementwise or op.name in ("reduce", "reduce_with", "scan_with")
+    """Indices and masks are left out, since most trips skip them."""
+    is_arithmetic = OPS[op.name].elementwise or op.name in ("reduce", "reduce_with", "scan_with")
+    return is_arithmetic and op.name != "select" and op.results[0].dtype not in (bool_, int64)
 
 
 def _scaled_sources(accumulator: Value) -> Sequence[Value]:

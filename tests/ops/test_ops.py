@@ -11,7 +11,6 @@ from harness import assert_clean, normal, poisoned, run_on_gpu
 import tmajit as tj
 from tmajit import ops
 from tmajit.ir.hardware.targets import TARGETS
-from tmajit.ops._attention import attention_kernel
 
 pytestmark = pytest.mark.sampled
 
@@ -201,8 +200,7 @@ def test_attention_fits_every_target(target, dim, dtype):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_causal_attention_does_not_spill_on_blackwell(dim):
     q = tj.TensorSpec((4, 16, 4096, dim), tj.bfloat16)
-    options = {"causal": True, "tile": (128, 128, dim, dim)}
-    assert_clean(attention_kernel.compile(q, q, q, q, 0.1, target="sm_100a", **options))
+    assert_clean(ops.attention.kernel.compile(q, q, q, causal=True, target="sm_100a"))
 
 
 @pytest.mark.parametrize("gathered", [False, True])

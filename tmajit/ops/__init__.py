@@ -7,6 +7,7 @@ from tmajit.ops._attention import attention
 from tmajit.ops._conv import conv
 from tmajit.ops._copy import copy, gather_rows, scatter_rows
 from tmajit.ops._matmul import grouped_matmul, matmul
+from tmajit.ops._paged_attention import paged_attention
 from tmajit.ops._rows import rms_norm, softmax
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "gather_rows",
     "grouped_matmul",
     "matmul",
+    "paged_attention",
     "rms_norm",
     "scatter_rows",
     "softmax",

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any, SupportsIndex
 
 import tmajit as tj
@@ -11,8 +10,7 @@ from tmajit.ops._arguments import REAL, Arguments, ArrayT, LibraryKernel, OpKern
 from tmajit.ops._copy import _copy
 from tmajit.ops._epilogue import Activation, TileFunction, activation_named
 from tmajit.ops._stem import Settings, with_rows_as_channels
-from tmajit.ops._tiles import Product, choose
-from tmajit.ops._views import merged
+from tmajit.ops._views import merged, power_of_2
 from tmajit.runtime.arrays import ArrayLike
 
 _PerAxis = tuple[int, ...]
@@ -34,9 +32,10 @@ def conv_kernel(
     *,
     settings: tuple[_PerAxis, _PerAxis, tuple[tuple[int, int], ...], _PerAxis],
     activation: TileFunction | None,
-    tile: tuple[int, int, int],
+    PIXELS: int = tj.auto,
+    FILTERS: int = tj.auto,
+    BK: int = tj.auto,
 ) -> None:
-    PIXELS, FILTERS, BK = tile
     patches = tj.im2col(x, *settings)
     for p, f in tj.tiles(y.shape, (PIXELS, FILTERS)):
         acc = tj.zeros((PIXELS, FILTERS), tj.float32)
@@ -112,12 +111,8 @@ def _into_evenly_spaced(
 ) -> None:
     (rows,) = merged([y], keep=1)
     x, w, settings = with_rows_as_channels(x, w, settings, y)
-    pitches = (abs(x.strides[-2]), reduce(tj.maximum, map(abs, w.strides)))
-    taps, spread = math.prod(settings.window), math.prod(map(min, settings.strides, settings.window))
-    tile, schedule = choose(
-        Product(1, rows.shape[0], w.shape[0], x.shape[-1], x.dtype, pitches, taps=taps, spread=spread)
-    )
-    conv_kernel(x, w, rows, bias, settings=tuple(settings), activation=function, tile=tile, schedule=schedule)
+    depth = power_of_2(x.shape[-1], 16, 32) if x.shape[-1] <= 32 else tj.auto
+    conv_kernel(x, w, rows, bias, settings=tuple(settings), activation=function, BK=depth)
 
 
 @runs(_conv)
@@ -131,6 +126,7 @@ def conv(
     dilation: int | Sequence[int] = 1,
     activation: Activation | None = None,
     out: ArrayT | None = None,
+    schedule: tj.Schedule | None = None,
 ) -> ArrayT:
     """Cross-correlates `x` [N, *spatial, C] with `w` [K, *window, C], in 1 to 3 dimensions, giving [N, *output, K].
 
@@ -145,4 +141,5 @@ def conv(
         padding=hashable(padding),
         dilation=hashable(dilation),
         activation=activation,
+        schedule=schedule,
     )

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.language.core.promotion import DTypeLike
-from tmajit.language.tensor import product
 from tmajit.ops._arguments import INDICES, REAL, Arguments, ArrayT, LibraryKernel, OpKernel, are_equal, runs, shown
+from tmajit.ops._copy import _copy
 from tmajit.ops._epilogue import Activation, TileFunction, activation_named, relu
-from tmajit.ops._tiles import SLAB, Product, choose, choose_for_few_rows
-from tmajit.ops._views import real, strided
+from tmajit.ops._views import real, strided, with_aligned_rows
 from tmajit.runtime.arrays import ArrayLike, as_dtype
 
 _FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
 _OPERAND_TYPES = (*REAL, *_FLOAT8, dt.float64, dt.int8, dt.uint8)
 _MOST_AXES = 5
+_SHORT_GROUP = 2048  # rows
+_LEAST_READERS, _LEAST_REPACKED = 64, 2**16
 
 
 def _accumulator(dtype: dt.DType) -> dt.DType:
     return tj.int32 if dtype.is_integer else tj.float64 if dtype == tj.float64 else tj.float32
 
 
-def _step(a: tj.Tile, b: tj.Tile, acc: tj.Tile) -> tj.Tile:
-    """The tensor cores sum float8 products coarsely, so those are added to the total a step at a time."""
-    return acc + tj.dot(a, b) if a.dtype in _FLOAT8 else tj.dot(a, b, acc)
+def _depth(dtype: dt.DType) -> int:
+    """The tensor cores sum float8 products coarsely, so only this many are summed before each goes to the total."""
+    return 128 if dtype in _FLOAT8 else tj.auto
 
 
 def _has_fractions(scales: Sequence[object], bias: tj.Tensor | None, activation: Activation | None) -> bool:
@@ -50,18 +51,15 @@ def matmul_kernel(
     scale: tj.Scalar | None,
     *,
     activation: TileFunction | None,
-    tile: tuple[int, int, int],
+    BM: int = tj.auto,
+    BN: int = tj.auto,
+    BK: int = tj.auto,
 ) -> None:
-    BM, BN, BK = tile
-    few_rows = BM < SLAB  # the tensor cores take as few as 8 columns, so the product is transposed
     for *batch, m, n in tj.tiles(c.shape, (1,) * (c.ndim - 2) + (BM, BN)):
         left, right = _matrix(a, batch), _matrix(b, batch)
-        acc = tj.zeros((BN, BM) if few_rows else (BM, BN), _accumulator(a.dtype))
+        acc = tj.zeros((BM, BN), _accumulator(a.dtype))
         for k in range(0, a.shape[-1], BK):
-            rows, columns = tj.load(left, (m, k), (BM, BK)), tj.load(right, (k, n), (BK, BN))
-            acc = _step(columns.T, rows.T, acc) if few_rows else _step(rows, columns, acc)
-        if few_rows:
-            acc = acc.T
+            acc += tj.load(left, (m, k), (BM, BK)) @ tj.load(right, (k, n), (BK, BN))
         if a.dtype.is_integer and _has_fractions((scale, row_scale, column_scale), bias, activation):
             acc = acc.astype(tj.float64 if c.dtype == tj.float64 else tj.float32)
         if scale is not None:
@@ -95,8 +93,16 @@ def _batch_shape(arguments: Arguments, a: tj.Tensor, b: tj.Tensor) -> list[tj.In
     return [tj.where(x == 1, y, x) for x, y in zip(left, right, strict=True)]
 
 
-def _pitches(*operands: tj.Tensor) -> tuple[tj.Index, ...]:
-    return tuple(tj.maximum(*map(abs, operand.strides[-2:])) for operand in operands)
+def _for_tma(operand: tj.Tensor, readers: tj.Index) -> tj.Tensor:
+    """TMA needs rows that start on 16 bytes. A copy with such rows pays if enough `readers` meet each element."""
+    itemsize, (first, second) = operand.dtype.itemsize, map(abs, operand.strides[-2:])
+    is_unaligned = (tj.maximum(first, second) * itemsize % 16 != 0) & (tj.minimum(first, second) == 1)
+    is_reused = (readers >= _LEAST_READERS) & (operand.size >= _LEAST_REPACKED) & (tj.minimum(*operand.shape[-2:]) > 1)
+    if itemsize > 2 or not is_unaligned & is_reused:
+        return operand
+    copy = with_aligned_rows(operand)
+    _copy(operand, copy, schedule=tj.Schedule())
+    return copy
 
 
 def _result_type(operand: dt.DType, has_fractions: bool = False) -> dt.DType:
@@ -134,7 +140,7 @@ def _matmul(
 ) -> tj.Tensor:
     arguments, ranks = Arguments("matmul"), range(2, _MOST_AXES + 1)
     _check_operands(arguments, ("a", "b"), a, b, (ranks, ranks))
-    (m, k), n, batch = a.shape[-2:], b.shape[-1], _batch_shape(arguments, a, b)
+    m, n, batch = a.shape[-2], b.shape[-1], _batch_shape(arguments, a, b)
     row_scale, row_number = _scale(arguments, "scale_a", scale_a, m, axis=0)
     column_scale, column_number = _scale(arguments, "scale_b", scale_b, n, axis=1)
     if bias is not None:
@@ -148,9 +154,8 @@ def _matmul(
     # Even a scale of 1 makes an integer sum a float, which saturates where an integer would wrap.
     is_scaled = (a.dtype.is_integer and has_fractions) or row_number * column_number != 1
     number = row_number * column_number if is_scaled else None
-    sizes = Product(product(batch), m, n, k, a.dtype, _pitches(a, b), activation=function is not None)
-    tile, schedule = choose_for_few_rows(sizes) or choose(sizes)
-    matmul_kernel(a, b, c, bias, row_scale, column_scale, number, activation=function, tile=tile, schedule=schedule)
+    left, right = _for_tma(a, n), _for_tma(b, m)
+    matmul_kernel(left, right, c, bias, row_scale, column_scale, number, activation=function, BK=_depth(a.dtype))
     return c
 
 
@@ -165,21 +170,29 @@ def matmul(
     scale_b: ArrayLike | float | None = None,
     out_dtype: DTypeLike | None = None,
     out: ArrayT | None = None,
+    schedule: tj.Schedule | None = None,
 ) -> ArrayT:
     """`activation((a @ b) * scale_a * scale_b + bias)`. Batch axes broadcast as in numpy.
 
     A scale is a number, an array of one element, or one per row of `a` or column of `b`.
     """
     if activation is None and out_dtype is None:  # each constant costs a warm call a little
-        return _matmul(a, b, bias, scale_a, scale_b, out)
-    return _matmul(a, b, bias, scale_a, scale_b, out, activation=activation, out_dtype=out_dtype)
+        return _matmul(a, b, bias, scale_a, scale_b, out, schedule=schedule)
+    return _matmul(a, b, bias, scale_a, scale_b, out, activation=activation, out_dtype=out_dtype, schedule=schedule)
 
 
 @LibraryKernel
 def grouped_kernel(
-    x: tj.Tensor, w: tj.Tensor, offsets: tj.Tensor, index: tj.Tensor | None, y: tj.Tensor, *, tile: tuple[int, int, int]
+    x: tj.Tensor,
+    w: tj.Tensor,
+    offsets: tj.Tensor,
+    index: tj.Tensor | None,
+    y: tj.Tensor,
+    *,
+    BM: int,
+    BN: int = tj.auto,
+    BK: int = tj.auto,
 ) -> None:
-    BM, BN, BK = tile
     for (group, m), n in tj.tiles((tj.ragged(offsets), y.shape[1]), (BM, BN)):
         # Only the store clips to the group: multiplying a few of the next group's rows is cheaper than masking them.
         first = offsets[group]
@@ -187,7 +200,7 @@ def grouped_kernel(
         acc = tj.zeros((BM, BN), _accumulator(x.dtype))
         for k in range(0, x.shape[1], BK):
             left = tj.load(x, (first + m, k), (BM, BK)) if rows is None else tj.gather(x, rows, k, BK)
-            acc = _step(left, tj.load(w[group], (k, n), (BK, BN)), acc)
+            acc += left @ tj.load(w[group], (k, n), (BK, BN))
         tj.store(y[: offsets[group + 1]], (first + m, n), acc)
 
 
@@ -205,14 +218,16 @@ def _grouped_matmul(
 ) -> tj.Tensor:
     arguments = Arguments("grouped_matmul")
     _check_operands(arguments, ("x", "w"), x, w, ([2], [3]))
-    groups, k, n = w.shape
+    groups, _, n = w.shape
     arguments.shaped("offsets", offsets, (groups + 1,), INDICES)
     rows = x.shape[0] if index is None else arguments.check("index", index, [1], INDICES).shape[0]
     y = arguments.output(out, (rows, n), _result_type(x.dtype))
-    tile, schedule = choose(Product(groups, rows // tj.maximum(groups, 1), n, k, x.dtype, _pitches(x, w), ragged=True))
     if out is None:
-        _clear_ungrouped(offsets, y)
-    grouped_kernel(x, w, offsets, index, y, tile=tile, schedule=schedule)
+        _clear_ungrouped(offsets, y, schedule=tj.Schedule())
+    # A band of tiles that spans many groups has as many right operands in the L2 at once.
+    schedule = tj.Schedule(group=8) if rows < _SHORT_GROUP * groups else None
+    BM = 64 if rows <= 64 * groups else 128  # the model cannot know how full a group's last tile is
+    grouped_kernel(x, w, offsets, index, y, BM=BM, BK=_depth(x.dtype), schedule=schedule)
     return y
 
 

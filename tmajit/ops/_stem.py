@@ -35,7 +35,7 @@ def _padded(source: tj.Tensor, before: int, pixels: tj.Index, channels: int) -> 
     """A copy with this many pixels in a row and this many channels, whose rows start on 16 bytes."""
     pixels += -pixels % (_VECTOR // math.gcd(_VECTOR, channels))
     copy = tj.allocate((*source.shape[:-2], pixels, channels), source.dtype)
-    pad_kernel(source, copy, before, tile=(power_of_2(pixels, 1, 256), channels))
+    pad_kernel(source, copy, before, tile=(power_of_2(pixels, 1, 256), channels), schedule=tj.Schedule())
     return copy
 
 

@@ -3,8 +3,13 @@
 from collections.abc import Sequence
 
 import tmajit as tj
+from tmajit.language.core.context import is_tracing
+from tmajit.language.core.host_values import host_values
 from tmajit.language.reshaped_views import standalone
 from tmajit.language.tensor import Storage, product
+from tmajit.tracing.kernel_calls import array_of
+
+_LINE_BYTES = 128
 
 
 def plane(tensor: tj.Tensor, leading: Sequence[tj.Index]) -> tj.Tensor:
@@ -47,3 +52,24 @@ def power_of_2(size: tj.Index, least: int, most: int) -> int:
 
 def real(number: tj.Index) -> tj.Scalar:
     return tj.full((), number, tj.int64).astype(tj.float64)
+
+
+def starts_alike(first: tj.Tensor, second: tj.Tensor) -> bool:
+    """Whether two tensors of one rank have the same elements wherever both have any."""
+    if not is_tracing() or first.dtype is not second.dtype:
+        return False
+    host = host_values()
+    x, y = (array_of(host, each, "an overlap") for each in (first, second))
+    axes = zip(y.sizes, x.strides, y.strides, strict=True)
+    same_strides = (size.equals(1) | one.equals(other) for size, one, other in axes)
+    return bool(host.decide(host.steps.all([x.address.equals(y.address), *same_strides])))
+
+
+def with_aligned_rows(tensor: tj.Tensor) -> tj.Tensor:
+    """An uninitialised tensor of this shape, contiguous along the same one of its last two axes, that TMA can read."""
+    is_transposed = bool(abs(tensor.strides[-2]) < abs(tensor.strides[-1]))
+    order = [*range(tensor.ndim - 2), *range(tensor.ndim - 2, tensor.ndim)[:: -1 if is_transposed else 1]]
+    *batch, rows, columns = tensor.transpose(order).shape
+    line = _LINE_BYTES // tensor.dtype.itemsize
+    padded = tj.allocate((*batch, rows, tj.cdiv(columns, line) * line), tensor.dtype)
+    return strided(padded, (*batch, rows, columns), padded.strides).transpose(order)

@@ -49,6 +49,11 @@ def origin_of(variables: Mapping[str, object]) -> Origin:
     return _origin(variables.get("__name__"), variables.get("__file__"))
 
 
+def is_traced(variables: Mapping[str, object]) -> bool:
+    """Whether run-time control flow carries the variables of code that has these globals."""
+    return origin_of(variables) is Origin.USER or variables.get("__name__") == "tmajit.tracing.folds"
+
+
 def is_followable(variables: Mapping[str, object]) -> bool:
     """Whether the instructions of code that has these globals can tell what a kernel depends on."""
     return _origin(variables.get("__name__"), variables.get("__file__")) in _FOLLOWABLE

@@ -15,7 +15,7 @@ from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from tmajit.ir.errors import CompileError, Error
-from tmajit.language.core.code_origin import Origin, is_within, origin_of, origin_of_class
+from tmajit.language.core.code_origin import Origin, is_traced, is_within, origin_of, origin_of_class
 from tmajit.language.core.context import is_user_frame, tracer, unobserved
 from tmajit.tracing.control_flow.aliased_lists import FrozenLists
 from tmajit.tracing.control_flow.snapshots import Snapshot
@@ -142,7 +142,7 @@ class OuterState:
 
     def _add_variables(self, function: FunctionType) -> list[tuple[object, str]]:
         """Returns the values and names of those that are new."""
-        found, is_carried = [], origin_of(function.__globals__) is Origin.USER
+        found, is_carried = [], is_traced(function.__globals__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._variables:
                 found.append((value := cell_value(cell), name))

@@ -1,0 +1,193 @@
+"""Attention against keys and values that a block table scatters over pages."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tmajit as tj
+from tmajit.ir import dtypes as dt
+from tmajit.language.launch_values import traced_target
+from tmajit.ops._arguments import (
+    INDICES,
+    Arguments,
+    ArrayT,
+    LibraryKernel,
+    OpKernel,
+    are_equal,
+    hashable,
+    runs,
+    shown,
+    with_number,
+)
+from tmajit.ops._attention import check_heads, scale_for
+from tmajit.ops._running_softmax import MOST_PACKED_QUERIES, Rows, attend, packed, padded_width
+from tmajit.ops._views import starts_alike
+from tmajit.runtime.arrays import ArrayLike
+
+Score = Callable[[tj.Tile, tj.Scalar, tj.Tile, tj.Tile, tj.Tile], tj.Tile]
+Window = tuple[int | None, int | None]
+
+_HALVES = (dt.float16, dt.bfloat16)
+_MOST_DIM, _MOST_VALUE_DIM = 576, 512
+_WIDE = 256  # beyond this, the registers hold only 64 rows
+_LEAST_RUN = 8  # tokens, to be worth a copy of their own
+
+
+def _tokens(
+    pages: tj.Tensor, table: tj.Tensor, first: tj.Scalar, end: tj.Index, size: int, shape: tuple[int, int], column: int
+) -> tj.Tile:
+    """From `[pages, tokens, dim]`. Those from `end` on are 0, whatever their slots hold."""
+    count, width = shape
+    run = math.gcd(size, count)
+    if run < _LEAST_RUN:
+        positions = (first + tj.arange(count))[:, None]
+        numbers = tj.where(positions < end, table[positions // size], -1)
+        return pages[numbers, positions % size, column + tj.arange(width)]
+    parts = []
+    for position in (first + more for more in tj.unroll(0, count, run)):
+        page = pages[table[position // size], : tj.maximum(end - position // size * size, 0)]
+        parts.append(tj.load(page, (position % size, column), (run, width)))
+    return tj.concatenate(parts, 0)
+
+
+@LibraryKernel
+def paged_kernel(
+    q: tj.Tensor,
+    key_pages: tj.Tensor,
+    value_pages: tj.Tensor | None,
+    block_table: tj.Tensor,
+    lengths: tj.Tensor,
+    o: tj.Tensor,
+    scale: tj.Scalar,
+    *,
+    widths: tuple[int, int],
+    window: Window,
+    score: Score | None,
+    BH: int,
+    BM: int,
+    BN: int,
+) -> None:
+    """Without `value_pages`, a value is the start of its key."""
+    (D, DV), (before, after), size = widths, window, tj.static(key_pages.shape[2])
+    columns = [(0, D)] if value_pages is not None or D == DV else [(0, DV), (DV, D - DV)]
+    for b, h, m in tj.tiles(o.shape[:3], (1, BH, BM)):
+        rows, shared = Rows(h, m, BH, BM), h // (q.shape[1] // key_pages.shape[1])
+        length = tj.minimum(tj.maximum(lengths[b].astype(tj.int64), 0), block_table.shape[1] * size)
+        queries, earlier = [rows.load(q[b], *each) for each in columns], length - q.shape[2]
+        start = 0 if before is None else tj.maximum(earlier + m - before, 0) // BN * BN
+        stop = length if after is None else tj.minimum(length, earlier + m + BM + after)
+
+        def read(pages: tj.Tensor, n: tj.Scalar, column: int, width: int) -> tj.Tile:
+            return _tokens(pages[:, shared], block_table[b], n, length, size, (BN, width), column).astype(q.dtype)
+
+        def block(n: tj.Scalar) -> tuple[tj.Tile, tj.Tile]:
+            keys, scores = [read(key_pages, n, *each) for each in columns], tj.zeros((rows.count, BN))
+            for left, right in zip(queries, keys, strict=True):
+                scores = tj.dot(left, right.T, scores)
+            heads, numbers = rows.indices()
+            i, j = earlier + numbers, (n + tj.arange(BN))[None, :]
+            scores = score(scores * scale, b, heads, i, j) if score else scores * scale
+            visible = j < (length if after is None else tj.minimum(length, i + after + 1))
+            visible = visible if before is None else visible & (i - before <= j)
+            return tj.where(visible, scores, -math.inf), keys[0] if value_pages is None else read(value_pages, n, 0, DV)
+
+        rows.store(o[b], attend(block, (rows.count, DV), start, stop, BN))
+
+
+def _checked_window(arguments: Arguments, window: Any) -> Window:
+    is_pair = isinstance(window, tuple) and len(window) == 2
+    if window is not None and not (is_pair and all(x is None or (type(x) is int and x >= 0) for x in window)):
+        rule = f"`window` is (left, right), each an int of 0 or more, or None for no limit; got {window!r}"
+        raise arguments.refuse(rule, "pass (size - 1, 0) for a causal window of that size")
+    return window or (None, 0)
+
+
+@OpKernel
+def _paged_attention(
+    q: tj.Tensor,
+    key_pages: tj.Tensor,
+    value_pages: tj.Tensor,
+    block_table: tj.Tensor,
+    lengths: tj.Tensor,
+    scale: float | None = None,
+    out: tj.Tensor | None = None,
+    *,
+    window: object = None,
+    score: Score | None = None,
+) -> tj.Tensor:
+    arguments = Arguments("paged_attention")
+    batch, heads, length, dim = arguments.check("q", q, [4], _HALVES).shape
+    for name, pages in (("key_pages", key_pages), ("value_pages", value_pages)):
+        arguments.check(name, pages, [4], (q.dtype, dt.float8_e4m3fn, dt.float8_e5m2))
+    arguments.check("block_table", block_table, [2], INDICES)
+    arguments.shaped("lengths", lengths, (batch,), INDICES)
+    if not are_equal(
+        (block_table.shape[0], key_pages.shape[3], *value_pages.shape[:3]), (batch, dim, *key_pages.shape[:3])
+    ):
+        raise arguments.refuse(
+            f"`q` {shown(q)}, `key_pages` {shown(key_pages)}, `value_pages` {shown(value_pages)} and `block_table` "
+            f"{shown(block_table)} do not agree",
+            "pass [batch, heads, queries, dim], [pages, key heads, tokens, dim] twice, and [batch, pages]",
+        )
+    if key_pages.shape[2] == 0:
+        raise arguments.refuse(f"a page holds no tokens: {shown(key_pages)}", "pass [pages, key heads, tokens, dim]")
+    check_heads(arguments, heads, key_pages.shape[1], "key_pages")
+    value_dim = value_pages.shape[3]
+    is_latent = bool((value_dim <= dim) & (value_dim % 16 == 0) & (value_dim > 0)) and starts_alike(
+        key_pages, value_pages
+    )
+    if (dim > _MOST_DIM) | (value_dim > _MOST_VALUE_DIM):
+        rule = (
+            f"keys are at most {_MOST_DIM} wide and values {_MOST_VALUE_DIM}, got {shown(q)} and {shown(value_pages)}"
+        )
+        raise arguments.refuse(rule, "split the heads")
+    if score is not None and not callable(score):
+        raise arguments.refuse(f"`score` must be a function, got {score!r}", "pass one of (s, b, h, i, j)")
+    factor, widths = scale_for(arguments, scale, dim), (padded_width(dim), padded_width(value_dim))
+    o = arguments.output(out, (batch, heads, length, value_dim), q.dtype)
+    most_rows = 128 if max(widths) <= _WIDE else 64
+    group = heads // tj.maximum(key_pages.shape[1], 1)
+    BH, BM = packed(group, length, most_rows) if length <= MOST_PACKED_QUERIES else (1, 64)
+    paged_kernel(
+        *(q, key_pages, None if is_latent else value_pages, block_table, lengths, o, factor),
+        widths=widths,
+        window=_checked_window(arguments, window),
+        score=score,
+        BH=BH,
+        BM=BM,
+        BN=_keys_at_once(widths[0] + widths[1] * (not is_latent), BH * BM * widths[0]),
+    )
+    return o
+
+
+def _keys_at_once(width: int, query_elements: int) -> int:
+    """Two stages of them, the queries and a tile of weights fit shared memory."""
+    room = traced_target().shared_bytes // 2 - query_elements
+    return next((count for count in (128, 64, 32) if count * (2 * width + 64) <= room), 16)
+
+
+@runs(_paged_attention)
+def paged_attention(
+    q: ArrayT,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    block_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    scale: float | None = None,
+    window: Window | None = None,
+    score: Score | None = None,
+    out: ArrayT | None = None,
+    schedule: tj.Schedule | None = None,
+) -> ArrayT:
+    """Causal attention of `q` [batch, heads, queries, dim], the last queries of sequences of these `lengths`.
+
+    Pages are [pages, key heads, tokens, dim]. `block_table[b]` lists those of sequence `b`, in order. `window` is how
+    many keys a query sees to its left and to its right. `score(s, b, h, i, j)` changes a tile of scaled scores.
+    """
+    options: dict[str, Any] = {"window": hashable(window), "score": score, "schedule": schedule}
+
+    def run(number: Any) -> ArrayT:
+        return _paged_attention(q, key_pages, value_pages, block_table, lengths, number, out, **options)
+
+    return run(scale) if scale is None or type(scale) is float else with_number("paged_attention", "scale", scale, run)

@@ -1,0 +1,93 @@
+"""Attention's loop over tiles of keys, as a fold, so that a long context can be split over blocks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tmajit as tj
+
+MOST_PACKED_QUERIES = 32  # with no more than these, the heads that share keys share a tile
+_MOST_ROWS = 128
+
+
+class _Seen(NamedTuple):
+    """For each row: the largest score, the sum of the weights relative to it, and the weighted sum of the values."""
+
+    top: tj.Tile
+    total: tj.Tile
+    acc: tj.Tile
+
+
+def _shift(top: tj.Tile) -> tj.Tile:
+    return tj.where(top == -math.inf, 0, top)  # a row may have seen no key yet
+
+
+def _joined(left: _Seen, right: _Seen) -> _Seen:
+    top = tj.maximum(left.top, right.top)
+    first, second = tj.exp(left.top - _shift(top)), tj.exp(right.top - _shift(top))
+    return _Seen(top, left.total * first + right.total * second, left.acc * first + right.acc * second)
+
+
+def attend(
+    block: Callable[[tj.Scalar], tuple[tj.Tile, tj.Tile]],
+    shape: tuple[int, int],
+    start: tj.Index,
+    stop: tj.Index,
+    step: int,
+) -> tj.Tile:
+    """`softmax(scores) @ values`, where `block(n)` gives both for the keys from `n`. A row with no keys gives 0."""
+
+    def with_block(n: tj.Scalar, seen: _Seen) -> _Seen:
+        scores, values = block(n)
+        top = tj.maximum(seen.top, scores.max(1, keepdims=True))
+        weights, decay = tj.exp(scores - _shift(top)), tj.exp(seen.top - _shift(top))
+        total = seen.total * decay + weights.sum(1, keepdims=True)
+        return _Seen(top, total, seen.acc * decay + weights.astype(values.dtype) @ values)
+
+    nothing = _Seen(tj.full((shape[0], 1), -math.inf), tj.zeros((shape[0], 1)), tj.zeros(shape))
+    _, total, acc = tj.fold(with_block, nothing, start, stop, step, combine=_joined)
+    return acc * tj.where(total == 0, 0, 1 / total)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tile's rows: these queries of each of these heads, in one sequence's `[heads, queries, dim]`."""
+
+    head: tj.Scalar
+    query: tj.Scalar
+    heads: int
+    queries: int
+
+    @property
+    def count(self) -> int:
+        return self.heads * self.queries
+
+    def load(self, q: tj.Tensor, column: int, width: int) -> tj.Tile:
+        if self.heads == 1:
+            return tj.load(q[self.head], (self.query, column), (self.queries, width))
+        return tj.load(q, (self.head, self.query, column), (self.heads, self.queries, width)).reshape(-1, width)
+
+    def store(self, o: tj.Tensor, tile: tj.Tile) -> None:
+        if self.heads == 1:
+            tj.store(o[self.head], (self.query, 0), tile)
+        else:
+            tj.store(o, (self.head, self.query, 0), tile.reshape(self.heads, self.queries, -1))
+
+    def indices(self) -> tuple[tj.Tile, tj.Tile]:
+        """Each row's head and query, as columns."""
+        rows = tj.arange(self.count)[:, None]
+        if self.heads == 1:
+            return self.head + 0 * rows, self.query + rows
+        return self.head + rows // self.queries, self.query + rows % self.queries
+
+
+def packed(heads_per_key: tj.Index, length: tj.Index, most_rows: int = _MOST_ROWS) -> tuple[int, int]:
+    """The heads and the queries of a tile, for a few queries."""
+    queries = 1 if length <= 1 else 8 if length <= 8 else MOST_PACKED_QUERIES
+    group = max(tj.static(heads_per_key), 1)
+    return max(each for each in range(1, min(group, most_rows // queries) + 1) if group % each == 0), queries
+
+
+def padded_width(width: tj.Index) -> int:
+    return tj.static(tj.maximum(16, tj.cdiv(width, 16) * 16))
