@@ -62,7 +62,7 @@ class SizeReader:
     def extent(self, value: Value, origin: Value) -> Term:
         """One that comes from memory is taken to cover the tensor that it indexes in a store."""
         found = self.estimate(value)
-        for access in reversed(self.survey.accesses):
+        for access in sorted(self.survey.accesses, key=lambda each: bool(each.op.results)):
             for at, size in zip(access.at, tensor_parts(access.tensor)[2], strict=False):
                 if found is None and origin in self.survey.structure.slice(values=[at], until=[origin]).values:
                     found = self.estimate(size)
