@@ -18,7 +18,7 @@ def quantize(x, x8, scales, *, ROWS=32):
     for m, k in tj.tiles(x.shape, (ROWS, BLOCK)):
         values = tj.load(x, (m, k), (ROWS, BLOCK)).astype(tj.float32)
         scale = tj.maximum(tj.abs(values).max(1), 1e-12) / LARGEST
-        tj.store(x8, (m, k), values * (1 / scale)[:, None])
+        tj.store(x8, (m, k), values / scale[:, None])
         tj.store(scales[k // BLOCK], m, scale)
 
 
@@ -31,9 +31,8 @@ def scaled_matmul(x8, x_scales, w8, w_scales, y, *, BM=128):
     for m, n in tj.tiles(y.shape, (BM, BLOCK)):
         acc = tj.zeros((BM, BLOCK), tj.float32)
         for k in range(0, x8.shape[1], BLOCK):
-            row_scales, block_scale = tj.load(x_scales[k // BLOCK], m, BM), w_scales[n // BLOCK, k // BLOCK]
-            product = tj.dot(tj.load(x8, (m, k), (BM, BLOCK)), tj.load(w8, (n, k), (BLOCK, BLOCK)).T)
-            acc += product * (row_scales * block_scale)[:, None]
+            product = tj.load(x8, (m, k), (BM, BLOCK)) @ tj.load(w8, (n, k), (BLOCK, BLOCK)).T
+            acc += product * tj.load(x_scales[k // BLOCK], m, BM)[:, None] * w_scales[n // BLOCK, k // BLOCK]
         tj.store(y, (m, n), acc)
 
 

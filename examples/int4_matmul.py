@@ -1,8 +1,8 @@
 """A matrix product with 4-bit weights, unpacked in the kernel.
 
-The weights travel packed, by TMA, and become 16-bit floats only in registers. They are the dot's left operand, which
-the tensor cores can read from registers, so the kernel computes the transpose of the result. That also suits decoding,
-where the tokens are few: the right operand may be as narrow as 8.
+The weights travel packed, by TMA, and become 16-bit floats only in registers. The tensor cores can read only a left
+operand from there, so the compiler runs the dot as its transpose, as `explain()` says. That also suits decoding, where
+the tokens are few.
 """
 
 import numpy as np
@@ -17,14 +17,14 @@ WORDS = GROUP // 8  # the int32s that hold them: weight i is nibble i // WORDS o
 def int4_matmul(x, packed, scales, y, *, TOKENS=16, OUTPUTS=128, GROUPS=2):
     """y = x @ w.T, where `pack(w)` gave `packed` and `scales`."""
     for m, n in tj.tiles(y.shape, (TOKENS, OUTPUTS)):
-        acc = tj.zeros((OUTPUTS, TOKENS), tj.float32)
+        acc = tj.zeros((TOKENS, OUTPUTS), tj.float32)
         for group in range(0, scales.shape[0], GROUPS):
             words = tj.load(packed, (n, group * WORDS), (OUTPUTS, GROUPS * WORDS)).reshape(OUTPUTS, GROUPS, 1, WORDS)
             levels = words << (28 - 4 * tj.arange(8)[:, None]) >> 28  # the right shift extends the sign
             factors = tj.load(scales, (group, n), (GROUPS, OUTPUTS)).T
             weights = (levels * factors[:, :, None, None]).astype(x.dtype).reshape(OUTPUTS, -1)
-            acc = tj.dot(weights, tj.load(x, (m, group * GROUP), (TOKENS, GROUPS * GROUP)).T, acc)
-        tj.store(y.T, (n, m), acc)
+            acc += tj.load(x, (m, group * GROUP), (TOKENS, GROUPS * GROUP)) @ weights.T
+        tj.store(y, (m, n), acc)
 
 
 def pack(w):

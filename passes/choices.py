@@ -31,6 +31,7 @@ class Plan:
     stages: int | None = None  # None: as many as fit
     overlap: bool = True  # dots may stay in flight, which costs registers and a second stage
     feeds_all: bool = False  # the producer loads every tile of a loop of dots, and not only what their operands need
+    parks_operands: bool = False  # a computed operand that a loop holds throughout waits in shared memory
     pingpong: bool = False  # two teams of `threads` take tiles in turn
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
     strict: bool = False

@@ -1,5 +1,8 @@
 """Blackwell's tensor cores and tensor memory (PTX ISA, "TensorCore 5th Generation Family Instructions")."""
 
+import itertools
+import math
+
 from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders
 from tmajit.backends.ptx.tiles import registers_of
@@ -11,6 +14,7 @@ from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, LANES, M_TILE_ROWS, m
 from tmajit.ir.layouts import Index
 
 _MOST_REPEATS = 8  # per tcgen05.ld or st; more would tie up registers for no gain
+_RUN_BYTES = 256  # of K. A longer dot is a loop, or ptxas makes all its descriptors at once and spills them
 _DESCRIPTOR_VERSION = 1 << 46
 _KINDS = {  # the instruction's kind, and the type's code in its descriptor
     dt.float16: ("f16", 0),
@@ -172,23 +176,43 @@ def mma(e: Emitter, op: Op) -> None:
     kind, b_type = _KINDS[b.dtype]
     a_dtype = a.dtype if in_shared else dt.dtype_named(op.get("a_dtype", b.dtype.name))
     rows = M_TILE_ROWS if op["rows"] % LANES else LANES  # of one instruction
-    for k in range(0, k_extent, depth):
-        for row in range(0, op["rows"], rows):
+
+    def issue(k: int, first_base: Reg, right_base: Reg, keeps: Reg) -> None:
+        for row, column in itertools.product(range(0, op["rows"], rows), range(0, columns, MOST_COLUMNS)):
+            descriptor = instruction_descriptor(
+                d_type=2 if b.dtype.is_integer else 1,
+                a_type=_KINDS[a_dtype][1],
+                b_type=b_type,
+                a_mn_major=bool(left and not left.k_major),
+                b_mn_major=not right.k_major,
+                n_div8=min(MOST_COLUMNS, columns - column) // 8,
+                m_div16=rows * blocks // 16,
+            )
             m_tile = row // M_TILE_ROWS
-            for column in range(0, columns, MOST_COLUMNS):
-                descriptor = instruction_descriptor(
-                    d_type=2 if b.dtype.is_integer else 1,
-                    a_type=_KINDS[a_dtype][1],
-                    b_type=b_type,
-                    a_mn_major=bool(left and not left.k_major),
-                    b_mn_major=not right.k_major,
-                    n_div8=min(MOST_COLUMNS, columns - column) // 8,
-                    m_div16=rows * blocks // 16,
-                )
-                a_offset = m_tile_offset(m_tile, k_extent // packing) + k // packing
-                first = left.at((row, k)) if left else code.op("add", e[a], a_offset)
-                target = code.op("add", e[address], m_tile_offset(m_tile, columns) + column)
-                code.asm(
-                    f"tcgen05.mma{_group(e)}.kind::{kind} [$0], {'$1' if left else '[$1]'}, $2, $3, $4;",
-                    [target, first, right.at((k, column)), integer("i32", descriptor), TRUE if k else e[accumulate]],
-                )
+            a_offset = m_tile_offset(m_tile, k_extent // packing) + k // packing
+            first = left.at((row, k), first_base) if left else code.op("add", first_base, a_offset)
+            target = code.op("add", e[address], m_tile_offset(m_tile, columns) + column)
+            code.asm(
+                f"tcgen05.mma{_group(e)}.kind::{kind} [$0], {'$1' if left else '[$1]'}, $2, $3, $4;",
+                [target, first, right.at((k, column), right_base), integer("i32", descriptor), keeps],
+            )
+
+    def issue_run(length: int, first_base: Reg, right_base: Reg, keeps: Reg) -> None:
+        for k in range(0, length, depth):
+            issue(k, first_base, right_base, TRUE if k else keeps)
+
+    start = [left.low if left else e[a], right.low, e[accumulate]]
+    run = math.gcd(k_extent, _RUN_BYTES // b.dtype.itemsize)
+    is_periodic = all(run % side.buffer.layout.width == 0 for side in (left, right) if side and side.k_major)
+    if k_extent * b.dtype.itemsize <= _RUN_BYTES or not is_periodic:
+        issue_run(k_extent, *start)
+        return
+
+    def trip(state: list[Reg]) -> list[Reg]:
+        k, first_base, right_base, keeps = state
+        code.asm('.pragma "nounroll";')
+        issue_run(run, first_base, right_base, keeps)
+        first_base = code.op("add", first_base, left.offset((0, run)) if left else run // packing)
+        return [code.op("add", k, run), first_base, code.op("add", right_base, right.offset((run, 0))), TRUE]
+
+    code.loop([integer("i32", 0), *start], lambda state: code.op("icmp slt", state[0], k_extent), trip)

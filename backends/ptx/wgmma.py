@@ -39,10 +39,10 @@ class Descriptors:
         low = f".reg .b32 {name}_low;\nadd.u32 {name}_low, ${position}, {self.offset(index)};"
         return f".reg .b64 {name};\n{low}\nmov.b64 {name}, {{{name}_low, {self.high >> 32:#x}}};\n"
 
-    def at(self, index: Index) -> Reg:
-        return self.code.op(
-            "or", self.code.resize(self.code.op("add", self.low, self.offset(index)), "i64", False), self.high
-        )
+    def at(self, index: Index, low: Reg) -> Reg:
+        """The descriptor of the part that lies at `index` from the one whose low word is given."""
+        moved = self.code.op("add", low, self.offset(index))
+        return self.code.op("or", self.code.resize(moved, "i64", False), self.high)
 
 
 def _through(e: Emitter, text: str, registers: Registers) -> Registers:
@@ -115,7 +115,10 @@ def wgmma(e: Emitter, op: Op) -> Registers:
 
     groups = _column_groups(e, op, skips_panels)
     from_zero = acc.constant == 0
-    sums = _through(e, "wgmma.fence.sync.aligned;", {} if from_zero else e[acc])
+    sums = {} if from_zero else e[acc]
+    if op.get("detach"):
+        sums = {at: code.asm("mov.b32 $0, $1;", [x], [x.type])[0] for at, x in sums.items()}
+    sums = _through(e, "wgmma.fence.sync.aligned;", sums)
     for k in steps:
         for row in slabs:
             for group in groups:

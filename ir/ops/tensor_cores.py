@@ -8,10 +8,11 @@ from tmajit.ir.ops.tiles import check_dot
 declare(
     "wgmma",
     "acc + a @ b, in flight, as one committed group; acc counts as zero if the last operand is false; each warpgroup "
-    "takes 64 rows in turn, and with `split` a share of the columns; `refresh` copies a's registers first",
+    "takes 64 rows in turn, and with `split` a share of the columns; `refresh` copies a's registers first, and "
+    "`detach` acc's",
     [SHARED | MATRIX, SHARED, MATRIX, optional(CONDITION)],
     [MATRIX],
-    attrs={"refresh": FLAG, "split": optional(INTS)},
+    attrs={"refresh": FLAG, "detach": FLAG, "split": optional(INTS)},
     reads="shared",
     proxy="async",
     pinned=True,

@@ -2,6 +2,9 @@
 
 It may hand the registers of an operand that is needed again, as on the next trip, to another wgmma. It may also drop
 the copy that protects a carried operand while the wgmma is in flight. The driver holds its own ptxas, of any age.
+
+Also marks those whose accumulator must be copied first. LLVM may put that copy among the instructions of the dot, and
+ptxas then serialises every wgmma.
 """
 
 from tmajit.ir.core import Kernel, Op, Value
@@ -13,14 +16,34 @@ _RENAMINGS = ("slice", "concat", "reshape", "transpose", "bitcast")
 
 
 def protect_operands(kernel: Kernel) -> Kernel:
-    if not any(op.operands[0].is_tile for op in kernel.find("wgmma")):
+    if not kernel.find("wgmma"):
         return kernel
     kernel = Rewriter(kernel).run()
     structure = Structure(kernel)
     for op in kernel.find("wgmma"):
         if op.operands[0].is_tile and _outlives(op, structure):
             op.attrs["refresh"] = True
+        if _is_displaced(op, structure):
+            op.attrs["detach"] = True
     return kernel
+
+
+def _is_displaced(product: Op, structure: Structure) -> bool:
+    """Whether it adds to a carried tile whose next value comes from another accumulator."""
+    loops, accumulator = structure.loops_around(product), _before_renaming(product.operands[2])
+    if not loops or accumulator not in loops[0].blocks[0].args:
+        return False
+    body = loops[0].blocks[0]
+    start = following = _before_renaming(body.yielded[body.args.index(accumulator) - len(body.args)])
+    while op := start.made_by("wgmma", "wgmma_wait"):
+        start = _before_renaming(op.operands[2 if op.name == "wgmma" else op.results.index(start)])
+    return start is not following and start.constant is not None
+
+
+def _before_renaming(value: Value) -> Value:
+    while value.made_by(*_RENAMINGS) and len(value.source.operands) == 1:
+        value = value.source.operands[0]
+    return value
 
 
 def _outlives(product: Op, structure: Structure) -> bool:
@@ -62,9 +85,7 @@ def _fresh(loop: Op) -> set[Value]:
 
 def _is_handed_over(operand: Value, loop: Op) -> bool:
     """Whether the trip before made it last of all, when nothing was in flight, as a rotated loop does."""
-    body = loop.blocks[0]
-    while len(operand.op.operands if operand.op else ()) == 1 and operand.made_by(*_RENAMINGS):
-        operand = operand.source.operands[0]
+    body, operand = loop.blocks[0], _before_renaming(operand)
     if loop.name != "for" or operand not in body.args[1:]:
         return False
     cast = body.yielded[body.args.index(operand) - 1].made_by("cast", "halves")

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from tmajit.ir.core import Kernel, Op, Value
@@ -18,6 +19,7 @@ from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Split, round_up
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.access import Access
+from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.analysis.views import view_of
 
@@ -60,6 +62,13 @@ class _Origin(NamedTuple):
 _Cost = Callable[[dict[Op, Form]], float]
 
 
+def held_together(kernel: Kernel, dots: list[Op]) -> list[list[Op]]:
+    """For each loop, one dot for each accumulator that it carries."""
+    firsts = {value: web[0].source for web in webs(kernel.walk(), [dot.result for dot in dots]) for value in web}
+    loops = kernel.find("for", "while")
+    return [[firsts[value] for value in loop.results if value in firsts] for loop in loops]
+
+
 def arrange(kernel: Kernel, dots: list[Op], target: Target, warpgroups: int) -> dict[Op, Arrangement]:
     assert target.mma
     return _Arranger(kernel, dots, target, target.mma, warpgroups).choose()
@@ -79,6 +88,9 @@ class _Arranger:
         self.terms: dict[Op, list[_Cost]] = defaultdict(list)  # by the leaders that each depends on
         for op in kernel.walk():
             self.add_terms(op)
+        for held in held_together(kernel, dots) if target.tmem_columns else ():
+            if len(held) > 1:
+                self.add(held[0], held, partial(self.overflow, held))
 
     def find_origins(self, kernel: Kernel) -> dict[Value, _Origin]:
         origins = {dot.result: _Origin(dot, False) for dot in self.dots}
@@ -157,8 +169,13 @@ class _Arranger:
         cycles += sum(_exchanging(operand) / self.uses_per_value(operand, dot) for operand in staged)
         if stays or any(OPS[user.name].elementwise for user in self.structure.users[dot.result]):
             cycles += _PADDING_INSTRUCTIONS * (m - dot.result.shape[form.swapped]) * (n + k * stays) / WARPGROUP
-        columns = -(-m // self.atom.rows) * n + _FEW_COLUMNS * (len(self.leaders) > 1)
-        return cycles + _NEVER * (0 < self.target.tmem_columns < columns)
+        return cycles + self.overflow([dot], form)
+
+    def overflow(self, dots: list[Op], *forms: Form) -> float:
+        """Rules out forms in which these dots' accumulators do not fit tensor memory together."""
+        columns = sum(-(-m // self.atom.rows) * n for m, n, _ in map(self.extents, dots, forms))
+        columns += _FEW_COLUMNS * (len(self.leaders) > len(dots))
+        return _NEVER * (0 < self.target.tmem_columns < columns)
 
     def uses_per_value(self, operand: Value, dot: Op) -> float:
         maker = view_of(operand).source.op

@@ -12,9 +12,10 @@ from tmajit.ir.layouts import WARP, WARPGROUP, round_up
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.dot_loads import other_loads
+from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
 from tmajit.passes.choices import TEAMS, Plan, note, target_of, uses_tensor_cores
-from tmajit.passes.plan.arrangements import arrange
+from tmajit.passes.plan.arrangements import arrange, held_together
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
 _MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns
@@ -56,7 +57,11 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
             yield replace(
                 tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
             )
-        if other_loads(kernel, Structure(kernel)):
+        structure = Structure(kernel)
+        has_other_loads = bool(other_loads(kernel, structure))
+        if target.accumulates_in_registers and dots_with_held_operands(kernel, structure, tuned.threads):
+            yield replace(tuned, feeds_all=has_other_loads, parks_operands=True)
+        if has_other_loads:
             yield replace(tuned, feeds_all=True)
         yield tuned
         if schedule.stages is None:
@@ -84,7 +89,8 @@ def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule)
         alone = arrange(kernel, dots, target, 1)
         slabs = max(each.m for each in alone.values()) // LEAST_ROWS
         sizes = {(each.m, each.n) for each in alone.values()}
-        is_crowded = sum(m * n for m, n in sizes) > _MOST_ACCUMULATORS * WARPGROUP
+        held = [sum(alone[dot].m * alone[dot].n for dot in each) for each in held_together(kernel, dots)]
+        is_crowded = max([sum(m * n for m, n in sizes), *held]) > _MOST_ACCUMULATORS * WARPGROUP
         return min(WARPGROUP * (3 if slabs == 3 else min(max(slabs, 1 + is_crowded), 2)), most)
     largest = max((r.type.size for op in kernel.walk() for r in op.results if isinstance(r.type, Tile)), default=1)
     wanted = 2 ** math.ceil(math.log2(max(1, largest / _ELEMENTS_PER_THREAD)))

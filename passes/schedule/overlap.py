@@ -183,8 +183,8 @@ class _Scheduler:
 
 def _has_barrier(tasks: list[Task]) -> bool:
     ops = [op for task in tasks for op in task.walk()]
-    has_temporary = any(touch.memory.get("temporary") for op in ops for touch in touches(op))
-    return has_temporary or any(op.name in ("sync", "acquire") or op.get("by") == "role" for op in ops)
+    writes_temporary = any(touch.writes and touch.memory.get("temporary") for op in ops for touch in touches(op))
+    return writes_temporary or any(op.name in ("sync", "acquire") or op.get("by") == "role" for op in ops)
 
 
 def _as_tasks(ops: list[Op], peak: int) -> list[Task]:

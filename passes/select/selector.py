@@ -15,6 +15,7 @@ from tmajit.ir.layouts import VECTOR_BYTES, dense
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import CHANNEL, Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
+from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.views import is_view, view_of
 from tmajit.passes.choices import LOAD, note
 from tmajit.passes.rewriter import Replacement, Rewriter
@@ -49,6 +50,8 @@ class Selector(Rewriter):
         self.in_shared: dict[Value, Value] = {}  # old tiles that lie in a slot
         self.staged: dict[tuple[Value, Shared, Block], Value] = {}
         self.to_stage: dict[Value, list[Shared]] = defaultdict(list)
+        is_parking = self.plan.parks_operands
+        self.parked = dots_with_held_operands(kernel, self.structure, self.plan.threads) if is_parking else []
 
     def run(self) -> Kernel:
         for rings in self.ring_planner.channels(self.rings):
@@ -248,7 +251,7 @@ class Selector(Rewriter):
 
     def stays_out_of_shared(self, dot: Op) -> bool:
         """Whether operand A is computed from tiles that can well have the layout which the tensor cores want."""
-        if not dot.get("tensor_cores") or dot.get("staged"):
+        if not dot.get("tensor_cores") or dot.get("staged") or dot in self.parked:
             return False
         pending, seen = [dot.operands[0]], set()
         while pending:

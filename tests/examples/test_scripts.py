@@ -5,15 +5,20 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LESSONS = [
+    "attention_backward",
     "chunked_scan",
     "cross_entropy",
     "fp8_block_scales",
+    "gated_linear_attention",
     "histogram",
     "int4_matmul",
+    "latent_decoding",
     "layer_norm",
+    "linear_cross_entropy",
     "mixture_of_experts",
     "paged_attention",
     "rotary",
+    "two_layer_mlp",
 ]
 
 
