@@ -25,7 +25,16 @@ _KINDS = {  # the instruction's kind, and the type's code in its descriptor
     dt.uint8: ("i8", 0),
     dt.int8: ("i8", 1),
 }
-_FIELDS = {"d_type": 4, "a_type": 7, "b_type": 10, "a_mn_major": 15, "b_mn_major": 16, "n_div8": 17, "m_div16": 24}
+_FIELDS = {
+    "d_type": 4,
+    "a_type": 7,
+    "b_type": 10,
+    "negate_a": 13,
+    "a_mn_major": 15,
+    "b_mn_major": 16,
+    "n_div8": 17,
+    "m_div16": 24,
+}
 
 
 def instruction_descriptor(**fields: int) -> int:
@@ -183,6 +192,7 @@ def mma(e: Emitter, op: Op) -> None:
                 d_type=2 if b.dtype.is_integer else 1,
                 a_type=_KINDS[a_dtype][1],
                 b_type=b_type,
+                negate_a=bool(op.get("subtracts")),
                 a_mn_major=bool(left and not left.k_major),
                 b_mn_major=not right.k_major,
                 n_div8=min(MOST_COLUMNS, columns - column) // 8,

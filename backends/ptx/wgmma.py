@@ -106,7 +106,7 @@ def wgmma(e: Emitter, op: Op) -> Registers:
     else:
         slab = warpgroup if ways == 1 else code.op("urem", warpgroup, down)
         left = Descriptors(e, a, 1, _own_part(e, a, (WGMMA.rows, 0), slab))
-    options = "" if a.dtype.is_integer else ", 1, 1"  # negate neither operand
+    options = "" if a.dtype.is_integer else f", {-1 if op.get('subtracts') else 1}, 1"  # the operands' signs
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
     types = ".".join(

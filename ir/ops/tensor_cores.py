@@ -9,10 +9,10 @@ declare(
     "wgmma",
     "acc + a @ b, in flight, as one committed group; acc counts as zero if the last operand is false; each warpgroup "
     "takes 64 rows in turn, and with `split` a share of the columns; `refresh` copies a's registers first, and "
-    "`detach` acc's",
+    "`detach` acc's; `subtracts` as for a dot",
     [SHARED | MATRIX, SHARED, MATRIX, optional(CONDITION)],
     [MATRIX],
-    attrs={"refresh": FLAG, "detach": FLAG, "split": optional(INTS)},
+    attrs={"refresh": FLAG, "detach": FLAG, "subtracts": FLAG, "split": optional(INTS)},
     reads="shared",
     proxy="async",
     pinned=True,

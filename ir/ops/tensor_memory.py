@@ -53,7 +53,7 @@ declare("tmem_store", "writes a tile, and waits for it", [INTEGER, MATRIX], writ
     "a tcgen05_mma by one thread for its whole role, which signals the channel; gives a ticket",
     [INTEGER, SHARED | INTEGER, SHARED, CONDITION, CHANNEL],
     [INTEGER],
-    attrs={"rows": COUNT},
+    attrs={"rows": COUNT, "subtracts": FLAG},
     reads="shared",
     writes="tmem",
     proxy="async",
@@ -63,7 +63,7 @@ declare("tmem_store", "writes a tile, and waits for it", [INTEGER, MATRIX], writ
     "(address, a, b, accumulate), per executing thread; a is shared, or an address; rows that are no multiple of 128 "
     "lie in tiles of 64",
     [INTEGER, SHARED | INTEGER, SHARED, CONDITION],
-    attrs={"rows": COUNT, "a_dtype": optional(TEXT), "side": SIDE},
+    attrs={"rows": COUNT, "a_dtype": optional(TEXT), "subtracts": FLAG, "side": SIDE},
     reads="shared",
     writes="tmem",
     proxy="async",

@@ -155,11 +155,17 @@ def check_lookup(op: Op) -> None:
 
 @declare(
     "dot",
-    "acc + a @ b; once it has a shape for the `tensor_cores`, `split` is the accumulator's, and `staged` keeps a "
-    "computed `a` out of registers",
+    "acc + a @ b, or acc - a @ b if it `subtracts`; once it has a shape for the `tensor_cores`, `split` is the "
+    "accumulator's, and `staged` keeps a computed `a` out of registers",
     [MATRIX, MATRIX, MATRIX],
     [MATRIX],
-    attrs={"precision": optional(one_of("tf32")), "tensor_cores": FLAG, "split": optional(INTS), "staged": FLAG},
+    attrs={
+        "precision": optional(one_of("tf32")),
+        "tensor_cores": FLAG,
+        "split": optional(INTS),
+        "staged": FLAG,
+        "subtracts": FLAG,
+    },
 )
 def check_dot(op: Op) -> None:
     a, b, acc = op.operands[:3]

@@ -27,6 +27,7 @@ _TRIPS = 16  # that a loop is taken to make
 _PANEL_BITS = 1024  # of a swizzled row
 _MOST_COMBINATIONS = 256  # past this, dots choose in turns
 _NEVER = 10**6
+_LARGEST_ACCUMULATOR = 128 * 256
 _FEW_COLUMNS = 64  # of tensor memory, that another dot is taken to need
 
 # Costs beside the instructions' own, in cycles.
@@ -67,6 +68,13 @@ def held_together(kernel: Kernel, dots: list[Op]) -> list[list[Op]]:
     firsts = {value: web[0].source for web in webs(kernel.walk(), [dot.result for dot in dots]) for value in web}
     loops = kernel.find("for", "while")
     return [[firsts[value] for value in loop.results if value in firsts] for loop in loops]
+
+
+def is_crowded(dot: Op, padded: tuple[int, int, int], target: Target) -> bool:
+    """A thin dot that fits the SM must not be padded into one that does not."""
+    (m, n, k), (left, right, _) = padded, dot.operands
+    too_large = m * n > _LARGEST_ACCUMULATOR or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
+    return too_large and m * n * k > 2 * left.shape[0] * left.shape[1] * right.shape[1]
 
 
 def arrange(kernel: Kernel, dots: list[Op], target: Target, warpgroups: int) -> dict[Op, Arrangement]:
@@ -169,7 +177,7 @@ class _Arranger:
         cycles += sum(_exchanging(operand) / self.uses_per_value(operand, dot) for operand in staged)
         if stays or any(OPS[user.name].elementwise for user in self.structure.users[dot.result]):
             cycles += _PADDING_INSTRUCTIONS * (m - dot.result.shape[form.swapped]) * (n + k * stays) / WARPGROUP
-        return cycles + self.overflow([dot], form)
+        return cycles + self.overflow([dot], form) + _NEVER * is_crowded(dot, (m, n, k), self.target)
 
     def overflow(self, dots: list[Op], *forms: Form) -> float:
         """Rules out forms in which these dots' accumulators do not fit tensor memory together."""

@@ -10,10 +10,8 @@ from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.choices import compute_threads, note, target_of, uses_tensor_cores, warn, why_no_tensor_cores
-from tmajit.passes.plan.arrangements import Arrangement, arrange
+from tmajit.passes.plan.arrangements import Arrangement, arrange, is_crowded
 from tmajit.passes.rewriter import Replacement, Rewriter
-
-_LARGEST_ACCUMULATOR = 128 * 256
 
 
 class _Storage(NamedTuple):
@@ -62,7 +60,7 @@ class _Shaper(Rewriter):
         arranged = {}
         for warpgroups, dots in by_warpgroups.items():
             for dot, each in arrange(self.kernel, dots, target, warpgroups).items():
-                if _is_crowded(dot, each, target):
+                if is_crowded(dot, (each.m, each.n, each.k), target):
                     self.refuse(dot, f"padded to {each.m}x{each.n}x{each.k} it would not fit; use a shorter K")
                 else:
                     arranged[dot] = each
@@ -106,7 +104,8 @@ class _Shaper(Rewriter):
 
     def visit_dot(self, op: Op) -> Replacement:
         if op not in self.arranged:
-            return self.copy(op)
+            left, *others = self.operands(op)
+            return self.copy(op, [self.b.apply("neg", left) if op.get("subtracts") else left, *others], subtracts=None)
         swapped, m, n, k, split, stages_left = self.arranged[op]
         left, right = op.operands[swapped], op.operands[not swapped]
         operands = [self.padded(left, _Storage((m, k), swapped)), self.padded(right, _Storage((k, n), swapped))]
@@ -124,11 +123,3 @@ class _Shaper(Rewriter):
 def _described(dot: Op) -> str:
     (m, k), n = dot.operands[0].shape, dot.result.shape[1]
     return f"dot {m}x{n}x{k} on {dot.operands[0].dtype}"
-
-
-def _is_crowded(dot: Op, arrangement: Arrangement, target: Target) -> bool:
-    """A thin dot that fits the SM must not be padded into one that does not."""
-    _, m, n, k, *_ = arrangement
-    left, right, _ = dot.operands
-    too_large = m * n > _LARGEST_ACCUMULATOR or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
-    return too_large and m * n * k > 2 * left.shape[0] * left.shape[1] * right.shape[1]

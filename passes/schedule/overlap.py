@@ -119,11 +119,20 @@ class _Scheduler:
                 results, peak = self.schedule_loop(b, op, inner_machine)
                 replaced.update(zip(op.results, results, strict=True))
             else:
+                self.note_branches(op)
                 peak = max(self.schedule(inner, inner_machine) for inner in op.blocks)
                 b.block.ops.append(op)
             block.ops += b.block.ops
             groups |= {task.ops[0]: task for task in _as_tasks(b.block.ops, peak)}
         return groups
+
+    def note_branches(self, loop: Op) -> None:
+        if loop.name not in ("for", "while") or loop.get("parallel"):
+            return
+        for op in loop.blocks[0].ops:
+            if op.name == "if" and any(inner.name in ISSUES for block in op.blocks for inner in block.ops):
+                text = "no dot overlaps the next trip, because of this branch; loop over just the trips that take it"
+                note(self.kernel, op, text)
 
     @staticmethod
     def has_nested_dots(loop: Op) -> bool:

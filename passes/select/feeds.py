@@ -1,6 +1,5 @@
 """Which loads a producer role makes ahead of the consumers, and how each lies in shared memory."""
 
-import itertools
 import math
 from dataclasses import dataclass, field, replace
 
@@ -14,8 +13,9 @@ from tmajit.passes.analysis.dot_loads import operand_loads, other_loads
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import Structure, group_of, writes_global
-from tmajit.passes.analysis.views import View, is_view, view_of
+from tmajit.passes.analysis.views import is_view, view_of
 from tmajit.passes.choices import note, plan_of
+from tmajit.passes.select.joints import parts_of
 from tmajit.passes.select.operands import Reading, is_aligned, operand_buffer, reads_in_place
 from tmajit.passes.select.steering import Steering
 from tmajit.passes.select.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma
@@ -126,18 +126,16 @@ class FeedPlanner:
         if len(joint.result.shape) != 2 or not are_own:
             return None
         accesses = [ahead[part] for part in parts]
-        firsts = itertools.accumulate((part.shape[joint["axis"]] for part in parts), initial=0)
-        starts = [(0, first) if joint["axis"] else (first, 0) for first in firsts]
-        minor = accesses[0].minor
-        for access, start in zip(accesses, starts, strict=False):
+        views, minor = parts_of(joint), accesses[0].minor
+        for access, view in zip(accesses, views, strict=True):
             is_plain = structure.is_read_only(access.op) and structure.block[access.op] is structure.block[joint]
             if access.minor != minor or not is_plain or self.why_not_tma(access):
                 return None
-            if not is_aligned(View(joint.result, start, access.tile.shape, False), minor or 0):
+            if not is_aligned(view, minor or 0):
                 return None
         for part in parts:
             del ahead[part]
-        return self.feed(joint.result, [Copy(access, start) for access, start in zip(accesses, starts, strict=False)])
+        return self.feed(joint.result, [Copy(access, view.start) for access, view in zip(accesses, views, strict=True)])
 
     def feed(self, tile: Value, copies: list[Copy]) -> Feed:
         minor, itemsize = copies[0].access.minor, tile.dtype.itemsize

@@ -2,10 +2,11 @@
 
 from tmajit.ir.core import Kernel
 from tmajit.passes.choices import target_of
+from tmajit.passes.select.joints import join_loads
 from tmajit.passes.select.selector import Selector
 from tmajit.passes.select.tensor_memory import TensorMemorySelector
 
 
 def select(kernel: Kernel) -> Kernel:
     target = target_of(kernel)
-    return (TensorMemorySelector if target.tmem_columns else Selector)(kernel, target).run()
+    return (TensorMemorySelector if target.tmem_columns else Selector)(join_loads(kernel), target).run()

@@ -296,5 +296,6 @@ class Selector(Rewriter):
         return self.multiply(op, a, b)
 
     def multiply(self, op: Op, a: Value, b: Value) -> Replacement:
-        product = self.b.value("wgmma", [a, b, self[op.operands[2]]], op.result.type, split=op.get("split"))
+        attrs = {"split": op.get("split"), "subtracts": op.get("subtracts")}
+        product = self.b.value("wgmma", [a, b, self[op.operands[2]]], op.result.type, **attrs)
         return self.b.value("wgmma_wait", [product], op.result.type, pending=0, split=op.get("split"))

@@ -259,19 +259,19 @@ class TensorMemorySelector(Selector):
         return self.left_fits[dot]
 
     def multiply(self, op: Op, a: Value, b: Value) -> Replacement:
-        accumulator, rows = self.home[op.result], op.result.shape[0]
+        accumulator, attrs = self.home[op.result], {"rows": op.result.shape[0], "subtracts": op.get("subtracts")}
         accumulate = self.put(op.operands[2], accumulator, is_carried=False)
         if accumulator.chain:
             note(self.output, op, "the MMA role issues it" + (", for a pair of blocks" if self.paired else ""))
             address = self.address(accumulator, self.in_flight[accumulator][1])
             with self.b.region("elected"):  # the whole warp runs the role if its control flow depends on a tile
-                self.b.op("tcgen05_mma", [address, a, b, accumulate], rows=rows, side=MMA)
+                self.b.op("tcgen05_mma", [address, a, b, accumulate], side=MMA, **attrs)
             return self.b.const(True, bool_)
         if a.is_tile:
             tile, a = a, self.temporary(op, _columns(a))
             self.b.op("tmem_store", [a, tile])
         self.declare.loc = op.loc
         done = self.declare.value("channel", [], CHANNEL, name="dot", stages=2, temporary=True)
-        ticket = self.b.value("tcgen05_issue", [self.memory_of(accumulator), a, b, accumulate, done], _I32, rows=rows)
+        ticket = self.b.value("tcgen05_issue", [self.memory_of(accumulator), a, b, accumulate, done], _I32, **attrs)
         self.b.op("tcgen05_await", [ticket, done])
         return self.b.const(True, bool_)

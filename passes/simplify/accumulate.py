@@ -1,7 +1,11 @@
 """`acc + dot(a, b)` accumulates in the dot, so that the sum needs neither registers nor a wait of its own.
 
+So does `acc - dot(a, b)`, as the tensor cores can negate an operand of floats.
+
 A transposed product becomes the product of the transposes, which leaves the choice between them to the planner.
 """
+
+from typing import NamedTuple
 
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.ops import OPS
@@ -11,7 +15,13 @@ from tmajit.passes.rewriter import Replacement, Rewriter
 
 
 def accumulate(kernel: Kernel) -> Kernel:
-    return _Accumulator(kernel).run() if kernel.find("dot") and kernel.find("add", "transpose") else kernel
+    return _Accumulator(kernel).run() if kernel.find("dot") and kernel.find("add", "sub", "transpose") else kernel
+
+
+class _Term(NamedTuple):
+    dot: Op
+    transposed: bool = False
+    negative: bool = False
 
 
 class _Accumulator(Rewriter):
@@ -20,8 +30,8 @@ class _Accumulator(Rewriter):
         self.structure = Structure(kernel)
         # Tiles that are in registers anyway. Any other addend, such as a bias, is better loaded while the dot runs.
         self.sums = {value for value in self.structure.inflows if value.is_tile}
-        # For each value that is only a sum of dots: the dots, in order, each with whether it is transposed.
-        self.terms: dict[Value, list[tuple[Op, bool]]] = {}
+        # For each value that is only a sum of dots: the dots, in order.
+        self.terms: dict[Value, list[_Term]] = {}
 
     def visit(self, op: Op) -> Replacement:
         follows_sum = (OPS[op.name].elementwise or op.name == "transpose") and not self.sums.isdisjoint(op.operands)
@@ -29,7 +39,7 @@ class _Accumulator(Rewriter):
             self.sums.update(op.results)
         return super().visit(op)
 
-    def terms_of(self, value: Value, user: Op) -> list[tuple[Op, bool]] | None:
+    def terms_of(self, value: Value, user: Op) -> list[_Term] | None:
         is_own = (
             self.structure.users[value] == [user]
             and value.op
@@ -42,31 +52,40 @@ class _Accumulator(Rewriter):
         earlier = [] if acc.constant == 0 else self.terms_of(acc, op)
         # The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one.
         if earlier is not None and not (left.dtype.is_float and left.dtype.bits <= 8):
-            self.terms[op.result] = [*earlier, (op, False)]
+            self.terms[op.result] = [*earlier, _Term(op, negative=bool(op.get("subtracts")))]
         return self.copy(op)
 
     def visit_transpose(self, op: Op) -> Replacement:
         if terms := self.terms_of(op.operands[0], op):
-            self.terms[op.result] = [(dot, not transposed) for dot, transposed in terms]
+            self.terms[op.result] = [term._replace(transposed=not term.transposed) for term in terms]
             return self.add_dots(self.terms[op.result], self.b.const(0, op.result.type))
         return self.copy(op)
 
     def visit_add(self, op: Op) -> Replacement:
         for product, addend in (op.operands[::-1], op.operands):
             if (terms := self.terms_of(product, op)) and addend in self.sums:
-                if earlier := self.terms_of(addend, op):
-                    self.terms[op.result] = earlier + terms
-                return self.add_dots(terms, self[addend])
+                return self.continued(op, addend, terms)
         return self.copy(op)
 
-    def add_dots(self, terms: list[tuple[Op, bool]], total: Value) -> Value:
+    def visit_sub(self, op: Op) -> Replacement:
+        total, product = op.operands
+        if (terms := self.terms_of(product, op)) and total in self.sums and product.dtype.is_float:
+            return self.continued(op, total, [term._replace(negative=not term.negative) for term in terms])
+        return self.copy(op)
+
+    def continued(self, op: Op, total: Value, terms: list[_Term]) -> Value:
+        if earlier := self.terms_of(total, op):
+            self.terms[op.result] = earlier + terms
+        return self.add_dots(terms, self[total])
+
+    def add_dots(self, terms: list[_Term], total: Value) -> Value:
         b, outer = self.b, self.b.loc
-        for dot, transposed in terms:
+        for dot, transposed, negative in terms:
             b.loc, operands = dot.loc, self.operands(dot)[:2]
             if transposed:
                 operands = [
                     b.value("transpose", [x], Tile(x.shape[::-1], x.dtype), axes=(1, 0)) for x in operands[::-1]
                 ]
-            total = b.value("dot", [*operands, total], total.type, **dot.attrs)
+            total = b.value("dot", [*operands, total], total.type, **(dot.attrs | {"subtracts": negative or None}))
         b.loc = outer
         return total
