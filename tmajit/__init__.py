@@ -5,6 +5,7 @@ import typing as _typing
 
 from tmajit import language as _language
 from tmajit.backends.cuda.driver import DriverError
+from tmajit.ir.auto import auto
 from tmajit.ir.dtypes import (
     DType,
     bfloat16,
@@ -39,7 +40,7 @@ from tmajit.runtime.arrays.device_array import DeviceArray, from_pointer, to_dev
 from tmajit.runtime.built import Built
 from tmajit.runtime.kernel import Kernel, kernel
 from tmajit.runtime.launch.simulation import Simulation, simulate
-from tmajit.tracing import function
+from tmajit.tracing import fold, function
 
 if _typing.TYPE_CHECKING:
     from tmajit import hw as hw
@@ -90,6 +91,7 @@ __all__ = [
     "TensorSpec",
     "Trial",
     "TunedKernel",
+    "auto",
     "autotune",
     "bfloat16",
     "bool_",
@@ -99,6 +101,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "fold",
     "from_pointer",
     "function",
     "int8",

@@ -18,6 +18,8 @@ LESSONS = [
     "mixture_of_experts",
     "paged_attention",
     "rotary",
+    "top_k_routing",
+    "top_p_sampling",
     "two_layer_mlp",
 ]
 
