@@ -13,22 +13,28 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import torch
 import torch.nn.functional as F
-from cases import TOLERANCE, Case, normal
+from attention_backward import attention_backward, mean_gradients
+from cases import TOLERANCE, Case, checked_error, normal
 from chunked_scan import running_sum
 from cross_entropy import cross_entropy
 from fp8_block_scales import BLOCK, quantize, scaled_matmul
+from gated_linear_attention import gated_linear_attention
 from histogram import histogram
 from int4_matmul import GROUP, WORDS, int4_matmul
+from latent_decoding import latent_decoding
 from layer_norm import layer_norm, layer_norm_backward
+from linear_cross_entropy import linear_cross_entropy
 from matmul import matmul
 from mixture_of_experts import from_experts, to_experts
 from paged_attention import paged_attention
 from rotary import angles, rotary
 from timing import IDLE_MS
+from two_layer_mlp import two_layer_mlp
 
 import tmajit as tj
 
 EPS = 1e-5
+CHAINED_TOLERANCE = 2 * TOLERANCE  # PyTorch rounds to bfloat16 after each of several steps
 floats = partial(normal, dtype=torch.float32)
 
 
@@ -189,12 +195,119 @@ def int4_weights(m=16, n=32768, k=8192):
     yield case(f"4-bit weights, {m} x {n} x {k}", packed.nbytes, "TB/s", expected, theirs, ours, y)
 
 
+def on_capture_stream(function):
+    """Autograd works on the stream of the forward pass, and a graph records only its own."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.graph(torch.cuda.CUDAGraph()).capture_stream):
+        result = function()
+    torch.cuda.synchronize()
+    return result
+
+
+def attention_gradients(heads=64, length=4096, dim=128):
+    """Like PyTorch's, our time includes the row means, and clearing and rounding the queries' gradient."""
+    q, k, v, d_out, dq, dk, dv = (normal(heads, length, dim) for _ in range(7))
+    means, log_sums, sums = floats(heads, length), floats(heads, length), floats(heads, length, dim)
+    future = torch.ones(length, length, dtype=torch.bool, device=q.device).triu(1)
+    expected = floats(heads, length, 3 * dim)
+    for head in range(heads):
+        queries, keys, values = leaves = [part[head].float().requires_grad_() for part in (q, k, v)]
+        scores = (queries @ keys.T * dim**-0.5).masked_fill(future, -torch.inf)
+        log_sums[head] = scores.detach().logsumexp(1)
+        expected[head] = torch.cat(torch.autograd.grad(scores.softmax(1) @ values, leaves, d_out[head].float()), 1)
+
+    def forward():
+        leaves = [part[None].detach().requires_grad_() for part in (q, k, v)]
+        return F.scaled_dot_product_attention(*leaves, is_causal=True), leaves
+
+    their_out, their_leaves = on_capture_stream(forward)
+    out = their_out.detach()[0].contiguous()
+
+    def theirs():
+        return torch.autograd.grad(their_out, their_leaves, d_out[None], retain_graph=True)[2]
+
+    def ours():
+        mean_gradients(out, d_out, means)
+        attention_backward(q, k, v, d_out, log_sums, means, sums.zero_(), dk, dv)
+        dq.copy_(sums)
+
+    label = f"causal attention, {heads} x {length} x {dim}, backward"
+    ours()
+    checked_error(label, torch.cat([dq, dk, dv], 2), expected)  # side by side, as the first row of dq is zero
+    work, expected_dv = 5 * heads * length**2 * dim, expected[..., 2 * dim :]
+    yield case(label, work, "TFLOP/s", lambda: expected_dv, theirs, ours, dv, tolerance=CHAINED_TOLERANCE)
+
+
+def latent_attention(sequences=128, heads=128, length=4096, latent=512, width=576):
+    q, cache, out = normal(sequences, heads, width), normal(sequences, length, width), normal(sequences, heads, latent)
+    lengths, scale = torch.full((sequences,), length, dtype=torch.int32, device=q.device), width**-0.5
+
+    def attend(dtype):
+        entries = cache.to(dtype)
+        return (q.to(dtype) * scale @ entries.mT).softmax(2) @ entries[..., :latent]
+
+    label = f"latent decoding, {sequences} x {heads} x {length}"
+    work = 2 * sequences * heads * length * (width + latent)
+    expected, theirs = partial(attend, torch.float32), partial(attend, q.dtype)
+    ours = partial(latent_decoding, q, cache, lengths, out, scale)
+    yield case(label, work, "TFLOP/s", expected, theirs, ours, out, tolerance=CHAINED_TOLERANCE)
+
+
+def gated_attention(heads=128, length=4096, dim=128, chunk=64):
+    """PyTorch takes all chunks at once. The states that enter them are one product, with the fading between chunks."""
+    q, k, v, out = (normal(heads, length, dim) for _ in range(4))
+    g = F.logsigmoid(normal(heads, length, dim) + 2) / 16
+    earlier = torch.ones(length // chunk, length // chunk, dtype=torch.bool, device=q.device).tril(-1)
+
+    def in_chunks(dtype):
+        queries, keys, values, gates = (part.unflatten(1, (-1, chunk)) for part in (q, k, v.to(dtype), g))
+        faded = gates.cumsum(2, dtype=torch.float32)
+        queries, keys = (queries * faded.exp()).to(dtype), (keys * (-faded).exp()).to(dtype)
+        totals = faded[:, :, -1].mT  # [heads, dim, chunks]
+        starts = totals.cumsum(2) - totals
+        between = torch.where(earlier, starts[..., None] - starts[..., None, :], -torch.inf).exp().to(dtype)
+        states = (between @ (keys.mT @ values).transpose(1, 2)).transpose(1, 2)
+        return (queries @ states + (queries @ keys.mT).tril() @ values).flatten(1)  # a first row's terms may cancel
+
+    label = f"gated linear attention, {heads} x {length} x {dim}"
+    ours = partial(gated_linear_attention, q, k, v, g, out)
+    expected, theirs = partial(in_chunks, torch.float32), partial(in_chunks, q.dtype)
+    yield case(label, 5 * q.nbytes, "TB/s", expected, theirs, ours, out, tolerance=CHAINED_TOLERANCE)
+
+
+def fused_losses(tokens=16384, width=2048, words=32000):
+    x, w, losses = normal(tokens, width), normal(words, width) * width**-0.5, floats(tokens)
+    labels = torch.randint(words, (tokens,), device=x.device)
+
+    def loss(dtype):
+        return F.cross_entropy(x.to(dtype) @ w.to(dtype).T, labels, reduction="none")
+
+    label = f"linear cross-entropy, {tokens} x {words} x {width}"
+    ours = partial(linear_cross_entropy, x, w, labels, losses)
+    expected, theirs = partial(loss, torch.float32), partial(loss, x.dtype)
+    yield case(label, 2 * tokens * words * width, "TFLOP/s", expected, theirs, ours, losses)
+
+
+def two_layers(tokens=65536, width=1024, hidden=256):
+    x, y = normal(tokens, width), normal(tokens, width)
+    down, up = normal(hidden, width) * width**-0.5, normal(width, hidden) * hidden**-0.5
+
+    def layers(dtype):
+        return F.silu(x.to(dtype) @ down.to(dtype).T) @ up.to(dtype).T
+
+    label, ours = f"two-layer MLP, {tokens} x {width} x {hidden}", partial(two_layer_mlp, x, down, up, y)
+    expected, theirs = partial(layers, torch.float32), partial(layers, x.dtype)
+    yield case(label, 4 * tokens * width * hidden, "TFLOP/s", expected, theirs, ours, y, tolerance=CHAINED_TOLERANCE)
+
+
 def user_kernels():
-    """Rates are in TB/s of the bytes that must move, and in TFLOP/s for the experts and for fp8."""
+    """Rates are in TB/s of the bytes that must move, or in TFLOP/s where the tensor cores set the pace."""
     for cases in (layer_norms, cross_entropies, rotary_embedding, paged_decoding, experts, histograms, scans):
         yield from cases()
     yield from block_scales()
     yield from int4_weights()
+    for cases in (attention_gradients, latent_attention, gated_attention, fused_losses, two_layers):
+        yield from cases()
 
 
 @tj.kernel

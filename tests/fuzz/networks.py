@@ -50,7 +50,8 @@ class Network:
         doubled = tuple(extent * (1 + (each == axis)) for each, extent in enumerate(shape))
         if kind == "halves":
             half = tuple(extent // (1 + (each == axis)) for each, extent in enumerate(shape))
-            return f"tj.concatenate([{self.loaded(half)}, {self.loaded(half)}], {axis})"
+            known.append(self.loaded(half))
+            return f"tj.concatenate([{known[-1]}, {self.loaded(half)}], {axis})"
         known.append(self.loaded({"plain": shape, "transposed": shape[::-1], "slice": doubled}[kind]))
         if kind == "slice":
             start = w.pick(0, 8, shape[axis])
@@ -79,7 +80,7 @@ class Network:
         if w.chance(0.3):
             signs = w.within(memory.load(w, state.shape[:1], tj.float32), SMALL)
             kept = f"{state} * tj.where({signs} > 0, 1.0, -1.0)[:, None]"
-        w.emit(w.pick(f"{state} = tj.dot({a}, {b}, {kept})", f"{state} = {kept} + {a} @ {b}"))
+        w.emit(w.pick(f"{state} = tj.dot({a}, {b}, {kept})", *(f"{state} = {kept} {sign} {a} @ {b}" for sign in "+-")))
 
     def edited(self, var):
         w, (rows, columns) = self.w, var.shape

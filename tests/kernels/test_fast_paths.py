@@ -107,6 +107,69 @@ def test_a_small_second_dot_keeps_the_tuned_plan(run):
     assert stages(run.built)["x+w+down"] >= 4
 
 
+@tj.kernel
+def complex_product(a, b, c):
+    real, imaginary = tj.zeros((128, 128)), tj.zeros((128, 128))
+    for k in range(0, a.shape[2], 64):
+        (ar, ai), (br, bi) = ([tj.load(x[i], (0, k), (128, 64)) for i in (0, 1)] for x in (a, b))
+        real += ar @ br.T - ai @ bi.T
+        imaginary -= tj.abs(ar) @ bi.T - ai @ br.T
+    tj.store(c[0], (0, 0), real)
+    tj.store(c[1], (0, 0), imaginary)
+
+
+def test_a_difference_of_products_accumulates_in_the_dots(run):
+    (a, b), c = normal((2, 2, 128, 136)), poisoned((2, 128, 128))
+    assert_fast(run(complex_product, a, b, c))
+    assert_close(c[0], product(a[0], b[0].T) - product(a[1], b[1].T))
+    assert_close(c[1], product(a[1], b[0].T) - product(abs(a[0]), b[1].T))
+
+
+@pytest.mark.parametrize("dtype", [tj.float32, tj.int8], ids=str)
+def test_a_difference_is_right_where_no_tensor_core_can_negate(hopper, dtype):
+    @tj.kernel
+    def kernel(a, b, c):
+        acc = tj.load(c, (0, 0), (64, 32))
+        for k in range(0, a.shape[1], 32):
+            acc -= tj.load(a, (0, k), (64, 32)) @ tj.load(b, (0, k), (32, 32)).T
+        tj.store(c, (0, 0), acc)
+
+    a = np.random.default_rng(0).integers(-128, 128, (64, 64))
+    c = np.ones((64, 32), np.int32 if dtype is tj.int8 else np.float32)
+    hopper(kernel, a.astype(dtype), a[:32].astype(dtype), c)
+    np.testing.assert_array_equal(c, 1 - a @ a[:32].T)
+
+
+@tj.kernel
+def few_heads(q, cache, y):
+    queries, acc = tj.load(q, (0, 0), (16, 576)), tj.zeros((16, 64))
+    for n in range(0, cache.shape[0], 64):
+        entries = tj.load(cache, (n, 0), (64, 576))
+        scores = queries @ entries.T
+        acc += (scores - scores.max(1, keepdims=True)).astype(q.dtype) @ entries[:, :64]
+    tj.store(y, (0, 0), acc)
+
+
+def test_a_deep_dot_that_cannot_be_padded_runs_as_its_transpose(run):
+    q, cache, y = normal((16, 576)), normal((64, 576)), poisoned((16, 64))
+    assert_fast(run(few_heads, q, cache, y))
+    scores = product(q, cache.T)
+    assert_close(y, (scores - scores[range(16), scores.value.argmax(1)][:, None]).astype(q.dtype) @ cache[:, :64])
+
+
+def test_explain_names_a_branch_that_keeps_dots_from_overlapping():
+    @tj.kernel
+    def sparse(x, w, present, y):
+        acc = tj.zeros((64, 64))
+        for k in range(0, x.shape[1], 64):
+            if present[k // 64] != 0:
+                acc += tj.load(x, (0, k), (64, 64)) @ tj.load(w, (k, 0), (64, 64))
+        tj.store(y, (0, 0), acc)
+
+    built = sparse.compile(normal((64, 256)), normal((256, 64)), np.ones(4), poisoned((64, 64)), target="sm_90a")
+    assert re.search(r"line \d+: no dot overlaps the next trip, because of this branch", built.explain())
+
+
 OPERANDS = {
     "twice": lambda x, w, xp: x @ x.T,
     "sliced": lambda x, w, xp: x[:, 64:] @ w[:, :64].T,
