@@ -3,7 +3,8 @@
     select(table, frame, hint, context, device, outputs)   the number of the first entry that admits the frame, or -1
     enter(door, (table, args), 2)                          a METH_FASTCALL function; see `_Door`
 
-A table is a count, the address of HINTS words, and then the address of each `Entry`.
+A table is a `Table` and then the address of each `Entry`. `hint` is a hash of all but the frame's addresses. A
+`context` of 0 means the calling thread's. Both functions hold the GIL.
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from typing import NamedTuple
 from tmajit.backends.host import frames
 from tmajit.backends.host.code import BYTES_START, Code, Word, module
 
-HINTS = 251  # each remembers which entry last served the frames with some hash
+HINTS = 256  # each is a hash and the number of the entry that won for it, so its preferences need no second test
+_MIXER = 0x1E3779B97F4A7C15
 MAX_FRAME_WORDS = 256
 MAX_OUTPUTS = 128
 MAX_ALLOCATIONS = 16
@@ -45,14 +47,13 @@ _DEVICE_TYPE, _DEVICE_ID, _RANK, _DTYPE = 8, 12, 16, 20
 
 
 class Entry(NamedTuple):
-    """One launcher, on one device. The fields from `is_direct` on serve `enter`; a list is a count and then words."""
+    """One launcher, on one device. The fields from `guards` on serve `enter`; a list is a count and then words."""
 
     admit: int
     launch: int
     data: int
     context: int
     device: int
-    is_direct: int = 0  # whether `enter` may run it
     guards: int = 0  # a function, if there is anything to guard
     stream: int = 0  # a function
     fail: int = 0  # a function that raises for a status of `launch`
@@ -82,13 +83,14 @@ class Library(NamedTuple):
     empty: int  # (sizes, strides, dtype)
 
 
-class Runtime(NamedTuple):
-    select: int
+class Table(NamedTuple):
+    size: int
+    hints: int
     current_context: int  # cuCtxGetCurrent
     is_forked: int  # the address of a word
 
 
-DOOR_FIELDS = (*Runtime._fields, *Library._fields, *PYTHON_FUNCTIONS, *map(repr, PYTHON_OBJECTS))
+DOOR_FIELDS = ("select", *Library._fields, *PYTHON_FUNCTIONS, *map(repr, PYTHON_OBJECTS))
 
 
 def source() -> str:
@@ -100,27 +102,33 @@ def _field(entry: Word, name: str) -> Word:
 
 
 def _entry(table: Word, number: Word) -> Word:
-    return table[number + 2]
+    return table[number + len(Table._fields)]
 
 
 def _select() -> str:
     code = Code("select", 6)
     table, frame, hint, context, device, outputs = code.parameters
-    positive = hint & 2**62 - 1
-    remembered = table[1].at(positive - positive.truncating_quotient(HINTS) * HINTS)
+    size, hints, current_context, is_forked = (table[index] for index in range(len(Table._fields)))
+    code.leave_if(is_forked[0], -1)
+    wanted = code.stacked([context])
+    with code.when(context.equals(0)):
+        code.leave_if(current_context(wanted, returns="i32"), -1)
+    slot = hints.at((hint * _MIXER >> 48 & HINTS - 1) * 2)
 
-    def try_entry(number: Word) -> None:
+    def try_entry(number: Word, *, is_choosy: bool) -> None:
         entry = _entry(table, number)
-        is_here = _field(entry, "context").equals(context) & _field(entry, "device").equals(device)
-        with code.when(is_here), code.when(_field(entry, "admit")(_field(entry, "data"), frame, outputs)):
-            remembered[0] = number
+        is_here = _field(entry, "context").equals(wanted[0]) & _field(entry, "device").equals(device)
+        with (
+            code.when(is_here),
+            code.when(_field(entry, "admit")(_field(entry, "data"), frame, outputs, int(is_choosy))),
+        ):
+            slot[0], slot[1] = hint, number + 1
             code.leave(number)
 
-    first = remembered[0]
-    with code.when(first < table[0]):
-        try_entry(first)
-    with code.loop(table[0]) as number, code.when(number.differs(first)):
-        try_entry(number)
+    with code.when(slot[0].equals(hint) & (slot[1] > 0)):
+        try_entry(slot[1] - 1, is_choosy=False)
+    with code.loop(size) as number:
+        try_entry(number, is_choosy=True)
     return code.finished(-1)
 
 
@@ -145,8 +153,7 @@ class _Door:
         return self._record[DOOR_FIELDS.index(name if isinstance(name, str) else repr(name))]
 
     def text(self) -> str:
-        code, outputs, context = self.code, self.code.stack(MAX_OUTPUTS), self.code.stack(1)
-        self.miss_if(self["is_forked"][0])
+        code, outputs = self.code, self.code.stack(MAX_OUTPUTS)
         self.miss_if(self.is_not_false(self.call(self["is_tracing"])))
         level = self["PyObject_GetAttr"](self["forward_mode"], self["forward_level"])
         self.miss_if(level.equals(0))
@@ -155,11 +162,9 @@ class _Door:
         arity = self["PyTuple_Size"](self.args)
         with code.loop(arity) as index:
             self.read(self.argument(index), records_gradients)
-        self.miss_if(self["current_context"](context, returns="i32"))
-        number = self["select"](self.table, self.frame, self.hint[0], context[0], self.device[0], outputs)
+        number = self["select"](self.table, self.frame, self.hint[0], 0, self.device[0], outputs)
         self.miss_if(number < 0)
         entry = _entry(self.table, number)
-        self.miss_if(_field(entry, "is_direct").equals(0))
         with code.when(_field(entry, "guards")):
             holds = self.checked(self.call(_field(entry, "guards")))
             self.release(holds)
@@ -223,7 +228,7 @@ class _Door:
         self.end[0] = end
 
     def mix(self, word: Word | int) -> None:
-        self.hint[0] = self.hint[0] * 1000003 + word
+        self.hint[0] = (self.hint[0] ^ self.hint[0] >> 29) * _MIXER + word
 
     def read(self, value: Word, records_gradients: Word) -> None:
         code, kind, before = self.code, value[_TYPE_WORD], self.end[0]
@@ -231,8 +236,9 @@ class _Door:
             with code.when(records_gradients):
                 self.miss_if(self.is_not_false(self["PyObject_GetAttr"](value, self["requires_grad"])))
             self.read_tensor(value)
-        with code.when(value.equals(self[None])), self.writing(frames.NONE):
-            pass
+        is_tensor = self.end[0].differs(before)
+        with code.when(value.equals(self[None])), self.writing(frames.NONE) as place:
+            place[0] = 0
         with code.when(value.equals(self[True]) | value.equals(self[False])), self.writing(frames.BOOL) as place:
             place[0] = value.equals(self[True])
         with code.when(kind.equals(self[int])), self.writing(frames.INT) as place:
@@ -242,6 +248,7 @@ class _Door:
         with code.when(kind.equals(self[float])), self.writing(frames.FLOAT) as place:
             place[0] = self["PyFloat_AsDouble"](value, returns="double")
         self.miss_if(self.end[0].equals(before))
+        self.mix(is_tensor.select(0, self.frame[before]))
 
     def read_tensor(self, tensor: Word) -> None:
         code, view = self.code, self.view
@@ -259,7 +266,7 @@ class _Door:
                 size, stride = view[_SHAPE][axis], view[_STRIDES][axis]
                 place[axis + frames.HEAD_WORDS], place[axis + rank + frames.HEAD_WORDS] = size, stride
                 span[0], is_empty[0] = span[0] + (size - 1) * stride, is_empty[0] | size.equals(0)
-                self.mix(size)
+                self.mix(size * _MIXER + stride)
         with code.when(is_empty[0].equals(0)):  # its storage may have been freed or shrunk under it
             handle, stored, skipped = tensor + self["handle_offset"], code.stack(1), code.stack(1)
             self.miss_if(self["storage_bytes"](handle, stored, returns="i32"))

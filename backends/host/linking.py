@@ -58,9 +58,9 @@ class Linked:
     def steps(self) -> tuple[Step, ...]:
         return self.host.steps
 
-    def for_checking(self, outputs: Sequence[int]) -> list[int]:
-        """The steps that the first part takes to give these."""
-        conditions = (position for position, step in enumerate(self.steps) if step.op in CONDITIONS)
+    def for_checking(self, outputs: Sequence[int], kinds: Sequence[str] = CONDITIONS) -> list[int]:
+        """The steps that the first part takes to give these, and to test the conditions of these kinds."""
+        conditions = (position for position, step in enumerate(self.steps) if step.op in kinds)
         return needed_by(self.steps, [*conditions, *outputs])
 
     def for_launching(self) -> list[int]:

@@ -5,7 +5,7 @@ an H100.
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import tmajit as tj
 from tmajit.ir.dtypes import DType
@@ -13,8 +13,6 @@ from tmajit.language.launch_values import traced_target
 from tmajit.ops._views import power_of_2, real
 
 SLAB = 64  # rows of one wgmma
-
-_Count = TypeVar("_Count", bound=tj.Index)
 
 _MACS_PER_CYCLE = 4096  # of 8-bit elements; half as many of 16 bits
 _SHARED_BYTES_PER_CYCLE = 128
@@ -59,7 +57,7 @@ class Product(NamedTuple):
     taps: int = 1
     spread: int = 1  # rows of the left operand that the taps read, for each row of the result
 
-    def bytes_of(self, elements: _Count) -> _Count:
+    def bytes_of(self, elements: Any) -> Any:
         return elements * self.dtype.itemsize
 
 
@@ -103,7 +101,7 @@ def choose_for_few_rows(product: Product) -> Choice | None:
     is_thin = (product.m <= SLAB // 2) & (product.k >= 512)
     if not traced_target().accumulates_in_registers or bits > 16 or not is_thin or not _goes_by_tma(product):
         return None
-    columns = SLAB if product.batch * product.n <= SLAB * tj.num_sms() else 2 * SLAB
+    columns = (SLAB, 2 * SLAB)[tj.cheapest([product.batch * product.n, SLAB * tj.num_sms()])]  # if one wave has room
     return Choice((power_of_2(product.m, 8, SLAB // 2), columns, 256 * 8 // bits), tj.Schedule())
 
 

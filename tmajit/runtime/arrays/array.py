@@ -55,6 +55,7 @@ class Framework(Hashable, Protocol):
     """All that the runtime asks of the library that made an array."""
 
     frees_in_stream_order: bool  # so that an array may be dropped while a queued kernel still uses it
+    watches_writes: bool  # whether `before_write` does anything
 
     def empty(self, like: "Array", shape: tuple[int, ...], dtype: dt.DType) -> ArrayLike:
         """A dense array for a kernel to write, in the same place as `like`."""

@@ -116,6 +116,7 @@ class _Plain:
     """Results are numpy arrays on the host, and `DeviceArray`s on a GPU."""
 
     frees_in_stream_order = False
+    watches_writes = False
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
         return np.empty(shape, dtype.dtype) if like.device is None else empty_on_device(shape, dtype, like.device)

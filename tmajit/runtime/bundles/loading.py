@@ -45,24 +45,34 @@ class _LoadedBuild:
     def executable(self, call: Call, earlier: Sequence["_LoadedBuild"]) -> Executable:
         """It admits only the calls that would come to this build for the same reasons."""
         values = values_of(self.host.steps, call)
-        winners = tuple(values[self.host.steps[step.operands[0]].operands[0]] for step in self._preferences)
-        if winners not in self._executables:
-            steps, remaining = Steps(), iter(winners)
+        verdicts = tuple(values[self._subject_of(step)] for step in self._preferences)
+        if verdicts not in self._executables:
+            steps, remaining = Steps(), zip(self._preferences, verdicts, strict=True)
 
-            def with_this_winner(step: Step, operands: list[Term]) -> Term | None:
+            def with_this_verdict(step: Step, operands: list[Term]) -> Term | None:
                 if step.op != "prefer":
                     return None
-                winner = Term(steps, steps.steps[operands[0].position].operands[0])
-                return steps.add("expect", winner.equals(next(remaining)))
+                (preference, verdict), subject = next(remaining), operands[0]
+                if self._subject_of(preference) != preference.operands[0]:
+                    subject = Term(steps, steps.steps[subject.position].operands[0])
+                return steps.add("prefer", subject.equals(verdict))
 
-            terms = steps.include(self.host.steps, with_this_winner)
+            terms = steps.include(self.host.steps, with_this_verdict)
             for other in earlier:
                 if (other.kinds, other.build.target) == (self.kinds, self.build.target) and not other._preferences:
                     steps.add("expect", ~other._accepts(steps))
             build, logs = self.build, (None,) * len(self.build.programs)
             host = self.host.over(steps, terms)
-            self._executables[winners] = Executable(host, build.programs, logs, build.written, always, (), build.cubins)
-        return self._executables[winners]
+            self._executables[verdicts] = Executable(
+                host, build.programs, logs, build.written, always, (), build.cubins
+            )
+        return self._executables[verdicts]
+
+    def _subject_of(self, preference: Step) -> int:
+        """Its condition, or for one that compares the winner of a choice with a constant, that winner."""
+        condition = self.host.steps[preference.operands[0]]
+        is_choice = condition.op == "eq" and self.host.steps[condition.operands[1]].op == "const"
+        return condition.operands[0] if is_choice else preference.operands[0]
 
     def _accepts(self, steps: Steps) -> Term:
         """Its allocations have other numbers than the host's, but in a check each has the same address."""

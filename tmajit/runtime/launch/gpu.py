@@ -8,20 +8,20 @@ from typing import Any
 from tmajit.backends.cuda import driver
 from tmajit.backends.cuda.driver import Device
 from tmajit.backends.cuda.functions import Function
-from tmajit.backends.host import door
-from tmajit.backends.host.code import address_of, packed
 from tmajit.ir.errors import ArgumentError
 from tmajit.runtime.arguments.call import Call
-from tmajit.runtime.arrays import Argument, Array
+from tmajit.runtime.arrays import Argument
 from tmajit.runtime.arrays.frames import frame_of
 from tmajit.runtime.launch import native_code
 from tmajit.runtime.launch.allocations import output_positions
 from tmajit.runtime.launch.evaluation import checked_values
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.launcher import Launcher
+from tmajit.runtime.launch.queueing import queueing_of
 from tmajit.runtime.resources import spill_warnings
 
 MAX_LAUNCHERS = 256  # per kernel and set of constants
+_THE_CURRENT_CONTEXT = 0
 
 _functions: dict[Hashable, Function] = {}
 
@@ -44,16 +44,13 @@ class Launchers:
     def __init__(self, by_key: dict[Hashable, Launcher]) -> None:
         self.by_key = by_key
         self._listed = list(by_key.values())
-        self._hints = (ctypes.c_int64 * door.HINTS)()
         self._outputs = ctypes.c_int64 * max((each.output_count for each in self._listed), default=0)
-        self.table = self._table(self._listed)
-        # The door has room for only so many outputs, and `select` writes them before the door can look at the entry.
+        self._select = native_code.selector()
+        self._table = native_code.Table([each.entry for each in self._listed])
         direct = [each for each in self._listed if each.entrance]
-        self.direct_table = self._table(direct)
+        self._direct_table = native_code.Table([each.entry for each in direct])
+        self.direct_table = self._direct_table.words
         self.entrance = direct[0].entrance if direct else None
-
-    def _table(self, launchers: Sequence[Launcher]) -> bytes:
-        return packed([len(launchers), ctypes.addressof(self._hints), *(address_of(each.entry) for each in launchers)])
 
     def including(self, key: Hashable, launcher: Launcher) -> "Launchers":
         current = [(old, each) for old, each in self.by_key.items() if old != key and each.guards()]
@@ -61,21 +58,18 @@ class Launchers:
 
     def run(self, args: Sequence[object], arguments: Sequence[Argument]) -> Any:
         """NotImplemented, with nothing done, if none admits the call."""
-        ordinal = _common_device(arguments)
-        if ordinal is None:
+        frame, hint, places = frame_of(arguments)
+        queueing, outputs = queueing_of(places), self._outputs()
+        if queueing.device is None:
             return NotImplemented
-        frame, layouts = frame_of(arguments)
-        device, context, outputs = driver.device(ordinal), driver.current_context(), self._outputs()
-        wanted = context if context == device.context else device.partition().context
-        number = native_code.selector()(self.table, frame, hash(tuple(layouts)), wanted, ordinal, outputs)
+        number = self._select(self._table.words, frame, hint, _THE_CURRENT_CONTEXT, queueing.device, outputs)
+        if not (is_current := number >= 0):
+            context = driver.device(queueing.device).partition().context
+            if context != driver.current_context():
+                number = self._select(self._table.words, frame, hint, context, queueing.device, outputs)
         if number < 0 or not self._listed[number].guards():
             return NotImplemented
-        return self._listed[number].run(args, arguments, frame, layouts, outputs, context)
-
-
-def _common_device(arguments: Sequence[Argument]) -> int | None:
-    devices = {each.layout.device for each in arguments if type(each) is Array}
-    return devices.pop() if len(devices) == 1 else None
+        return self._listed[number].run(args, arguments, frame, queueing, outputs, is_current)
 
 
 class CheckedCall:
@@ -86,9 +80,10 @@ class CheckedCall:
         resident_blocks = [each.resident_blocks(partition) for each in functions]
         values = checked_values(executable.host, executable.programs, call, resident_blocks)
         self.outputs = [values[position] for position in output_positions(executable.host)]
-        self.frame, self.layouts = frame_of(call.arguments)
+        self.frame, _, places = frame_of(call.arguments)
+        self.queueing, self.is_current = queueing_of(places), partition.context == driver.current_context()
         identity = id(executable.host), *map(id, executable.programs)  # the launcher keeps these alive
-        self.key = identity, executable.ranges, call.classes, partition, self.layouts[0].framework
+        self.key = identity, executable.ranges, call.classes, partition, places[0].framework
         found = known.by_key.get(self.key) if known else None
         self.launcher = found or Launcher(executable, call, device, partition, functions)
         self.is_new = found is None
@@ -96,7 +91,7 @@ class CheckedCall:
         self.warnings = [each for program, function in pairs for each in spill_warnings(program, function.spill_bytes)]
 
     def run(self, args: Sequence[object], call: Call) -> Any:
-        return self.launcher.run(args, call.arguments, self.frame, self.layouts, self.outputs, driver.current_context())
+        return self.launcher.run(args, call.arguments, self.frame, self.queueing, self.outputs, self.is_current)
 
 
 def device_for(call: Call, ordinal: int) -> Device:

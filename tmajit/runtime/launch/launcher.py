@@ -19,16 +19,15 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
 from tmajit.ir.host_program import View
 from tmajit.runtime.arguments.call import Call
-from tmajit.runtime.arrays import Argument, StreamSource, fixed_stream
-from tmajit.runtime.arrays.array import Layout
+from tmajit.runtime.arrays import Argument
 from tmajit.runtime.arrays.frames import tag_of
 from tmajit.runtime.arrays.frameworks import framework_of
 from tmajit.runtime.launch import admission, native_code
 from tmajit.runtime.launch.allocations import Allocations, announce_writes, first_array, output_positions
 from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.queueing import Queueing
 from tmajit.tracing.traced import Log, always
 
-_LEGACY_STREAM = fixed_stream(0)
 _LAUNCH_PARAMETERS = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_uint64)
 
 
@@ -41,11 +40,6 @@ def _log_buffer(device: Device, slot: int, words: int) -> memory.Allocation:
 @cache
 def _log_lock(device: Device) -> threading.Lock:
     return threading.Lock()
-
-
-def stream_sources(layouts: Sequence[Layout]) -> list[StreamSource]:
-    """What gives the current stream of each library in a call. The kernel runs on the first."""
-    return list({each.stream: None for each in layouts if each.stream}) or [_LEGACY_STREAM]
 
 
 def _fail(entries: Sequence[str], status: int) -> NoReturn:
@@ -61,7 +55,9 @@ class Launcher:
     ) -> None:
         self.executable, self.guards = executable, executable.guards
         self._kernel, self._names, self._device = call.kernel, call.names, device
-        self._context = partition.context
+        host = executable.host
+        self._allocates_or_returns = bool(host.allocations or host.results)
+        self._has_workspace = len(host.returned_allocations) < len(host.allocations)
         logs = [(number, log) for number, log in enumerate(executable.logs) if log]
         self._logs = {number: (log, _log_buffer(device, slot, log.words)) for slot, (number, log) in enumerate(logs)}
         self._fail = partial(_fail, [each.entry for each in executable.programs])
@@ -103,7 +99,6 @@ class Launcher:
         }
         self._referred_to = dtypes, lists, first.layout.stream
         return entry._replace(
-            is_direct=True,
             guards=0 if self.guards is always else id(self.guards),
             stream=id(first.layout.stream),
             fail=id(self._fail),
@@ -116,57 +111,54 @@ class Launcher:
         args: Sequence[object],
         arguments: Sequence[Argument],
         frame: bytes,
-        layouts: Sequence[Layout],
+        queueing: Queueing,
         outputs: Iterable[int],
-        context: int,
+        is_current: bool,
     ) -> Any:
-        """Takes a call that has passed every check. `context` is the calling thread's."""
-        host, written = self.executable.host, self.executable.written
-        needs_wait = any([each.needs_wait for each in layouts])
-        if not (host.allocations or host.results):
-            self._refuse_capture(layouts, needs_wait)
-            announce_writes(self._kernel, self._names, arguments, written)
-            return self.send(frame, b"", layouts, context, needs_wait=needs_wait)
+        """Takes a call that has passed every check. `is_current` is whether its context is the calling thread's."""
         # PyTorch and CuPy free memory in stream order. Any other workspace has to last until the kernels have ended.
-        has_workspace = len(host.returned_allocations) < len(host.allocations)
-        needs_wait |= has_workspace and not framework_of(first_array(arguments)).frees_in_stream_order
-        self._refuse_capture(layouts, needs_wait)
-        made = Allocations(host, arguments, outputs)
-        made.announce_writes(self._kernel, self._names, written)
-        self.send(frame, packed([each.address for each in made.arrays]), layouts, context, needs_wait=needs_wait)
+        keeps_workspace = self._has_workspace and not framework_of(first_array(arguments)).frees_in_stream_order
+        if self._logs or queueing.needs_wait or keeps_workspace:
+            self._refuse_capture(queueing)
+        if not self._allocates_or_returns:
+            if queueing.tells_of_writes:
+                announce_writes(self._kernel, self._names, arguments, self.executable.written)
+            return self.send(frame, b"", queueing, is_current)
+        made = Allocations(self.executable.host, arguments, outputs)
+        if queueing.tells_of_writes:
+            made.announce_writes(self._kernel, self._names, self.executable.written)
+        addresses = packed([each.address for each in made.arrays])
+        self.send(frame, addresses, queueing._replace(needs_wait=True) if keeps_workspace else queueing, is_current)
         return made.results(args)
 
-    def send(
-        self, frame: bytes, addresses: bytes, layouts: Sequence[Layout], context: int, *, needs_wait: bool
-    ) -> None:
-        source, *other_sources = stream_sources(layouts)
-        if context == self._context and not (other_sources or needs_wait or self._logs):
-            if status := self._launch(self._data, frame, addresses, source()):
+    def send(self, frame: bytes, addresses: bytes, queueing: Queueing, is_current: bool) -> None:
+        device, stream = self._device, queueing.stream()
+        if is_current and not (queueing.other_streams or queueing.needs_wait or self._logs):
+            if status := self._launch(self._data, frame, addresses, stream):
                 self._fail(status)
             return
-        device, stream = self._device, source()
-        others = {each() for each in other_sources} - {stream}
+        others = {each() for each in queueing.other_streams} - {stream}
         with _log_lock(device) if self._logs else nullcontext():
             for other in others:
                 streams.order(device, first=other, then=stream)
             for log, buffer in self._logs.values():
                 memory.zero(device, buffer.address, log.header_words * WORD_BYTES, stream)
-            with nullcontext() if context == self._context else streams.in_primary_context(device, stream):
+            with nullcontext() if is_current else streams.in_primary_context(device, stream):
                 if status := self._launch(self._data, frame, addresses, stream):
                     self._fail(status)
             for other in others:
                 streams.order(device, first=stream, then=other)
-            if needs_wait:
+            if queueing.needs_wait:
                 streams.synchronize(device, stream)
             for log, buffer in self._logs.values():
                 self._report(log, buffer, stream)
 
-    def _refuse_capture(self, layouts: Sequence[Layout], needs_wait: bool) -> None:
-        if not (self._logs or needs_wait) or not streams.is_capturing(self._device, stream_sources(layouts)[0]()):
+    def _refuse_capture(self, queueing: Queueing) -> None:
+        if not streams.is_capturing(self._device, queueing.stream()):
             return
         if self._logs:
             reason, fix = "it has a print or a run-time assert", "remove them; tj.require can check sizes"
-        elif any(each.needs_wait for each in layouts):
+        elif queueing.needs_wait:
             reason, fix = "an array's library does not name its stream", "wrap that array with tj.from_pointer"
         else:
             reason, fix = "it has a workspace of its own to free", "make the first array PyTorch's or CuPy's"
