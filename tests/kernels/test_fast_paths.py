@@ -20,7 +20,9 @@ def stages(built):
     return {name: int(count) for name, count in found if name not in ("accumulator", "relay")}
 
 
-def assert_fast(run):
+def run_fast(run, kernel, *args, **options):
+    """In one launch, though so few tiles might be worth a split."""
+    run(kernel, *args, schedule=tj.Schedule(split=1), **options)
     assert "tuned plan" in run.built.explain() and "without tensor cores" not in run.built.explain()
     assert run.ran(run.mma) and max(stages(run.built).values()) >= 2
     assert_clean(run.built)
@@ -45,7 +47,7 @@ def test_a_wide_short_or_deep_dot_is_not_padded(run, tile):
     rows, columns, depth = tile
     x, w = normal((rows - 3, 2 * depth - 8)), normal((columns - 8, 2 * depth - 8))
     y = poisoned((len(x), len(w)), tj.bfloat16)
-    assert_fast(run(linear, x, w, y, tile=tile))
+    run_fast(run, linear, x, w, y, tile=tile)
     assert_close(y, product(x, w.T))
     assert "padded" not in run.built.explain()
 
@@ -64,7 +66,7 @@ def two_products(x, first, second, y):
 
 def test_two_wide_accumulators_of_one_shape_both_find_room(run):
     x, (first, second), y = normal((64, 128)), normal((2, 128, 256)), poisoned((2, 64, 256), tj.bfloat16)
-    assert_fast(run(two_products, x, first, second, y))
+    run_fast(run, two_products, x, first, second, y)
     grams = [product(part, part.T).astype(x.dtype) for part in np.split(x, 2, axis=1)]
     assert_close(y[0], product(x, first))
     assert_close(y[1], grams[0] @ second[:64] + grams[1] @ second[64:])
@@ -82,7 +84,7 @@ def two_layers(x, first, second, y):
 
 def test_a_small_ring_keeps_its_stages_where_a_large_one_has_room_for_one(run):
     x, first, second, y = normal((128, 256)), normal((320, 256)), normal((320, 64)), poisoned((128, 64))
-    assert_fast(run(two_layers, x, first, second, y))
+    run_fast(run, two_layers, x, first, second, y)
     assert_close(y, product(x, first.T).astype(x.dtype) @ second)
     assert stages(run.built)["second"] >= 2
     assert "channel first: 1 stage; loads cannot run ahead" in run.built.explain()
@@ -102,7 +104,7 @@ def adapted(x, w, down, up, y):
 def test_a_small_second_dot_keeps_the_tuned_plan(run):
     x, w, down, up = normal((100, 128)), normal((256, 128)), normal((16, 128)), normal((256, 16))
     y = poisoned((100, 256), tj.bfloat16)
-    assert_fast(run(adapted, x, w, down, up, y))
+    run_fast(run, adapted, x, w, down, up, y)
     assert_close(y, product(x, w.T) + product(x, down.T).astype(x.dtype) @ up.T)
     assert stages(run.built)["x+w+down"] >= 4
 
@@ -120,7 +122,7 @@ def complex_product(a, b, c):
 
 def test_a_difference_of_products_accumulates_in_the_dots(run):
     (a, b), c = normal((2, 2, 128, 136)), poisoned((2, 128, 128))
-    assert_fast(run(complex_product, a, b, c))
+    run_fast(run, complex_product, a, b, c)
     assert_close(c[0], product(a[0], b[0].T) - product(a[1], b[1].T))
     assert_close(c[1], product(a[1], b[0].T) - product(abs(a[0]), b[1].T))
 
@@ -152,7 +154,7 @@ def few_heads(q, cache, y):
 
 def test_a_deep_dot_that_cannot_be_padded_runs_as_its_transpose(run):
     q, cache, y = normal((16, 576)), normal((64, 576)), poisoned((16, 64))
-    assert_fast(run(few_heads, q, cache, y))
+    run_fast(run, few_heads, q, cache, y)
     scores = product(q, cache.T)
     assert_close(y, (scores - scores[range(16), scores.value.argmax(1)][:, None]).astype(q.dtype) @ cache[:, :64])
 
@@ -188,7 +190,7 @@ def test_a_view_of_loaded_tiles_stays_in_shared_memory(run, name):
         tj.store(y, (0, 0), acc)
 
     (x, w), y = normal((2, 3, 64, 128)), poisoned((64, 64))
-    assert_fast(run(kernel, x, w, y))
+    run_fast(run, kernel, x, w, y)
     pairs = zip(np.float64(x), np.float64(w), strict=True)
     np.testing.assert_allclose(y, sum(OPERANDS[name](*pair, np) for pair in pairs), atol=1e-3)
     assert "shared_load" not in run.built.ir("layout")
@@ -205,7 +207,7 @@ def from_a_queue(x, w, y, taken):
 
 def test_work_from_a_queue_keeps_tma(run):
     x, w, y, taken = normal((300, 128)), normal((64, 128)), poisoned((300, 64)), np.zeros(1, np.int32)
-    assert_fast(run(from_a_queue, x, w, y, taken))
+    run_fast(run, from_a_queue, x, w, y, taken)
     assert_close(y, product(x, w.T))
     assert taken[0] == 5 + 2
     assert all(f"load of {name}: TMA" in run.built.explain() for name in "xw")
@@ -222,7 +224,7 @@ def with_residual(x, w, residual, y, *, is_first):
 @pytest.mark.parametrize("is_first", [False, True])
 def test_a_residual_costs_the_loop_neither_stages_nor_its_overlap(run, is_first):
     x, w, residual, y = normal((100, 128)), normal((248, 128)), normal((100, 248)), poisoned((100, 248), tj.bfloat16)
-    assert_fast(run(with_residual, x, w, residual, y, is_first=is_first))
+    run_fast(run, with_residual, x, w, residual, y, is_first=is_first)
     assert_close(y, product(x, w.T) + residual)
     assert stages(run.built)["x+w"] >= 4
     assert re.search(r"issue dot 1, await dot 1'|the MMA role issues it", run.built.explain())
@@ -248,7 +250,7 @@ def attend(q, k, v, y, *, scales_queries):
 @pytest.mark.parametrize("scales_queries", [False, True])
 def test_softmax_runs_under_a_dot_whichever_side_is_scaled(run, scales_queries):
     q, (k, v), y = normal((130, 128)), normal((2, 256, 128)), poisoned((130, 128), tj.bfloat16)
-    assert_fast(run(attend, q, k, v, y, scales_queries=scales_queries, sms=1))
+    run_fast(run, attend, q, k, v, y, scales_queries=scales_queries, sms=1)
     assert_close(y, attention(q, k, v, 0.125))
     trip = re.search("each trip: (.*)", run.built.explain())[1]
     assert re.search(r"compute, await dot \d'", trip), trip
@@ -264,6 +266,6 @@ def residual_and_norm(x, w, residual, y):
 
 def test_a_norm_of_whole_rows_follows_a_product(run):
     x, w, residual, y = normal((100, 128)), normal((256, 128)), normal((100, 256)), poisoned((100, 256), tj.bfloat16)
-    assert_fast(run(residual_and_norm, x, w, residual, y))
+    run_fast(run, residual_and_norm, x, w, residual, y)
     total = product(x, w.T) + exact(residual)
     assert_close(y, total / np.sqrt((total * total).mean(1, keepdims=True)))
