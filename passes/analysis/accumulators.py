@@ -32,6 +32,22 @@ def webs(ops: Iterable[Op], seeds: Iterable[Value]) -> list[list[Value]]:
     return found
 
 
+def without_final_edits(ops: Iterable[Op], seeds: Iterable[Value]) -> list[Op]:
+    """Leaves out each branch with no dot, such as a guarded mask, from whose tiles no dot goes on accumulating."""
+    ops = list(ops)
+    backward: dict[Value, list[Value]] = defaultdict(list)
+    for op in ops:
+        for sources, receivers in carried(op):
+            for receiver in receivers:
+                backward[receiver] += sources
+    continued = set(_reached([seed.source.operands[2] for seed in seeds], backward))
+
+    def is_final(op: Op) -> bool:
+        return op.name == "if" and continued.isdisjoint(op.results) and all(x.name != "dot" for x in op.walk())
+
+    return [op for op in ops if not is_final(op)]
+
+
 def _reached(seeds: list[Value], edges: dict[Value, list[Value]]) -> list[Value]:
     reached, pending = dict.fromkeys(seeds), list(seeds)
     while pending:

@@ -38,7 +38,9 @@ def overlap(kernel: Kernel) -> Kernel:
         return kernel
     if not (plan.producer and plan.overlap):
         kernel = Rewriter(kernel).run()
-        note(kernel, kernel.find(*ISSUES)[0], "each dot is waited for at once, as no ring of two stages feeds it")
+        is_cramped = plan.producer and plan.stages is None
+        reason = "overlapping them takes too much memory" if is_cramped else "no ring of two stages feeds it"
+        note(kernel, kernel.find(*ISSUES)[0], f"each dot is waited for at once, as {reason}")
         return kernel
     return remove_dead_code(_Scheduler(Rewriter(kernel).run()).run())
 

@@ -15,7 +15,7 @@ from tmajit.ir.hardware.tensor_memory import columns_of
 from tmajit.ir.layouts import round_up
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import CHANNEL, Type, scalar
-from tmajit.passes.analysis.accumulators import webs
+from tmajit.passes.analysis.accumulators import webs, without_final_edits
 from tmajit.passes.analysis.structure import carried
 from tmajit.passes.choices import MMA, DoesNotFit, note
 from tmajit.passes.rewriter import Replacement
@@ -57,7 +57,8 @@ class TensorMemorySelector(Selector):
         super().__init__(kernel, target)
         dots = [dot for dot in kernel.find("dot") if dot.get("tensor_cores")]
         self.accumulators: list[_Accumulator] = []
-        for web in map(set, webs(kernel.walk(), [dot.result for dot in dots])):
+        results = [dot.result for dot in dots]
+        for web in map(set, webs(without_final_edits(kernel.walk(), results), results)):
             own = [dot for dot in dots if dot.result in web]
             if stays_in_place(kernel, web):
                 self.accumulators.append(_Accumulator(web, own))

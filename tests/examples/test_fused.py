@@ -67,13 +67,14 @@ def test_gated_linear_attention(run_fused):
     assert np.linalg.norm(out[0] - expected) < 2**-7 * np.linalg.norm(expected)
 
 
-def test_linear_cross_entropy(run_fused):
+def test_linear_cross_entropy(run, run_fused):
     x, w, losses = normal((100, 136)), (normal((300, 136)) / 4).astype(tj.bfloat16), poisoned(100)
     labels = np.random.default_rng(0).integers(300, size=100)
     labels[:4] = 0, 255, 256, 299
     run_fused(linear_cross_entropy, x, w, labels, losses)
     logits = product(x, w.T)
     assert_close(losses, np.log(np.exp(logits).sum(1)) - logits[range(100), labels])
+    assert run.target != "sm_100a" or "channel accumulator: 2 stages" in run.built.explain()  # in spite of the mask
 
 
 def test_two_layer_mlp(run_fused):
