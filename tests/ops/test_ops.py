@@ -6,32 +6,13 @@ import numpy as np
 import pytest
 from accuracy import Bounded, assert_close, attention, convolution, exact, product, softmax
 from convolution import numpy_im2col
-from harness import assert_clean, normal, poisoned, run_on_gpu
+from harness import assert_clean, normal, poisoned
 
 import tmajit as tj
 from tmajit import ops
 from tmajit.ir.hardware.targets import TARGETS
 
 pytestmark = pytest.mark.sampled
-
-
-@pytest.fixture
-def call(run):
-    """Calls an op where the `run` fixture runs kernels. Arrays are passed by position, `out` last."""
-
-    def call(op, *arrays, names=(), **options):
-        def launch(*moved):
-            count = len(moved) - len(names)
-            op(*moved[:count], **dict(zip(names, moved[count:], strict=True)), **options)
-
-        if run.on_gpu:
-            run_on_gpu(launch, *arrays)
-        else:
-            with tj.simulate(target=run.target, sms=2):
-                launch(*arrays)
-        return arrays[-1]
-
-    return call
 
 
 VIEWS = {
@@ -176,6 +157,22 @@ def test_attention(call, queries, keys, dim, causal, scale):
     q, k, v = normal((1, 2, queries, dim)), normal((1, 1, keys, dim), seed=1), normal((1, 1, keys, dim), seed=2)
     out = call(ops.attention, q, k, v, poisoned(q.shape, tj.bfloat16), names=["out"], causal=causal, scale=scale)
     assert_close(out, numpy_attention(q, k, v, causal, dim**-0.5 if scale is None else scale))
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize(("heads", "queries"), [(4, 1), (7, 1), (1, 1), (3, 5), (8, 20), (2, 70)])
+def test_attention_with_few_queries_and_a_split_context(call, heads, queries, parts):
+    q, k, v = normal((1, 2 * heads, queries, 32)), normal((1, 2, 300, 32), seed=1), normal((1, 2, 300, 32), seed=2)
+    options = {"names": ["out"], "causal": True, "schedule": tj.Schedule(split=parts)}
+    out = call(ops.attention, q, k, v, poisoned(q.shape, tj.bfloat16), **options)
+    assert_close(out, numpy_attention(q, k, v, True, 32**-0.5))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_operand_with_unaligned_rows_is_copied_for_tma(call, transposed):
+    a, b = normal((257, 259)).T if transposed else normal((259, 257)), normal((257, 64))
+    assert_close(call(ops.matmul, a, b, poisoned((259, 64)), names=["out"]), product(a, b))
+    assert "by threads, because" not in ops.matmul.kernel.compile(a, b).explain()
 
 
 @pytest.mark.parametrize("size", [2.0**8, 2.0**20, 2.0**60])
