@@ -16,7 +16,8 @@ def _combined(w, source, shape, dtype, call):
         return w.define(call.format(state, combine) + "[1]", shape, dtype, x.bound)
     x = x if dtype.is_integer else w.cast(x, tj.int32)
     if kind == "capped":
-        combine = f"lambda p, q: tj.minimum(p + q, abs({scalars.counter(w)}) % 1000 + 50)"
+        cap = w.define(f"tj.full((), {scalars.counter(w)}, tj.int32) % 1000 + 50", (), tj.int32, 1050)
+        combine = f"lambda p, q: tj.minimum(p + q, {cap})"
         return w.define(call.format(f"{x}.astype(tj.int32) & 3", combine), shape, tj.int32, 1050)
     second = "p[1] * q[0] + q[1]" if kind == "affine" else "p[1] ^ q[1]"
     text = call.format(f"({x} | 1, {x})", f"lambda p, q: (p[0] * q[0], {second})")
