@@ -105,6 +105,7 @@ _arithmetic(
     (dt.float32,),
     base=NUMBER,
 )
+_arithmetic("scaled_twice", "(x, a, b): x * (a * b), or x * a * b where a * b is not a normal number", 3, (dt.float32,))
 
 _arithmetic("philox", "(*counter, *key): that word of Philox 4x32-10", 6, (dt.uint32,), word=one_of(0, 1, 2, 3))
 _arithmetic(

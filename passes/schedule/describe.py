@@ -7,7 +7,7 @@ from tmajit.ir.hardware import costs
 from tmajit.passes.schedule.estimates import dot_cycles, total
 from tmajit.passes.schedule.graph import Node
 from tmajit.passes.schedule.listing import Machine
-from tmajit.passes.schedule.rotation import Choice
+from tmajit.passes.schedule.rotation import CROSSING_REGISTERS, Choice
 from tmajit.passes.schedule.tasks import Kind
 
 _NOTABLE_CYCLES = 16
@@ -18,10 +18,11 @@ def describe_loop(
 ) -> Iterator[str]:
     order, peak = choice.rotation.listing.order, choice.rotation.listing.peak
     yield f"each trip: {', '.join(_steps(order))}"
-    if any(node.trip == 0 and node.kind not in (Kind.COMPLETION, Kind.RELEASE) for node in order):
-        yield "the loop is rotated: what is marked ' belongs to the trip before" + "; warpgroups take turns" * bool(
-            turns
-        )
+    is_rotated = any(node.trip == 0 and node.kind not in (Kind.COMPLETION, Kind.RELEASE) for node in order)
+    if is_rotated:
+        yield "the loop is rotated: what is marked ' belongs to the trip before"
+    if turns:
+        yield "warpgroups take turns at the tensor cores"
     work = total([node.task.work for node in order])
     channels = [node.task.op.operands[0].source for node in order if node.kind is Kind.WAIT]
     units = {
@@ -37,10 +38,13 @@ def describe_loop(
     if peak > machine.registers:
         yield "the loop may spill; use smaller tiles"
     elif choice.refused:
+        needed = choice.refused.listing.peak + CROSSING_REGISTERS
         yield (
-            f"no more overlap, because that needs {choice.refused.listing.peak} registers a thread, and the loop's "
+            f"no more overlap, because that needs {needed} registers a thread, and the loop's "
             f"tiles have {machine.registers}; use smaller tiles"
         )
+    elif not any(node.trip == 0 for node in order):
+        yield "no work is put off to the next trip, because by estimate that is no quicker"
 
 
 def _steps(order: list[Node]) -> Iterator[str]:

@@ -46,7 +46,7 @@ def work_of(op: Op) -> Work:
         steps = levels * levels // 2 if op.name == "warp_sort" else levels
         return Work(sum(map(elements, op.results)) * steps * costs.SHUFFLE_CYCLES)
     if op.name == "partial_reduce":
-        levels = sum(digit.axis == op["axis"] for digit in op.operands[0].layout.lanes)
+        levels = sum(digit.axis == op["axis"] and not op.get("per_lane") for digit in op.operands[0].layout.lanes)
         return Work(elements(op.operands[0]) + elements(op.result) * levels * costs.SHUFFLE_CYCLES)
     if op.name == "shared_lookup":
         return Work(elements(op.result) * _MOVE_CYCLES)
