@@ -31,15 +31,22 @@ class _Network:
         return tiles_from(lines, self.op.results, self.axis)
 
     def is_greater(self, x: State, y: State) -> Reg:
-        types = tuple(word.type for word in x)
-        if types == ("i32",):
-            return self.code.op("icmp ugt", x[0], y[0])
-        # Of a wider comparison, LLVM would make a minimum and a maximum that each compare again.
-        *higher, lowest = (f"u{type_[1:]} $0, ${1 + word}, ${1 + len(x) + word}" for word, type_ in enumerate(types))
-        text = f"setp.gt.{lowest};" + "".join(
-            f" setp.ge.and.{each}, $0; setp.gt.or.{each}, $0;" for each in higher[::-1]
-        )
-        return self.code.asm(text, [*x, *y], ["i1"], pure=True)[0]
+        """In PTX, since LLVM turns comparisons into minima and maxima, and is very slow on a network of them."""
+        *higher, lowest = (f"u{word.type[1:]} $0, ${1 + at}, ${1 + len(x) + at}" for at, word in enumerate(x))
+        steps = [f"setp.gt.{lowest};", *(f"setp.ge.and.{each}, $0; setp.gt.or.{each}, $0;" for each in higher[::-1])]
+        return self.code.asm(" ".join(steps), [*x, *y], ["i1"], pure=True)[0]
+
+    def ordered(self, x: State, y: State) -> tuple[State, State]:
+        """The greater and the lesser. The zeros that fill a run take no instruction."""
+        if all(word.number == 0 for word in y):
+            return x, y
+        if all(word.number == 0 for word in x):
+            return y, x
+        if [word.type for word in x] == ["i32"]:
+            high, low = (self.code.asm(f"{op}.u32 $0, $1, $2;", [*x, *y], ["i32"], pure=True) for op in ("max", "min"))
+            return tuple(high), tuple(low)
+        swap = self.is_greater(y, x)
+        return self.select(swap, y, x), self.select(swap, x, y)
 
     def select(self, condition: Reg, x: State, y: State) -> State:
         return tuple(self.code.select(condition, first, second) for first, second in zip(x, y, strict=True))
@@ -49,9 +56,7 @@ class _Network:
         runs = [list(run) for run in runs]
         for run in runs:
             for first, second in ((place, place ^ flipped) for place in range(self.run) if place < place ^ flipped):
-                x, y = run[first], run[second]
-                swap = self.is_greater(y, x)
-                run[first], run[second] = self.select(swap, y, x), self.select(swap, x, y)
+                run[first], run[second] = self.ordered(run[first], run[second])
         return runs
 
     def merged_in_registers(self, runs: Runs, length: int) -> Runs:
