@@ -1,6 +1,6 @@
-"""What a launch, a compilation and an import cost on the host, beside Triton and torch.mm.
+"""What a launch, a compilation and an import cost on the host, beside Triton and PyTorch.
 
-    python benchmarks/host_costs.py [launch] [memory] [compile] [import]
+    python benchmarks/host_costs.py [launch] [ops] [lengths] [memory] [compile] [import]
 
 All but `import` need a GPU, PyTorch and Triton. Every result is checked before it is timed.
 """
@@ -112,6 +112,78 @@ def launch_costs():
         report(f"Launch, {title}", "us", {name: statistics.median(times) for name, times in samples.items()})
 
 
+def host_microseconds(calls):
+    """The median for each, over rounds that take them in turn."""
+    import torch
+
+    samples = {name: [] for name in calls}
+    for _ in range(SAMPLES):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(LAUNCHES_PER_SAMPLE):
+                call()
+            samples[name].append((time.perf_counter() - began) / LAUNCHES_PER_SAMPLE * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def normal(*shape):
+    import torch
+
+    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+
+
+def op_costs():
+    import torch
+    import torch.nn.functional as F
+
+    from tmajit import ops
+
+    a, w, q, gain = normal(64, 256), normal(256, 256).T, normal(1, 4, 128, 64), normal(256)
+    x, filters = normal(1, 8, 8, 64), normal(64, 3, 3, 64)
+    channels_first = x.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2)
+    pairs = {
+        "matmul": (lambda: ops.matmul(a, w), lambda: torch.mm(a, w)),
+        "attention": (lambda: ops.attention(q, q, q), lambda: F.scaled_dot_product_attention(q, q, q)),
+        "conv": (lambda: ops.conv(x, filters, padding=1), lambda: F.conv2d(*channels_first, padding=1)),
+        "rms_norm": (lambda: ops.rms_norm(a, gain), lambda: F.rms_norm(a, (256,), gain)),
+        "softmax": (lambda: ops.softmax(a), lambda: a.softmax(-1)),
+    }
+    ratios = []
+    for name, (ours, theirs) in pairs.items():
+        expected = theirs().permute(0, 2, 3, 1) if name == "conv" else theirs()
+        for _ in range(2):  # the first call makes the launcher, and the second takes the way that is timed
+            if not (ours().float() - expected).norm() < 0.02 * expected.float().norm():  # both are rounded
+                sys.exit(f"ops.{name} differs from PyTorch's")
+        costs = host_microseconds({"tmajit": ours, "PyTorch": theirs})
+        ratios.append(costs["tmajit"] / costs["PyTorch"])
+        report(f"ops.{name}", "us", costs)
+    print(f"Ops over PyTorch's: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
+
+
+def new_length_costs():
+    import torch
+    from cases import checked_error
+
+    from tmajit import ops
+
+    tokens, weight = normal(4096, 1024), normal(4096, 1024).T
+    inputs = [tokens[:length] for length in range(1, 4096, 7)]
+    medians = {}
+    for name, product in {"tmajit": ops.matmul, "torch.mm": torch.mm}.items():
+        stalls = []
+        for rows in inputs:
+            began = time.perf_counter()
+            result = product(rows, weight)
+            stalls.append(time.perf_counter() - began)
+        checked_error(name, result, rows.float() @ weight.float(), tolerance=5e-3)
+        medians[name] = statistics.median(stalls) * 1e6
+        print(
+            f"{len(inputs)} new lengths, {name}: {sum(stalls):.2f} s, {sum(s > 0.02 for s in stalls)} calls over 20 ms"
+        )
+    report("A new length, median", "us", medians)
+
+
 def memory_growth():
     import torch
 
@@ -190,7 +262,14 @@ def report(title, unit, costs):
 
 
 def main(arguments):
-    parts = {"launch": launch_costs, "memory": memory_growth, "compile": compile_costs, "import": import_cost}
+    parts = {
+        "launch": launch_costs,
+        "ops": op_costs,
+        "lengths": new_length_costs,
+        "memory": memory_growth,
+        "compile": compile_costs,
+        "import": import_cost,
+    }
     if arguments[:1] == ["--first-results"]:
         return first_results(arguments[1])
     if not set(arguments) <= set(parts):

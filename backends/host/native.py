@@ -1,9 +1,10 @@
 """The native launcher of one linked program: two functions that know nothing of Python.
 
-    admit(data, frame, outputs)              1 if every condition holds; it has then written the outputs
+    admit(data, frame, outputs, is_choosy)   1 if every condition holds; it has then written the outputs
     launch(data, frame, addresses, stream)   0, or the driver's error plus (the launch's number << LAUNCH_SHIFT)
 
-`addresses` are those of the allocations. `data` is what `NativeSource.data` makes for one device.
+Only a choosy `admit` tests the preferences, whose formulas may be long. `addresses` are those of the allocations.
+`data` is what `NativeSource.data` makes for one device.
 """
 
 import struct
@@ -64,30 +65,33 @@ class NativeSource:
         return packed([*driver_functions, sms, *(word for launch in launches for word in launch), *self._floats])
 
     def _admit(self, written: Collection[int], outputs: Sequence[int]) -> str:
-        code = Code("admit", 3)
-        data, frame, results = code.parameters
+        code = Code("admit", 4)
+        _, frame, results, is_choosy = code.parameters
         for index, (start, tag) in enumerate(zip(self._starts, self._tags, strict=True)):
             found = frame[start + 1]  # the frame is known to reach this far only once the earlier tags have matched
             code.leave_if((found if index in written else found & ~frames.READ_ONLY).differs(tag), 0)
-        values = self._values(code, self._linked.for_checking(outputs), data, frame, None)
+        values: dict[int, Word] = {}
+        self._compute(code, values, self._linked.for_checking(outputs, ("require", "expect")), None)
+        with code.when(is_choosy):
+            self._compute(code, dict(values), self._linked.for_checking((), ("prefer",)), None)
         for place, position in enumerate(outputs):
             results[place] = values[position]
         return code.finished(1)
 
     def _launch(self) -> str:
         code = Code("launch", 4)
-        data, frame, addresses, stream = code.parameters
-        values = self._values(code, self._linked.for_launching(), data, frame, addresses)
+        data, _, addresses, stream = code.parameters
+        values: dict[int, Word] = {}
+        self._compute(code, values, self._linked.for_launching(), addresses)
         for number, launch in enumerate(self._linked.launches):
             with code.when(values[launch.runs]):
                 _Sender(code, data, values, number).send(launch, stream)
         return code.finished(0)
 
-    def _values(
-        self, code: Code, positions: Sequence[int], data: Word, frame: Word, addresses: Word | None
-    ) -> dict[int, Word]:
-        values: dict[int, Word] = {}
-        for position in positions:
+    def _compute(self, code: Code, values: dict[int, Word], positions: Sequence[int], addresses: Word | None) -> None:
+        """Adds to `values` those that it lacks."""
+        data, frame, *_ = code.parameters
+        for position in (each for each in positions if each not in values):
             step = self._linked.steps[position]
             operands = [values[operand] for operand in step.operands]
             if step.op in CONDITIONS:
@@ -96,7 +100,6 @@ class NativeSource:
                 values[position] = _arithmetic(code, step.op, operands)
             else:
                 values[position] = self._source(code, step, data, frame, addresses)
-        return values
 
     def _source(self, code: Code, step: Step, data: Word, frame: Word, addresses: Word | None) -> Word:
         attrs, arity = step.attrs, len(self._tags)

@@ -12,6 +12,7 @@ from tmajit.backends.cuda.driver import Device
 from tmajit.ir.auto import Auto
 from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
+from tmajit.ir.host_program import HostProgram
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.language.core.argument_classes import Field
@@ -128,10 +129,12 @@ class Kernel(Dispatcher):
         call = self._call_of(args, options, specs=True)
         ordinal = next((array.device for _, array in call.arrays if array.device is not None), None)
         device = None if ordinal is None or call.target else gpu.device_for(call, ordinal)
-        call = self._placed(call, device)
-        if device is None and (ordinal is not None or not all(array.owner is not None for _, array in call.arrays)):
-            call = replace(call, sms=call.machine.sms)  # it is not for the simulator
+        is_simulated = ordinal is None and all(array.owner is not None for _, array in call.arrays)
+        call = self._placed(call, device, is_simulated=is_simulated)
         return self._settled(call, call.machine), call.machine
+
+    def _host_of(self, call: Call) -> HostProgram:
+        return self._variant(self._settled(call, call.machine)).traced.host
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
         constants, schedule, target = checked_options(self._parameters.kernel, options)
@@ -190,9 +193,12 @@ class Kernel(Dispatcher):
         from tmajit.runtime.planning.planner import Planner  # the passes are slow to import
 
         def trace(values: Mapping[str, object]) -> Traced:
-            return tracing.trace(self.fn, *request._replace(constants={**request.constants, **values}))
+            return self._trace(request._replace(constants={**request.constants, **values}))
 
         return Planner(trace, request, self._autos(request.constants))
+
+    def _trace(self, request: Request) -> Traced:
+        return tracing.trace(self.fn, *request)
 
     def _autos(self, constants: Mapping[str, object]) -> dict[str, Auto]:
         every = {**self._parameters.constants, **constants}

@@ -53,8 +53,8 @@ def natively(linked, tags, outputs):
 
     def admit(*args):
         out = ctypes.create_string_buffer(8 * len(outputs))
-        function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 3)(code.addresses["admit"])
-        return out.raw if function(data, frame_of(args)[0], out) else None
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 3, ctypes.c_int64)(code.addresses["admit"])
+        return out.raw if function(data, frame_of(args)[0], out, 1) else None
 
     return admit
 

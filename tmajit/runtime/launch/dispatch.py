@@ -13,6 +13,7 @@ import numpy as np
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import CompileError, Error
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.host_program import HostProgram
 from tmajit.ir.schedule import Schedule
 from tmajit.language import Tensor, Tile
 from tmajit.language.core.context import active
@@ -40,6 +41,7 @@ class Dispatcher:
         self._arity = len(parameters.names)
         self._options = parameters.options
         self._launchers = BoundedTable[gpu.Launchers](MAX_SETS_OF_CONSTANTS)
+        self._plain_launchers: gpu.Launchers | None = None  # of the calls with no keywords
         self._warner = Warner()
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
@@ -48,6 +50,14 @@ class Dispatcher:
     def _default_target(self) -> str:
         """What the simulator runs outside `simulate`."""
         return DEFAULT_TARGET
+
+    def _host_program(self, args: tuple[object, ...], options: dict[str, object]) -> tuple[HostProgram, int]:
+        """That of a call in which TensorSpecs stand for arrays, with the number of SMs that it was chosen for."""
+        call = self._placed(Call.of(self._parameters, args, options, specs=True), None, is_simulated=False)
+        return self._host_of(call), call.sms
+
+    def _host_of(self, call: Call) -> HostProgram:
+        return self._select(call, call.machine, None).host
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
         raise CompileError(
@@ -67,25 +77,29 @@ class Dispatcher:
         try:
             if len(args) != self._arity or (keywords and not keywords.keys() <= self._options):
                 args, keywords = self._parameters.bind(args, keywords)
-            key: Any = schedule, target
-            try:
-                for name, value in keywords.items():
-                    key += name, value if type(value) is int or value is None else constant_key(value)
-                launchers = self._launchers.get(key)
-            except TypeError:
-                key = launchers = None  # a constant that cannot be hashed, as the last path explains
+            key: Any = None
+            launchers = self._plain_launchers
+            if keywords or schedule is not None or target is not None:
+                try:
+                    key = schedule, target
+                    for name, value in keywords.items():
+                        key += name, value if type(value) is int or value is None else constant_key(value)
+                    launchers = self._launchers.get(key)
+                except TypeError:
+                    launchers = None  # a constant that cannot be hashed, as the last path explains
             if launchers is not None and launchers.entrance is not None:
                 result = launchers.entrance(launchers.direct_table, args)
                 if result is not NotImplemented:
                     return result
-            options = keywords | {"schedule": schedule, "target": target}
             if active() is None or not any(isinstance(each, Tensor | Tile) for each in args):
                 arguments = self._parameters.read(args)
                 result = NotImplemented if launchers is None else launchers.run(args, arguments)
-                return self._check_and_run(args, arguments, options, key) if result is NotImplemented else result
+                if result is not NotImplemented:
+                    return result
+                return self._check_and_run(args, arguments, keywords | {"schedule": schedule, "target": target}, key)
         except Error as error:
             raise without_our_frames(error) from error.__cause__
-        return self._call_in_kernel(args, options)
+        return self._call_in_kernel(args, keywords | {"schedule": schedule, "target": target})
 
     def _check_and_run(
         self, args: Sequence[object], arguments: Sequence[Argument], options: Mapping[str, object], key: Hashable
@@ -98,18 +112,22 @@ class Dispatcher:
         call.check_written(executable.written)
         if device is None:
             return simulation.run(executable, call, args)
-        launchers = self._launchers.get(key) or gpu.Launchers({})
+        launchers = (self._plain_launchers if key is None else self._launchers.get(key)) or gpu.Launchers({})
         checked = gpu.CheckedCall(executable, call, device, launchers)
         self._warner.warn(checked.warnings)
         if checked.is_new:
-            held = ConstantsKey.of(call.constants).held
-            self._launchers.put(key, launchers.including(checked.key, checked.launcher), held)
+            launchers = launchers.including(checked.key, checked.launcher)
+            if key is None:
+                self._plain_launchers = launchers
+            else:
+                self._launchers.put(key, launchers, ConstantsKey.of(call.constants).held)
         return checked.run(args, call)
 
-    def _placed(self, call: Call, device: Device | None) -> Call:
-        """With the machine that it runs on."""
+    def _placed(self, call: Call, device: Device | None, *, is_simulated: bool = True) -> Call:
+        """With the machine that it runs on. If it is only compiled, that is its target's usual GPU."""
         if device is not None:
             return dataclasses.replace(call, machine=device.target, sms=device.partition().sms)
         settings = simulation.active()
         target = call.target or target_named(settings.target if settings else self._default_target())
-        return dataclasses.replace(call, machine=target, sms=(settings or simulation.Simulation).sms)
+        sms = settings.sms if settings else simulation.Simulation.sms if is_simulated else target.sms
+        return dataclasses.replace(call, machine=target, sms=sms)

@@ -5,14 +5,14 @@ import ctypes
 import hashlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from tmajit.backends.cuda import driver
 from tmajit.backends.host import door, machine_code
-from tmajit.backends.host.code import packed
+from tmajit.backends.host.code import address_of, packed
 from tmajit.backends.host.machine_code import Loaded, MachineCode
 from tmajit.ir.errors import Error
 from tmajit.runtime.arrays.array import NativeAccess
@@ -70,6 +70,16 @@ def selector() -> Callable[..., int]:
     return prototype(_shared().addresses["select"])
 
 
+class Table:
+    """What `select` and `enter` search. It keeps the entries alive, but not what they refer to."""
+
+    def __init__(self, entries: Sequence[bytes]) -> None:
+        self._entries, self._hints, self._is_forked = entries, (ctypes.c_int64 * (2 * door.HINTS))(), _is_forked
+        hints, is_forked = map(ctypes.addressof, (self._hints, _is_forked))
+        head = door.Table(len(entries), hints, driver.address_of("cuCtxGetCurrent"), is_forked)
+        self.words = packed([*head, *map(address_of, entries)])
+
+
 class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
@@ -84,10 +94,8 @@ _keep_for_ever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.
 def entrance(access: NativeAccess) -> Callable[[bytes, tuple[object, ...]], Any]:
     """`door`'s `enter`, as a Python function of a table and a call's arguments."""
     shared = _shared()
-    current_context = driver.address_of("cuCtxGetCurrent")
-    runtime = door.Runtime(shared.addresses["select"], current_context, ctypes.addressof(_is_forked))
     functions = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in door.PYTHON_FUNCTIONS]
-    record = packed([*runtime, *access.record, *functions, *map(id, door.PYTHON_OBJECTS)])
+    record = packed([shared.addresses["select"], *access.record, *functions, *map(id, door.PYTHON_OBJECTS)])
     definition = _MethodDefinition(b"enter", shared.addresses["enter"], _METH_FASTCALL, None)
-    _keep_for_ever((definition, shared, access, _is_forked))  # the function may outlive this module at exit
+    _keep_for_ever((definition, shared, access))  # the function may outlive this module at exit
     return _new_function(ctypes.addressof(definition), record, None)

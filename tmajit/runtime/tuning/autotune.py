@@ -25,7 +25,7 @@ from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.launch.evaluation import checked_values
 from tmajit.runtime.launch.executable import Executable, Range
-from tmajit.runtime.launch.launcher import stream_sources
+from tmajit.runtime.launch.queueing import stream_source
 from tmajit.runtime.tuning import trials
 from tmajit.runtime.tuning.records import Record, shape_class
 from tmajit.runtime.tuning.search_space import Config, SearchSpace
@@ -142,7 +142,7 @@ class TunedKernel(Kernel):
         return found + untraceable
 
     def _timed_trials(self, call: Call, device: Device, candidates: list[_Candidate]) -> list[Trial]:
-        if streams.is_capturing(device, stream_sources([array.layout for _, array in call.arrays])[0]()):
+        if streams.is_capturing(device, stream_source(call.arguments)()):
             raise ArgumentError(
                 f"{call} is not tuned yet, and nothing can be timed while a CUDA graph is captured",
                 fix="call it once before the capture",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tmajit.backends.cuda import driver, memory, streams
+from tmajit.backends.cuda import memory, streams
 from tmajit.backends.cuda.driver import Device
 from tmajit.backends.host.code import packed
 from tmajit.language.core.argument_classes import TensorClass
@@ -15,7 +15,7 @@ from tmajit.runtime.arrays import Array
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.allocations import Allocations
 from tmajit.runtime.launch.executable import Executable
-from tmajit.runtime.launch.launcher import stream_sources
+from tmajit.runtime.launch.queueing import stream_source
 from tmajit.tracing.traced import Log
 
 _FIRST_ROUNDS = 3
@@ -58,7 +58,7 @@ class _Scratch:
             for index, array in members.items():
                 arguments[index] = array._replace(address=array.address - start + copy.address + padding)
         # Trials start on an idle GPU, so they can all run on one stream with no wait between their events.
-        source = stream_sources([array.layout for _, array in call.arrays])[0]
+        source = stream_source(call.arguments)
         self.stream = source()
         plain = [each.on_stream(source, needs_wait=False) if isinstance(each, Array) else each for each in arguments]
         self.call = dataclasses.replace(call, arguments=tuple(plain))
@@ -87,7 +87,7 @@ def measure(
         addresses = packed([each.address for each in made.arrays])
 
         def send() -> None:
-            checked.launcher.send(checked.frame, addresses, checked.layouts, driver.current_context(), needs_wait=False)
+            checked.launcher.send(checked.frame, addresses, checked.queueing, checked.is_current)
 
         scratch.reset()
         for _ in range(3):  # empties the L2, and keeps the GPU busy until the launch is queued
