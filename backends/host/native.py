@@ -15,6 +15,7 @@ from tmajit.backends.cuda import tensor_maps
 from tmajit.backends.host import frames
 from tmajit.backends.host.code import WORD_BYTES, Code, Word, module, packed
 from tmajit.backends.host.linking import Linked, LinkedLaunch, LinkedMap, LinkedNumber
+from tmajit.ir.hardware.targets import TMA_MAX_RANK
 from tmajit.ir.host_program import UNALLOCATED
 from tmajit.ir.steps import CONDITIONS, Step
 
@@ -170,6 +171,11 @@ def _divided(op: str, x: Word, y: Word) -> Word:
     return is_odd_case.select(x * y, truncated - rounds_down)
 
 
+def _padded(values: Sequence[Word | int]) -> list[Word | int]:
+    """So that the driver finds no stray word, even in the empty strides of a map of rank 1."""
+    return [*values, *[0] * (TMA_MAX_RANK - len(values))]
+
+
 class _Sender:
     """Packs the parameters of one launch on the stack. The driver copies them, into a graph too."""
 
@@ -202,20 +208,20 @@ class _Sender:
     def _map(self, param: LinkedMap) -> Word:
         code, form, values = self._code, param.format, self._values
         encoded = code.stack(tensor_maps.MAP_BYTES // WORD_BYTES, tensor_maps.MAP_BYTES)
-        dims, strides = (code.stacked([values[each] for each in listed]) for listed in (param.dims, param.strides))
+        dims, strides = (code.stacked(_padded([values[x] for x in each])) for each in (param.dims, param.strides))
         tensor = encoded, form.dtype_code, len(param.dims), values[param.address], dims, strides
         traversal = (
-            code.stacked_ints(form.element_strides),
+            code.stacked_ints(_padded(form.element_strides)),
             _INTERLEAVE_NONE,
             tensor_maps.SWIZZLE_CODES[form.swizzle],
             tensor_maps.L2_PROMOTION_CODES[form.l2_promotion],
             int(form.fill_nan),
         )
         if form.lower is not None and form.upper is not None:
-            corners = code.stacked_ints(form.lower), code.stacked_ints(form.upper)
+            corners = code.stacked_ints(_padded(form.lower)), code.stacked_ints(_padded(form.upper))
             self._call("cuTensorMapEncodeIm2col", *tensor, *corners, *form.box, *traversal)
         else:
-            self._call("cuTensorMapEncodeTiled", *tensor, code.stacked_ints(form.box), *traversal)
+            self._call("cuTensorMapEncodeTiled", *tensor, code.stacked_ints(_padded(form.box)), *traversal)
         word, byte = divmod(tensor_maps.LARGE_FLAG_BYTE, WORD_BYTES)
         encoded[word] = encoded[word] & values[param.is_small].select(~(tensor_maps.LARGE_FLAG_MASK << 8 * byte), -1)
         return encoded

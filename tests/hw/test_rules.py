@@ -213,7 +213,7 @@ def no_grid(x):
     hw.shared(8, f32)  # here
 
 
-@refused("one tj.tiles loop or one hw.grid")
+@refused("with hw.grid has no tj.tiles")
 def grid_and_tiles(x):
     hw.grid(1)
     for i in tj.tiles(8, 8):  # here

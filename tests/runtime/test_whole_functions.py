@@ -5,6 +5,8 @@ import pytest
 from runtime import programs, whole_programs
 
 import tmajit as tj
+from tmajit import ops
+from tmajit.runtime.profiling import profile
 
 
 @pytest.fixture(params=["reference", "simulator", "stub", pytest.param("real", marks=pytest.mark.gpu)])
@@ -268,6 +270,33 @@ def test_tuning_times_the_whole_function(any_gpu, cold_cache):
     centred, x = tj.autotune(tj.kernel(whole_programs.centred), BLOCK=[64, 128]), tj.to_device(floats(256))
     assert sorted(trial.options["BLOCK"] for trial in centred.tune(x) if trial.seconds) == [64, 128]
     np.testing.assert_array_equal(centred(x)[0].to_host(), floats(256) - 127.5)
+
+
+def test_a_profile_records_each_launch_in_a_buffer_of_its_own(stub):
+    stub.state.executes = False  # the simulator does not let a kernel reach an address that is in its code
+    x, buffers = tj.to_device(floats(256)), []
+    stub.state.duration = lambda launch: buffers.append([each for each in stub.allocations if str(each) in launch.ptx]) or 1
+    profile(tj.kernel(whole_programs.centred), x)
+    assert len(buffers) == 8 and len({address for (address,) in buffers}) == 4
+
+
+@pytest.mark.gpu
+def test_a_profile_has_lanes_for_each_launch():
+    lanes = profile(tj.kernel(whole_programs.centred), tj.to_device(floats(256)))
+    assert {lane.name.partition(".")[0] for lane in lanes} == {"1", "2", "3", "4"}
+
+
+def test_a_kernel_calls_ops(call):
+    @tj.kernel
+    def layer(x, w):
+        return ops.softmax(ops.matmul(x[1:], w.T, activation="relu", out_dtype=tj.float32))
+
+    x, w, _ = programs.matmul_operands(m=25, n=32, k=32)
+    scores = np.maximum(programs.product(x[1:], w.T), 0)
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    np.testing.assert_allclose(call(layer, x, w), weights / weights.sum(1, keepdims=True), atol=1e-6)
+    with pytest.raises(tj.ArgumentError, match="inner sizes differ"):
+        call(layer, x, w[:, :16].copy())
 
 
 def test_results_are_of_the_first_arrays_framework(call, request):

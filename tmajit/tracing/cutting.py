@@ -7,7 +7,7 @@ again the values that it takes from outside.
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.core import Block, Kernel, Op
 from tmajit.ir.errors import CompileError
 from tmajit.ir.host_program import LOG, Launch
 from tmajit.ir.ops import OPS
@@ -25,15 +25,10 @@ def accessed(ops: Iterable[Op], how: str) -> Iterator[tuple[Op, int]]:
     for op in (inner for each in ops for inner in each.walk()):
         if getattr(OPS[op.name], how) == "global":
             # The first operand leads to its view or map, and on to the tensor and the pointer.
-            pointer = next(filter(None, map(_pointer_behind, op.operands)), None)
-            if pointer is not None:
-                yield op, pointer["index"]
-
-
-def _pointer_behind(value: Value) -> Op | None:
-    while value.made_by("view", "tensor", "im2col", "tensor_map"):
-        value = value.source.operands[0]
-    return value.made_by("pointer")
+            value = op.operands[0]
+            while value.source.name != "pointer":
+                value = value.source.operands[0]
+            yield op, value.source["index"]
 
 
 class Cutter:

@@ -16,6 +16,7 @@ from runtime import programs, stub_driver, whole_programs
 
 import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
+from tmajit.backends.host import native
 from tmajit.cli import demo_kernels
 from tmajit.runtime.arrays import as_dtype, layout_of
 from tmajit.runtime.bundles import c_templates
@@ -329,6 +330,13 @@ def test_the_declarations_match_cuda_h(tmp_path):
         *(("CUlaunchConfig", m) for m in ("sharedMemBytes", "hStream", "attrs", "numAttrs")),
     ]
     facts += [f"offsetof(tj_{name}, {member}) == offsetof({name}, {member})" for name, member in members]
+    words = {"hStream": native._STREAM, "attrs": native._ATTRIBUTES, "numAttrs": native._ATTRIBUTE_COUNT}
+    facts += [f"offsetof(CUlaunchConfig, {member}) == {8 * word}" for member, word in words.items()]
+    facts += [
+        f"sizeof(CUlaunchConfig) == {8 * native._CONFIG_WORDS} && offsetof(CUlaunchConfig, sharedMemBytes) == 24",
+        f"sizeof(CUlaunchAttribute) == {8 * native._ATTRIBUTE_WORDS} && offsetof(CUlaunchAttribute, value) == 8",
+        f"CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION == {native._PROGRAMMATIC_STREAM_SERIALIZATION}",
+    ]
     asserts = "".join(f'_Static_assert({fact}, "");\n' for fact in facts)
     (tmp_path / "facts.c").write_text(f"#include <stddef.h>\n#include <cuda.h>\n{c_templates.DRIVER_API}{asserts}")
     subprocess.run(["cc", "-fsyntax-only", "-I", headers[0].parent, tmp_path / "facts.c"], check=True)

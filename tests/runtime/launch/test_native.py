@@ -14,6 +14,7 @@ import pytest
 from runtime import programs, stub_driver, whole_programs
 
 import tmajit as tj
+from tmajit import ops
 from tmajit.backends.cuda import driver
 from tmajit.backends.host import door, machine_code
 from tmajit.ir.dtypes import BY_NAME
@@ -100,6 +101,39 @@ def test_the_door_leaves_gradients_to_python(cuda):
         assert not left_to_python
     with pytest.raises(tj.GradientError, match="shifted has no derivative"):
         shifted(x, 1).sum().backward()
+
+
+def test_the_door_takes_every_op(cuda):
+    F = torch.nn.functional
+
+    def check(length):
+        def normal(*shape):
+            return torch.randn(*shape, device=cuda, dtype=torch.float16)
+
+        a, w, q = normal(length, 32), normal(16, 32), normal(1, 1, length, 16)
+        x, filters = normal(1, length // 8, 8, 8), normal(16, 3, 3, 8)
+        convolved = F.conv2d(x.float().permute(0, 3, 1, 2), filters.float().permute(0, 3, 1, 2), padding=1)
+        for result, expected in [
+            (ops.matmul(a, w.T), a.float() @ w.float().T),
+            (ops.attention(q, q, q), F.scaled_dot_product_attention(*[q.float()] * 3)),
+            (ops.conv(x, filters, padding=1), convolved.permute(0, 2, 3, 1)),
+            (ops.rms_norm(a, w[0]), F.rms_norm(a.float(), (32,), w[0].float(), 1e-6)),
+            (ops.softmax(a), a.float().softmax(-1)),
+        ]:
+            torch.testing.assert_close(result.float(), expected, atol=2e-2, rtol=2e-3)
+
+    check(40)
+    with python_reading() as left_to_python:
+        check(48)
+    assert not left_to_python
+
+
+def test_an_op_checks_for_overlap_on_every_call(cuda):
+    pairs = torch.arange(64.0, device=cuda).reshape(4, 2, 8)
+    for _ in range(2):
+        assert torch.equal(ops.copy(pairs[:, 0], pairs[:, 1]), pairs[:, 0])
+    with pytest.raises(tj.ArgumentError, match="`dst` overlaps `src`"):
+        ops.copy(pairs[:, 0], pairs.view(4, 16)[:, 4:12])
 
 
 def test_the_door_checks_the_guards(cuda):

@@ -1,17 +1,18 @@
 """Reads and writes DLPack capsules (dlpack.h, version 1)."""
 
 import ctypes
+from functools import lru_cache
 from typing import Any
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.runtime.arrays.array import Array, Framework, dense_strides, fixed_stream, layout_of
+from tmajit.runtime.arrays.array import Array, Framework, StreamSource, dense_strides, fixed_stream, layout_of
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # DLPack's name for stream 0
 _READ_ONLY, _IS_COPY = 1, 2
-_VIEW_FUNCTION_OFFSET = 40
-_NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
+_VIEW_FUNCTION, _STREAM_FUNCTION = 40, 48  # their bytes in a DLPackExchangeAPI
+_NAME, _VERSIONED_NAME, _EXCHANGE_NAME = b"dltensor", b"dltensor_versioned", b"dlpack_exchange_api"
 
 _KIND_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 _CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in dt.ALL} | {
@@ -60,13 +61,31 @@ def dtype_word(dtype: dt.DType) -> int:
     return _CODES[dtype] | dtype.bits << 8 | 1 << 16
 
 
-def view_function(kind: Any) -> int:
-    """The address of `dltensor_from_py_object_no_sync` in a type's DLPackExchangeAPI. Raises ValueError for none."""
-    table = _get_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-    address = ctypes.c_void_p.from_address(table + _VIEW_FUNCTION_OFFSET).value
-    if ctypes.c_uint32.from_address(table).value != 1 or not address:
-        raise ValueError(f"{kind} has no such function")
-    return address
+def _exchange_function(kind: type, offset: int) -> int | None:
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if not _is_valid(capsule, _EXCHANGE_NAME):
+        return None
+    table = _get_pointer(capsule, _EXCHANGE_NAME)
+    return ctypes.c_void_p.from_address(table + offset).value if ctypes.c_uint32.from_address(table).value == 1 else None
+
+
+def view_function(kind: type) -> int | None:
+    """The address of its `dltensor_from_py_object_no_sync`."""
+    return _exchange_function(kind, _VIEW_FUNCTION)
+
+
+@lru_cache(maxsize=256)
+def _current_stream(function: int, device_type: int, device_id: int) -> StreamSource:
+    """From a library's `current_work_stream`."""
+    ask = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int32, ctypes.c_void_p)(function)
+
+    def current() -> int:
+        stream = ctypes.c_void_p()
+        if ask(device_type, device_id, ctypes.addressof(stream)):
+            raise ArgumentError("an array's library failed to name its stream", fix="wrap it with tj.from_pointer")
+        return stream.value or 0
+
+    return current
 
 
 def viewed(function: int, array: object) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
@@ -84,7 +103,9 @@ def read(producer: Any, framework: Framework | None = None, read_only: str | Non
             f"it lives on a device of DLPack type {int(device_type)}", fix="move it to the host or an NVIDIA GPU"
         )
     on_gpu = device_type in (CUDA, CUDA_MANAGED)
-    capsule = _ask_for_capsule(producer, LEGACY_STREAM if on_gpu else None)
+    function = _exchange_function(type(producer), _STREAM_FUNCTION) if on_gpu else None
+    stream = _current_stream(function, int(device_type), int(device_id)) if function else fixed_stream(0)
+    capsule = _ask_for_capsule(producer, (stream() or LEGACY_STREAM) if on_gpu else None)
     flags = 0
     if _is_valid(capsule, _VERSIONED_NAME):
         managed = _Versioned.from_address(_get_pointer(capsule, _VERSIONED_NAME))
@@ -111,8 +132,8 @@ def read(producer: Any, framework: Framework | None = None, read_only: str | Non
         int(device_id) if on_gpu else None,
         framework,
         read_only,
-        stream=fixed_stream(0) if on_gpu else None,
-        needs_wait=on_gpu,
+        stream=stream if on_gpu else None,
+        needs_wait=on_gpu and not function,
     )
     return Array(tensor.data + tensor.byte_offset, layout, (producer, capsule))
 

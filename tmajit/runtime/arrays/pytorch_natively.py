@@ -32,7 +32,7 @@ def _tried(device_type: str) -> NativeAccess | None:
     guards: Any = torch._C._dynamo.guards
     sample = guards._empty_strided_cpu((3, 5), (5, 1), torch.float32)[1:, 2:]
     view = dlpack.view_function(torch.Tensor)
-    if dlpack.viewed(view, sample) != (sample.data_ptr(), (2, 3), (5, 1)):
+    if view is None or dlpack.viewed(view, sample) != (sample.data_ptr(), (2, 3), (5, 1)):
         return None
     offset = {ctypes.c_void_p.from_address(id(sample) + each).value: each for each in _HANDLE_OFFSETS}[sample._cdata]
     library = ctypes.CDLL(torch._C.__file__)

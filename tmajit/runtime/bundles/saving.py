@@ -22,7 +22,7 @@ from tmajit.runtime.bundles.c_templates import MAX_RANK
 from tmajit.runtime.bundles.manifest import Build, Manifest
 
 _HasSteps = TypeVar("_HasSteps", Program, HostProgram)
-_FOLDER_IN_MESSAGE = re.compile(r"\((?:[A-Za-z]:)?[/\\].*[/\\](?=[^/\\]+:\d+\)$)", re.DOTALL)
+_FOLDER_IN_MESSAGE = re.compile(r"\((?:[A-Za-z]:)?[/\\][^(]*[/\\](?=[^/\\]+:\d+\)$)")
 _C_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _FOLDER_IN_PTX = re.compile(r'^(\s*\.file\s+\d+\s+")[^"]*/', re.MULTILINE)
 
