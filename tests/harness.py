@@ -20,11 +20,15 @@ def ptxas_log(ptx, target):
     return toolkit.assemble(ptx, target).log
 
 
+def ptxas_logs(built):
+    return [ptxas_log(launch.ptx, built.target) for launch in built.launches]
+
+
 def assert_clean(built):
     """No spills, and no note that ptxas serialised the wgmmas or dropped setmaxnreg."""
-    log = ptxas_log(built.ptx, built.target)
-    assert "0 bytes spill stores, 0 bytes spill loads" in log, log
-    assert not re.search(r"C75\d\d|Performance Loss|injected", log), log
+    for log in ptxas_logs(built):
+        assert "0 bytes spill stores, 0 bytes spill loads" in log, log
+        assert not re.search(r"C75\d\d|Performance Loss|injected", log), log
 
 
 def normal(shape, dtype=tj.bfloat16, seed=0):
@@ -84,7 +88,7 @@ class Runner:
             run_on_gpu(kernel, *args, **options)
             self.counts = Counter(re.findall(r"^\s*(?:@!?\S+\s+)?([a-z][\w.:]+)[\s;]", self.built.ptx, re.MULTILINE))
         else:
-            ptxas_log(self.built.ptx, self.target)
+            ptxas_logs(self.built)
             with tj.simulate(target=self.target, sms=sms) as simulation:
                 kernel(*args, **options)
             self.counts = simulation.counts

@@ -24,8 +24,8 @@ from tmajit.passes.model.cycles import time_of
 from tmajit.passes.model.rates import RATES, Rates
 from tmajit.passes.model.sizes import Sizes
 from tmajit.passes.model.workload import mapped
+from tmajit.runtime.kernel import request_of
 from tmajit.runtime.planning.probing import values_of
-from tmajit.tracing.traced import Request
 
 TARGET = target_named("sm_90a")
 CYCLES_PER_MICROSECOND = 1755
@@ -62,7 +62,7 @@ def random_shapes(seed, count):
 def contest_for(m, n, k):
     specs = [tj.TensorSpec(*each) for each in (((m, k), tj.bfloat16), ((k, n), tj.bfloat16, (1, k)))]
     call, _ = matmul._compile_request((*specs, tj.TensorSpec((m, n), tj.bfloat16)), {"target": TARGET.name})
-    return matmul._planner(Request(call.classes, call.constants, call.field, TARGET, call.schedule)).contest(0)
+    return matmul._planner(request_of(call)).contest(0)
 
 
 def sizes_of(shapes):

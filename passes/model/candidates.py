@@ -18,7 +18,7 @@ from tmajit.passes.model.workload import Workload, mapped
 
 SHORTLIST = 8
 _SAMPLES = 192
-_LONGEST_SAMPLE = 17  # as a power of two
+_LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _STERNNESS = 6  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 
 _SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
@@ -134,10 +134,10 @@ class Field:
 
 def _samples(ranges: Sizes[tuple[int, int]], workload: Workload) -> Sizes[np.ndarray]:
     """Spread evenly in the logarithm. Real sizes are often round, so half of these are."""
-    rng = np.random.default_rng(0)
+    rng, longest = np.random.default_rng(0), _LONGEST_WITH_DOTS if workload.dots else _LONGEST_WITHOUT
 
     def sample(least: int, most: int) -> np.ndarray:
-        lo, hi = math.log2(least), math.log2(min(most, max(2**_LONGEST_SAMPLE, 2 * least)))
+        lo, hi = math.log2(least), math.log2(min(most, max(longest, 2 * least)))
         powers = rng.permutation(np.linspace(lo, hi, _SAMPLES))
         kept_bits = np.resize([0, 2, 20, 20], _SAMPLES)
         grain = 2 ** np.maximum(np.floor(powers) - kept_bits, 0)

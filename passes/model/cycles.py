@@ -44,8 +44,9 @@ def in_terms(costs: Costs, steps: Steps) -> Costs:
 
 def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Number | None) -> tuple[Number, Number]:
     """The cycles, and the number of parts. That is given as 1 for no split, or as None to leave it to the model."""
-    counts = (_cdiv(extent * FINE, step) for extent, step in zip(sizes.extents, costs.tile_steps, strict=True))
-    tiles = reduce(lambda total, count: _least(total * count, _MOST_TILES), counts)
+    tiles: Number = 1
+    for extent, step in zip(sizes.extents, costs.tile_steps, strict=True):
+        tiles = _least(_cdiv(extent * FINE, step) * tiles, _MOST_TILES)
     trips = [_cdiv(span * FINE, step) for span, step in zip(sizes.spans, costs.loop_steps, strict=True)]
     slots = _most(sizes.sms * costs.slots // UNIT, 1)
     memory = sizes.kibibytes * costs.kibibyte // UNIT

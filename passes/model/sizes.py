@@ -12,7 +12,7 @@ from tmajit.passes.analysis.access import Access, tensor_parts
 from tmajit.passes.model.workload import Survey, step_of
 
 L2_LINE = 128
-LONGEST = 2**21  # past this a size changes no choice, and within it no estimate overflows
+LONGEST = 2**31  # past this a size changes no choice, and within it no estimate overflows
 _UNKNOWN_TRIPS = 16
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
 _MOST_DEPTH = 64
@@ -78,7 +78,7 @@ class SizeReader:
         total = self.steps.term(0)
         for access in {tensor_parts(each.tensor)[0]: each for each in self.survey.accesses}.values():
             sizes = [_bounded(term) for x in tensor_parts(access.tensor)[2] if (term := self.estimate(x)) is not None]
-            elements = reduce(lambda count, size: (count * size).min(2**40), sizes, self.steps.term(1))
+            elements = reduce(lambda count, size: (count * size).min(LONGEST), sizes, self.steps.term(1))
             total += elements * access.dtype.itemsize // 1024
         return total
 

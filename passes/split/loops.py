@@ -34,7 +34,9 @@ def divisible_loop(kernel: Kernel) -> Divisible | str:
     loop, combiner = loops[0], combiners.get(loops[0])
     if any(map(has_effect, body.ops[: body.ops.index(loop) + 1])):
         return "it writes memory, prints or asserts before its loop ends"
-    if loop.operands[2].constant is None or any(max(-facts[x].lo, facts[x].hi) > _FARTHEST for x in loop.operands[:2]):
+    start, stop, step = loop.operands[:3]
+    is_near = all(max(-facts[bound].lo, facts[bound].hi) <= _FARTHEST for bound in (start, stop))
+    if step.constant is None or not (is_near or (start.constant, step.constant) == (0, 1)):
         return "its loop's step is no constant, or its bounds may be too far apart"
     if combiner:
         users = [user for result in loop.results for user in structure.users[result]]

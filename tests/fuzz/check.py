@@ -57,7 +57,8 @@ def check(case, place, plans=PLANS, assemble=False):
             with warnings.catch_warnings(action="ignore", category=tj.PerformanceWarning):
                 built = _run(kernel, arguments, schedule, case, place)
             if assemble:
-                toolkit.assemble(built.ptx, built.target)
+                for launch in built.launches:
+                    toolkit.assemble(launch.ptx, built.target)
         except Exception as error:
             if plan == "tuned" and isinstance(error, tj.CompileError) and _DOES_NOT_FIT.search(error.rule):
                 return Outcome(features=("schedule does not fit",))

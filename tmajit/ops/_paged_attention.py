@@ -41,8 +41,8 @@ def _tokens(
     run = math.gcd(size, count)
     if run < _LEAST_RUN:
         positions = (first + tj.arange(count))[:, None]
-        numbers = tj.where(positions < end, table[positions // size], -1)
-        return pages[numbers, positions % size, column + tj.arange(width)]
+        numbers = tj.where(positions < end, tj.take(table, positions // size), -1)
+        return tj.take(pages, (numbers, positions % size, column + tj.arange(width)))
     parts = []
     for position in (first + more for more in tj.unroll(0, count, run)):
         page = pages[table[position // size], : tj.maximum(end - position // size * size, 0)]

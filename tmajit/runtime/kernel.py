@@ -65,6 +65,10 @@ class Variant:
         return executable
 
 
+def request_of(call: Call) -> Request:
+    return Request(call.classes, call.constants, call.field, call.machine, call.schedule)
+
+
 class Kernel(Dispatcher):
     """A tile program. Calling it runs it on its arrays' GPU, or in the simulator if they are on the host."""
 
@@ -166,7 +170,7 @@ class Kernel(Dispatcher):
             return executable
 
     def _variant(self, call: Call) -> Variant:
-        return self._variant_for(Request(call.classes, call.constants, call.field, call.machine, call.schedule))
+        return self._variant_for(request_of(call))
 
     def _variant_for(self, request: Request) -> Variant:
         constants = ConstantsKey.of(request.constants)

@@ -4,8 +4,8 @@ import pytest
 import tmajit as tj
 from tmajit.passes.model.cycles import time_of
 from tmajit.passes.model.sizes import Sizes
+from tmajit.runtime.kernel import request_of
 from tmajit.runtime.planning.probing import values_of
-from tmajit.tracing.traced import Request
 
 
 def matmul(a, b, *, BM=tj.auto, BN=tj.auto, BK=tj.auto):
@@ -82,7 +82,7 @@ def test_the_choice_does_not_depend_on_earlier_calls():
 def test_the_launcher_computes_the_times_that_ranked_the_candidates():
     kernel = tj.kernel(matmul)
     call = call_of(kernel, 600, 1280, 8192)
-    contest = kernel._planner(Request(call.classes, call.constants, call.field, call.machine, call.schedule)).contest(0)
+    contest = kernel._planner(request_of(call)).contest(0)
     sizes = Sizes([600, 1280], [8192], *values_of([contest.sizes.kibibytes, contest.sizes.sms], contest.source))
     for candidate, cycles, _ in contest.ranking:
         time, _ = time_of(candidate.workload, candidate.costs, sizes, None if candidate.style.is_split else 1)
@@ -93,7 +93,7 @@ def test_a_value_that_the_kernel_refuses_is_passed_over():
     @tj.kernel
     def kernel(a, b, *, BM=tj.auto(64, 128, 256)):
         assert BM != 256, "too high"
-        return matmul(a, b, BM=BM, BN=128, BK=64)
+        return tj.function(matmul)(a, b, BM=BM, BN=128, BK=64)
 
     assert chosen(kernel, 8192, 8192, 8192) == {"BM": 128}
 
@@ -101,7 +101,7 @@ def test_a_value_that_the_kernel_refuses_is_passed_over():
 def test_options_that_are_no_sizes_are_traced_one_by_one():
     @tj.kernel
     def kernel(a, b, *, tile=tj.auto((16, 64), (128, 256))):
-        return matmul(a, b, BM=tile[0], BN=tile[1], BK=64)
+        return tj.function(matmul)(a, b, BM=tile[0], BN=tile[1], BK=64)
 
     assert [chosen(kernel, m, 8192, 4096)["tile"] for m in (4096, 4)] == [(128, 256), (16, 64)]
 
@@ -130,3 +130,12 @@ def test_explain_shows_the_choice_and_its_rivals():
 def test_wrong_options_are_refused(options):
     with pytest.raises(tj.ArgumentError, match="to choose among"):
         tj.auto(*options)
+
+
+def test_autotuning_times_the_models_best_few(any_gpu):
+    a, b = (tj.to_device(np.ones(shape, tj.bfloat16)) for shape in ((24, 128), (128, 64)))
+    tuned = tj.autotune(tj.kernel(matmul))
+    trials = tuned.tune(a, b, BK=64)
+    assert len({repr(trial.options) for trial in trials}) == 8
+    assert all(trial.seconds and trial.options["BK"] == 64 for trial in trials)
+    np.testing.assert_array_equal(tuned(a, b, BK=64).to_host(), np.full((24, 64), 128))

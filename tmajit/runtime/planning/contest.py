@@ -54,6 +54,12 @@ class Contest:
         cycles, count = time_of(candidate.workload, in_terms(candidate.costs, steps), self.sizes, parts)
         return Entrant(candidate, cycles, steps.term(count))
 
+    def quickest(self, count: int) -> list[Entrant]:
+        """Of all the candidates, and not only the shortlist's."""
+        extents, spans, *rest = self.sizes
+        sizes = Sizes(values_of(extents, self.source), values_of(spans, self.source), *values_of(rest, self.source))
+        return [self.entrant(self.field[number]) for number in self.field.times(sizes)[:, 0].argsort()[:count]]
+
     def ranges(self) -> Sizes[tuple[int, int]]:
         """The first axis that has tiles is free, so that all its lengths share a shortlist."""
         extents, spans, _, sms = self.sizes

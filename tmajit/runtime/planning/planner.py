@@ -18,7 +18,7 @@ from tmajit.passes.model.capacity import Style
 from tmajit.passes.split.launches import split
 from tmajit.runtime.launch.evaluation import source_of
 from tmajit.runtime.planning.contest import Contest, Entrant
-from tmajit.runtime.planning.probing import Look, Prober, Tracing
+from tmajit.runtime.planning.probing import Look, Prober, Tracing, values_of
 from tmajit.tracing.traced import DeviceKernel, Estimate, Request, Traced
 
 
@@ -73,6 +73,18 @@ class Planner:
             self.values |= entrant.candidate.constants
             return entrant
         return contest.ranking[0]._replace(candidate=contest.ranking[0].candidate._replace(constants={}))
+
+    def quickest(self, count: int) -> list[dict[str, Any]]:
+        """The constants and schedules that the model likes best, for the launch that has the first say."""
+        options = []
+        for number in self.launches()[:1]:
+            for (constants, style, *_), _, parts in self.contest(number).quickest(count):
+                (split,) = values_of([parts], self.source)
+                schedule = dataclasses.replace(self.request.schedule, split=split)
+                if self.request.target.accumulates_in_registers and self.look(number, self.values).kernel.find("dot"):
+                    schedule = dataclasses.replace(schedule, cluster=style.cluster, pingpong=style.pingpong)
+                options.append({**constants, "schedule": schedule})
+        return options
 
     def run(self) -> Traced:
         contests, winners = {}, {}

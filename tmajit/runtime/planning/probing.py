@@ -32,7 +32,7 @@ Tracing = Callable[[Mapping[str, Any]], Traced]
 
 
 def values_of(terms: list[Term], source: Source) -> list[Any]:
-    steps = terms[0].steps.steps
+    steps = terms[0].steps.steps if terms else []
     values: list[Any] = [None] * len(steps)
     for position in needed_by(steps, (term.position for term in terms)):
         values[position] = value_of(steps[position], values, source)

@@ -20,7 +20,7 @@ from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
 from tmajit.runtime.arguments.constants import ConstantsKey
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.bounded_table import BoundedTable
-from tmajit.runtime.kernel import MAX_VARIANTS, Kernel, Variant
+from tmajit.runtime.kernel import MAX_VARIANTS, Kernel, Variant, request_of
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.launch.evaluation import checked_values
@@ -29,6 +29,8 @@ from tmajit.runtime.launch.queueing import stream_source
 from tmajit.runtime.tuning import trials
 from tmajit.runtime.tuning.records import Record, shape_class
 from tmajit.runtime.tuning.search_space import Config, SearchSpace
+
+_MODELS_BEST = 8  # candidates that are timed for a kernel with `tj.auto`
 
 
 class Trial(NamedTuple):
@@ -99,6 +101,9 @@ class TunedKernel(Kernel):
 
     def _configs(self, call: Call) -> list[Config]:
         pinned = call.constants | ({} if call.schedule is DEFAULT_SCHEDULE else {"schedule": call.schedule})
+        if self._space.is_default and self._autos(call.constants):
+            quickest = self._planner(request_of(call)).quickest(_MODELS_BEST)
+            return [call.constants | config for config in quickest] or [pinned]
         for config in self._space.configs(pinned, has_dot=False):
             with suppress(CompileError, ArgumentError):
                 kernels = self._variant(_configured(call, config)).traced.kernels

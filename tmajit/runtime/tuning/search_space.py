@@ -39,7 +39,8 @@ class SearchSpace:
         self._configs = [dict(config) for config in listed if isinstance(config, Mapping)]
         if len(self._configs) < len(listed):
             raise ArgumentError("each of autotune's configs is a dict", fix="write them like {'BM': 128, 'BN': 256}")
-        if configs is None and not choices:
+        self.is_default = configs is None and not choices
+        if self.is_default:
             # A schedule cannot change what a kernel computes, while a constant may, so none is varied unasked.
             choices = {"schedule": ...}
         for name in itertools.chain(choices, *self._configs):
