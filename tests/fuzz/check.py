@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
 
 
 _FEATURES = {
+    "split loop": "the loop is split",
     "producer role": "role load",
     "tensor cores": r"wgmma|tcgen05",
     "TMA load": r"(load|gather) of \w+: TMA",
@@ -65,7 +66,8 @@ def check(case, place, plans=PLANS, assemble=False):
             return _failure(plan, error)
         if difference := _difference(case, memories, expected):
             return Outcome("wrong result", plan, f"{difference}\n{built.explain()}")
-        features = tuple(name for name, pattern in _FEATURES.items() if re.search(pattern, built.program.explanation))
+        explanation = "\n".join(launch.program.explanation for launch in built.launches)
+        features = tuple(name for name, pattern in _FEATURES.items() if re.search(pattern, explanation))
     return Outcome(features=features)
 
 

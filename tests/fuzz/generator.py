@@ -139,6 +139,7 @@ def _schedules(w, rank):
         "consumers": (0.2, (1, 1, 2, 2, 2, 3, 4)),
         "cluster": (0.3, clusters),
         "group": (0.2, (1, 2, 3, 8)),
+        "split": (0.3, (2, 3, 7)),
         "pingpong": (0.25 if rank else 0, (True, True, False)),
     }
     tuned = {name: w.pick(*values) for name, (chance, values) in choices.items() if w.chance(chance)}
