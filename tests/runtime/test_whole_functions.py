@@ -275,7 +275,9 @@ def test_tuning_times_the_whole_function(any_gpu, cold_cache):
 def test_a_profile_records_each_launch_in_a_buffer_of_its_own(stub):
     stub.state.executes = False  # the simulator does not let a kernel reach an address that is in its code
     x, buffers = tj.to_device(floats(256)), []
-    stub.state.duration = lambda launch: buffers.append([each for each in stub.allocations if str(each) in launch.ptx]) or 1
+    stub.state.duration = lambda launch: (
+        buffers.append([each for each in stub.allocations if str(each) in launch.ptx]) or 1
+    )
     profile(tj.kernel(whole_programs.centred), x)
     assert len(buffers) == 8 and len({address for (address,) in buffers}) == 4
 

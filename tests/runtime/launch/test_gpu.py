@@ -225,7 +225,7 @@ def test_streams(stub):
 def test_a_dlpack_library_that_names_its_stream_is_not_waited_for(stub):
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int32, ctypes.POINTER(ctypes.c_uint64))
     def current_work_stream(device_type, device_id, out):
-        out[0] = current
+        out[0] = NamesItsStream.current
         return 0
 
     table = (ctypes.c_uint64 * 7)(1, 0, 0, 0, 0, 0, ctypes.cast(current_work_stream, ctypes.c_void_p).value)
@@ -236,7 +236,8 @@ def test_a_dlpack_library_that_names_its_stream_is_not_waited_for(stub):
         __dlpack_c_exchange_api__ = new_capsule(table, name, None)
 
     double, x = tj.kernel(programs.double), floats(8)
-    for wrap, current, stream in [(NamesItsStream, 0x70, 0x70), (NamesItsStream, 0x80, 0x80), (OnlyDLPack, 0x70, 0)]:
+    for wrap, stream in [(NamesItsStream, 0x70), (NamesItsStream, 0x80), (OnlyDLPack, 0)]:
+        NamesItsStream.current = stream
         stub.state.calls.clear()
         double(wrap(x))
         assert stub.state.launches[-1].stream == stream

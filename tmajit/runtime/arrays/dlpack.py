@@ -66,7 +66,9 @@ def _exchange_function(kind: type, offset: int) -> int | None:
     if not _is_valid(capsule, _EXCHANGE_NAME):
         return None
     table = _get_pointer(capsule, _EXCHANGE_NAME)
-    return ctypes.c_void_p.from_address(table + offset).value if ctypes.c_uint32.from_address(table).value == 1 else None
+    return (
+        ctypes.c_void_p.from_address(table + offset).value if ctypes.c_uint32.from_address(table).value == 1 else None
+    )
 
 
 def view_function(kind: type) -> int | None:
