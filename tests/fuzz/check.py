@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
 
 
 _FEATURES = {
+    "split loop": "the loop is split",
     "producer role": "role load",
     "tensor cores": r"wgmma|tcgen05",
     "TMA load": r"(load|gather) of \w+: TMA",
@@ -57,14 +58,16 @@ def check(case, place, plans=PLANS, assemble=False):
             with warnings.catch_warnings(action="ignore", category=tj.PerformanceWarning):
                 built = _run(kernel, arguments, schedule, case, place)
             if assemble:
-                toolkit.assemble(built.ptx, built.target)
+                for launch in built.launches:
+                    toolkit.assemble(launch.ptx, built.target)
         except Exception as error:
             if plan == "tuned" and isinstance(error, tj.CompileError) and _DOES_NOT_FIT.search(error.rule):
                 return Outcome(features=("schedule does not fit",))
             return _failure(plan, error)
         if difference := _difference(case, memories, expected):
             return Outcome("wrong result", plan, f"{difference}\n{built.explain()}")
-        features = tuple(name for name, pattern in _FEATURES.items() if re.search(pattern, built.program.explanation))
+        explanation = "\n".join(launch.program.explanation for launch in built.launches)
+        features = tuple(name for name, pattern in _FEATURES.items() if re.search(pattern, explanation))
     return Outcome(features=features)
 
 
