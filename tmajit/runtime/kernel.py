@@ -24,12 +24,13 @@ from tmajit.runtime.arrays import Array
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.built import Built
 from tmajit.runtime.cache.jobs import Job
-from tmajit.runtime.forking import ProcessLock
+from tmajit.runtime.forking import NO_FORK, ProcessLock
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.allocations import announce_writes, from_reference
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
 from tmajit.runtime.launch.evaluation import first_unmet
 from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.planning.openness import is_open
 from tmajit.tracing import kernel_calls
 from tmajit.tracing.syntax.source import remember_source
 from tmajit.tracing.traced import Request, Traced
@@ -186,18 +187,26 @@ class Kernel(Dispatcher):
                         listed.insert(0, variant)  # the next call is likely to be like this one
                         return variant
             self._check_constants(request.constants)
-            variant = Variant(self._planner(request).run())
+            variant = Variant(self._planned(request))
             statics = variant.traced.statics
             listed = [variant, *(self._variants.get((family, statics)) or [])]
             self._variants.put((family, statics), listed[:MAX_VARIANTS], constants.held)
             self._static_fields.put(family, known_fields | {tuple(each for each, _ in statics)}, constants.held)
             return variant
 
-    def _planner(self, request: Request) -> "Planner":
-        from tmajit.runtime.planning.planner import Planner  # the passes are slow to import
+    def _planned(self, request: Request) -> Traced:
+        traced = None if self._autos(request.constants) else self._trace(request)
+        if traced and not any(is_open(each, has_autos=False) for each in traced.kernels):
+            return traced
+        return self._planner(request, traced).run()
+
+    def _planner(self, request: Request, traced: Traced | None = None) -> "Planner":
+        """`traced` is the one trace of a kernel that leaves no constant to the compiler."""
+        with NO_FORK:
+            from tmajit.runtime.planning.planner import Planner  # the passes are slow to import
 
         def trace(values: Mapping[str, object]) -> Traced:
-            return self._trace(request._replace(constants={**request.constants, **values}))
+            return traced or self._trace(request._replace(constants={**request.constants, **values}))
 
         return Planner(trace, request, self._autos(request.constants))
 

@@ -18,16 +18,9 @@ from tmajit.passes.model.capacity import Style
 from tmajit.passes.split.launches import split
 from tmajit.runtime.launch.evaluation import source_of
 from tmajit.runtime.planning.contest import Contest, Entrant
+from tmajit.runtime.planning.openness import is_open
 from tmajit.runtime.planning.probing import Look, Prober, Tracing, values_of
 from tmajit.tracing.traced import DeviceKernel, Estimate, Request, Traced
-
-
-def is_open(each: DeviceKernel, has_autos: bool) -> bool:
-    """Whether there may be something to choose. A called kernel's launches have been planned already."""
-    kernel = each.kernel
-    if each.schedule is not None or "planned" in kernel.attrs or kernel.find("role") or not kernel.find("tiles"):
-        return False
-    return has_autos or any(value.is_tile for loop in kernel.find("for", "while") for value in loop.results)
 
 
 class Planner:
