@@ -54,7 +54,7 @@ def run_on_gpu(kernel, *args, **options):
             return array
         owner = _owner(array)
         if id(owner) not in mirrors:
-            memory = owner.reshape(-1, order="A").view(np.uint8)
+            memory = owner.ravel(order="K").view(np.uint8)
             lead = np.zeros(_ALIGNMENT + byte_bounds(owner)[0] % _ALIGNMENT, np.uint8)
             mirrors[id(owner)] = memory, tj.to_device(np.concatenate([lead, memory])), len(lead)
         _, copy, lead = mirrors[id(owner)]

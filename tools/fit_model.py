@@ -12,6 +12,7 @@ import multiprocessing
 import statistics
 import time
 from collections import defaultdict
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +30,8 @@ from tmajit.runtime.planning.probing import values_of
 
 TARGET = target_named("sm_90a")
 CYCLES_PER_MICROSECOND = 1755
-NEAREST, OTHERS = 18, 5  # candidates timed for a shape: the model's best, and some that it puts within twice the time
+NEAREST, OTHERS = 16, 6  # candidates timed for a shape: the model's best, and some that it puts within twice the time
 MOST_FLOPS, MOST_BYTES = 4e11, 2**28
-POOL_ELEMENTS = 2**28
 ROTATED_BYTES = 2**27  # inputs rotate through this much, to miss the L2
 
 
@@ -96,38 +96,56 @@ def launch(setting, a, b, c):
     return matmul(a, b, c, BM=BM, BN=BN, BK=BK, schedule=tj.Schedule(cluster=cluster, pingpong=pingpong, split=parts))
 
 
-def timed(jobs, ready, turn):
+def elements_of(shape):
+    m, n, k = shape
+    return (m * k + n * k + m * n) // 512 * 512 + 1024
+
+
+def operand_sets(shape, pool, results):
+    (m, n, k), apart = shape, elements_of(shape)
+    count = min(max(2, ROTATED_BYTES // (2 * apart) + 1), 32)
+    second = m * k // 512 * 512 + 512
+    return [
+        (pool[at:][: m * k].view(m, k), pool[at + second :][: n * k].view(n, k).T, results[at:][: m * n].view(m, n))
+        for at in range(0, count * apart, apart)
+    ]
+
+
+def is_right(shape, setting, a, b, c):
+    try:
+        launch(setting, a, b, c.zero_())
+    except tj.Error as error:
+        print(f"{setting} is refused for {shape}: {error.rule}", flush=True)
+        return False
+    want = a[-64:].float() @ b[:, -64:].float()
+    if not (is_close := bool((c[-64:, -64:] - want).norm() < 0.01 * want.norm())):
+        print(f"{setting} is wrong for {shape}", flush=True)
+    return is_close
+
+
+def timed(jobs, deadline, ready, turn):
     """Runs in a process of its own. All compile at once, and then each has the GPU to itself."""
     import torch
 
-    pool, results = (torch.randn(POOL_ELEMENTS, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    graphs, memory = [], torch.cuda.graph_pool_handle()
-    torch.cuda.set_stream(torch.cuda.Stream())
-    torch.cuda.synchronize()
-    for (m, n, k), setting in jobs:
-        apart = -(-(m * k + n * k + m * n) // 512) * 512 + 512
-        sets = min(max(2, ROTATED_BYTES // (2 * apart) + 1), 32)
-        operands = [
-            (pool[at:][: m * k].view(m, k), pool[at + apart - 512 - n * k // 512 * 512 :][: n * k].view(n, k).T,
-             results[at:][: m * n].view(m, n))
-            for at in range(0, sets * apart, apart)
-        ]  # fmt: skip
-        try:
-            launch(setting, *operands[0])
-        except tj.CompileError as error:
-            print(setting, "does not compile:", error.rule, flush=True)
-            continue
-        want = operands[0][0][:64].float() @ operands[0][1][:, -64:].float()
-        if (operands[0][2][:64, -64:] - want).norm() > 0.01 * want.norm():
-            print(setting, "is wrong for", (m, n, k), flush=True)
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(memory)
-        for each in operands:
-            launch(setting, *each)
-        graph.capture_end()
-        graphs.append(((m, n, k), setting, graph, sets))
-    torch.cuda.synchronize()
-    ready.wait()
+    try:
+        elements = max(ROTATED_BYTES, *(2 * elements_of(shape) for shape, _ in jobs))
+        pool, results = (torch.randn(elements, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())
+        memory, graphs = torch.cuda.graph_pool_handle(), []
+        for shape, setting in takewhile(lambda _: time.time() < deadline, jobs):
+            operands = operand_sets(shape, pool, results)
+            if not is_right(shape, setting, *operands[0]):
+                continue
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(memory)
+            for each in operands:
+                launch(setting, *each)
+            graph.capture_end()
+            graphs.append((shape, setting, graph, len(operands)))
+        torch.cuda.synchronize()
+    finally:
+        ready.wait()  # or the others would wait for ever
     rows = []
     with turn:
         for shape, setting, graph, sets in graphs:
@@ -143,19 +161,27 @@ def timed(jobs, ready, turn):
     return rows
 
 
-def measure(shapes, workers):
+def measure(shapes, workers, seconds):
     """A shape's first row is the model's choice, and one without a setting is cuBLAS."""
+    deadline = time.time() + seconds
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(workers) as pool:
         jobs = [job for some in pool.map(settings_for, shapes) for job in some]
         shares = defaultdict(list)  # by what is compiled
         for shape, setting in jobs:
             shares[*setting[:3], setting[3] > 1].append((shape, setting))
-        groups = sorted(shares.values(), key=len) + [[(shape, None) for shape in shapes]]
+        groups = sorted([*shares.values(), [(shape, None) for shape in shapes]], key=len, reverse=True)
         ready, turn = manager.Barrier(workers), manager.Lock()
-        parts = [([job for group in groups[each::workers] for job in group], ready, turn) for each in range(workers)]
+        shared_out = ([job for group in groups[each::workers] for job in group] for each in range(workers))
+        parts = [(own, deadline, ready, turn) for own in shared_out]
         print(f"{len(jobs)} timings of {len(shares)} kernels", flush=True)
-        rows = [row for some in pool.starmap(timed, parts, chunksize=1) for row in some]
+        outcomes = [pool.apply_async(timed, each) for each in parts]
+        rows = []
+        for outcome in outcomes:
+            try:
+                rows += outcome.get()
+            except RuntimeError as error:  # PyTorch's; the other workers' timings still count
+                print(f"a worker failed: {error}", flush=True)
     order = {job: place for place, job in enumerate(jobs)}
     return sorted(rows, key=lambda row: order.get((row["shape"], row["setting"]), len(order)))
 
@@ -219,8 +245,8 @@ def report(rows):
     losses, speeds = [], []
     for timings in by_shape.values():
         ours = [row["us"] for row in timings if row["setting"]]
-        losses.append(ours[0] / min(ours))
-        speeds += [row["us"] / ours[0] for row in timings if not row["setting"]]
+        losses += [ours[0] / min(ours)] if ours else []
+        speeds += [row["us"] / ours[0] for row in timings if ours and not row["setting"]]
     print(f"{len(losses)} shapes: the choice takes {statistics.mean(losses):.3f} of the quickest candidate's time")
     print(f"speed over cuBLAS: geometric mean {statistics.geometric_mean(speeds):.3f}, worst {min(speeds):.3f}")
 
@@ -232,11 +258,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, default=200)
     parser.add_argument("--also", type=json.loads, default=[], help="more shapes, as [[M, N, K], ...]")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="compile no more after this long")
     parser.add_argument("--workers", type=int, default=multiprocessing.cpu_count())
     options = parser.parse_args()
     if options.action == "measure":
         shapes = [*random_shapes(options.seed, options.shapes), *map(tuple, options.also)]
-        options.files[0].write_text(json.dumps(measure(list(dict.fromkeys(shapes)), options.workers)))
+        options.files[0].write_text(json.dumps(measure(list(dict.fromkeys(shapes)), options.workers, options.seconds)))
     rows = [row for file in options.files for row in json.loads(file.read_text())]
     report(rows)
     if options.action == "fit":

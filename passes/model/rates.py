@@ -12,7 +12,7 @@ class Rates(NamedTuple):
     merged: float = 0.5  # the share of requests that remains where neighbouring blocks ask for the same at once
     straddling: float = 0.75  # what it adds that a row lies across two cache lines
     least_row: float = 110  # bytes that a shorter row costs
-    arriving: float = 60  # bytes a cycle into one SM, multicast included
+    arriving: float = 52  # bytes a cycle into one SM, multicast included
     by_threads: float = 16  # the same, without TMA
     latency: float = 1200  # of a load under full traffic
     tensor_cores: float = 1  # their time, over the nominal one

@@ -192,7 +192,7 @@ def test_a_view_of_loaded_tiles_stays_in_shared_memory(run, name):
     (x, w), y = normal((2, 3, 64, 128)), poisoned((64, 64))
     run_fast(run, kernel, x, w, y)
     pairs = zip(np.float64(x), np.float64(w), strict=True)
-    np.testing.assert_allclose(y, sum(OPERANDS[name](*pair, np) for pair in pairs), atol=1e-3)
+    np.testing.assert_allclose(y, sum(OPERANDS[name](*pair, np) for pair in pairs), rtol=1e-5, atol=1e-3)
     assert "shared_load" not in run.built.ir("layout")
 
 

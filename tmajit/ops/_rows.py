@@ -12,6 +12,38 @@ _WIDEST = 32768  # elements: 32 for each of a block's 1024 threads
 _CHUNK = 8192
 _TILE = 4096
 _RANKS = range(1, 65)
+_LOWEST = -3.4028234e38  # finite, so that a chunk with no finite score gives no NaN
+
+_Summary = tuple[tj.Tile, tj.Tile]
+
+
+def _joined(left: _Summary, right: _Summary) -> _Summary:
+    top = tj.maximum(left[0], right[0])
+    return top, left[1] * tj.exp(left[0] - top) + right[1] * tj.exp(right[0] - top)
+
+
+def _top_and_total(source: tj.Tensor, row: tj.Scalar, tile: tuple[int, int]) -> _Summary:
+    """Of each row: its largest score, and the sum of the exponentials relative to that."""
+
+    def with_chunk(column: tj.Scalar, seen: _Summary) -> _Summary:
+        scores = tj.load(source, (row, column), tile, fill=-math.inf).astype(tj.float32)
+        top = tj.maximum(seen[0], scores.max(1, keepdims=True))
+        return top, seen[1] * tj.exp(seen[0] - top) + tj.exp(scores - top).sum(1, keepdims=True)
+
+    nothing = tj.full((tile[0], 1), _LOWEST, tj.float32), tj.zeros((tile[0], 1), tj.float32)
+    return tj.fold(with_chunk, nothing, 0, source.shape[-1], tile[1], combine=_joined)
+
+
+@LibraryKernel
+def wide_softmax_kernel(x: tj.Tensor, y: tj.Tensor) -> None:
+    """For too few rows to fill the GPU: both passes spread a row over many blocks."""
+    summaries, tile = tj.allocate((2, x.shape[0], 1), tj.float32), (1, _TILE)
+    for row in tj.tiles(x.shape[0], 1):
+        for part, summary in enumerate(_top_and_total(x, row, tile)):
+            tj.store(summaries[part], (row, 0), summary)
+    for row, column in tj.tiles(x.shape, tile):
+        scores = tj.load(x, (row, column), tile).astype(tj.float32)
+        tj.store(y, (row, column), tj.exp(scores - summaries[0, row, 0]) * (1 / summaries[1, row, 0]))
 
 
 @LibraryKernel
@@ -23,11 +55,7 @@ def softmax_kernel(x: tj.Tensor, y: tj.Tensor, *, tile: tuple[int, int], whole: 
             weights = tj.exp(scores - scores.max(1, keepdims=True))
             tj.store(target, (row, 0), weights * (1 / weights.sum(1, keepdims=True)))
         else:
-            top, total = tj.full((tile[0], 1), -3.4028234e38, tj.float32), tj.zeros((tile[0], 1), tj.float32)
-            for column in range(0, x.shape[-1], tile[1]):
-                scores = tj.load(source, (row, column), tile, fill=-math.inf).astype(tj.float32)
-                new_top = tj.maximum(top, scores.max(1, keepdims=True))
-                top, total = new_top, total * tj.exp(top - new_top) + tj.exp(scores - new_top).sum(1, keepdims=True)
+            top, total = _top_and_total(source, row, tile)
             for column in range(0, x.shape[-1], tile[1]):
                 scores = tj.load(source, (row, column), tile).astype(tj.float32)
                 tj.store(target, (row, column), tj.exp(scores - top) * (1 / total))
@@ -72,7 +100,11 @@ def _softmax(x: tj.Tensor, out: tj.Tensor | None = None) -> tj.Tensor:
     arguments = Arguments("softmax")
     arguments.check("x", x, _RANKS, REAL)
     y = arguments.output(out, x.shape, x.dtype, in_place="x")
-    softmax_kernel(*merged([x, y], keep=1), **_tiling(x))
+    (source, target), tiling = merged([x, y], keep=1), _tiling(x)
+    if not tiling["whole"] and source.ndim == 2 and source.shape[0] < 2 * tj.num_sms():
+        wide_softmax_kernel(source, target)
+    else:
+        softmax_kernel(source, target, **tiling, schedule=tj.Schedule(split=1))
     return y
 
 

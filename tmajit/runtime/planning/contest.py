@@ -13,6 +13,7 @@ from tmajit.passes.plan.plans import why_no_cluster
 from tmajit.runtime.planning.probing import Prober, values_of
 
 _BUCKETS = (0, 1, 4, 16, 64, 256, 1024, 4096, 16384, LONGEST)  # sizes within one share a shortlist
+_LENGTHS = (0, 4096, LONGEST)  # the same for the first axis that has tiles, which varies most from call to call
 
 
 class Entrant(NamedTuple):
@@ -61,7 +62,6 @@ class Contest:
         return [self.entrant(self.field[number]) for number in self.field.times(sizes)[:, 0].argsort()[:count]]
 
     def ranges(self) -> Sizes[tuple[int, int]]:
-        """The first axis that has tiles is free, so that all its lengths share a shortlist."""
         extents, spans, _, sms = self.sizes
         axis = next((axis for axis, step in enumerate(self.workload.tile_steps) if step > 1), 0)
 
@@ -69,10 +69,9 @@ class Contest:
             (value,) = values_of([size], self.source)
             if size.constant is not None:
                 return value, value
-            if size.position == extents[axis].position:
-                return 1, LONGEST
-            bucket = bisect.bisect_left(_BUCKETS, value)
-            self.conditions.append(size.is_within(_BUCKETS[bucket - 1] + 1, _BUCKETS[bucket]))
-            return _BUCKETS[bucket - 1] + 1, _BUCKETS[bucket]
+            edges = _LENGTHS if size.position == extents[axis].position else _BUCKETS
+            bucket = bisect.bisect_left(edges, value)
+            self.conditions.append(size.is_within(edges[bucket - 1] + 1, edges[bucket]))
+            return edges[bucket - 1] + 1, edges[bucket]
 
         return Sizes(list(map(range_of, extents)), list(map(range_of, spans)), (0, 0), (self.decided(sms),) * 2)
