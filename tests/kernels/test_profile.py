@@ -41,7 +41,9 @@ def test_recording_does_not_disturb_the_tensor_cores(target):
 @pytest.mark.gpu
 def test_command(tmp_path, capsys):
     kernel = f"{Path(matmul.fn.__code__.co_filename)}:matmul"
-    assert main(["profile", kernel, *["bf16[1024,1024]"] * 3, "-o", str(tmp_path / "out")]) == 0
+    assert (
+        main(["profile", kernel, *["bf16[1024,1024]"] * 3, "--schedule", "split=1", "-o", str(tmp_path / "out")]) == 0
+    )
     assert "a+b.empty" in capsys.readouterr().out
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     assert sum(event["name"] == "wait for a+b.empty" for event in events) == 1024 // 64
