@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 Index = tuple[int, ...]
-Split = tuple[int, int]  # how many warpgroups lie side by side, and how many columns each takes at a time
+Split = tuple[int, int]  # how many warpgroups, or for mma.sync warps, lie side by side, and how many columns each takes at a time
 
 UNSPLIT = (1, 0)
 WARP = 32
@@ -224,12 +224,32 @@ def crosswise(shape: Shape, threads: int, axes: tuple[int, int], vectors: tuple[
     return Layout(tuple(digits))
 
 
+def squarish(shape: Shape, threads: int, runs: tuple[int, int]) -> Layout:
+    """For a dot by multiply-adds: each thread holds as square a block as it can, since it reads a line for each side."""
+    covered, digits = list(runs), []
+    for position, size in enumerate(digit_sizes(threads)):
+        axis = int(position < 3 if position < LANE_BITS else shape[1] / covered[1] > shape[0] / covered[0])
+        digits.append(Digit(size, axis, covered[axis]))
+        covered[axis] *= size
+    return Layout(tuple(digits))
+
+
 def fragment(threads: int, run: int = 2, split: Split = UNSPLIT) -> Layout:
     """The wgmma accumulator; with `run` = 4 / itemsize, operand A (PTX ISA, "Register Fragments" of wgmma)."""
     lanes = [Digit(2, 1, run), Digit(2, 1, 2 * run), Digit(2, 0, 1), Digit(2, 0, 2), Digit(2, 0, 4)]
     ways, stride = split
     across = [digit._replace(axis=1) for digit in _down_rows(digit_sizes(ways), stride)]
     return Layout((*lanes, *_down_rows(digit_sizes(threads // WARP // ways), stride=16), *across))
+
+
+def operand_fragment(accumulator: Layout, position: int, bits: int) -> Layout:
+    """An operand of mma.sync, for warps that lie as in this accumulator (PTX ISA, "Matrix Fragments for mma.m16n8k16").
+
+    A lane holds 32 bits' worth of neighbours along K. Of float64 it holds two, which one load can fetch: that permutes
+    K, but alike in both operands.
+    """
+    lanes = fragment(WARP, 32 // bits or 2)
+    return Layout((*(lanes.transposed((1, 0)) if position else lanes).lanes, *accumulator.without(1 - position).warps))
 
 
 def tensor_memory_fragment(threads: int, shape: Shape = (128, 16)) -> Layout:

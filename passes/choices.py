@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Kernel, Op
 from tmajit.ir.errors import CompileError
+from tmajit.ir.hardware.atoms import Atom
 from tmajit.ir.hardware.targets import TARGETS, Target
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.passes.analysis.structure import Structure
@@ -25,6 +26,7 @@ class DoesNotFit(CompileError):
 class Plan:
     threads: int  # that compute
     producer: bool = False  # whether another role loads ahead of them
+    prefetches: bool = False  # whether they load ahead themselves, by cp.async
     tma_stores: str = "none"  # "none", "reduce" or "all"
     cluster: tuple[int, ...] = ()  # blocks along each axis of `tiles`
     group: int = 1
@@ -34,12 +36,17 @@ class Plan:
     parks_operands: bool = False  # a computed operand that a loop holds throughout waits in shared memory
     pingpong: bool = False  # two teams of `threads` take tiles in turn
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
+    recasts: bool = False  # dots of a type that the tensor cores lack are computed from dots of another
     strict: bool = False
     explicit: bool = False  # the user wrote the schedule, in `hw`
 
     @property
     def is_tuned(self) -> bool:
-        return self.tma_stores == "all"
+        return self.tma_stores == "all" or self.prefetches
+
+    @property
+    def has_rings(self) -> bool:
+        return self.producer or self.prefetches
 
     @property
     def consumers(self) -> int:
@@ -82,8 +89,8 @@ def warn(kernel: Kernel, op: Op, text: str) -> None:
 
 def why_no_tensor_cores(dot: Op, target: Target) -> str | None:
     dtype = dot.operands[0].dtype
-    if target.mma is None or dtype not in target.mma.dtypes:
-        return f"{target.name} has none" + f" for {dtype}" * bool(target.mma)
+    if target.atom_for(dtype) is None:
+        return f"{target.name} has none for {dtype}"
     if dtype is dt.float32 and dot.get("precision") != "tf32":
         return 'they keep 10 bits of a float32; accept that with precision="tf32"'
     return None
@@ -91,6 +98,18 @@ def why_no_tensor_cores(dot: Op, target: Target) -> str | None:
 
 def uses_tensor_cores(dot: Op, target: Target) -> bool:
     return why_no_tensor_cores(dot, target) is None
+
+
+def atom_of(dot: Op, target: Target) -> Atom:
+    """For a dot that uses the tensor cores."""
+    atom = target.atom_for(dot.operands[0].dtype)
+    assert atom
+    return atom
+
+
+def is_asynchronous(dot: Op) -> bool:
+    """Whether the tensor cores read a shaped dot's operands themselves."""
+    return bool(dot.get("tensor_cores")) and not dot.get("by_warps")
 
 
 def consumer_registers(warpgroups: int) -> int:

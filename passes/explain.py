@@ -10,7 +10,7 @@ def explain(kernel: Kernel) -> str:
     plan, attrs = plan_of(kernel), kernel.attrs
     kind = "explicit" if plan.explicit else "tuned" if plan.is_tuned else "plain"
     launch = f"{attrs['warps'] * WARP} threads"
-    if plan.is_tuned:
+    if plan.is_tuned and not plan.prefetches:
         launch = f"persistent, {launch}"
     if plan.cluster_size > 1:
         launch += f", clusters of {'x'.join(map(str, plan.cluster))}"

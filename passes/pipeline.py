@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tmajit.ir.core import Kernel
 from tmajit.ir.errors import ArgumentError, CompileError
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.hardware.targets import Target, default_target, target_named
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.text.parser import parse_kernel
 from tmajit.ir.text.printer import print_kernel
@@ -27,12 +27,15 @@ from tmajit.passes.lower.timeline import timeline
 from tmajit.passes.plan.distribute import distribute
 from tmajit.passes.plan.legality import check_target
 from tmajit.passes.plan.plans import plans
+from tmajit.passes.plan.recast_dots import recast_dots
 from tmajit.passes.plan.shape_dots import shape_dots
 from tmajit.passes.schedule.allocate import allocate
 from tmajit.passes.schedule.carry_stores import carry_stores
 from tmajit.passes.schedule.fences import fences
 from tmajit.passes.schedule.flatten import flatten_loops
+from tmajit.passes.schedule.fragments import fragments
 from tmajit.passes.schedule.overlap import overlap
+from tmajit.passes.schedule.prefetch import prefetch
 from tmajit.passes.schedule.turns import pingpong
 from tmajit.passes.schedule.unfold import unfold
 from tmajit.passes.select.instructions import select
@@ -65,6 +68,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     join_scales,
 )
 UNDER_A_PLAN: tuple[Pass, ...] = (
+    recast_dots,
     distribute,
     shape_dots,
     simplify,
@@ -80,6 +84,8 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     overlap,
     carry_stores,
     pingpong,
+    fragments,
+    prefetch,
     allocate,
     unfold,
     fences,
@@ -140,7 +146,7 @@ def optimize_text(text: str, names: Sequence[str], target: str | None = None, so
     """IR text after the passes of these names. `source` names the text in errors."""
     kernel = parse_kernel(text, source)
     verify(kernel, "parsing")
-    chosen = target_named(target or kernel.attrs.get("target", DEFAULT_TARGET))
+    chosen = target_named(target or kernel.attrs.get("target") or default_target().name)
     kernel = with_attrs(kernel, target=chosen.name)
     for name in names:
         if name not in PASSES:

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tmajit.ir.errors import Error, KernelFault
-from tmajit.ir.hardware.targets import TARGETS, Target
+from tmajit.ir.hardware.targets import Target, forced_target, newest_target_for
 
 
 class DriverError(Error):
@@ -187,14 +187,19 @@ class Device:
     @property
     def target(self) -> Target:
         major, minor = self.capability
-        target = TARGETS.get(f"sm_{major}{minor}a")
-        if target is None:
+        described = f"GPU {self.ordinal} ({self.name}) has compute capability {major}.{minor}"
+        own, forced = newest_target_for((major, minor)), forced_target()
+        if own is None:
             raise DriverError(
-                f"GPU {self.ordinal} ({self.name}) has compute capability {major}.{minor}, "
-                f"and tmajit runs on {', '.join(TARGETS)}",
-                fix="use a Hopper or Blackwell GPU, or pass numpy arrays to run in the simulator",
+                f"{described}, and tmajit needs 8.0 or more",
+                fix="use an A100, an RTX 30 card or any later GPU, or pass numpy arrays to run in the simulator",
             )
-        return target
+        if forced and not forced.runs_on((major, minor)):
+            raise DriverError(
+                f"{described}, and cannot run code for TMAJIT_TARGET={forced.name}",
+                fix=f"unset TMAJIT_TARGET, to compile for {own.name}",
+            )
+        return forced or own
 
     @property
     def context(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from tmajit.backends.ptx import float8
 from tmajit.backends.ptx.code import TRUE, Code, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, in_pairs, literal, storage
 from tmajit.ir import dtypes as dt
@@ -168,7 +169,10 @@ def cast(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) ->
     if source is target:
         return elements
     if source in _PAIR_CONVERSIONS:
-        return cast(e, [_widened(code, x, source) for x in elements], dt.float32, target)
+        widened = _widened if source.bits == 16 or e.target.has_float8_casts else float8.widened
+        return cast(e, [widened(code, x, source) for x in elements], dt.float32, target)
+    if source in _BEYOND_FLOAT32 and target is dt.bfloat16 and not e.target.has_hopper_instructions:
+        return cast(e, [_sticky_float32(code, x, source) for x in elements], dt.float32, target)
     # An integer that float32 would round is far beyond the range of the other narrow floats.
     if (source is dt.float64 and target is dt.float16) or (source in _BEYOND_FLOAT32 and target is dt.bfloat16):
         text = f"cvt.rn.{target.short}.{source.short.replace('i', 's')} $0, $1;"
@@ -176,8 +180,10 @@ def cast(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) ->
     if target not in _PAIR_CONVERSIONS:
         return [_cast_one(code, x, source, target) for x in elements]
     if source is dt.float64:
-        return cast(e, [_sticky_float32(code, x) for x in elements], dt.float32, target)
+        return cast(e, [_sticky_float32(code, x, source) for x in elements], dt.float32, target)
     floats, narrow = cast(e, elements, source, dt.float32), []
+    if target.bits == 8 and not e.target.has_float8_casts:
+        return [float8.narrowed(code, x, target) for x in floats]
     for first in range(0, len(floats), 2):
         pair = floats[first : first + 2]
         text = f"{_PAIR_CONVERSIONS[target]} $0, $2, $1;"
@@ -186,10 +192,10 @@ def cast(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) ->
     return narrow
 
 
-def _sticky_float32(code: Code, x: Reg) -> Reg:
+def _sticky_float32(code: Code, x: Reg, source: dt.DType) -> Reg:
     """Truncated, with the last bit set if any were lost. Rounding that to fewer bits rounds x once."""
-    (short,) = code.asm("cvt.rz.f32.f64 $0, $1;", [x], ["float"], pure=True)
-    is_inexact = code.op("fcmp one", code.convert("fpext", short, "double"), x)
+    (short,) = code.asm(f"cvt.rz.f32.{source.short.replace('i', 's')} $0, $1;", [x], ["float"], pure=True)
+    is_inexact = code.op("fcmp one" if source.is_float else "icmp ne", _cast_one(code, short, dt.float32, source), x)
     bits = code.op("or", code.convert("bitcast", short, "i32"), code.resize(is_inexact, "i32"))
     return code.convert("bitcast", bits, "float")
 

@@ -24,9 +24,9 @@ _MINUS_ZERO = 0x80000000
 _LISTED_RUNS, _ENTRY_BYTES = 16, 2 * VECTOR_BYTES
 
 
-def _instruction(name: str, dtype: dt.DType) -> str | None:
+def _instruction(e: Emitter, name: str, dtype: dt.DType) -> str | None:
     """The operation and type of a scalar `atom` or `red`."""
-    if name == "add" and dtype in _HALVES:
+    if name == "add" and (dtype is dt.float16 or (dtype is dt.bfloat16 and e.target.has_hopper_instructions)):
         return f"add.noftz.{dtype.short}"
     if dtype.bits < 32:
         return None
@@ -71,7 +71,7 @@ def reduce(e: Emitter, op: Op, dtype: dt.DType, runs: Iterable[Run]) -> None:
 
 
 def _reduce_run(e: Emitter, op: Op, dtype: dt.DType, place: Place, elements: list[Reg]) -> None:
-    name, (hint, policy) = op["reduce"], cache_policy(op)
+    name, (hint, policy) = op["reduce"], cache_policy(e, op)
 
     def red(operation: str, shape: str, words: list[Reg], offset: int) -> None:
         verb, _, type_ = operation.rpartition(".")
@@ -81,7 +81,7 @@ def _reduce_run(e: Emitter, op: Op, dtype: dt.DType, place: Place, elements: lis
             text + (f", ${len(words) + 1};" if policy else ";"), [place.address, *words, *policy], when=place.valid
         )
 
-    count = len(elements)
+    count = len(elements) if e.target.has_hopper_instructions else 1  # that one instruction can take
     if dtype in _HALVES and count >= 4:
         red(f"{name}.noftz.{dtype.short}x2", f".v{count // 2}", e.pack(elements), place.offset)
     elif dtype in _HALVES and count == 2:
@@ -91,7 +91,7 @@ def _reduce_run(e: Emitter, op: Op, dtype: dt.DType, place: Place, elements: lis
     else:
         for position, element in enumerate(elements):
             offset = place.offset + position * dtype.itemsize
-            if operation := _instruction(name, dtype):
+            if operation := _instruction(e, name, dtype):
                 red(operation, "", [element], offset)
             else:
                 _by_swapping(e, name, dtype, place._replace(offset=offset), element)
@@ -139,7 +139,7 @@ def _add_listed(e: Emitter, first: Reg, end: Reg, width: int) -> None:
 
 def update(e: Emitter, name: str, dtype: dt.DType, place: Place, value: Reg) -> Reg:
     """Returns the old value, or 0 outside the view."""
-    operation = _instruction(name, dtype)
+    operation = _instruction(e, name, dtype)
     if operation is None:
         old = _by_swapping(e, name, dtype, place, value)
     elif _may_flush(name, dtype):

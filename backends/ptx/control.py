@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tmajit.backends.ptx.code import Reg, integer
-from tmajit.backends.ptx.emitter import RULES, Emitter, Role, emits, in_pairs, storage
+from tmajit.backends.ptx.emitter import RULES, Emitter, Role, emits, in_pairs, storage, vectors
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir.core import Block, Op, Value
+from tmajit.ir.dtypes import bool_
 from tmajit.ir.hardware.targets import REGISTERS_PER_SM
-from tmajit.ir.layouts import WARP, WARPGROUP
+from tmajit.ir.layouts import WARP, WARPGROUP, Index
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Global, Tile
 
@@ -45,25 +46,31 @@ def _emit(e: Emitter, op: Op) -> None:
     e.code.debug = outer
 
 
-def _is_packed(value: Value) -> bool:
-    """Narrow elements cross a loop's back edge in whole registers."""
-    return value.is_tile and value.dtype.bits == 16 and len(registers_of(value)) % 2 == 0
+def _packing(e: Emitter, value: Value) -> tuple[list[Index], int]:
+    """Narrow elements cross a loop's back edge in whole registers: their order, and how many share one."""
+    if value.is_tile and value.dtype.bits == 8 and value.dtype is not bool_ and e.target.mma.scope == "warp":
+        _, axis, run = value.layout.lanes[0]
+        if axis is not None and run == 4 and value.shape[axis] % run == 0 and value.layout.run(axis, run) == run:
+            return [at for word in vectors(value.layout, value.shape, axis, run) for at in word], run
+    is_packed = value.is_tile and value.dtype.bits == 16 and len(registers_of(value)) % 2 == 0
+    return in_pairs(value), 1 + is_packed
 
 
 def _flatten(e: Emitter, values: Sequence[Value]) -> list[Reg]:
     flat = []
     for value in values:
-        registers = [e.registers(value)[at] for at in in_pairs(value)]
-        flat += e.pack(registers) if _is_packed(value) else registers
+        order, per_word = _packing(e, value)
+        registers = [e.registers(value)[at] for at in order]
+        flat += e.pack(registers) if per_word > 1 else registers
     return flat
 
 
 def _unflatten(e: Emitter, values: Sequence[Value], flat: Iterator[Reg]) -> list[object]:
     emitted: list[object] = []
     for value in values:
-        order = in_pairs(value)
-        registers = list(itertools.islice(flat, len(order) // 2 if _is_packed(value) else len(order)))
-        if _is_packed(value):
+        order, per_word = _packing(e, value)
+        registers = list(itertools.islice(flat, len(order) // per_word))
+        if per_word > 1:
             registers = e.unpack(registers, value.dtype, len(order))
         emitted.append(dict(zip(order, registers, strict=True)))
     return emitted
@@ -168,7 +175,11 @@ def elected(e: Emitter, op: Op) -> None:
         if not role.elected:
             if role.threads > WARP and not op.get("per_warp"):
                 branches.enter_context(code.when(code.op("icmp eq", role.warp, 0)))
-            branches.enter_context(code.when(code.asm("elect.sync _|$0, 0xffffffff;", outputs=["i1"])[0]))
+            if e.target.has_hopper_instructions:
+                branches.enter_context(code.when(code.asm("elect.sync _|$0, 0xffffffff;", outputs=["i1"])[0]))
+            else:
+                branches.callback(e.rejoin)
+                branches.enter_context(code.when(code.op("icmp eq", e.lane, 0)))
         e.role = replace(role, elected=True)
         emit_ops(e, op.blocks[0].ops)
         e.role = role
@@ -185,6 +196,15 @@ def sync(e: Emitter, op: Op) -> None:
         e.code.asm(f"bar.sync $0, {e.role.threads};", [e.role.barrier])
     else:
         e.code.asm("bar.sync 0;")
+
+
+@emits("any")
+def any_(e: Emitter, op: Op) -> Reg:
+    code, found = e.code, integer("i1", 0)
+    for tile in op.operands:
+        for at, is_true in e[tile].items():
+            found = code.op("or", found, code.all(is_true, e.holds(tile.layout, tile.shape, at)))
+    return code.asm(f"bar.red.or.pred $0, $1, {e.role.threads}, $2;", [e.role.barrier, found], ["i1"])[0]
 
 
 @emits("turn_index")

@@ -59,6 +59,16 @@ def copies_arrive(e: Emitter, op: Op) -> None:
     e.code.asm(f"cp.async.mbarrier.arrive{'.noinc' if op['counted'] else ''}.shared.b64 [$0];", [e[op.operands[0]]])
 
 
+@emits("copies_commit")
+def copies_commit(e: Emitter, op: Op) -> None:
+    e.code.asm("cp.async.commit_group;")
+
+
+@emits("copies_wait")
+def copies_wait(e: Emitter, op: Op) -> None:
+    e.code.asm(f"cp.async.wait_group {op['pending']};")
+
+
 @emits("fence_proxy")
 def fence_proxy(e: Emitter, op: Op) -> None:
     e.code.asm("fence.proxy.async" + {"shared": ".shared::cta", "global": ".global"}.get(op.get("space"), "") + ";")
@@ -111,7 +121,7 @@ def _load(
     when: Reg = TRUE,
 ) -> None:
     """`places` are the destination, the barrier and the map."""
-    hint, policy = cache_policy(op)
+    hint, policy = cache_policy(e, op)
     mask = [e.index(op.operands[3], "i16")] if op.get("multicast") else []
     qualifiers = ".multicast::cluster" * len(mask) + ".cta_group::2" * (op.get("cta_group") == 2) + hint
     space = "cluster" if e.target.has_cluster_loads else "cta"
@@ -124,7 +134,7 @@ def _store(
     e: Emitter, op: Op, rank: str, mode: str, places: list[Reg], coordinates: list[Reg], when: Reg = TRUE
 ) -> None:
     """`places` are the source and the map."""
-    hint, policy = cache_policy(op)
+    hint, policy = cache_policy(e, op)
     verb, operation = ("cp.reduce", f".{op['reduce']}") if op.get("reduce") else ("cp", "")
     text = f"{verb}.async.bulk.tensor{rank}.global.shared::cta{operation}{mode}.bulk_group{hint} "
     text += f"{_tensor_operand(1, coordinates)}, [$0]{_trailing(2 + len(coordinates), [], policy)}"

@@ -20,7 +20,7 @@ State = tuple[Reg, ...]  # the elements at one place of several tiles
 Rule = Callable[["Emitter", Op], Any]
 RULES: dict[str, Rule] = {}
 
-# The values of createpolicy for each eviction priority, with a fraction of 1.
+# The values of createpolicy for each eviction priority, with a fraction of 1, from Hopper on.
 _POLICIES = {"normal": 0x1000000000000000, "first": 0x12F0000000000000, "last": 0x14F0000000000000}
 
 
@@ -52,9 +52,14 @@ def literal(number: float, dtype: dt.DType) -> Reg:
         return Reg(type_, "0x" + struct.pack(">d", float(dtype.dtype.type(number))).hex())
 
 
-def cache_policy(op: Op) -> tuple[str, list[Reg]]:
+def cache_policy(e: "Emitter", op: Op) -> tuple[str, list[Reg]]:
     """An instruction's qualifier and last operand for the op's `evict`."""
-    return (".L2::cache_hint", [integer("i64", _POLICIES[op["evict"]])]) if op.get("evict") else ("", [])
+    if not op.get("evict"):
+        return "", []
+    if e.target.has_tma:
+        return ".L2::cache_hint", [integer("i64", _POLICIES[op["evict"]])]
+    text = f"createpolicy.fractional.L2::evict_{op['evict']}.b64 $0, 1.0;"
+    return ".L2::cache_hint", e.code.asm(text, outputs=["i64"], pure=True)
 
 
 def placeholders(first: int, count: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tmajit.backends.ptx import atomics
 from tmajit.backends.ptx.addressing import Addresses, Place
-from tmajit.backends.ptx.code import Reg, integer
+from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import (
     Emitter,
     Registers,
@@ -50,7 +50,7 @@ def _for_each_width(e: Emitter, op: Op, tile: Value, emit: Callable[[Runs], list
 
 def load_run(e: Emitter, op: Op, dtype: DType, count: int, place: Place) -> list[Reg]:
     suffix, types = word_types(count * dtype.itemsize, dtype.itemsize)
-    hint, policy = cache_policy(op)
+    hint, policy = cache_policy(e, op)
     prefetch = f".L2::{op['l2_promotion']}B" if op.get("l2_promotion") else ""
     bits = int(types[0][1:])
     fill = sum(bits_of(op.get("fill", 0), dtype) << shift for shift in range(0, bits, dtype.bits))
@@ -78,7 +78,7 @@ def load(e: Emitter, op: Op) -> Registers:
 def store(e: Emitter, op: Op) -> None:
     tile, code = op.operands[1], e.code
     registers, first_copy = e.registers(tile), e.is_first_copy(tile)
-    hint, policy = cache_policy(op)
+    hint, policy = cache_policy(e, op)
 
     def emit(runs: Runs) -> list[Reg]:
         if op.name == "scatter" and op.get("reduce"):  # the L2 fetches a line faster for this than for a reduction
@@ -132,6 +132,8 @@ def thread_copy(e: Emitter, op: Op) -> None:
     minor, width, itemsize = buffer.layout.minor, op["vector"], buffer.dtype.itemsize
     layout, size = blocked(buffer.shape, e.role.threads, minor, width), width * itemsize
     caching = "cg" if size == VECTOR_BYTES else "ca"  # only the widest copy can pass the L1 by
+    is_beside_dots = not op.get("side")  # then every instruction counts, and a predicate takes fewer than a size
+    prefetch, guard = ".L2::128B" * is_beside_dots, e[op.operands[2]] if op.get("guarded") else TRUE
     addresses = Addresses.in_layout(e, op, buffer.shape, layout)
     first_copy = code.op("icmp eq", e.digit_sum(layout, lambda digit: digit.axis is None), 0)
     firsts = [run[0] for run in vectors(layout, buffer.shape, minor, width)]
@@ -142,11 +144,15 @@ def thread_copy(e: Emitter, op: Op) -> None:
                 "sub", code.op("sub", addresses.window(op["axes"][minor])[1], addresses.thread[minor]), at[minor]
             )
             nbytes = code.call("i32", "umin.i32", code.op("mul", left, itemsize), nbytes)
-        # cp.async reads only `nbytes`, and fills the rest with zeros.
+        # cp.async reads only `nbytes`, or with a true predicate nothing, and fills the rest with zeros.
+        if is_beside_dots and not op.get("ragged"):
+            amount = code.op("xor", place.valid, 1)
+        else:
+            amount = code.select(place.valid, nbytes, integer("i32", 0))
         code.asm(
-            f"cp.async.{caching}.shared.global [$0+{offset}], [$1+{place.offset}], {size}, $2;",
-            [target, place.address, code.select(place.valid, nbytes, integer("i32", 0))],
-            when=code.all(first_copy, e.holds(layout, buffer.shape, at)),
+            f"cp.async.{caching}.shared.global{prefetch} [$0+{offset}], [$1+{place.offset}], {size}, $2;",
+            [target, place.address, amount],
+            when=code.all(first_copy, e.holds(layout, buffer.shape, at), guard),
         )
 
 

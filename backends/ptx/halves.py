@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tmajit.backends.ptx.code import Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, bits_of, emits, in_pairs
 from tmajit.ir.core import Op
-from tmajit.ir.dtypes import DType
+from tmajit.ir.dtypes import DType, bfloat16
 from tmajit.ir.layouts import Index
 
 _TWICE = 0x10001
@@ -17,6 +17,9 @@ def _pairs(op: Op) -> Iterator[tuple[Index, Index]]:
 
 
 def _apply(e: Emitter, name: str, dtype: DType, x: Reg, y: Reg) -> Reg:
+    if dtype is bfloat16 and not e.target.has_hopper_instructions:
+        forms = {"add": [x, _twice(1, dtype), y], "sub": [y, _twice(-1, dtype), x], "mul": [x, y, _twice(-0.0, dtype)]}
+        return e.code.asm("fma.rn.bf16x2 $0, $1, $2, $3;", forms[name], ["i32"], pure=True)[0]
     return e.code.asm(f"{name}.rn.{dtype.short}x2 $0, $1, $2;", [x, y], ["i32"], pure=True)[0]
 
 

@@ -7,8 +7,10 @@ from tmajit.backends.ptx import (  # noqa: F401
     combining,
     copies,
     division,
+    fma_dot,
     global_memory,
     halves,
+    mma,
     philox,
     scores,
     sorting,
@@ -46,7 +48,7 @@ def emit_llvm(kernel: Kernel, target: Target) -> str:
     types = [param_type(op.result) for op in params]
     signature = ", ".join(f"{_MAP_PARAMETER if type_ == 'ptr' else type_} %p{i}" for i, type_ in enumerate(types))
     attributes = f'"nvvm.reqntid"="{e.role.threads}"'
-    if kernel.find("role", "wgmma", "tmem_allocate"):  # or ptxas drops setmaxnreg, and spills to fit more blocks
+    if kernel.find("role", "mma", "wgmma", "tmem_allocate"):  # or ptxas drops setmaxnreg, and spills to fit more blocks
         attributes += ' "nvvm.minctasm"="1"'
     if kernel.attrs["cluster"] > 1:
         attributes += f' "nvvm.cluster_dim"="{kernel.attrs["cluster"]},1,1"'

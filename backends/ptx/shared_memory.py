@@ -1,17 +1,18 @@
 """Shared buffers, and moving tiles between them and registers: by ldmatrix and stmatrix, or by vectors."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tmajit.backends.ptx.arithmetic import apply, cast
 from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, operand_list, vectors, word_types
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir.core import Op, Value
-from tmajit.ir.layouts import VECTOR_BYTES, WARPGROUP, Digit, Index, Layout, fragment
+from tmajit.ir.layouts import VECTOR_BYTES, WARPGROUP, Digit, Index, Layout, fragment, with_axis
 from tmajit.ir.types import Shared
 
 _BARRIER_BYTES = 8
@@ -68,8 +69,16 @@ def offset_at(e: Emitter, buffer: Shared, index: Sequence[Reg]) -> Reg:
     return offset
 
 
+class Shift(NamedTuple):
+    """How far along an axis a tile lies in its buffer, where that is known only at run time."""
+
+    axis: int
+    amount: Reg
+    amounts: range  # that it can be, from 0
+
+
 def address_of(
-    e: Emitter, buffer: Value, layout: Layout, registers: list[Index], op: Op | None = None
+    e: Emitter, buffer: Value, layout: Layout, registers: list[Index], op: Op | None = None, shift: Shift | None = None
 ) -> list[tuple[Reg, int]]:
     """Each register's address and immediate offset. `op` may give the `start` and `step` of a slice.
 
@@ -79,7 +88,9 @@ def address_of(
     code, type_, rank = e.code, buffer.shared, len(buffer.shape)
     start = np.array((op and op.get("start")) or (0,) * rank)
     step = np.array((op and op.get("step")) or (1,) * rank)
-    threads = np.array([layout.thread_offset(thread, rank) for thread in range(layout.threads)])
+    threads = np.array(list(itertools.product(*map(layout.thread_offsets, range(rank)))))
+    if shift:
+        threads = np.concatenate([threads + with_axis((0,) * rank, shift.axis, amount) for amount in shift.amounts])
     indices = start + step * (threads[:, None, :] + np.array(registers)[None, :, :])
     table = type_.layout.offset(np.moveaxis(indices, 2, 0), type_.shape, type_.dtype.itemsize)
     flips = (table[0] ^ table[0, 0]) & (_SWIZZLED_BITS & type_.layout.swizzle - 1 if type_.layout.swizzle else 0)
@@ -93,6 +104,8 @@ def address_of(
             code.op("add", code.op("mul", e.thread_offset(layout, axis), int(step[axis])), int(first))
             for axis, first in enumerate(start + step * register)
         ]
+        if shift:
+            index[shift.axis] = code.op("add", index[shift.axis], shift.amount)
         return offset_at(e, type_, index)
 
     return [
@@ -101,6 +114,14 @@ def address_of(
         else (code.op("add", e[buffer], offset_of(register)), 0)
         for register, is_regular, flip, distance in zip(registers, regular, flips, distances[0], strict=True)
     ]
+
+
+def addresses_from_origin(
+    e: Emitter, buffer: Value, layout: Layout, registers: list[Index], start: Index
+) -> list[tuple[Reg, int]]:
+    """For a part of a matrix. Its addresses follow from the origin's, so all parts share the registers for them."""
+    moved = [(row + start[0], column + start[1]) for row, column in registers]
+    return address_of(e, buffer, layout, [(0, 0), *moved])[1:]
 
 
 def _matrix_moves(e: Emitter, op: Op, tile: Value) -> list[tuple[str, tuple[Reg, int], list[Index]]] | None:
@@ -127,17 +148,30 @@ def _matrix_moves(e: Emitter, op: Op, tile: Value) -> list[tuple[str, tuple[Reg,
     ]
 
 
-def _vector_moves(e: Emitter, op: Op, tile: Value) -> list[tuple[list[Index], tuple[Reg, int], Reg]]:
+def _vector_moves(
+    e: Emitter, buffer: Value, tile: Value, op: Op | None, shift: Shift | None = None
+) -> list[tuple[list[Index], tuple[Reg, int], Reg]]:
     """Each access's registers, its address, and whether this thread makes it."""
-    layout, buffer = tile.layout, op.operands[0].shared
-    minor, rank = buffer.layout.minor, len(tile.shape)
-    start, step = op.get("start", (0,) * rank)[minor], op.get("step", (1,) * rank)[minor]
-    limits = VECTOR_BYTES // tile.dtype.itemsize, buffer.layout.width, start, tile.shape[minor]
+    layout, panels, rank = tile.layout, buffer.shared.layout, len(tile.shape)
+    minor, attrs = panels.minor, op.attrs if op else {}
+    start, step = attrs.get("start", (0,) * rank)[minor], attrs.get("step", (1,) * rank)[minor]
+    limits = VECTOR_BYTES // tile.dtype.itemsize, panels.width, start, tile.shape[minor]
     runs = vectors(
         layout, tile.shape, minor, math.gcd(layout.run(minor, tile.shape[minor]), *limits) if step == 1 else 1
     )
-    addresses = address_of(e, op.operands[0], layout, [run[0] for run in runs], op)
+    firsts = [run[0] for run in runs]
+    if op and op.name == "fragment_load":
+        addresses = addresses_from_origin(e, buffer, layout, firsts, op["start"])
+    else:
+        addresses = address_of(e, buffer, layout, firsts, op, shift)
     return [(run, address, e.holds(layout, tile.shape, run[0])) for run, address in zip(runs, addresses, strict=True)]
+
+
+def load_vectors(e: Emitter, buffer: Value, tile: Value, op: Op | None, shift: Shift | None = None) -> Registers:
+    loaded: Registers = {}
+    for run, (address, offset), valid in _vector_moves(e, buffer, tile, op, shift):
+        loaded.update(zip(run, _load(e, buffer, address, offset, len(run), valid), strict=True))
+    return loaded
 
 
 def _load(e: Emitter, buffer: Value, address: Reg, offset: int, count: int, valid: Reg = TRUE) -> list[Reg]:
@@ -170,8 +204,7 @@ def shared_load(e: Emitter, op: Op) -> Registers:
             words = e.code.asm(text, [address], ["i32"] * 4)
             loaded.update(zip(registers, e.unpack(words, tile.dtype, len(registers)), strict=True))
     else:
-        for run, (address, offset), valid in _vector_moves(e, op, tile):
-            loaded.update(zip(run, _load(e, op.operands[0], address, offset, len(run), valid), strict=True))
+        loaded = load_vectors(e, op.operands[0], tile, op)
     return {at: loaded[at] for at in registers_of(tile)}
 
 
@@ -185,12 +218,12 @@ def shared_store(e: Emitter, op: Op) -> None:
     buffer, tile = op.operands
     if not tile.is_tile:
         return _store(e, buffer, e[buffer], 0, [e[tile]], e.is_first_copy(tile))
-    if moves := _matrix_moves(e, op, tile):
+    if e.target.has_hopper_instructions and (moves := _matrix_moves(e, op, tile)):
         for qualifier, (address, offset), registers in moves:
             text = f"stmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16 [$0+{offset}], {{$1, $2, $3, $4}};"
             e.code.asm(text, [address, *e.pack([e[tile][at] for at in registers])])
         return
-    for run, (address, offset), valid in _vector_moves(e, op, tile):
+    for run, (address, offset), valid in _vector_moves(e, buffer, tile, op):
         _store(e, buffer, address, offset, [e[tile][at] for at in run], e.code.all(valid, e.is_first_copy(tile)))
 
 
@@ -214,33 +247,3 @@ def shared_lookup(e: Emitter, op: Op) -> Registers:
         address = code.op("add", e[buffer], offset_at(e, buffer.shared, [position]))
         (found[at],) = _load(e, buffer, address, 0, 1)
     return found
-
-
-@emits("fma_dot")
-def fma_dot(e: Emitter, op: Op) -> Registers:
-    a, b, acc = op.operands
-    code, dtype, order = e.code, acc.dtype, registers_of(acc)
-
-    def line(buffer: Value, axis: int, k: Reg) -> dict[int, Reg]:
-        """This thread's rows of A or columns of B, at one k. Registers past the edge repeat the last."""
-        elements = {}
-        for offset in acc.layout.offsets(axis, acc.shape[axis]):
-            at = code.op("add", e.thread_offset(acc.layout, axis), offset)
-            if offset + acc.layout.reach(axis) >= acc.shape[axis]:
-                at = code.call("i32", "umin.i32", at, integer("i32", acc.shape[axis] - 1))
-            address = code.op("add", e[buffer], offset_at(e, buffer.shared, [at, k] if axis == 0 else [k, at]))
-            (elements[offset],) = cast(e, _load(e, buffer, address, 0, 1), buffer.dtype, dtype)
-        return elements
-
-    def multiply_add(x: Reg, y: Reg, total: Reg) -> Reg:
-        return apply(code, "fma", dtype, x, y, total) if dtype.is_float else code.op("add", code.op("mul", x, y), total)
-
-    def step(state: list[Reg]) -> list[Reg]:
-        k, *sums = state
-        rows, columns = line(a, 0, k), line(b, 1, k)
-        sums = [multiply_add(rows[m], columns[n], total) for (m, n), total in zip(order, sums, strict=True)]
-        return [code.op("add", k, 1), *sums]
-
-    initial = [integer("i32", 0), *(e[acc][at] for at in order)]
-    _, *sums = code.loop(initial, lambda state: code.op("icmp ult", state[0], a.shape[1]), step)
-    return dict(zip(order, sums, strict=True))

@@ -2,13 +2,12 @@
 
 from tmajit.backends.ptx.code import Reg
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders, storage
-from tmajit.ir import dtypes as dt
+from tmajit.backends.ptx.mma import TYPE_NAMES
 from tmajit.ir.core import Op, Value
 from tmajit.ir.hardware.atoms import WGMMA
 from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Index
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
-_TYPE_NAMES = {dt.float32: "tf32", dt.int8: "s8"}
 
 
 class Descriptors:
@@ -110,7 +109,7 @@ def wgmma(e: Emitter, op: Op) -> Registers:
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
     types = ".".join(
-        ["s32" if acc.dtype.is_integer else "f32", *(_TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))]
+        ["s32" if acc.dtype.is_integer else "f32", *(TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))]
     )
 
     groups = _column_groups(e, op, skips_panels)

@@ -71,7 +71,11 @@ def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def rounded(total: np.ndarray, type_name: str, saturates: bool = False) -> np.ndarray:
-    """A sum in the accumulator's type."""
+    """A sum in the accumulator's type. Tensor cores truncate one in float32, so the errors of a long sum add up."""
+    if type_name == "f32":
+        nearest = total.astype(np.float32)
+        is_beyond = (np.abs(nearest) > np.abs(total)) & np.isfinite(nearest)
+        return (nearest.view(np.uint32) - is_beyond).view(np.float32)
     if type_name != "s32":
         return total.astype(FLOATS[type_name].dtype)
     return (np.clip(total, -(1 << 31), (1 << 31) - 1) if saturates else total).astype(np.int64).astype(np.int32)

@@ -1,4 +1,4 @@
-"""The tensor cores' instructions (PTX ISA, "Matrix Shape" of wgmma and tcgen05)."""
+"""The tensor cores' instructions (PTX ISA, "Matrix Shape" of mma, wgmma and tcgen05)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,15 +12,21 @@ Home = Literal["registers", "tensor memory"]
 K_BITS = 256  # of each row of an operand, per instruction
 MOST_COLUMNS = 256  # per instruction
 LEAST_ROWS = 64
+_LEAST_DEPTH = 8
+
+
+def depth_of(dtype: dt.DType) -> int:
+    """The K of one instruction, of any kind."""
+    return max(K_BITS // dtype.bits, _LEAST_DEPTH)
 
 
 @dataclass(frozen=True)
 class Atom:
-    """One kind of MMA instruction. Its right operand is in shared memory, and its left one may be."""
+    """One kind of MMA instruction. Its right operand comes from shared memory, and its left one may."""
 
     name: str
     dtypes: tuple[dt.DType, ...]  # of the operands; float32 counts as tf32
-    scope: Literal["warpgroup", "block"]  # the threads that one instruction serves
+    scope: Literal["warp", "warpgroup", "block"]  # the threads that one instruction serves
     home: Home  # of the accumulator, and of a left operand that is not in shared memory
     rows: int  # of an instruction at full rate
     column_step: int
@@ -36,7 +42,7 @@ class Atom:
     has_pairs: bool = False  # one instruction can span two blocks
 
     def depth(self, dtype: dt.DType) -> int:
-        return K_BITS // dtype.bits
+        return depth_of(dtype)
 
     def cycles(self, m: int, n: int, k: int, dtype: dt.DType) -> int:
         """How long a dot occupies an SM's tensor cores."""
@@ -46,7 +52,18 @@ class Atom:
         return self.integer_column_step if dtype.is_integer else self.column_step
 
 
-_FLOATS = (dt.float16, dt.bfloat16, dt.float32, dt.float8_e4m3fn, dt.float8_e5m2)
+def warp_mma(dtypes: tuple[dt.DType, ...], bits_per_cycle: int) -> Atom:
+    """`mma.sync`. Each warp reads its own fragments of both operands, and waits for the result."""
+    return Atom("mma.sync", dtypes, "warp", "registers", 16, 8, 8, fragment, bits_per_cycle, 4, (16, 32, 64), (16, 64))
+
+
+def double_mma(per_cycle: int) -> Atom:
+    return warp_mma((dt.float64,), per_cycle * dt.float64.bits)
+
+
+FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
+_WIDE_FLOATS = (dt.float16, dt.bfloat16, dt.float32)
+_FLOATS = _WIDE_FLOATS + FLOAT8
 _BYTES = (dt.int8, dt.uint8)
 
 WGMMA = Atom("wgmma", _FLOATS + _BYTES, "warpgroup", "registers", 64, 8, 16, fragment, 2048 * 16, 4)
@@ -64,3 +81,6 @@ TCGEN05 = Atom(
     has_pairs=True,
 )
 TCGEN05_OF_FLOATS = replace(TCGEN05, dtypes=_FLOATS)
+MMA_OF_A100 = warp_mma(_WIDE_FLOATS + _BYTES, 1024 * 16)
+MMA_OF_GEFORCE = warp_mma(_WIDE_FLOATS + _BYTES, 256 * 16)  # which halves the rate of sums in float32
+MMA_WITH_FLOAT8 = replace(MMA_OF_GEFORCE, dtypes=_FLOATS + _BYTES)

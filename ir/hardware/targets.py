@@ -1,20 +1,25 @@
 """Hardware facts. Passes ask about a capability, never about an architecture's name."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.hardware.atoms import TCGEN05, TCGEN05_OF_FLOATS, WGMMA, Atom
+from tmajit.ir.hardware import atoms
+from tmajit.ir.hardware.atoms import Atom, double_mma
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     ptx_version: int  # 83 is PTX 8.3
-    mma: Atom | None  # None where dots run without tensor cores
+    mma: Atom
+    double_mma: Atom  # for float64
     sms: int = 132  # of its usual card, for choices that are made without one
     shared_bytes: int = 232448  # per block
+    fmas_per_cycle: int = 128  # of one SM, on float32
     tmem_columns: int = 0
+    has_tma: bool = True  # and with it clusters, mbarriers that count bytes, proxy fences and setmaxnreg
     has_gather4: bool = False
     has_scatter4: bool = False
     has_multicast: bool = True
@@ -22,33 +27,89 @@ class Target:
     # `.shared::cta`, cannot serve every target: it is newer than some drivers that run sm_90a.
     has_cluster_loads: bool = True
     has_dependent_launch: bool = True  # a kernel can start while the one before it ends
+    has_float8_casts: bool = True
+    # elect, stmatrix, reductions of vectors, float64 MMAs of 16 rows, and all of bfloat16 beyond fma and one cast
+    has_hopper_instructions: bool = True
 
     @property
     def accumulates_in_registers(self) -> bool:
-        return self.mma is not None and self.mma.home == "registers"
+        return self.mma.home == "registers"
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.mma.scope == "warpgroup"
+
+    @property
+    def shared_bytes_of_two(self) -> int:
+        """What a block may take if an SM is to hold two."""
+        return (self.shared_bytes - RESERVED_SHARED_BYTES) // 2
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return divmod(int(self.name.removeprefix("sm_").removesuffix("a")), 10)
+
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        """The driver compiles PTX for any later GPU, unless the target's name ends in "a"."""
+        return capability == self.capability if self.name.endswith("a") else capability >= self.capability
+
+    def atom_for(self, dtype: dt.DType) -> Atom | None:
+        return next((atom for atom in (self.mma, self.double_mma) if dtype in atom.dtypes), None)
 
 
+_SM_80 = Target(
+    "sm_80",
+    83,
+    atoms.MMA_OF_A100,
+    double_mma(64),
+    sms=108,
+    shared_bytes=166912,
+    fmas_per_cycle=64,
+    has_tma=False,
+    has_multicast=False,
+    has_dependent_launch=False,
+    has_float8_casts=False,
+    has_hopper_instructions=False,
+)
+_SM_86 = replace(
+    _SM_80,
+    name="sm_86",
+    mma=atoms.MMA_OF_GEFORCE,
+    double_mma=double_mma(2),
+    sms=82,
+    shared_bytes=101376,
+    fmas_per_cycle=128,
+)
+_SM_100 = Target(
+    "sm_100a", 86, atoms.TCGEN05, double_mma(64), sms=148, tmem_columns=512, has_gather4=True, has_scatter4=True
+)
+_SM_120 = Target(
+    "sm_120a",
+    87,
+    atoms.MMA_WITH_FLOAT8,
+    double_mma(2),
+    sms=170,
+    shared_bytes=101376,
+    has_gather4=True,
+    has_multicast=False,
+    has_cluster_loads=False,
+)
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_90a", 83, WGMMA),
-        Target("sm_100a", 86, TCGEN05, sms=148, tmem_columns=512, has_gather4=True, has_scatter4=True),
-        Target("sm_103a", 88, TCGEN05_OF_FLOATS, sms=148, tmem_columns=512, has_gather4=True, has_scatter4=True),
-        Target(
-            "sm_120a",
-            87,
-            None,
-            sms=170,
-            shared_bytes=101376,
-            has_gather4=True,
-            has_multicast=False,
-            has_cluster_loads=False,
-        ),
+        _SM_80,
+        _SM_86,
+        replace(_SM_86, name="sm_89", ptx_version=84, mma=atoms.MMA_WITH_FLOAT8, sms=128, has_float8_casts=True),
+        Target("sm_90a", 83, atoms.WGMMA, double_mma(128)),
+        _SM_100,
+        replace(_SM_100, name="sm_103a", ptx_version=88, mma=atoms.TCGEN05_OF_FLOATS, double_mma=double_mma(2)),
+        _SM_120,
+        replace(_SM_120, name="sm_121a", ptx_version=88, sms=48),
     )
 }
 DEFAULT_TARGET = "sm_90a"
 
 REGISTERS_PER_SM = 65536
+RESERVED_SHARED_BYTES = 1024  # that the system takes for each block
 MAX_THREADS = 1024
 MAX_CLUSTER = 8
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -91,3 +152,23 @@ def target_named(name: str) -> Target:
     if target is None:
         raise ArgumentError(f"there is no target {name!r}", fix=f"use one of {', '.join(TARGETS)}")
     return target
+
+
+def forced_target() -> Target | None:
+    """The one that `TMAJIT_TARGET` names, for which the whole process compiles."""
+    if not (name := os.environ.get("TMAJIT_TARGET")):
+        return None
+    try:
+        return target_named(name)
+    except ArgumentError as error:
+        raise ArgumentError(f"TMAJIT_TARGET is {name!r}, and there is no such target", fix=error.fix) from None
+
+
+def default_target() -> Target:
+    """For where no GPU and no argument decides."""
+    return forced_target() or TARGETS[DEFAULT_TARGET]
+
+
+def newest_target_for(capability: tuple[int, int]) -> Target | None:
+    able = [target for target in TARGETS.values() if target.runs_on(capability)]
+    return max(able, key=lambda target: target.capability, default=None)

@@ -9,6 +9,7 @@ from tmajit.ir.ops.declaration import declare
 from tmajit.ir.ops.kinds import (
     BARRIER,
     BOOL,
+    CONDITION,
     COUNT,
     FLAG,
     INTEGER,
@@ -119,16 +120,23 @@ declare(
 )
 
 
+declare("copies_commit", "closes this thread's group of cp.async copies", pinned=True)
+declare("copies_wait", "until that many of this thread's groups are pending", attrs={"pending": COUNT}, pinned=True)
+
+
 @declare(
     "thread_copy",
-    "(view, buffer, *at): the role's threads fill a buffer as load or gather would; with `vector`, by cp.async",
-    [VIEW, SHARED, many(INTEGERS)],
-    attrs={"axes": INTS, "fill": NUMBER, "side": SIDE, **VECTORS},
+    "(view, buffer, *at): the role's threads fill a buffer as load or gather would; with `vector`, by cp.async; "
+    "a `guarded` one has a condition before the coordinates, without which it does nothing",
+    [VIEW, SHARED, many(INTEGERS | CONDITION)],
+    attrs={"axes": INTS, "fill": NUMBER, "side": SIDE, "guarded": FLAG, **VECTORS},
     reads="global",
     writes="shared",
 )
 def _thread_copy(op: Op) -> None:
     view, buffer, *at = op.operands
+    if op.get("guarded"):
+        need(at and CONDITION.admits(at.pop(0).type), "expected a condition before the coordinates")
     need(
         buffer.dtype is view.dtype and len(at) == rank_of(view), "expected the view's dtype, and a coordinate per axis"
     )

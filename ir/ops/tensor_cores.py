@@ -2,7 +2,7 @@
 
 from tmajit.ir.core import Op
 from tmajit.ir.ops.declaration import declare
-from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, INTS, MATRIX, SHARED, many, optional, same_types
+from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, INTS, MATRIX, SHARED, many, one_of, optional, same_types
 from tmajit.ir.ops.tiles import check_dot
 
 declare(
@@ -32,3 +32,20 @@ def _wgmma_wait(op: Op) -> None:
 
 
 declare("fma_dot", "acc + a @ b, without tensor cores", [SHARED, SHARED, MATRIX], [MATRIX], reads="shared")(check_dot)
+declare(
+    "mma",
+    "acc + a @ b by mma.sync; each warp takes 16 rows in turn, and with `split` a share of the columns; after "
+    "`fragments`, both operands are in registers, one instruction deep",
+    [SHARED | MATRIX, SHARED | MATRIX, MATRIX],
+    [MATRIX],
+    attrs={"subtracts": FLAG, "split": optional(INTS)},
+    reads="shared",
+)(check_dot)
+declare(
+    "fragment_load",
+    "the part of a buffer from `start`, as an mma takes its operand at this `position`",
+    [SHARED],
+    [MATRIX],
+    attrs={"start": INTS, "position": one_of(0, 1)},
+    reads="shared",
+)

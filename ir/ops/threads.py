@@ -8,6 +8,7 @@ from tmajit.ir.ops.control import check_branches
 from tmajit.ir.ops.declaration import declare
 from tmajit.ir.ops.kinds import (
     ANY,
+    CONDITION,
     COUNT,
     FACTS,
     FLAG,
@@ -15,6 +16,7 @@ from tmajit.ir.ops.kinds import (
     SCALAR,
     SIDE,
     TEXT,
+    TILE,
     many,
     need,
     one_of,
@@ -62,6 +64,13 @@ declare(
     "sync",
     "a barrier",
     attrs={"scope": one_of("warp", "role", "block", "cluster"), "relaxed": FLAG},
+    pinned=True,
+)
+declare(
+    "any",
+    "whether any element of these bool tiles is true; the role meets at a barrier",
+    [many(TILE)],
+    [CONDITION],
     pinned=True,
 )
 declare(

@@ -156,7 +156,7 @@ def check_lookup(op: Op) -> None:
 @declare(
     "dot",
     "acc + a @ b, or acc - a @ b if it `subtracts`; once it has a shape for the `tensor_cores`, `split` is the "
-    "accumulator's, and `staged` keeps a computed `a` out of registers",
+    "accumulator's, `staged` keeps a computed `a` out of registers, and `by_warps` asks for an `mma`",
     [MATRIX, MATRIX, MATRIX],
     [MATRIX],
     attrs={
@@ -164,6 +164,8 @@ def check_lookup(op: Op) -> None:
         "tensor_cores": FLAG,
         "split": optional(INTS),
         "staged": FLAG,
+        "by_warps": FLAG,
+        "rare": FLAG,  # it runs only where a quicker form of it fails
         "subtracts": FLAG,
     },
 )

@@ -59,7 +59,7 @@ class _Layouts(Rewriter):
         chosen = Propagation(kernel, structure)
         self.layouts, self.cheap = chosen.layouts, chosen.cheap
         self.threads = plan.threads
-        self.exchange = Exchange(self.b, _CHUNK_BYTES[plan.producer])
+        self.exchange = Exchange(self.b, _CHUNK_BYTES[plan.has_rings])
         self.converted: ChainMap[tuple[Value, Layout], Value] = ChainMap()
         self.tables: ChainMap[Value, Value] = ChainMap()  # the buffer of each old tile that is looked up in
         self.tables_before: dict[Op, list[Value]] = defaultdict(list)

@@ -4,7 +4,7 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.rewriter import Replacement, Rewriter
 
-_DOTS = ("wgmma", "tcgen05_issue")
+_DOTS = ("mma", "wgmma", "tcgen05_issue")
 
 
 def lane_sums(kernel: Kernel) -> Kernel:

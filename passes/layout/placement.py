@@ -9,7 +9,7 @@ from tmajit.passes.analysis.structure import LOOPS, Structure
 from tmajit.passes.choices import plan_of, target_of
 
 BARRIER_BYTES = 8
-_MOST_STAGES = 8
+MOST_STAGES = 8
 _TMEM_ADDRESS_BYTES = 16
 _TINY_BYTES = 1024  # such a temporary keeps its bytes to itself if there is room, which saves barriers
 _MOST_TINY = 8
@@ -137,11 +137,11 @@ class Placement:
         deepen(needed, asked or 2)
         for channel in sorted(streaming, key=lambda channel: channel not in needed):
             deepen([channel], asked or 2)
-        deepen(streaming, asked or _MOST_STAGES)
+        deepen(streaming, asked or MOST_STAGES)
         for channel in free:
             deepen([channel], min(2, asked or 2))
         for channel in streaming:
-            deepen([channel], asked or min(depths[channel] + 1, _MOST_STAGES))
+            deepen([channel], asked or min(depths[channel] + 1, MOST_STAGES))
         return depths
 
 

@@ -8,10 +8,11 @@ from functools import partial
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware.atoms import TCGEN05, WGMMA
 from tmajit.ir.hardware.tensor_memory import LANES
-from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise
+from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment, operand_fragment, squarish
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
+from tmajit.passes.analysis.recasts import is_tiled
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.choices import compute_threads
 from tmajit.passes.layout.combining import scan_layout
@@ -24,6 +25,7 @@ _ROWS_PER_GATHER = 4
 _FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
 _MANY_REGISTERS = 32
 _SECTOR_BYTES = 32
+_FMA_RUN = 4  # neighbours that a thread reads of an operand at once
 SAME_LAYOUT = ("pad", "concat", "scan", "scan_with", "take", "put", "atomic", "fma_dot")
 
 
@@ -97,6 +99,11 @@ def demands(op: Op, threads: int) -> dict[Value, Layout]:
         left = op.operands[0] if op.name == "wgmma" else None
         accumulator = WGMMA.fragment(threads, split=op.get("split", UNSPLIT))
         return {tile: WGMMA.fragment(threads, 32 // tile.dtype.bits) if tile is left else accumulator for tile in tiles}
+    if op.name == "mma":
+        accumulator = fragment(threads, split=op.get("split", UNSPLIT))
+        *operands, addend = op.operands
+        fixed = {x: operand_fragment(accumulator, at, x.dtype.bits) for at, x in enumerate(operands) if x.is_tile}
+        return {op.result: accumulator, addend: accumulator} | fixed
     if op.name in ("tmem_load", "tmem_store"):
         shape = (op.get("rows", LANES), op["width"]) if op.results else tiles[0].shape
         return {tiles[0]: TCGEN05.fragment(threads, shape)}
@@ -188,6 +195,9 @@ class Propagation:
                 copies.append((op.results[0] if op.results else op.operands[1], op))
             others += [(result, op) for result in op.results]
         self.spread(anchors)
+        for op in filter(is_tiled, kernel.find("fma_dot")):
+            runs = [_FMA_RUN if op.operands[axis].shared.layout.minor == axis else 1 for axis in (0, 1)]
+            self.spread([(op.result, squarish(op.result.shape, compute_threads(kernel, structure, op), (runs[0], runs[1])))])
         # Beside dots, tiles come through shared memory in any layout.
         for op in kernel.find("scan", "scan_with") if anchors else ():
             tile = op.results[0]

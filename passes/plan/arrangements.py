@@ -2,6 +2,7 @@
 
 An instruction takes rows in 64s but columns in 8s, and only its left operand can be computed in registers. So few rows,
 or a computed right operand, are better off swapped. Warpgroups lie side by side where there are too few rows for all.
+With mma.sync each warp reads its own operands, so single warps lie side by side too, in the squarest grid.
 Dots that feed each other choose together, since a tile that changes its layout goes through shared memory.
 """
 
@@ -16,18 +17,19 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import LEAST_ROWS, Atom
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Split, round_up
+from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Split, round_up
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.analysis.views import view_of
+from tmajit.passes.choices import atom_of
 
 _TRIPS = 16  # that a loop is taken to make
 _PANEL_BITS = 1024  # of a swizzled row
 _MOST_COMBINATIONS = 256  # past this, dots choose in turns
 _NEVER = 10**6
-_LARGEST_ACCUMULATOR = 128 * 256
+_LARGEST_ACCUMULATOR = 128 * 256 * 4  # bytes
 _FEW_COLUMNS = 64  # of tensor memory, that another dot is taken to need
 
 # Costs beside the instructions' own, in cycles.
@@ -39,7 +41,7 @@ _EXCHANGE = 2 * costs.BARRIER_LATENCY + costs.SHARED_LATENCY
 
 class Form(NamedTuple):
     swapped: bool = False
-    across: int = 1  # warpgroups side by side
+    across: int = 1  # warpgroups side by side, or for mma.sync warps
 
 
 class Arrangement(NamedTuple):
@@ -73,18 +75,22 @@ def held_together(kernel: Kernel, dots: list[Op]) -> list[list[Op]]:
 def is_crowded(dot: Op, padded: tuple[int, int, int], target: Target) -> bool:
     """A thin dot that fits the SM must not be padded into one that does not."""
     (m, n, k), (left, right, _) = padded, dot.operands
-    too_large = m * n > _LARGEST_ACCUMULATOR or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
+    too_large = m * n * dot.result.dtype.itemsize > _LARGEST_ACCUMULATOR or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
     return too_large and m * n * k > 2 * left.shape[0] * left.shape[1] * right.shape[1]
 
 
-def arrange(kernel: Kernel, dots: list[Op], target: Target, warpgroups: int) -> dict[Op, Arrangement]:
-    assert target.mma
-    return _Arranger(kernel, dots, target, target.mma, warpgroups).choose()
+def arrange(kernel: Kernel, dots: list[Op], target: Target, threads: int) -> dict[Op, Arrangement]:
+    arranged: dict[Op, Arrangement] = {}
+    for atom in dict.fromkeys(atom_of(dot, target) for dot in dots):
+        own = [dot for dot in dots if atom_of(dot, target) is atom]
+        sharers = threads // (WARP if atom.scope == "warp" else WARPGROUP)
+        arranged |= _Arranger(kernel, own, target, atom, sharers).choose()
+    return arranged
 
 
 class _Arranger:
-    def __init__(self, kernel: Kernel, dots: list[Op], target: Target, atom: Atom, warpgroups: int) -> None:
-        self.dots, self.target, self.atom, self.warpgroups = dots, target, atom, warpgroups
+    def __init__(self, kernel: Kernel, dots: list[Op], target: Target, atom: Atom, sharers: int) -> None:
+        self.dots, self.target, self.atom, self.sharers = dots, target, atom, sharers
         self.structure = Structure(kernel)
         self.origins = self.find_origins(kernel)
         self.leader = {dot: dot for dot in dots}  # dots that share an accumulator take one form
@@ -96,7 +102,7 @@ class _Arranger:
         self.terms: dict[Op, list[_Cost]] = defaultdict(list)  # by the leaders that each depends on
         for op in kernel.walk():
             self.add_terms(op)
-        for held in held_together(kernel, dots) if target.tmem_columns else ():
+        for held in held_together(kernel, dots) if atom.home == "tensor memory" else ():
             if len(held) > 1:
                 self.add(held[0], held, partial(self.overflow, held))
 
@@ -150,8 +156,8 @@ class _Arranger:
     def extents(self, dot: Op, form: Form) -> tuple[int, int, int]:
         atom, left = self.atom, dot.operands[0]
         rows, columns = dot.result.shape[:: -1 if form.swapped else 1]
-        if atom.scope == "warpgroup":
-            slab = atom.rows * self.warpgroups // form.across
+        if atom.scope != "block":
+            slab = atom.rows * self.sharers // form.across
         else:
             slab = LEAST_ROWS if rows <= LEAST_ROWS else atom.rows
         step = atom.step_of_columns(left.dtype) * form.across
@@ -169,7 +175,8 @@ class _Arranger:
         (m, n, k), dtype = self.extents(dot, form), dot.operands[0].dtype
         left, right = dot.operands[form.swapped], dot.operands[not form.swapped]
         stays = not _is_loaded(left) and self.left_can_stay(dot, form, feeding)
-        elements = (0 if stays else m * k * form.across) + n * k * -(-m // self.atom.rows)
+        readers = self.sharers // form.across if self.atom.scope == "warp" else -(-m // self.atom.rows)
+        elements = (0 if stays else m * k * form.across) + n * k * readers
         reading = elements * dtype.bits / 8 / costs.SHARED_BYTES_PER_CYCLE
         cycles = max(self.atom.cycles(m, n, k, dtype), reading) + _TRAFFIC_SHARE * reading
         cycles *= 1 + _SWAP_BIAS * form.swapped + _SPLIT_BIAS * (form.across > 1)
@@ -183,7 +190,7 @@ class _Arranger:
         """Rules out forms in which these dots' accumulators do not fit tensor memory together."""
         columns = sum(-(-m // self.atom.rows) * n for m, n, _ in map(self.extents, dots, forms))
         columns += _FEW_COLUMNS * (len(self.leaders) > len(dots))
-        return _NEVER * (0 < self.target.tmem_columns < columns)
+        return _NEVER * (self.atom.home == "tensor memory" and self.target.tmem_columns < columns)
 
     def uses_per_value(self, operand: Value, dot: Op) -> float:
         maker = view_of(operand).source.op
@@ -191,7 +198,7 @@ class _Arranger:
         return _TRIPS ** (depths[0] - depths[1])
 
     def choose(self) -> dict[Op, Arrangement]:
-        ways = [across for across in range(1, self.warpgroups + 1) if self.warpgroups % across == 0]
+        ways = [across for across in range(1, self.sharers + 1) if self.sharers % across == 0]
         options = [Form(swapped, across) for swapped in (False, True) for across in ways]
         if self.atom.scope == "block":
             options = [form for form in options if form.across == 1]
@@ -219,6 +226,8 @@ class _Arranger:
         if form.across == 1:
             return UNSPLIT
         dtype = dot.operands[0].dtype
+        if self.atom.scope == "warp":  # with a power of two, all of a lane's swizzled addresses follow from one
+            return form.across, math.gcd(n // form.across, _PANEL_BITS // 16)
         panel = _PANEL_BITS // dtype.bits
         can_skip = dtype.bits in self.atom.transposable_bits and n % (panel * form.across) == 0
         rights = [each.operands[not form.swapped] for each in self.dots if self.leader[each] is self.leader[dot]]

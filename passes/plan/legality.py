@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tmajit.ir.core import Kernel, Op
 from tmajit.ir.dtypes import int8
 from tmajit.ir.errors import CompileError
-from tmajit.ir.hardware.atoms import WGMMA
+from tmajit.ir.hardware.atoms import FLOAT8
 from tmajit.ir.hardware.targets import TARGETS, Target
 from tmajit.passes.choices import target_of
 from tmajit.passes.plan.explicit_rules import check_explicit_rules
@@ -27,7 +27,7 @@ def check_target(kernel: Kernel) -> Kernel:
 
 
 def _has_integer_tcgen05(target: Target) -> bool:
-    return _has_tensor_memory(target) and target.mma is not None and int8 in target.mma.dtypes
+    return _has_tensor_memory(target) and int8 in target.mma.dtypes
 
 
 def _has_tensor_memory(target: Target) -> bool:
@@ -35,18 +35,35 @@ def _has_tensor_memory(target: Target) -> bool:
 
 
 def _has_pairs(target: Target) -> bool:
-    return target.mma is not None and target.mma.has_pairs
+    return target.mma.has_pairs
+
+
+def _since_hopper(op: Op) -> tuple[str, str] | None:
+    if op.name.startswith(("tma_", "bulk_")) or op.name in ("tensor_map", "map_prefetch"):
+        return "TMA", "use hw.cp_async, tj.load and tj.store"
+    if op.name in ("barrier", "channel"):
+        return "mbarriers that count bytes, as hw.barrier and hw.channel do", "use hw.cp_async_wait and hw.sync"
+    if op.name == "fence_proxy":
+        return "proxy fence", "leave it out"
+    if op.name == "grid" and op.get("cluster", 1) > 1:
+        return "clusters", "leave `cluster` out"
+    return ("setmaxnreg", "leave the role's `registers` out") if op.name == "role" and op.get("registers") else None
 
 
 def _features(op: Op) -> list[tuple[str, Capability, str]]:
     """Each optional feature that the op uses, how to tell whether a target has it, and what to do without it."""
     features: list[tuple[str, Capability, str]] = []
-    if op.name == "wgmma":
-        features.append(("wgmma", lambda target: target.mma is WGMMA, "use tj.dot"))
+    if op.name == "mma":
+        dtype = op.operands[0].dtype
+        features.append((f"mma.sync on {dtype}", lambda target: dtype not in FLOAT8 or target.has_float8_casts, "use tj.dot"))
+    if op.name in ("wgmma", "wgmma_wait"):
+        features.append(("wgmma", lambda target: target.has_wgmma, "use tj.dot"))
     if op.name.startswith(("tmem", "tcgen05")) or op.get("by") == "commit":
         features.append(("tensor memory or tcgen05", _has_tensor_memory, "use tj.dot"))
     if op.name == "tcgen05_mma" and op.operands[2].dtype.is_integer:
         features.append(("tcgen05_mma on integers", _has_integer_tcgen05, "use tj.dot"))
+    if lacking := _since_hopper(op):
+        features.append((lacking[0], lambda target: target.has_tma, lacking[1]))
     if not op.name.startswith("tma_"):
         return features
     if op.get("mode") == "gather4" or op.name == "tma_gather":

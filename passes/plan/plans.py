@@ -11,13 +11,16 @@ from tmajit.ir.hardware.targets import MAX_THREADS, Target
 from tmajit.ir.layouts import WARP, WARPGROUP, round_up
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.types import Tile
-from tmajit.passes.analysis.dot_loads import other_loads
+from tmajit.passes.analysis.dot_loads import operand_loads, other_loads
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
+from tmajit.passes.analysis.recasts import is_recast, is_tiled
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
-from tmajit.passes.choices import TEAMS, Plan, note, target_of, uses_tensor_cores
+from tmajit.passes.choices import TEAMS, Plan, atom_of, note, target_of, uses_tensor_cores
 from tmajit.passes.plan.arrangements import arrange, held_together
+from tmajit.passes.plan.recast_dots import recast
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
+_FEW_ACCUMULATORS, _MOST_IN_A_WARP = 32, 160  # registers of a thread, with mma.sync
 _MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns
 
 
@@ -27,6 +30,13 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
     if grids := kernel.find("grid"):
         yield Plan(grids[0]["warps"] * WARP, cluster=(grids[0].get("cluster", 1),), explicit=True)
         return
+    if any(is_recast(dot, target) for dot in kernel.find("dot")):
+        for plan in _plans(Kernel(kernel.name, recast(kernel).body, kernel.attrs), target, schedule):
+            yield replace(plan, recasts=True)
+    yield from _plans(kernel, target, schedule)
+
+
+def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
     dots = [op for op in kernel.find("dot") if uses_tensor_cores(op, target)]
     asked = schedule.plan == "tuned" or (
         schedule.plan is None and (schedule.stages or schedule.cluster or schedule.pingpong)
@@ -35,20 +45,21 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
     threads = _threads(kernel, dots, target, schedule)
     # Bands of rows pay where neighbours along both of the last two axes share an operand.
     planar = any(len(loop["steps"]) > 1 and min(loop["steps"][-2:]) > 1 for loop in kernel.find("tiles"))
-    group = schedule.group or (16 if dots and planar else 1)
-    if schedule.plan != "plain" and (asked or dots or rows_by_tma):
+    group = schedule.group or (16 if (dots or any(map(is_tiled, kernel.find("dot")))) and planar else 1)
+    if schedule.plan != "plain" and (asked or dots or rows_by_tma or any(map(is_tiled, kernel.find("dot")))):
         cluster = _cluster(kernel, target, schedule)
         tuned = Plan(
             threads=min(round_up(threads, WARPGROUP), 4 * WARPGROUP),
-            producer=True,
-            tma_stores="all",
+            producer=target.has_tma,
+            prefetches=not target.has_tma,
+            tma_stores="all" if target.has_tma else "none",
             cluster=cluster,
             group=schedule.group or max(1, group // math.prod(cluster[-2:-1])),
             stages=schedule.stages,
             overlap=schedule.stages != 1,
             strict=schedule.strict,
         )
-        if schedule.pingpong and target.accumulates_in_registers:  # tensor memory overlaps the epilogue without it
+        if schedule.pingpong and target.has_wgmma:  # tensor memory overlaps the epilogue without it
             if schedule.consumers not in (None, TEAMS):
                 raise CompileError(f"ping-pong has {TEAMS} consumers", fix="leave out `consumers` or `pingpong`")
             tuned = replace(tuned, threads=WARPGROUP, pingpong=True)
@@ -66,11 +77,12 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
             if feeds_more:
                 yield replace(each, feeds_all=True)
             yield each
-        if schedule.stages is None:
+        if schedule.stages is None and tuned.producer:
             yield replace(tuned, overlap=False)
         if asked or schedule.strict or schedule.consumers:
             return
-    yield Plan(threads, tma_stores="none" if schedule.plan else "reduce", group=group, strict=schedule.strict)
+    tma_stores = "reduce" if target.has_tma and not schedule.plan else "none"
+    yield Plan(threads, tma_stores=tma_stores, group=group, strict=schedule.strict)
 
 
 def _advised(kernel: Kernel, plan: Plan, schedule: Schedule) -> Plan:
@@ -83,19 +95,22 @@ def _advised(kernel: Kernel, plan: Plan, schedule: Schedule) -> Plan:
 def _suits_pairs(kernel: Kernel, dots: list[Op], target: Target) -> bool:
     large = bool(dots) and all(min(dot.result.shape) >= 128 for dot in dots)
     has_rows = any(len(loop.operands) > 1 for loop in kernel.find("tiles"))
-    return bool(target.mma and target.mma.has_pairs) and large and has_rows and not why_no_cluster(kernel, target)
+    have_pairs = all(atom_of(dot, target).has_pairs for dot in dots)
+    return have_pairs and large and has_rows and not why_no_cluster(kernel, target)
 
 
 def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule) -> int:
-    most = MAX_THREADS if not dots or not target.mma else WARPGROUP * target.mma.most_warpgroups
+    most = WARPGROUP * target.mma.most_warpgroups if dots else MAX_THREADS
     if schedule.consumers:
         return min(schedule.consumers * WARPGROUP, most)
     if schedule.warps:
         return min(round_up(schedule.warps * WARP, WARPGROUP if dots else WARP), most)
+    if any(atom_of(dot, target).scope == "warp" for dot in dots):
+        return WARPGROUP if _suits_four_warps(kernel, dots, target) else 2 * WARPGROUP
     if dots and not target.accumulates_in_registers:  # one warpgroup would run out of registers
         return most
     if dots:
-        alone = arrange(kernel, dots, target, 1)
+        alone = arrange(kernel, dots, target, WARPGROUP)
         slabs = max(each.m for each in alone.values()) // LEAST_ROWS
         sizes = {(each.m, each.n) for each in alone.values()}
         held = [sum(alone[dot].m * alone[dot].n for dot in each) for each in held_together(kernel, dots)]
@@ -104,6 +119,21 @@ def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule)
     largest = max((r.type.size for op in kernel.walk() for r in op.results if isinstance(r.type, Tile)), default=1)
     wanted = 2 ** math.ceil(math.log2(max(1, largest / _ELEMENTS_PER_THREAD)))
     return min(max(wanted, WARPGROUP), 2 * WARPGROUP if kernel.find("dot") else MAX_THREADS)
+
+
+def _suits_four_warps(kernel: Kernel, dots: list[Op], target: Target) -> bool:
+    """Fewer warps read the operands from shared memory fewer times. But an SM needs eight, of one block or of two."""
+
+    def words(dots: list[Op]) -> int:
+        return sum(math.prod(dot.result.shape) * dot.result.dtype.itemsize // 4 for dot in dots)
+
+    distinct = list({dot.result.shape: dot for dot in dots}.values())
+    held = max(map(words, [distinct, *held_together(kernel, dots)]))
+    loaded = sum(math.prod(op.result.shape) * op.result.dtype.itemsize for op in operand_loads(kernel, Structure(kernel)))
+    stages = 2 if len(dots) == 1 else 1  # the loads of several dots take turns
+    if target.has_tma or loaded * stages > target.shared_bytes_of_two:
+        return held <= _FEW_ACCUMULATORS * WARPGROUP
+    return held <= _MOST_IN_A_WARP * WARPGROUP
 
 
 def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Shape
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
-from tmajit.passes.choices import compute_threads, note, target_of, uses_tensor_cores, warn, why_no_tensor_cores
+from tmajit.passes.choices import atom_of, compute_threads, note, target_of, uses_tensor_cores, warn, why_no_tensor_cores
 from tmajit.passes.plan.arrangements import Arrangement, arrange, is_crowded
 from tmajit.passes.rewriter import Replacement, Rewriter
 
@@ -47,19 +47,20 @@ class _Shaper(Rewriter):
                 self.stored |= dict.fromkeys((value for value in web if value in structure.inflows), *forms)
 
     def arrange(self, target: Target) -> dict[Op, Arrangement]:
-        by_warpgroups: dict[int, list[Op]] = defaultdict(list)
+        by_threads: dict[int, list[Op]] = defaultdict(list)
         for dot in self.kernel.find("dot"):
-            warpgroups, rest = divmod(compute_threads(self.kernel, self.structure, dot), WARPGROUP)
+            threads = compute_threads(self.kernel, self.structure, dot)
             reason = why_no_tensor_cores(dot, target)
-            if not reason and target.mma and (rest or warpgroups > target.mma.most_warpgroups):
+            is_awkward = threads % WARPGROUP or threads > target.mma.most_warpgroups * WARPGROUP
+            if not reason and atom_of(dot, target).scope != "warp" and is_awkward:
                 reason = f"they take 1 to {target.mma.most_warpgroups} whole warpgroups; change the role's warps"
             if reason:
                 self.refuse(dot, reason)
             else:
-                by_warpgroups[warpgroups].append(dot)
+                by_threads[threads].append(dot)
         arranged = {}
-        for warpgroups, dots in by_warpgroups.items():
-            for dot, each in arrange(self.kernel, dots, target, warpgroups).items():
+        for threads, dots in by_threads.items():
+            for dot, each in arrange(self.kernel, dots, target, threads).items():
                 if is_crowded(dot, (each.m, each.n, each.k), target):
                     self.refuse(dot, f"padded to {each.m}x{each.n}x{each.k} it would not fit; use a shorter K")
                 else:
@@ -67,6 +68,8 @@ class _Shaper(Rewriter):
         return arranged
 
     def refuse(self, dot: Op, reason: str) -> None:
+        if dot.get("rare"):
+            reason = "pieces fail for an operand that is tiny, huge or not finite; other values skip this dot"
         tell = warn if uses_tensor_cores(dot, target_of(self.kernel)) else note
         tell(self.output, dot, f"{_described(dot)}: multiply-adds, without tensor cores, because {reason}")
 
@@ -110,14 +113,13 @@ class _Shaper(Rewriter):
         left, right = op.operands[swapped], op.operands[not swapped]
         operands = [self.padded(left, _Storage((m, k), swapped)), self.padded(right, _Storage((k, n), swapped))]
         acc = self.held(op.operands[2], self.stored[op.result])
-        atom = target_of(self.kernel).mma
-        assert atom
-        details = ["as its transpose"] * swapped + [f"{split[0]} warpgroups side by side"] * (split != UNSPLIT)
+        atom = atom_of(op, target_of(self.kernel))
+        details = ["as its transpose"] * swapped + [f"{split[0]} {atom.scope}s side by side"] * (split != UNSPLIT)
         if m * n * k > op.result.shape[0] * op.result.shape[1] * op.operands[0].shape[1]:
             details.append(f"padded to {n if swapped else m}x{m if swapped else n}x{k}")
         note(self.output, op, ", ".join([f"{_described(op)}: {atom.name}", *details]))
         attrs = {"tensor_cores": True, "split": None if split == UNSPLIT else split, "staged": stages_left or None}
-        return self.b.value("dot", [*operands, acc], acc.type, **op.attrs, **attrs)
+        return self.b.value("dot", [*operands, acc], acc.type, **op.attrs, **attrs, by_warps=atom.scope == "warp" or None)
 
 
 def _described(dot: Op) -> str:

@@ -10,6 +10,7 @@ from tmajit.ir.ops import OPS
 from tmajit.passes.layout.registers import elements, registers
 
 _TRIPS = 4  # that a nested loop is taken to make
+_MMA_BITS_PER_CYCLE = 64  # of mma.sync, for each lane: multiply-adds times the operands' width
 _MOVE_CYCLES = 4  # for a warp to move a vector per thread
 
 
@@ -50,6 +51,8 @@ def work_of(op: Op) -> Work:
         return Work(elements(op.operands[0]) + elements(op.result) * levels * costs.SHUFFLE_CYCLES)
     if op.name == "shared_lookup":
         return Work(elements(op.result) * _MOVE_CYCLES)
+    if op.name == "mma":
+        return Work(elements(op.result) * op.operands[0].shape[1] * op.operands[0].dtype.bits / _MMA_BITS_PER_CYCLE)
     if op.name == "fma_dot":
         return Work(elements(op.result) * op.operands[0].shape[1])
     if tiles and (declared.reads or declared.writes) and op.name != "wgmma":

@@ -56,7 +56,6 @@ class _Scheduler:
         self.kernel, self.plan, self.facts = kernel, plan_of(kernel), Facts(kernel)
         self.role = next(op for op in kernel.find("role") if op["name"] == COMPUTE)
         atom, placement, structure = target_of(kernel).mma, Placement(kernel), Structure(kernel)
-        assert atom
         self.others = [role for role in kernel.find("role") if role is not self.role]
         budget = (self.role.get("registers") or consumer_registers(self.plan.consumers)) + self.borrowable()
         self.machine = Machine(atom, self.role["warps"] * WARP // WARPGROUP, budget - SPARE_REGISTERS)
@@ -195,7 +194,7 @@ class _Scheduler:
 def _has_barrier(tasks: list[Task]) -> bool:
     ops = [op for task in tasks for op in task.walk()]
     writes_temporary = any(touch.writes and touch.memory.get("temporary") for op in ops for touch in touches(op))
-    return writes_temporary or any(op.name in ("sync", "acquire") or op.get("by") == "role" for op in ops)
+    return writes_temporary or any(op.name in ("sync", "any", "acquire") or op.get("by") == "role" for op in ops)
 
 
 def _as_tasks(ops: list[Op], peak: int) -> list[Task]:

@@ -92,7 +92,7 @@ class FeedPlanner:
         return is_small and bool(dots) and not any(view_of(x).source.op is op for dot in dots for x in dot.operands[:2])
 
     def feeds(self) -> list[Feed]:
-        if not self.plan.producer:
+        if not self.plan.has_rings:
             return []
         loads = [op for op in self.kernel.find("load", "gather") if op.result.is_tile]
         if self.kernel.find("dot"):
@@ -117,6 +117,8 @@ class FeedPlanner:
         return not reason
 
     def why_not_tma(self, access: Access) -> str | None:
+        if not self.target.has_tma:
+            return "cp.async takes contiguous rows that start on 4 bytes, with no other fill than 0"
         return why_not_tma(access, self.facts, self.host) or self.why_no_rows(access)
 
     def joined(self, joint: Op, ahead: dict[Value, Access]) -> Feed | None:
@@ -129,7 +131,7 @@ class FeedPlanner:
         views, minor = parts_of(joint), accesses[0].minor
         for access, view in zip(accesses, views, strict=True):
             is_plain = structure.is_read_only(access.op) and structure.block[access.op] is structure.block[joint]
-            if access.minor != minor or not is_plain or self.why_not_tma(access):
+            if access.minor != minor or not is_plain or (self.plan.producer and self.why_not_tma(access)):
                 return None
             if not is_aligned(view, minor or 0):
                 return None
@@ -172,6 +174,10 @@ class FeedPlanner:
     def find_boxes(self, feed: Feed, copy: Copy) -> bool:
         """Returns whether the producer can make the copy at all."""
         access, buffer = copy.access, feed.part(copy)
+        if self.plan.prefetches:
+            how = f"cp.async, {access.vector(self.facts) * access.dtype.itemsize} bytes at a time"
+            note(self.output, access.op, f"{access.op.name} of {name_of(access)}: {how}, swizzle {buffer.layout.swizzle}")
+            return True
         reason = self.why_not_tma(access)
         # Groups of four rows must start on 128 bytes.
         if not reason and not (access.by_rows and buffer.layout.width * access.dtype.itemsize % 32):
@@ -219,7 +225,7 @@ class FeedPlanner:
             for write in filter(lambda write: self.orders(write, load), self.writes):
                 if structure.position[write] < structure.position[load] or loops & {*structure.loops_around(write)}:
                     return f"it must wait for the {write.name}" + (f" on line {write.loc.line}" if write.loc else "")
-        private = self.steering.private_inputs([load])
+        private = self.steering.private_inputs([load]) if self.plan.producer else set()
         if any(value.is_tile for value in private):
             return "its rows depend on what the kernel computes or writes"
         if private and self.plan.pingpong:

@@ -10,7 +10,7 @@ from tmajit.passes.select.operands import is_aligned
 
 
 def join_loads(kernel: Kernel) -> Kernel:
-    has_work = plan_of(kernel).producer and kernel.find("concat") and kernel.find("dot")
+    has_work = plan_of(kernel).has_rings and kernel.find("concat") and kernel.find("dot")
     return _Joiner(kernel).run() if has_work else kernel
 
 

@@ -8,9 +8,11 @@ from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import SWIZZLES, UNSPLIT, VECTOR_BYTES, widest_swizzle
 from tmajit.ir.types import Shared
 from tmajit.passes.analysis.views import View, view_of
+from tmajit.passes.choices import atom_of
 
 Reading = tuple[Value, Op, int]  # an operand, its dot and its position there
 
+_ROW_OF_DOUBLES = 64  # bytes that four lanes read of a fragment; two such rows must lie in different banks
 _SWIZZLE_ROWS = 8  # after which a swizzle repeats
 
 
@@ -18,7 +20,7 @@ def takes_order(dot: Op, position: int, minor: int, target: Target) -> bool:
     """Whether a dot can read an operand whose axis `minor` is contiguous."""
     if not dot.get("tensor_cores") or minor == 1 - position:
         return True
-    return target.mma is not None and dot.operands[position].dtype.bits in target.mma.transposable_bits
+    return dot.operands[position].dtype.bits in atom_of(dot, target).transposable_bits
 
 
 def is_aligned(view: View, minor: int) -> bool:
@@ -42,7 +44,11 @@ def operand_buffer(tile: Value, minor: int, readings: Sequence[Reading], cut: in
     def suits(width: int, operand: Value, dot: Op, position: int) -> bool:
         view = view_of(operand, slices=view_of(operand).source is tile)
         start, extent = view.start[minor], view.shape[minor]
-        if dot.get("tensor_cores") and minor ^ view.transposed == 1 - position:
+        is_along_k = minor ^ view.transposed == 1 - position
+        if dot.get("by_warps"):
+            has_conflicts = is_along_k and itemsize == 8 and width * itemsize > _ROW_OF_DOUBLES
+            return math.gcd(start, extent) % width == 0 and not has_conflicts
+        if dot.get("tensor_cores") and is_along_k:
             return start % width == 0 or start % width + extent <= width  # along K, one may start within a panel
         _, stride = dot.get("split", UNSPLIT) if position else UNSPLIT
         return math.gcd(start, extent, stride) % width == 0

@@ -17,7 +17,7 @@ from tmajit.ir.types import CHANNEL, Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.views import is_view, view_of
-from tmajit.passes.choices import LOAD, note
+from tmajit.passes.choices import LOAD, atom_of, is_asynchronous, note
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import Feed, FeedPlanner, name_of
 from tmajit.passes.select.operands import is_aligned, operand_buffer, reads_in_place, takes_order
@@ -41,7 +41,7 @@ class Selector(Rewriter):
         self.ring_planner = RingPlanner(self.planner)
         self.rings = self.ring_planner.rings(list(self.feeds.values()))
         loads = [load for feed in self.feeds.values() for load in feed.loads]
-        self.relayed = self.planner.steering.private_inputs(loads)
+        self.relayed = self.planner.steering.private_inputs(loads) if self.plan.producer else set()
         self.skipped = {*loads, *(tile.source for tile in self.feeds)}  # and the ops that were emitted early
         self.channels: dict[Ring, Value] = {}
         self.signallers: dict[Ring, str] = {}  # who releases its slots
@@ -96,7 +96,7 @@ class Selector(Rewriter):
 
     def signaller(self, ring: Ring) -> str:
         """One thread can speak for its warpgroup only after a wgmma that is sure to have run."""
-        by_threads = any(feed.users for feed in ring.feeds) or not all(dot.get("tensor_cores") for dot in ring.dots)
+        by_threads = any(feed.users for feed in ring.feeds) or not all(map(is_asynchronous, ring.dots))
         is_direct = all(self.structure.block[dot] is self.structure.block[ring.last] for dot in ring.dots)
         return "warpgroup" if is_direct and not by_threads else "warp"
 
@@ -290,9 +290,11 @@ class Selector(Rewriter):
         a, b = self.operand(op, 0), self.operand(op, 1)
         if not op.get("tensor_cores"):
             return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type)
-        assert self.target.mma
         if a.is_tile:
-            note(self.output, op, f"A from {self.target.mma.home}")
+            note(self.output, op, f"A from {atom_of(op, self.target).home}")
+        if op.get("by_warps"):
+            attrs = {"split": op.get("split"), "subtracts": op.get("subtracts")}
+            return self.b.value("mma", [a, b, self[op.operands[2]]], op.result.type, **attrs)
         return self.multiply(op, a, b)
 
     def multiply(self, op: Op, a: Value, b: Value) -> Replacement:

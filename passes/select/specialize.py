@@ -18,6 +18,8 @@ _WHOLE_KERNEL = (*DECLARATIONS, "grid", "require")
 
 def specialize(kernel: Kernel) -> Kernel:
     plan = plan_of(kernel)
+    if plan.prefetches:
+        return kernel
     if kernel.find("relayed"):
         kernel = Rewriter(kernel).run()  # each role picks its operands below
     relays = {op: op.operands for op in kernel.find("relayed")}

@@ -17,7 +17,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import CHANNEL, Type, scalar
 from tmajit.passes.analysis.accumulators import webs, without_final_edits
 from tmajit.passes.analysis.structure import carried
-from tmajit.passes.choices import MMA, DoesNotFit, note
+from tmajit.passes.choices import MMA, DoesNotFit, is_asynchronous, note
 from tmajit.passes.rewriter import Replacement
 from tmajit.passes.select.feeds import Feed
 from tmajit.passes.select.pairs import Operands, pair_up, why_not_paired
@@ -55,7 +55,7 @@ class _Accumulator:
 class TensorMemorySelector(Selector):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
-        dots = [dot for dot in kernel.find("dot") if dot.get("tensor_cores")]
+        dots = [dot for dot in kernel.find("dot") if is_asynchronous(dot)]
         self.accumulators: list[_Accumulator] = []
         results = [dot.result for dot in dots]
         for web in map(set, webs(without_final_edits(kernel.walk(), results), results)):
@@ -253,6 +253,8 @@ class TensorMemorySelector(Selector):
         return last if not any(result in accumulator.values for op in between for result in op.results) else None
 
     def stays_out_of_shared(self, dot: Op) -> bool:
+        if not is_asynchronous(dot):
+            return super().stays_out_of_shared(dot)
         if dot not in self.left_fits:
             columns = _columns(dot.operands[0])
             self.left_fits[dot] = super().stays_out_of_shared(dot) and columns <= self.spare_columns

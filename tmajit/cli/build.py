@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
 from tmajit.cli import requests, values
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, default_target, target_named
 
 _RANGE = re.compile(r"([^\W\d]\w*)=(\d+)\.\.(\d+)")
 _SAMPLES_PER_DOUBLING = 16
@@ -31,7 +31,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _build(options: argparse.Namespace) -> int:
-    targets = list(dict.fromkeys(target_named(name).name for name in options.target or [DEFAULT_TARGET]))
+    targets = list(dict.fromkeys(target_named(name).name for name in options.target or [default_target().name]))
     every = requests.read_each(options, _with_sizes(options.arguments, options.vary))
     with requests.machine(options):
         builds = tj.compile_many(each for target in targets for each in _one_for_each_variant(every, target))

@@ -12,7 +12,7 @@ import tmajit as tj
 from tmajit.backends import cuda
 from tmajit.backends.cuda import driver
 from tmajit.cli.comparison import compare, default_tolerance
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, default_target, target_named
 
 # What shows that a kernel is on the hardware's fast paths.
 _FEATURES = {
@@ -23,6 +23,8 @@ _FEATURES = {
     "multicast::cluster": "multicast",
     "wgmma.mma_async": "wgmma",
     "tcgen05.mma": "tcgen05",
+    "mma.sync": "mma.sync",
+    "cp.async.cg": "cp.async",
 }
 
 
@@ -90,7 +92,7 @@ def _demo(options: argparse.Namespace) -> int:
         target = device.target.name
         print(f"Running on {device.name} ({target}).")
     else:
-        target = target_named(options.target or DEFAULT_TARGET).name
+        target = (target_named(options.target) if options.target else default_target()).name
         print(f"Running PTX for {target} in the simulator, with race and deadlock checks.")
     passed = True
     for case in _cases(scale=8 if on_gpu else 1):

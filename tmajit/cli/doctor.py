@@ -10,7 +10,7 @@ from typing import NamedTuple
 import tmajit as tj
 from tmajit.backends.cuda import driver, toolkit
 from tmajit.cli import cache
-from tmajit.ir.hardware.targets import DEFAULT_TARGET
+from tmajit.ir.hardware.targets import default_target
 from tmajit.runtime.cache import disk_cache
 
 _REQUIRED_PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "cuda-bindings")
@@ -50,7 +50,7 @@ def _packages() -> Iterator[Finding]:
 
 
 def _gpus() -> Iterator[Finding]:
-    simulated = Finding("target", f"{DEFAULT_TARGET}, in the simulator")
+    simulated = Finding("target", f"{default_target().name}, in the simulator")
     try:
         installed, count = driver.version(), driver.device_count()
     except tj.DriverError as error:

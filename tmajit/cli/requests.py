@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", default=DEFAULT_TARGET, help=f"{', '.join(TARGETS)} (default: %(default)s)")
+    parser.add_argument("--target", help=f"{', '.join(TARGETS)} (default: $TMAJIT_TARGET, or {DEFAULT_TARGET})")
 
 
 def add_sms(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from tmajit.backends.reference import Concrete, evaluate
 from tmajit.ir.core import Op, Value
 from tmajit.ir.dtypes import bool_, float64, int64
 from tmajit.ir.errors import ArgumentError, CompileError
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.hardware.targets import Target, default_target
 from tmajit.ir.ops import ARITHMETIC
 from tmajit.ir.types import scalar
 from tmajit.language.core.argument_classes import Field
@@ -163,7 +163,7 @@ def cheapest(costs: Sequence[TileLike]) -> int:
 def traced_target() -> Target:
     """The trace then serves only this target."""
     if not is_tracing():
-        return target_named(DEFAULT_TARGET)
+        return default_target()
     host_values().reads_target = True
     return tracer().target
 

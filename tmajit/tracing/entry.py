@@ -11,7 +11,7 @@ from tmajit.backends.reference import Evaluator
 from tmajit.ir.core import Kernel
 from tmajit.ir.dtypes import BY_NAME, float32, float64
 from tmajit.ir.errors import ArgumentError, CompileError, Error, KernelFault, Location
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.hardware.targets import Target, default_target
 from tmajit.ir.host_program import LOG, HostProgram, Launch
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.types import scalar
@@ -66,7 +66,7 @@ def trace(
     """
     function = as_plain_function(fn)
     request = Request(
-        tuple(classes), constants, statics, target or target_named(DEFAULT_TARGET), schedule or Schedule()
+        tuple(classes), constants, statics, target or default_target(), schedule or Schedule()
     )
     try:
         with suppress(TraceAsWhole):

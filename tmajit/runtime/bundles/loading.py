@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, TARGETS, Target
+from tmajit.ir.hardware.targets import TARGETS, Target, default_target
 from tmajit.ir.steps import CONDITIONS, Step, Steps, Term
 from tmajit.language.core.argument_classes import ArgumentClass, TensorClass
 from tmajit.runtime.arguments.call import DEFAULT_SCHEDULE, Call
@@ -113,7 +113,8 @@ class Bundle(Dispatcher):
         return tuple(dict.fromkeys(each.build.target for each in self._builds if each.build.target in TARGETS))
 
     def _default_target(self) -> str:
-        return DEFAULT_TARGET if DEFAULT_TARGET in self.targets else self.targets[0]
+        usual = default_target().name
+        return usual if usual in self.targets else self.targets[0]
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         if call.schedule is not DEFAULT_SCHEDULE:

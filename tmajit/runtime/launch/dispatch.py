@@ -12,7 +12,7 @@ import numpy as np
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import CompileError, Error
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.hardware.targets import Target, default_target, target_named
 from tmajit.ir.host_program import HostProgram
 from tmajit.ir.schedule import Schedule
 from tmajit.language import Tensor, Tile
@@ -49,7 +49,7 @@ class Dispatcher:
 
     def _default_target(self) -> str:
         """What the simulator runs outside `simulate`."""
-        return DEFAULT_TARGET
+        return default_target().name
 
     def _host_program(self, args: tuple[object, ...], options: dict[str, object]) -> tuple[HostProgram, int]:
         """That of a call in which TensorSpecs stand for arrays, with the number of SMs that it was chosen for."""

@@ -15,7 +15,7 @@ import numpy as np
 from tmajit.backends.cuda.tensor_maps import TensorMap
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, target_named
+from tmajit.ir.hardware.targets import DEFAULT_TARGET, default_target, target_named
 from tmajit.ir.program import Program
 from tmajit.language.core.argument_classes import ALIGNMENT
 from tmajit.runtime.arguments.call import Call
@@ -44,7 +44,7 @@ _active: ContextVar[Simulation | None] = ContextVar("simulation", default=None)
 
 @contextmanager
 def simulate(
-    target: str = DEFAULT_TARGET, *, seed: int = 0, sms: int = 4, max_steps: int | None = None
+    target: str | None = None, *, seed: int = 0, sms: int = 4, max_steps: int | None = None
 ) -> Iterator[Simulation]:
     """Sets up the simulator for the calls on host arrays inside the block.
 
@@ -55,7 +55,7 @@ def simulate(
         is_valid = isinstance(value, int | np.integer) and value >= least
         if not is_valid and not (name == "max_steps" and value is None):
             raise ArgumentError(f"{name} is an int of at least {least}, got {value!r}", fix="pass one, or leave it out")
-    simulation = Simulation(target_named(target).name, int(seed), int(sms), max_steps)
+    simulation = Simulation((default_target() if target is None else target_named(target)).name, int(seed), int(sms), max_steps)
     token = _active.set(simulation)
     try:
         yield simulation

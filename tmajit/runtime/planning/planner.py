@@ -74,7 +74,7 @@ class Planner:
             for (constants, style, *_), _, parts in self.contest(number).quickest(count):
                 (split,) = values_of([parts], self.source)
                 schedule = dataclasses.replace(self.request.schedule, split=split)
-                if self.request.target.accumulates_in_registers and self.look(number, self.values).kernel.find("dot"):
+                if self.request.target.has_wgmma and self.look(number, self.values).kernel.find("dot"):
                     schedule = dataclasses.replace(schedule, cluster=style.cluster, pingpong=style.pingpong)
                 options.append({**constants, "schedule": schedule})
         return options

@@ -1,0 +1,72 @@
+"""Computes a dot whose type the tensor cores lack from dots of a type that they have.
+
+float8 is widened to float16. A float32 is the exact sum of three bfloat16 pieces, and of the nine products of pieces,
+three are below float32's rounding. Tensor cores truncate as they add, so the other six are summed from zero, smallest
+first and over a short stretch of K. An ordinary add then takes that sum to the total.
+
+Pieces cannot stand for an infinity, a NaN or the low bits of a tiny number, and the products of huge ones overflow with
+either sign. If an operand holds any of these, multiply-adds compute that one dot again.
+"""
+
+from tmajit.ir.builder import with_dtype
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.dtypes import bfloat16, bool_, float16, float32, uint32
+from tmajit.ir.layouts import with_axis
+from tmajit.ir.types import Tile, scalar
+from tmajit.passes.analysis.recasts import PRODUCTS, is_recast
+from tmajit.passes.choices import note, plan_of, target_of
+from tmajit.passes.rewriter import Replacement, Rewriter
+
+_LONGEST_SUM = 64  # along K; truncating a longer one loses more than rounding each term does
+_LARGEST = 2.0**60  # so that no such sum of products overflows
+
+
+def recast_dots(kernel: Kernel) -> Kernel:
+    return recast(kernel) if plan_of(kernel).recasts else kernel
+
+
+def recast(kernel: Kernel) -> Kernel:
+    return _Recaster(kernel).run()
+
+
+class _Recaster(Rewriter):
+    def visit_dot(self, op: Op) -> Replacement:
+        if not is_recast(op, target_of(self.kernel)):
+            return self.copy(op)
+        b, (left, right, total) = self.b, self.operands(op)
+        if left.dtype is not float32:
+            note(self.output, op, f"a dot on {left.dtype} is widened to float16, for the tensor cores")
+            return self.copy(op, [b.cast(left, float16), b.cast(right, float16), total])
+        note(self.output, op, f"a dot on float32 is {len(PRODUCTS)} dots of bfloat16 pieces, for the tensor cores")
+        (lefts, left_fails), (rights, right_fails) = self.pieces(left), self.pieces(right)
+        fails = b.value("any", [*left_fails, *right_fails], scalar(bool_))
+        sums = [self.product(lefts, rights, k, total) for k in range(0, left.shape[1], _LONGEST_SUM)]
+        for other in sums[1:]:
+            sums[0] = b.add(sums[0], other)
+        with b.inside(Block()) as again:
+            b.op("yield", self.copy(op, rare=True))
+        with b.inside(Block()) as usual:
+            b.op("yield", [b.apply("sub" if op.get("subtracts") else "add", total, sums[0])])
+        return b.op("if", [fails], [total.type], [again, usual]).results
+
+    def pieces(self, tile: Value) -> tuple[list[Value], list[Value]]:
+        """The largest first, and tiles that are true where they fail."""
+        b, pieces, rest = self.b, [self.b.cast(tile, bfloat16)], tile
+        for _ in range(2):
+            rest = b.sub(rest, b.cast(pieces[-1], float32))
+            pieces.append(b.cast(rest, bfloat16))
+        is_inexact = b.apply("ne", b.apply("and", b.bitcast(rest, uint32), 0xFFFF), 0)
+        is_moderate = b.apply("le", b.apply("abs", tile), _LARGEST)
+        return pieces, [is_inexact, b.apply("not", is_moderate)]
+
+    def product(self, lefts: list[Value], rights: list[Value], k: int, like: Value) -> Value:
+        total = self.b.const(0, with_dtype(like, float32))
+        for i, j in PRODUCTS:
+            total = self.b.value("dot", [self.part(lefts[i], 1, k), self.part(rights[j], 0, k), total], total.type)
+        return total
+
+    def part(self, tile: Value, axis: int, k: int) -> Value:
+        shape = with_axis(tile.shape, axis, min(_LONGEST_SUM, tile.shape[axis] - k))
+        if shape == tile.shape:
+            return tile
+        return self.b.value("slice", [tile], Tile(shape, tile.dtype), start=with_axis((0, 0), axis, k), step=(1, 1))
