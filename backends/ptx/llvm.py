@@ -25,7 +25,12 @@ def to_ptx(source: str, target: Target) -> str:
             module.data_layout = str(machine.target_data)
             module.verify()
             _optimise(module, machine)
-            return machine.emit_assembly(module)
+            return _keeping_negative_zeros(machine.emit_assembly(module))
+
+
+def _keeping_negative_zeros(ptx: str) -> str:
+    """ptxas turns a float selection between -0 and 1 or -1 into a conversion of the predicate, which gives +0."""
+    return ptx.replace("selp.f32", "selp.b32") if "0f80000000" in ptx else ptx
 
 
 def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:

@@ -87,6 +87,7 @@ class Path:
 
     pc: int
     lanes: Lanes
+    unit: Unit  # lanes that have parted may be in different tiles
     wait: Wait | None = None
 
 
@@ -161,7 +162,7 @@ class Warp(Stateful):
         self.launch: Launch = launch
         self.index: int = index
         self.live = (1 << min(threads, WARP_SIZE)) - 1
-        self.paths = [Path(0, lanes_of(self.live))]
+        self.paths = [Path(0, lanes_of(self.live), self.cluster.unit(None))]
         self.knowledge = Knowledge(launch.timeline, self.cluster.agents.one_per_lane(), self.live, cta.started)
         self.actor = Actor(cta.id, index, None, self.cluster.unit(None))
         self.instruction: Instruction = launch.program.code[0]

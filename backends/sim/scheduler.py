@@ -2,6 +2,7 @@
 
 import heapq
 from collections import deque
+from dataclasses import replace
 from math import prod
 
 from tmajit.ir.errors import DeadlockError, Error, KernelFault
@@ -164,6 +165,8 @@ def _run_path(warp: Warp, path: Path, budget: int) -> int:
     code, runs, executed = launch.program.code, launch.runs, launch.executed
     pc, active = path.pc, path.lanes
     diverged = len(warp.paths) > 1
+    if warp.actor.unit is not path.unit:
+        warp.actor = replace(warp.actor, unit=path.unit)
     steps = 0
     while steps < budget:
         instruction = code[pc]
@@ -227,7 +230,7 @@ def _split(warp: Warp, path: Path, jumps: list[tuple[int, Lanes]]) -> None:
         if target == EXIT:
             _exit(warp, lanes)
         else:
-            warp.paths.append(Path(target, lanes))
+            warp.paths.append(Path(target, lanes, path.unit))
     if not path.lanes.bits:
         warp.paths.remove(path)
 

@@ -355,3 +355,15 @@ def test_a_load_that_the_producer_uses_only_transposed(run):
     a, b, y = integers((16, 64), tj.float16), integers((32, 16), tj.float16), poisoned((64, 16))
     run(gated, a, b, y)
     assert_array_equal(y, product(a.T, b[:16] + b[16:] + 1))
+
+
+@pytest.mark.parametrize("one", [1.0, -1.0])
+def test_a_choice_between_one_and_negative_zero_keeps_the_sign(run, one):
+    @tj.kernel
+    def chosen(x, y):
+        tj.store(y, 0, tj.where(tj.load(x, 0, 32) > 0, one, -0.0))
+
+    x, y = integers(32, tj.float32), poisoned(32)
+    run(chosen, x, y)
+    assert y.tobytes() == np.where(x > 0, one, -0.0).astype(np.float32).tobytes()
+    assert not run.ran("selp.f32")  # only ptxas gets that wrong, so the simulator cannot tell

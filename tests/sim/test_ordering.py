@@ -289,3 +289,14 @@ def test_a_wait_that_watches_the_time_is_still_a_deadlock():
     poll = "again: mov.u64 %d0, %globaltimer; mbarrier.try_wait.parity.shared.b64 %p0, [%bar], 0; @!%p0 bra again;"
     with pytest.raises(DeadlockError, match="1 of 1 arrivals are still due"):
         run(init(1) + poll)
+
+
+def test_a_lane_that_lags_behind_its_warp_is_still_in_the_tile_before():
+    program = """// tmajit.tile 0
+        @%first st.global.u32 [%out], 1; @!%first bra next;
+        wait: ld.acquire.gpu.global.u32 %r0, [%out+4]; setp.eq.u32 %p0, %r0, 0; @%p0 bra wait;
+        st.global.u32 [%out], 2; ret;
+        next:
+        // tmajit.tile 1
+        red.release.gpu.global.add.u32 [%out+4], 1;"""
+    assert run(program, block=32)[0] == 2

@@ -135,7 +135,9 @@ def _tile(form: Form) -> Run:
         if form.name == "tmajit.tiles":  # how many there are in all, from which a long run can estimate its time
             warp.launch.progress.total_tiles = tile
         else:
-            warp.actor = replace(warp.actor, unit=warp.cluster.unit(tile))
+            path = next(path for path in warp.paths if path.lanes.bits & lanes.bits)
+            path.unit = warp.cluster.unit(tile)
+            warp.actor = replace(warp.actor, unit=path.unit)
 
     return run
 
