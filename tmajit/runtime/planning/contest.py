@@ -12,8 +12,8 @@ from tmajit.passes.model.sizes import LONGEST, Sizes
 from tmajit.passes.plan.plans import why_no_cluster
 from tmajit.runtime.planning.probing import Prober, values_of
 
-_BUCKETS = (0, 1, 4, 16, 64, 256, 1024, 4096, 16384, LONGEST)  # sizes within one share a shortlist
-_LENGTHS = (0, 4096, LONGEST)  # the same for the first axis that has tiles, which varies most from call to call
+_BUCKETS = (0, 1, 4, 16, 64, 256, 512, 1024, 2048, 4096, 8192, 16384, LONGEST)  # sizes within one share a shortlist
+_LENGTHS = (0, 4096, 8192, 16384, LONGEST)  # the same for the first axis with tiles, which varies most between calls
 
 
 class Entrant(NamedTuple):
