@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, emits
 from tmajit.ir.core import Op, Value
+from tmajit.ir.dtypes import int32
 from tmajit.ir.layouts import Index, Layout, Shape
 
 
@@ -14,6 +15,7 @@ class Tensor:
     address: Reg
     sizes: list[Reg]
     strides: list[Reg]  # in bytes
+    short_strides: list[Reg | None]  # in elements, where 32 bits hold them
     im2col: Op | None = None  # if set, the fields above are the image's
 
 
@@ -30,25 +32,39 @@ class Place(NamedTuple):
     valid: Reg
 
 
+def _short(e: Emitter, value: Value) -> Reg | None:
+    """An index in 32 bits, if `narrow` has found that they hold it."""
+    if value.constant is not None:
+        return integer("i32", value.constant) if abs(value.constant) < 2**31 else None
+    widened = value.made_by("cast")
+    return e[widened.operands[0]] if widened and widened.operands[0].dtype is int32 else None
+
+
 @emits("tensor")
 def tensor(e: Emitter, op: Op) -> Tensor:
     itemsize = op.result.dtype.itemsize
     offset, *rest = (e.index(operand, "i64") for operand in op.operands[1:])
     address = e.code.op("add", e[op.operands[0]], e.code.op("mul", offset, itemsize))
     rank = len(rest) // 2
-    return Tensor(address, rest[:rank], [e.code.op("mul", stride, itemsize) for stride in rest[rank:]])
+    strides = [e.code.op("mul", stride, itemsize) for stride in rest[rank:]]
+    return Tensor(address, rest[:rank], strides, [_short(e, stride) for stride in op.operands[2 + rank :]])
 
 
 @emits("im2col")
 def im2col(e: Emitter, op: Op) -> Tensor:
     image = e[op.operands[0]]
-    return Tensor(image.address, image.sizes, image.strides, op)
+    return Tensor(image.address, image.sizes, image.strides, image.short_strides, op)
 
 
 @emits("view")
 def view(e: Emitter, op: Op) -> View:
     bounds = [e.index(operand, "i64") for operand in op.operands[1:]]
     return View(e[op.operands[0]], bounds[: len(bounds) // 2], bounds[len(bounds) // 2 :])
+
+
+def is_beside_dots(op: Op) -> bool:
+    """Whether the threads that compute make a copy on every trip, so that each instruction and register counts."""
+    return op.name == "thread_copy" and not op.get("side")
 
 
 class Addresses:
@@ -60,6 +76,8 @@ class Addresses:
         self.at: list[Value] = op.operands[len(op.operands) - len(self.view.lo) :]
         self.tile_axis = {axis: position for position, axis in enumerate(op.get("axes", ()))}
         self.by_rows = "axes" in op.attrs
+        self.is_beside_dots = is_beside_dots(op)
+        self.bounds, self.itemsize = op.operands[0].source.operands[1:], op.operands[0].dtype.itemsize
 
     @staticmethod
     def in_layout(e: Emitter, op: Op, shape: Shape, layout: Layout | None) -> "Addresses":
@@ -76,6 +94,14 @@ class Addresses:
         first = clamped(self.view.lo[axis], integer("i64", 0))
         last = clamped(self.view.hi[axis], first)  # near -2**63, the distance to this bound alone wraps
         return code.resize(first, "i32"), code.resize(last, "i32")
+
+    def short_test(self, axis: int, step: int) -> Reg | None:
+        """Whether the view holds an element along an axis, in 32 bits. A negative index then passes for a large one."""
+        at, hi = _short(self.e, self.at[axis]), _short(self.e, self.bounds[len(self.at) + axis])
+        if not (self.is_beside_dots and at and hi and self.view.lo[axis].number == 0):
+            return None
+        first = self.code.op("add", at, self.thread[self.tile_axis[axis]])
+        return self.code.op("icmp ult", self.code.op("add", first, step), hi)
 
     def __call__(self, register: Index) -> Place:
         code, view = self.code, self.view
@@ -95,7 +121,9 @@ class Addresses:
                 first, last = self.window(axis)
                 start = code.op("add", self.e.index(at, "i64"), code.resize(self.thread[position], "i64", False))
                 past_first = code.op("add", code.op("sub", self.thread[position], first), register[position])
-                inside = code.op("icmp ult", past_first, code.op("sub", last, first))
+                inside = self.short_test(axis, register[position]) or code.op(
+                    "icmp ult", past_first, code.op("sub", last, first)
+                )
                 steps.append(register[position])
             starts.append(start)
             valid = code.all(valid, inside)
@@ -108,9 +136,12 @@ class Addresses:
         address, offset = tensor.address, 0
         for start, stride in reversed(list(zip(starts, tensor.strides, strict=True))):
             address = code.op("add", address, code.op("mul", start, stride))
-        for step, stride in zip(steps, tensor.strides, strict=True):
+        for step, stride, short in zip(steps, tensor.strides, tensor.short_strides, strict=True):
             if stride.number is not None and abs(offset + step * stride.number) < 2**31:
                 offset += step * stride.number
+            elif self.is_beside_dots and short and step:  # LLVM would keep each product in two registers
+                text = f"mad.wide.s32 $0, $1, {step * self.itemsize}, $2;"
+                (address,) = code.asm(text, [short, address], ["i64"], pure=True)
             else:
                 address = code.op("add", address, code.op("mul", stride, step))
         return Place(address, offset, valid)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from tmajit.backends.ptx import atomics
-from tmajit.backends.ptx.addressing import Addresses, Place
+from tmajit.backends.ptx.addressing import Addresses, Place, is_beside_dots
 from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import (
     Emitter,
@@ -132,8 +132,7 @@ def thread_copy(e: Emitter, op: Op) -> None:
     minor, width, itemsize = buffer.layout.minor, op["vector"], buffer.dtype.itemsize
     layout, size = blocked(buffer.shape, e.role.threads, minor, width), width * itemsize
     caching = "cg" if size == VECTOR_BYTES else "ca"  # only the widest copy can pass the L1 by
-    is_beside_dots = not op.get("side")  # then every instruction counts, and a predicate takes fewer than a size
-    prefetch, guard = ".L2::128B" * is_beside_dots, e[op.operands[2]] if op.get("guarded") else TRUE
+    prefetch, guard = ".L2::128B" * is_beside_dots(op), e[op.operands[2]] if op.get("guarded") else TRUE
     addresses = Addresses.in_layout(e, op, buffer.shape, layout)
     first_copy = code.op("icmp eq", e.digit_sum(layout, lambda digit: digit.axis is None), 0)
     firsts = [run[0] for run in vectors(layout, buffer.shape, minor, width)]
@@ -145,7 +144,7 @@ def thread_copy(e: Emitter, op: Op) -> None:
             )
             nbytes = code.call("i32", "umin.i32", code.op("mul", left, itemsize), nbytes)
         # cp.async reads only `nbytes`, or with a true predicate nothing, and fills the rest with zeros.
-        if is_beside_dots and not op.get("ragged"):
+        if is_beside_dots(op) and not op.get("ragged"):  # a predicate takes fewer instructions than a size
             amount = code.op("xor", place.valid, 1)
         else:
             amount = code.select(place.valid, nbytes, integer("i32", 0))

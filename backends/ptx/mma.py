@@ -77,7 +77,7 @@ def fragment_load(e: Emitter, op: Op) -> Registers:
         groups.setdefault(pair[-1] - pair[0], []).append(pair)
     loaded: Registers = {}
     for apart, pairs in groups.items():
-        matrices = [Digit(2, position, apart), Digit(2, k_axis, half)][:: -1 if position else 1]
+        matrices = [Digit(2, position, apart) if apart else Digit(2), Digit(2, k_axis, half)][:: -1 if position else 1]
         pointers = Layout((*rows, *matrices, *tile.layout.warps))
         addresses = addresses_from_origin(e, buffer, pointers, [at(pair[0], 0) for pair in pairs], op["start"])
         for pair, (address, offset) in zip(pairs, addresses, strict=True):

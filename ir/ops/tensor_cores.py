@@ -31,7 +31,7 @@ def _wgmma_wait(op: Op) -> None:
     same_types(op.results, op.operands, "results")
 
 
-declare("fma_dot", "acc + a @ b, without tensor cores", [SHARED, SHARED, MATRIX], [MATRIX], reads="shared")(check_dot)
+declare("fma_dot", "acc + a @ b, without tensor cores", [SHARED, SHARED, MATRIX], [MATRIX], attrs={"rare": FLAG}, reads="shared")(check_dot)
 declare(
     "mma",
     "acc + a @ b by mma.sync; each warp takes 16 rows in turn, and with `split` a share of the columns; after "

@@ -9,7 +9,7 @@ import numpy as np
 
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.schedule import Schedule
-from tmajit.passes.model.capacity import Style, bytes_of, fits
+from tmajit.passes.model.capacity import Style, bytes_of, fits, runs_by_warps
 from tmajit.passes.model.costs import Costs, Pricing
 from tmajit.passes.model.cycles import time_of
 from tmajit.passes.model.rates import RATES, Rates
@@ -23,7 +23,7 @@ _STERNNESS = 4  # the power of a sample's loss that a shortlist is judged by, so
 _WEIGHT = 0.5  # the power of its time that a sample counts with
 
 _SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-_DEPTH_BITS = (1024, 2048, 4096)
+_SHALLOW_BITS, _DEPTH_BITS = 512, (1024, 2048, 4096)
 
 
 class Family(NamedTuple):
@@ -40,13 +40,14 @@ class Candidate(NamedTuple):
     costs: Costs
 
 
-def usual_values(base: Workload, probe: Workload) -> tuple[int, ...]:
+def usual_values(base: Workload, probe: Workload, target: Target) -> tuple[int, ...]:
     """For a constant that may be anything, from what changes with it."""
     pairs = list(zip(base.dots, probe.dots, strict=True))
     depths = [dot.dtype.bits for dot, other in pairs if dot.k != other.k]
     is_side = any((dot.m, dot.n) != (other.m, other.n) for dot, other in pairs)
     if depths:
-        return tuple(bits // min(depths) for bits in _DEPTH_BITS)
+        shallow = (_SHALLOW_BITS,) * (target.mma.scope == "warp")  # such targets have less shared memory
+        return tuple(bits // min(depths) for bits in (*shallow, *_DEPTH_BITS))
     return _SIDES if is_side else tuple(2**power for power in range(9 if pairs else 15))
 
 
@@ -54,7 +55,7 @@ def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: in
     """Those that the schedule leaves open, the plainest first. A cluster lies along at most that many axes."""
     rank = len(workload.tile_steps)
     is_tuned = any(dot.on_tensor_cores for dot in workload.dots) and schedule.plan != "plain"
-    is_free = is_tuned and target.accumulates_in_registers  # Blackwell's blocks are paired where they can be
+    is_free = is_tuned and target.has_wgmma and not runs_by_warps(workload, target)  # Blackwell's blocks are paired where they can be
     clusters = [((1,) * rank + (schedule.cluster or ()))[-rank:]]
     if is_free and schedule.cluster is None:
         streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tmajit.ir.dtypes import float32
 from tmajit.ir.hardware.atoms import LEAST_ROWS
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import WARPGROUP
@@ -18,7 +19,9 @@ _MOST_BLOCKS = 16
 _USUAL_ROW_BITS, _ENOUGH_STAGES = 1024, 4  # a longer step along K must leave this many
 _LEAST_IN_TURNS = 64 * 128  # elements of a tile, for ping-pong
 _FMA_SIDES, _MOST_FMA_DEPTH = (16, 64), 32  # a dot without tensor cores is unrolled
+_FLOAT32_SIDES = (16, 64, 128)
 # Registers of a thread, for tiles.
+_BY_WARPS = {True: 128, False: 176}  # by whether there is only a sum
 _IN_THREE_WARPGROUPS, _IN_ONE_SUM, _IN_SEVERAL, _IN_A_TEAM, _BESIDE_LOADS = 136, 160, 194, 128, 64
 
 
@@ -39,7 +42,13 @@ def stages_of(workload: Workload, region: Region, target: Target) -> Amount:
     outer = [other for other in workload.regions if len(other.loops) < len(region.loops) and len(workload.dots) > 1]
     kept = sum(bytes_of(each) for other in outer for each in other.transfers if each.is_load)
     slot = np.maximum(sum(bytes_of(each) for each in region.transfers if each.is_load), 1)
-    return np.minimum((target.shared_bytes - _STAGING_BYTES - kept) // slot, _MOST_STAGES)
+    staging = _STAGING_BYTES * (target.has_tma or len(workload.dots) > 1)  # for a store, or between dots
+    return np.minimum((target.shared_bytes - staging - kept) // slot, _MOST_STAGES)
+
+
+def runs_by_warps(workload: Workload, target: Target) -> bool:
+    atoms = [target.atom_for(dot.dtype) for dot in workload.dots if dot.on_tensor_cores]
+    return any(atom and atom.scope == "warp" for atom in atoms)
 
 
 def resident_blocks(workload: Workload) -> Amount:
@@ -58,6 +67,10 @@ def fits(workload: Workload, style: Style, target: Target) -> Amount:
 
 def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) -> Amount:
     dots = region.dots
+    if len(dots) == 1 and dots[0].dtype is float32 and not dots[0].on_tensor_cores:
+        m, n, k, *_ = dots[0]
+        has_room = stages_of(workload, region, target) >= 2
+        return _all([np.isin(m, _FLOAT32_SIDES), np.isin(n, _FLOAT32_SIDES), k <= _MOST_FMA_DEPTH, has_room])
     if not all(dot.on_tensor_cores for dot in dots):
         sides = (side for dot in dots for side in (dot.m, dot.n))
         return _all([*(np.isin(side, _FMA_SIDES) for side in sides), *(dot.k <= _MOST_FMA_DEPTH for dot in dots)])
@@ -68,8 +81,10 @@ def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) 
     )
     if style.pingpong or not all(each.is_aligned for each in region.transfers):
         words = _IN_A_TEAM if style.pingpong else 2 * _BESIDE_LOADS
-    stages = stages_of(workload, region, target)
-    conditions = [region.words <= words * WARPGROUP, stages >= (3 if is_lean else 2)]
+    stages, least_stages = stages_of(workload, region, target), 3 if is_lean else 2
+    if runs_by_warps(workload, target):  # fragments take registers too, and the rings of several dots take turns
+        words, least_stages = np.minimum(words, 2 * _BY_WARPS[is_lean]), least_stages if len(dots) == 1 else 1
+    conditions = [region.words <= words * WARPGROUP, stages >= least_stages]
     conditions += [(dot.m % LEAST_ROWS == 0) | (dot.n % LEAST_ROWS == 0) for dot in dots]
     if is_lean:
         conditions += [(dot.k * dot.dtype.bits <= _USUAL_ROW_BITS) | (stages >= _ENOUGH_STAGES) for dot in dots]

@@ -12,6 +12,7 @@ from tmajit.ir.hardware.atoms import LEAST_ROWS
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import WARPGROUP
 from tmajit.passes.model.capacity import Style, bytes_of, resident_blocks, stages_of
+from tmajit.passes.model.other_dots import by_warps, without_own_atom
 from tmajit.passes.model.rates import Rates
 from tmajit.passes.model.sizes import L2_LINE
 from tmajit.passes.model.workload import Amount, Dot, Region, Workload
@@ -20,7 +21,6 @@ from tmajit.passes.split.launches import ELEMENTS_AT_ONCE, MOST_AT_ONCE
 
 UNIT = 1024  # shares are counted in this many parts
 FINE = 64  # and steps in this many, since one of a loop that counts tiles may be a fraction
-_FMA_PER_CYCLE = 32  # of a dot without tensor cores
 _LEAST_ROW_BYTES = 96  # what a shorter row costs
 
 
@@ -64,11 +64,13 @@ class Pricing(NamedTuple):
     target: Target
     rates: Rates
 
-    def dot(self, dot: Dot) -> Amount:
+    def dot(self, dot: Dot, region: Region) -> Amount:
         """In the better of its two forms."""
-        atom, rates = self.target.mma, self.rates
+        atom, rates = self.target.atom_for(dot.dtype), self.rates
         if not (dot.on_tensor_cores and atom):
-            return dot.m * dot.n * dot.k / _FMA_PER_CYCLE
+            return without_own_atom(dot, self.target)
+        if atom.scope == "warp":
+            return by_warps(dot, atom, region, self.target)
         depth, forms = _round_up(dot.k, atom.depth(dot.dtype)) * dot.dtype.bits, []
         for m, n, penalty in ((dot.m, dot.n, 0), (dot.n, dot.m, rates.swapped)):
             rows, columns = _round_up(m, atom.rows), _round_up(n, atom.step_of_columns(dot.dtype))
@@ -79,7 +81,7 @@ class Pricing(NamedTuple):
 
     def trip(self, region: Region, straddles: Sequence[bool]) -> _Trip:
         workload, style, target, rates = self
-        dots = sum(map(self.dot, region.dots))
+        dots = sum(self.dot(dot, region) for dot in region.dots)
         special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
         arithmetic = np.maximum(region.instructions / rates.lanes, special)
         arriving = asked = requested = storing = 0.0

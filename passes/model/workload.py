@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import DType, bool_, int64
+from tmajit.ir.dtypes import DType, bool_, float16, int64
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.targets import TMA_ALIGN, Target
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.facts import Facts
+from tmajit.passes.analysis.recasts import stand_in
 from tmajit.passes.analysis.structure import Structure, carried, controls
 from tmajit.passes.choices import uses_tensor_cores
 from tmajit.passes.split.bands import cuts_of
@@ -32,6 +33,7 @@ class Dot(NamedTuple):
     k: Amount
     dtype: DType
     on_tensor_cores: bool
+    in_pieces: bool = False  # if it is large enough, the tensor cores compute it from bfloat16 pieces
 
 
 class Transfer(NamedTuple):
@@ -117,7 +119,10 @@ class Survey:
 
     def dot(self, op: Op) -> Dot:
         (m, k), n = op.operands[0].shape, op.result.shape[1]
-        return Dot(float(m), float(n), float(k), op.operands[0].dtype, uses_tensor_cores(op, self.target))
+        dtype, other = op.operands[0].dtype, stand_in(op, self.target)
+        if other is float16:
+            return Dot(float(m), float(n), float(k), other, True)
+        return Dot(float(m), float(n), float(k), dtype, uses_tensor_cores(op, self.target), other is not None)
 
     def transfer(self, access: Access) -> Transfer:
         op, minor, itemsize, origins = access.op, access.minor, access.dtype.itemsize, self.tiles.blocks[0].args

@@ -179,7 +179,7 @@ class _Arranger:
         elements = (0 if stays else m * k * form.across) + n * k * readers
         reading = elements * dtype.bits / 8 / costs.SHARED_BYTES_PER_CYCLE
         cycles = max(self.atom.cycles(m, n, k, dtype), reading) + _TRAFFIC_SHARE * reading
-        cycles *= 1 + _SWAP_BIAS * form.swapped + _SPLIT_BIAS * (form.across > 1)
+        cycles *= 1 + _SWAP_BIAS * form.swapped + _SPLIT_BIAS * (form.across > 1 and self.atom.scope != "warp")
         staged = [operand for operand in (right, *([] if stays else [left])) if not _is_loaded(operand)]
         cycles += sum(_exchanging(operand) / self.uses_per_value(operand, dot) for operand in staged)
         if stays or any(OPS[user.name].elementwise for user in self.structure.users[dot.result]):

@@ -83,7 +83,9 @@ class _Distributor(Rewriter):
             self.inline(op.blocks[0], origins)
             self.real = None
             b.op("yield")
-        b.op("for", [first, total, stride], [], [body], parallel=True)
+        # Where LLVM sees that there is one trip, it keeps nothing of the epilogue in registers throughout.
+        is_single = plan.prefetches and self.is_bounded
+        b.op("for", [first, b.add(first, 1), 1] if is_single else [first, total, stride], [], [body], parallel=True)
 
     def uneven_axis(self, tiles: Op, cluster: tuple[int, ...]) -> int | None:
         """An axis whose index, with no help from memory, sets the length of a loop of dots, as under a causal mask."""

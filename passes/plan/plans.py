@@ -13,14 +13,14 @@ from tmajit.ir.schedule import Schedule
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.dot_loads import operand_loads, other_loads
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
-from tmajit.passes.analysis.recasts import is_recast, is_tiled
+from tmajit.passes.analysis.recasts import is_tiled, recast_in
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
 from tmajit.passes.choices import TEAMS, Plan, atom_of, note, target_of, uses_tensor_cores
 from tmajit.passes.plan.arrangements import arrange, held_together
 from tmajit.passes.plan.recast_dots import recast
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
-_FEW_ACCUMULATORS, _MOST_IN_A_WARP = 32, 160  # registers of a thread, with mma.sync
+_FEW_ACCUMULATORS, _MOST_IN_A_WARP = 32, 192  # registers of a thread, with mma.sync
 _MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns
 
 
@@ -30,7 +30,7 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
     if grids := kernel.find("grid"):
         yield Plan(grids[0]["warps"] * WARP, cluster=(grids[0].get("cluster", 1),), explicit=True)
         return
-    if any(is_recast(dot, target) for dot in kernel.find("dot")):
+    if recast_in(kernel, target):
         for plan in _plans(Kernel(kernel.name, recast(kernel).body, kernel.attrs), target, schedule):
             yield replace(plan, recasts=True)
     yield from _plans(kernel, target, schedule)
@@ -38,6 +38,7 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
 
 def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]:
     dots = [op for op in kernel.find("dot") if uses_tensor_cores(op, target)]
+    are_tiled = bool(kernel.find("dot")) and all(map(is_tiled, kernel.find("dot")))
     asked = schedule.plan == "tuned" or (
         schedule.plan is None and (schedule.stages or schedule.cluster or schedule.pingpong)
     )
@@ -45,8 +46,8 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
     threads = _threads(kernel, dots, target, schedule)
     # Bands of rows pay where neighbours along both of the last two axes share an operand.
     planar = any(len(loop["steps"]) > 1 and min(loop["steps"][-2:]) > 1 for loop in kernel.find("tiles"))
-    group = schedule.group or (16 if (dots or any(map(is_tiled, kernel.find("dot")))) and planar else 1)
-    if schedule.plan != "plain" and (asked or dots or rows_by_tma or any(map(is_tiled, kernel.find("dot")))):
+    group = schedule.group or (16 if (dots or are_tiled) and planar else 1)
+    if schedule.plan != "plain" and (asked or dots or rows_by_tma or are_tiled):
         cluster = _cluster(kernel, target, schedule)
         tuned = Plan(
             threads=min(round_up(threads, WARPGROUP), 4 * WARPGROUP),
@@ -123,17 +124,15 @@ def _threads(kernel: Kernel, dots: list[Op], target: Target, schedule: Schedule)
 
 def _suits_four_warps(kernel: Kernel, dots: list[Op], target: Target) -> bool:
     """Fewer warps read the operands from shared memory fewer times. But an SM needs eight, of one block or of two."""
-
-    def words(dots: list[Op]) -> int:
-        return sum(math.prod(dot.result.shape) * dot.result.dtype.itemsize // 4 for dot in dots)
-
-    distinct = list({dot.result.shape: dot for dot in dots}.values())
-    held = max(map(words, [distinct, *held_together(kernel, dots)]))
+    fresh = {dot.result.shape: dot.result for dot in dots if dot.operands[2].constant == 0}
+    carried = [[x for x in loop.results if min(x.shape, default=0) > 1] for loop in kernel.find("for", "while")]
+    groups = [[*tiles, *fresh.values()] for tiles in carried] + [[dot.result] for dot in dots]
+    held = max(sum(math.prod(tile.shape) * tile.dtype.itemsize // 4 for tile in tiles) for tiles in groups)
     loaded = sum(math.prod(op.result.shape) * op.result.dtype.itemsize for op in operand_loads(kernel, Structure(kernel)))
     stages = 2 if len(dots) == 1 else 1  # the loads of several dots take turns
     if target.has_tma or loaded * stages > target.shared_bytes_of_two:
         return held <= _FEW_ACCUMULATORS * WARPGROUP
-    return held <= _MOST_IN_A_WARP * WARPGROUP
+    return held <= (_MOST_IN_A_WARP if max(dot.result.shape[0] for dot in dots) <= WARPGROUP else 128) * WARPGROUP
 
 
 def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, ...]:

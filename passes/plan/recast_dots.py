@@ -5,7 +5,7 @@ three are below float32's rounding. Tensor cores truncate as they add, so the ot
 first and over a short stretch of K. An ordinary add then takes that sum to the total.
 
 Pieces cannot stand for an infinity, a NaN or the low bits of a tiny number, and the products of huge ones overflow with
-either sign. If an operand holds any of these, multiply-adds compute that one dot again.
+either sign. If an operand holds any of these, multiply-adds compute that one dot instead.
 """
 
 from tmajit.ir.builder import with_dtype
@@ -13,7 +13,7 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import bfloat16, bool_, float16, float32, uint32
 from tmajit.ir.layouts import with_axis
 from tmajit.ir.types import Tile, scalar
-from tmajit.passes.analysis.recasts import PRODUCTS, is_recast
+from tmajit.passes.analysis.recasts import PRODUCTS, recast_in
 from tmajit.passes.choices import note, plan_of, target_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 
@@ -30,8 +30,12 @@ def recast(kernel: Kernel) -> Kernel:
 
 
 class _Recaster(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.dots = recast_in(kernel, target_of(kernel))
+
     def visit_dot(self, op: Op) -> Replacement:
-        if not is_recast(op, target_of(self.kernel)):
+        if op not in self.dots:
             return self.copy(op)
         b, (left, right, total) = self.b, self.operands(op)
         if left.dtype is not float32:
@@ -40,14 +44,13 @@ class _Recaster(Rewriter):
         note(self.output, op, f"a dot on float32 is {len(PRODUCTS)} dots of bfloat16 pieces, for the tensor cores")
         (lefts, left_fails), (rights, right_fails) = self.pieces(left), self.pieces(right)
         fails = b.value("any", [*left_fails, *right_fails], scalar(bool_))
-        sums = [self.product(lefts, rights, k, total) for k in range(0, left.shape[1], _LONGEST_SUM)]
-        for other in sums[1:]:
-            sums[0] = b.add(sums[0], other)
-        with b.inside(Block()) as again:
+        with b.inside(Block()) as rare:
             b.op("yield", self.copy(op, rare=True))
         with b.inside(Block()) as usual:
-            b.op("yield", [b.apply("sub" if op.get("subtracts") else "add", total, sums[0])])
-        return b.op("if", [fails], [total.type], [again, usual]).results
+            for k in range(0, left.shape[1], _LONGEST_SUM):
+                total = b.apply("sub" if op.get("subtracts") else "add", total, self.product(lefts, rights, k, total))
+            b.op("yield", [total])
+        return b.op("if", [fails], [total.type], [rare, usual]).results
 
     def pieces(self, tile: Value) -> tuple[list[Value], list[Value]]:
         """The largest first, and tiles that are true where they fail."""

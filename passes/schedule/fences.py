@@ -72,6 +72,8 @@ class _Fencer(Rewriter):
     def scan(self, block: Block, state: _State) -> _State:
         for op in block.ops:
             is_barrier = op.name == "sync" and op["scope"] != "warp"
+            if op.name == "any":  # it is a barrier too, but none for tensor memory
+                state = frozenset(each for each in state if each.in_flight or each.memory.name == "tmem")
             if is_barrier or op in self.barriers or (state and self.must_wait(op, state)):
                 self.barriers[op] = self.barriers.get(op) or any(each.memory.name == "tmem" for each in state)
                 state = frozenset(each for each in state if each.in_flight)

@@ -131,7 +131,8 @@ class _Scheduler:
         if loop.name not in ("for", "while") or loop.get("parallel"):
             return
         for op in loop.blocks[0].ops:
-            if op.name == "if" and any(inner.name in ISSUES for block in op.blocks for inner in block.ops):
+            is_written = op.name == "if" and not op.operands[0].made_by("any")
+            if is_written and any(inner.name in ISSUES for block in op.blocks for inner in block.ops):
                 text = "no dot overlaps the next trip, because of this branch; loop over just the trips that take it"
                 note(self.kernel, op, text)
 

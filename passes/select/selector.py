@@ -289,7 +289,7 @@ class Selector(Rewriter):
     def visit_dot(self, op: Op) -> Replacement:
         a, b = self.operand(op, 0), self.operand(op, 1)
         if not op.get("tensor_cores"):
-            return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type)
+            return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type, rare=op.get("rare"))
         if a.is_tile:
             note(self.output, op, f"A from {atom_of(op, self.target).home}")
         if op.get("by_warps"):

@@ -96,7 +96,7 @@ class Prober:
             workload = self.workload({name: probe})
             if workload and is_alike(base, workload) and all(type(each) is int for each in auto.options):
                 if workload != base:
-                    self.linear[name] = _Linear(probe, auto.options or usual_values(base, workload))
+                    self.linear[name] = _Linear(probe, auto.options or usual_values(base, workload, self.base.survey.target))
             else:
                 self.others[name] = auto.options or _FEW_VALUES
 
