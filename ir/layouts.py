@@ -242,6 +242,11 @@ def fragment(threads: int, run: int = 2, split: Split = UNSPLIT) -> Layout:
     return Layout((*lanes, *_down_rows(digit_sizes(threads // WARP // ways), stride=16), *across))
 
 
+def split_among_warps(columns: int, across: int) -> Split:
+    """Each takes a power of two at a time, so that all of a lane's swizzled addresses follow from one."""
+    return across, math.gcd(columns // across, 64)
+
+
 def operand_fragment(accumulator: Layout, position: int, bits: int) -> Layout:
     """An operand of mma.sync, for warps that lie as in this accumulator (PTX ISA, "Matrix Fragments for mma.m16n8k16").
 

@@ -15,7 +15,6 @@ class Tensor:
     address: Reg
     sizes: list[Reg]
     strides: list[Reg]  # in bytes
-    short_strides: list[Reg | None]  # in elements, where 32 bits hold them
     im2col: Op | None = None  # if set, the fields above are the image's
 
 
@@ -46,14 +45,13 @@ def tensor(e: Emitter, op: Op) -> Tensor:
     offset, *rest = (e.index(operand, "i64") for operand in op.operands[1:])
     address = e.code.op("add", e[op.operands[0]], e.code.op("mul", offset, itemsize))
     rank = len(rest) // 2
-    strides = [e.code.op("mul", stride, itemsize) for stride in rest[rank:]]
-    return Tensor(address, rest[:rank], strides, [_short(e, stride) for stride in op.operands[2 + rank :]])
+    return Tensor(address, rest[:rank], [e.code.op("mul", stride, itemsize) for stride in rest[rank:]])
 
 
 @emits("im2col")
 def im2col(e: Emitter, op: Op) -> Tensor:
     image = e[op.operands[0]]
-    return Tensor(image.address, image.sizes, image.strides, image.short_strides, op)
+    return Tensor(image.address, image.sizes, image.strides, op)
 
 
 @emits("view")
@@ -77,7 +75,7 @@ class Addresses:
         self.tile_axis = {axis: position for position, axis in enumerate(op.get("axes", ()))}
         self.by_rows = "axes" in op.attrs
         self.is_beside_dots = is_beside_dots(op)
-        self.bounds, self.itemsize = op.operands[0].source.operands[1:], op.operands[0].dtype.itemsize
+        self.bounds = op.operands[0].source.operands[1:]
 
     @staticmethod
     def in_layout(e: Emitter, op: Op, shape: Shape, layout: Layout | None) -> "Addresses":
@@ -136,12 +134,9 @@ class Addresses:
         address, offset = tensor.address, 0
         for start, stride in reversed(list(zip(starts, tensor.strides, strict=True))):
             address = code.op("add", address, code.op("mul", start, stride))
-        for step, stride, short in zip(steps, tensor.strides, tensor.short_strides, strict=True):
+        for step, stride in zip(steps, tensor.strides, strict=True):
             if stride.number is not None and abs(offset + step * stride.number) < 2**31:
                 offset += step * stride.number
-            elif self.is_beside_dots and short and step:  # LLVM would keep each product in two registers
-                text = f"mad.wide.s32 $0, $1, {step * self.itemsize}, $2;"
-                (address,) = code.asm(text, [short, address], ["i64"], pure=True)
             else:
                 address = code.op("add", address, code.op("mul", stride, step))
         return Place(address, offset, valid)

@@ -86,6 +86,8 @@ def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) 
         words, least_stages = np.minimum(words, 2 * _BY_WARPS[is_lean]), least_stages if len(dots) == 1 else 1
     conditions = [region.words <= words * WARPGROUP, stages >= least_stages]
     conditions += [(dot.m % LEAST_ROWS == 0) | (dot.n % LEAST_ROWS == 0) for dot in dots]
+    if runs_by_warps(workload, target) and len(dots) > 1:  # or else a result reaches the next dot through memory
+        conditions.append(rows != 3 * LEAST_ROWS)
     if is_lean:
         conditions += [(dot.k * dot.dtype.bits <= _USUAL_ROW_BITS) | (stages >= _ENOUGH_STAGES) for dot in dots]
     if style.pingpong:

@@ -17,7 +17,7 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import LEAST_ROWS, Atom
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Split, round_up
+from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Split, round_up, split_among_warps
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.accumulators import webs
@@ -226,8 +226,8 @@ class _Arranger:
         if form.across == 1:
             return UNSPLIT
         dtype = dot.operands[0].dtype
-        if self.atom.scope == "warp":  # with a power of two, all of a lane's swizzled addresses follow from one
-            return form.across, math.gcd(n // form.across, _PANEL_BITS // 16)
+        if self.atom.scope == "warp":
+            return split_among_warps(n, form.across)
         panel = _PANEL_BITS // dtype.bits
         can_skip = dtype.bits in self.atom.transposable_bits and n % (panel * form.across) == 0
         rights = [each.operands[not form.swapped] for each in self.dots if self.leader[each] is self.leader[dot]]

@@ -7,12 +7,13 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import REGISTERS_PER_SM, Target
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.passes.analysis.structure import Structure, controls
-from tmajit.passes.choices import uses_tensor_cores
+from tmajit.passes.choices import atom_of, uses_tensor_cores
 
 _WARPS_PER_GROUP = WARPGROUP // WARP
 _WGMMA_ROWS = 64
 _MOST_REGISTERS_AT_LAUNCH = 248
 _TMEM_ACCESSES = ("tcgen05_ld", "tcgen05_st")
+_MMA_ROWS = 16
 _WARPGROUP_OPS = ("wgmma", "wgmma_wait", "release", *_TMEM_ACCESSES)
 
 
@@ -25,9 +26,11 @@ def check_explicit_rules(kernel: Kernel, target: Target) -> None:
     dots = [
         dot
         for dot in kernel.find("dot")
-        if uses_tensor_cores(dot, target) and len(warps[structure.role_of(dot)]) % _WARPS_PER_GROUP == 0
+        if uses_tensor_cores(dot, target) and atom_of(dot, target).scope != "warp" and len(warps[structure.role_of(dot)]) % _WARPS_PER_GROUP == 0
     ]
     _check_warpgroups(kernel.find(*_WARPGROUP_OPS) + dots, structure, warps)
+    for op in kernel.find("mma"):
+        _check_warp_grid(op, len(warps[structure.role_of(op)]))
     _check_tensor_memory(kernel, structure, warps, dots)
     _check_register_budgets(warps)
     _check_channel_ends(kernel, structure)
@@ -43,6 +46,17 @@ def _warps_of_roles(kernel: Kernel, grid: Op) -> dict[Op | None, range]:
         warps[role] = range(first, first + role["warps"])
         first += role["warps"]
     return warps
+
+
+def _check_warp_grid(op: Op, warps: int) -> None:
+    across = op.get("split", (1,))[0]
+    if warps % across or op.result.shape[0] % (_MMA_ROWS * warps // across):
+        raise CompileError(
+            f"the role's {warps} warps, {across} side by side, cannot each take {_MMA_ROWS} of this mma_sync's "
+            f"{op.result.shape[0]} rows in turn",
+            fix="change `across`, the role's warps or the rows",
+            loc=op.loc,
+        )
 
 
 def _check_warpgroups(ops: list[Op], structure: Structure, warps: dict[Op | None, range]) -> None:

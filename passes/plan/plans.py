@@ -20,7 +20,7 @@ from tmajit.passes.plan.arrangements import arrange, held_together
 from tmajit.passes.plan.recast_dots import recast
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
-_FEW_ACCUMULATORS, _MOST_IN_A_WARP = 32, 192  # registers of a thread, with mma.sync
+_FEW_ACCUMULATORS, _IN_A_TALL_WARP, _MOST_IN_A_WARP = 32, 128, 192  # registers of a thread, with mma.sync
 _MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns
 
 
@@ -130,9 +130,11 @@ def _suits_four_warps(kernel: Kernel, dots: list[Op], target: Target) -> bool:
     held = max(sum(math.prod(tile.shape) * tile.dtype.itemsize // 4 for tile in tiles) for tiles in groups)
     loaded = sum(math.prod(op.result.shape) * op.result.dtype.itemsize for op in operand_loads(kernel, Structure(kernel)))
     stages = 2 if len(dots) == 1 else 1  # the loads of several dots take turns
-    if target.has_tma or loaded * stages > target.shared_bytes_of_two:
+    rows = max(dot.result.shape[0] for dot in dots)
+    is_chained = len(dots) > 1 and rows == LEAST_ROWS  # warps side by side would pass results through memory
+    if (target.has_tma or loaded * stages > target.shared_bytes_of_two) and not is_chained:
         return held <= _FEW_ACCUMULATORS * WARPGROUP
-    return held <= (_MOST_IN_A_WARP if max(dot.result.shape[0] for dot in dots) <= WARPGROUP else 128) * WARPGROUP
+    return held <= (_MOST_IN_A_WARP if rows <= WARPGROUP else _IN_A_TALL_WARP) * WARPGROUP
 
 
 def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, ...]:

@@ -193,7 +193,8 @@ class _Prefetcher(Rewriter):
         b, body, stages = self.b, loop.blocks[0], self.depths[phases[0][0].channel]
         in_flight = len(phases) * stages - 1
         barriers = "one barrier" if len(phases) == 1 else f"{len(phases)} barriers"
-        note(self.output, loop, f"each trip: {barriers}, and cp.async for up to {in_flight} more waits in flight")
+        ahead = "one barrier" if in_flight == 1 else f"{in_flight} barriers"
+        note(self.output, loop, f"each trip: {barriers}, and its copies start {ahead} before they are needed")
         if not self.is_filling:
             self.leave_slots(loop)
         for number in range(in_flight):
@@ -222,9 +223,9 @@ class _Prefetcher(Rewriter):
             ops = body.ops[start:end]
             self.await_filling()
             self.await_copies(len(phases) * stages - 2)
-            # Once the tensor cores have work, issuing the copies takes none of their time.
+            # Once the tensor cores have work, issuing the copies takes none of their time. One stage has none to lose.
             first_work = next((op for op in ops if op.blocks or op.name in ("mma", "fma_dot", "shared_store")), None)
-            cut = ops.index(first_work) + 1 if first_work and first_work.name == "mma" else 0
+            cut = ops.index(first_work) + 1 if stages > 1 and first_work and first_work.name == "mma" else 0
             self.emit_all(ops[:cut])
             ahead, refilled = (stages, slot) if number else (stages - 1, last_slot)
             self.fill(phases[number - 1], loop, self[body.args[0]], ahead, refilled)

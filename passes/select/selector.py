@@ -10,6 +10,7 @@ from collections import defaultdict
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32
+from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import VECTOR_BYTES, dense
 from tmajit.ir.ops import OPS
@@ -210,6 +211,18 @@ class Selector(Rewriter):
             self.b.op("yield")
         self.b.op("if", [usable], [], [fast, general])
         return None
+
+    def visit_thread_copy(self, op: Op) -> Replacement:
+        """One from `hw`, which has no other path to fall back to."""
+        access, panels = Access.of(op), op.operands[1].shared.layout
+        vector = math.gcd(access.vector(self.facts), panels.width)
+        if access.minor != panels.minor or not self.planner.suits_cp_async(access) or vector * access.dtype.itemsize < 4:
+            raise CompileError(
+                "cp.async takes rows that are contiguous in the tensor and in the buffer, and that start on 4 bytes",
+                fix="pad the rows and align the coordinates, or use buffer.store(tj.load(...))",
+                loc=op.loc,
+            )
+        return self.copy(op, vector=vector, ragged=access.splits_vectors(self.facts))
 
     def by_threads(self, access: Access) -> list[Value]:
         ragged = access.splits_vectors(self.facts) or None

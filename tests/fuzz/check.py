@@ -29,7 +29,9 @@ class Outcome(NamedTuple):
 _FEATURES = {
     "split loop": "the loop is split",
     "producer role": "role load",
-    "tensor cores": r"wgmma|tcgen05",
+    "tensor cores": r"wgmma|tcgen05|mma.sync",
+    "cp.async ahead": "copies start",
+    "bfloat16 pieces": "pieces",
     "TMA load": r"(load|gather) of \w+: TMA",
     "TMA store": r"(store|scatter) of \w+: TMA",
     "cluster": "clusters of",

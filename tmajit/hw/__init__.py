@@ -40,7 +40,9 @@ from tmajit.hw.structure import (
     warp_index,
 )
 from tmajit.hw.tcgen05 import tcgen05_commit, tcgen05_fence, tcgen05_mma
+from tmajit.hw.thread_copies import cp_async, cp_async_commit, cp_async_wait
 from tmajit.hw.tmem import TMemTile, tmem_allocate, tmem_release, tmem_wait_load, tmem_wait_store
+from tmajit.hw.warp_mma import mma_sync
 from tmajit.hw.warpgroup_mma import wgmma, wgmma_wait
 
 __all__ = [
@@ -58,9 +60,13 @@ __all__ = [
     "block_index",
     "channel",
     "cluster_rank",
+    "cp_async",
+    "cp_async_commit",
+    "cp_async_wait",
     "elected",
     "fence_proxy",
     "grid",
+    "mma_sync",
     "resident_blocks",
     "role",
     "shared",

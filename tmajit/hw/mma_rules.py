@@ -1,10 +1,13 @@
-"""What wgmma and tcgen05_mma both demand of their operands."""
+"""What mma_sync, wgmma and tcgen05_mma all demand of their operands."""
 
 from tmajit.hw.buffers import SharedTile
 from tmajit.hw.scope import choice
 from tmajit.ir import dtypes as dt
+from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import Shape
+from tmajit.language.core.operands import as_operand, convert, kind_of, shape_of
+from tmajit.language.core.tile import Tile, TileLike, describe
 
 K_BYTES = 32  # of one instruction
 MAX_N = 256
@@ -51,3 +54,14 @@ def check_buffer(name: str, buffer: SharedTile, k_axis: int, transposable_bits: 
             fix="keep a as (M, K) and b as (N, K), and pass b.T",
         )
     buffer._check_aligned(buffer._layout.alignment, f"an operand of {name}")
+
+
+def accumulator(name: str, acc: TileLike | None, shape: Shape, operands: dt.DType) -> Value:
+    dtype = dt.int32 if operands.is_integer else dt.float64 if operands is dt.float64 else dt.float32
+    start = as_operand(0 if acc is None else acc)
+    if isinstance(start, Tile) and (kind_of(start).dtype, shape_of(start)) != (dtype, shape):
+        raise CompileError(
+            f"this {name} accumulates into a {dtype} tile of shape {shape}, got {describe(start)}",
+            fix=f"start from tj.zeros({shape}, tj.{dtype})",
+        )
+    return convert(start, dtype, shape)

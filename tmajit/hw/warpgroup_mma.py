@@ -3,11 +3,10 @@
 from typing import Literal, overload
 
 from tmajit.hw.buffers import SharedTile
-from tmajit.hw.mma_rules import MAX_N, check_buffer, check_depth, check_dtypes, check_shapes
+from tmajit.hw.mma_rules import MAX_N, accumulator, check_buffer, check_depth, check_dtypes, check_shapes
 from tmajit.hw.scope import collective, constant_within, instance
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import CompileError
-from tmajit.language.core.operands import as_operand, convert, kind_of, shape_of, tile_type
 from tmajit.language.core.tile import Tile, TileLike, describe
 
 MAX_PENDING_GROUPS = 63
@@ -32,15 +31,8 @@ def wgmma(
     for operand, k_axis in ((a, 1), (b, 0)):
         if isinstance(operand, SharedTile):
             check_buffer("wgmma", operand, k_axis, transposable_bits=(16,))
-    type_ = tile_type((a.shape[0], b.shape[1]), dt.float32 if b.dtype.is_float else dt.int32)
-    start = as_operand(0 if acc is None else acc)
-    if isinstance(start, Tile) and (kind_of(start).dtype, shape_of(start)) != (type_.dtype, type_.shape):
-        raise CompileError(
-            f"this wgmma accumulates into a {type_.dtype} tile of shape {type_.shape}, got {describe(start)}",
-            fix=f"start from tj.zeros({type_.shape}, tj.{type_.dtype})",
-        )
-    operands = [a.value if isinstance(a, Tile) else a._value, b._value, convert(start, type_.dtype, type_.shape)]
-    return Tile(tracer.value("wgmma", operands, type_))
+    start = accumulator("wgmma", acc, (a.shape[0], b.shape[1]), b.dtype)
+    return Tile(tracer.value("wgmma", [a.value if isinstance(a, Tile) else a._value, b._value, start], start.type))
 
 
 @overload
