@@ -7,7 +7,7 @@ from tmajit.ir.core import Kernel
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.text.parser import parse_kernel
+from tmajit.ir.text.parser import parse_kernels
 from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
 from tmajit.passes.choices import DoesNotFit, note, with_attrs, with_plan
@@ -138,7 +138,10 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
 
 def optimize_text(text: str, names: Sequence[str], target: str | None = None, source: str = "<ir>") -> str:
     """IR text after the passes of these names. `source` names the text in errors."""
-    kernel = parse_kernel(text, source)
+    return "\n".join(print_kernel(_optimized(kernel, names, target)) for kernel in parse_kernels(text, source))
+
+
+def _optimized(kernel: Kernel, names: Sequence[str], target: str | None) -> Kernel:
     verify(kernel, "parsing")
     chosen = target_named(target or kernel.attrs.get("target", DEFAULT_TARGET))
     kernel = with_attrs(kernel, target=chosen.name)
@@ -152,4 +155,4 @@ def optimize_text(text: str, names: Sequence[str], target: str | None = None, so
                 f"the pass {name!r} cannot run on this text ({error!r})",
                 fix=f"first run those before it, in the order {', '.join(PASSES)}",
             ) from None
-    return print_kernel(kernel)
+    return kernel

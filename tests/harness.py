@@ -24,11 +24,15 @@ def ptxas_logs(built):
     return [ptxas_log(launch.ptx, built.target) for launch in built.launches]
 
 
-def assert_clean(built):
+def assert_clean_log(log):
     """No spills, and no note that ptxas serialised the wgmmas or dropped setmaxnreg."""
+    assert "0 bytes spill stores, 0 bytes spill loads" in log, log
+    assert not re.search(r"C75\d\d|Performance Loss|injected", log), log
+
+
+def assert_clean(built):
     for log in ptxas_logs(built):
-        assert "0 bytes spill stores, 0 bytes spill loads" in log, log
-        assert not re.search(r"C75\d\d|Performance Loss|injected", log), log
+        assert_clean_log(log)
 
 
 def normal(shape, dtype=tj.bfloat16, seed=0):

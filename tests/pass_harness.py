@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import tmajit as tj
@@ -36,7 +37,10 @@ def _built(kernel, args, options):
 
 def around(name, kernel, *args, target="sm_90a", **options):
     """A traced kernel's IR just before a pass, and what that pass alone makes of the text."""
-    built = _built(kernel, args, (("target", target), *options.items()))
+    given = options.pop("schedule", tj.Schedule())
+    alone = (1,) if target == "sm_90a" else None
+    schedule = replace(given, split=1, cluster=given.cluster or alone)  # whatever the model would choose
+    built = _built(kernel, args, (("target", target), ("schedule", schedule), *options.items()))
     text = built.ir(after=built.stages[built.stages.index(name) - 1])
     return parse_kernel(text), parse_kernel(optimize_text(text, [name]))
 

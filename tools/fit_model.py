@@ -22,7 +22,7 @@ from tmajit.ir.hardware.targets import target_named
 from tmajit.passes.model.capacity import Style
 from tmajit.passes.model.costs import Pricing
 from tmajit.passes.model.cycles import time_of
-from tmajit.passes.model.rates import RATES, Rates
+from tmajit.passes.model.rates import FITTED, RATES
 from tmajit.passes.model.sizes import Sizes
 from tmajit.passes.model.workload import mapped
 from tmajit.runtime.kernel import request_of
@@ -32,6 +32,7 @@ TARGET = target_named("sm_90a")
 CYCLES_PER_MICROSECOND = 1755
 NEAREST, OTHERS = 16, 6  # candidates timed for a shape: the model's best, and some that it puts within twice the time
 MOST_FLOPS, MOST_BYTES = 4e11, 2**28
+PRIOR = 0.1  # the pull towards the present rates, since timings cannot tell some of them apart
 ROTATED_BYTES = 2**27  # inputs rotate through this much, to miss the L2
 
 
@@ -225,17 +226,20 @@ class Fit:
         """Only the order within a shape matters, and most of all that of its quickest candidates."""
         from scipy.optimize import least_squares
 
-        start, counts = np.log(RATES), np.bincount(self.shapes)
+        start, counts = np.array([getattr(RATES, name) for name in FITTED]), np.bincount(self.shapes)
         quickest = np.array([self.measured[self.shapes == shape].min() for shape in range(len(counts))])
         weights = (quickest[self.shapes] / self.measured) ** 2
 
+        def rates_at(logarithms):
+            return RATES._replace(**dict(zip(FITTED, start * np.exp(logarithms - 1), strict=True)))
+
         def residuals(logarithms):
-            errors = self.errors(Rates(*np.exp(logarithms - 1 + start)))
+            errors = self.errors(rates_at(logarithms))
             means = np.bincount(self.shapes, errors * weights) / np.bincount(self.shapes, weights)
-            return np.concatenate([(errors - 0.7 * means[self.shapes]) * weights, 0.03 * (logarithms - 1)])
+            return np.concatenate([(errors - 0.8 * means[self.shapes]) * weights, PRIOR * (logarithms - 1)])
 
         found = least_squares(residuals, np.ones(len(start)), loss="soft_l1", f_scale=0.04, diff_step=0.02, max_nfev=40)
-        return Rates(*(float(f"{rate:.3g}") for rate in np.exp(found.x - 1 + start)))
+        return RATES._make(float(f"{rate:.3g}") for rate in rates_at(found.x))
 
 
 def report(rows):

@@ -48,20 +48,28 @@ class _Damaged(Exception):
     """What is wrong with the current line."""
 
 
-def parse_kernel(text: str, source: str = "<ir>") -> Kernel:
-    """`source` names the text in errors."""
-    parser = _Parser()
-    number = 1
+def parse_kernels(text: str, source: str = "<ir>") -> list[Kernel]:
+    """One for each launch of a call. `source` names the text in errors."""
+    parsers, number = [_Parser()], 1
     try:
         for number, raw_line in enumerate(_LINE_END.split(text.removeprefix("\ufeff")), start=1):
             line = raw_line.strip()
+            if _HEADER.fullmatch(line) and parsers[-1].kernel and not parsers[-1].open:
+                parsers.append(_Parser())
             if line and not line.startswith("#"):
-                parser.read(line, Location(source, number))
-        return parser.finish()
+                parsers[-1].read(line, Location(source, number))
+        return [parser.finish() for parser in parsers]
     except _Damaged as damage:
         raise CompileError(
             f"damaged IR text: {damage}", fix="mend this line, or print the kernel again", loc=Location(source, number)
         ) from None
+
+
+def parse_kernel(text: str, source: str = "<ir>") -> Kernel:
+    kernels = parse_kernels(text, source)
+    if len(kernels) > 1:
+        raise CompileError(f"{source} holds the kernels of {len(kernels)} launches", fix="read it with `parse_kernels`")
+    return kernels[0]
 
 
 class _Parser:

@@ -19,7 +19,8 @@ from tmajit.passes.model.workload import Workload, mapped
 SHORTLIST = 8
 _SAMPLES = 192
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
-_STERNNESS = 6  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
+_STERNNESS = 4  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
+_WEIGHT = 0.5  # the power of its time that a sample counts with
 
 _SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _DEPTH_BITS = (1024, 2048, 4096)
@@ -58,6 +59,8 @@ def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: in
     if is_free and schedule.cluster is None:
         streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]
         axes = [axis for axis in range(rank) if any(each.shared_along[axis] for each in streamed)][-2:]
+        # Pairs along a convolution's pixels were slower in every timing.
+        axes = [axis for axis in axes if all(each.shared_along[axis] for each in streamed if each.is_im2col)]
         subsets = [subset for count in range(most_axes) for subset in itertools.combinations(axes, count + 1)]
         clusters += [tuple(1 + (axis in subset) for axis in range(rank)) for subset in subsets]
     takes_turns = is_free and len(workload.dots) == 1 and not (schedule.consumers or schedule.warps)
@@ -70,7 +73,7 @@ def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: in
 
 
 class Field:
-    """All the candidates that fit. If none does, the first choice in its plainest style has to do."""
+    """All the candidates that fit. If none does, the first family's least choice in its plainest style has to do."""
 
     def __init__(
         self,
@@ -89,7 +92,9 @@ class Field:
                 rows = np.broadcast_to(fits(family.workload, style, target) | is_given, (len(family.choices), 1))
                 self.add(family, np.flatnonzero(rows), style, straddles, target, rates)
         if not self.groups:
-            self.add(families[0][0], np.arange(1), families[0][1][0], straddles, target, rates)
+            family, options = families[0]
+            loaded = sum(map(bytes_of, family.workload.transfers), np.zeros((len(family.choices), 1)))
+            self.add(family, loaded.argmin(0), options[0], straddles, target, rates)
         self.places = [(group, row) for group in self.groups for row in range(len(group[0].choices))]
 
     def add(
@@ -124,24 +129,26 @@ class Field:
         times = self.times(_samples(ranges, self[0].workload))
         losses = np.minimum(times / times.min(0), 8) ** _STERNNESS
         useful = np.flatnonzero((losses < 1.1**_STERNNESS).any(1))
+        losses *= times.min(0) ** _WEIGHT
+        at_peak = int(times[:, 0].argmin())
         chosen: list[int] = []
-        for turn in range(2 * SHORTLIST):  # the second round reconsiders each choice, given the others
-            others = chosen[1:] if turn >= SHORTLIST else chosen
-            best = losses[others].min(0, initial=np.inf)
+        for turn in range(2 * (SHORTLIST - 1)):  # the second round reconsiders each choice, given the others
+            others = chosen[1:] if turn >= SHORTLIST - 1 else chosen
+            best = losses[[at_peak, *others]].min(0)
             chosen = [*others, int(useful[np.minimum(losses[useful], best).sum(1).argmin()])]
-        return sorted(set(chosen))
+        return sorted({at_peak, *chosen})
 
 
 def _samples(ranges: Sizes[tuple[int, int]], workload: Workload) -> Sizes[np.ndarray]:
-    """Spread evenly in the logarithm. Real sizes are often round, so half of these are."""
+    """The largest sizes, and then some spread evenly in the logarithm. Real sizes are often round, so half are."""
     rng, longest = np.random.default_rng(0), _LONGEST_WITH_DOTS if workload.dots else _LONGEST_WITHOUT
 
     def sample(least: int, most: int) -> np.ndarray:
         lo, hi = math.log2(least), math.log2(min(most, max(longest, 2 * least)))
-        powers = rng.permutation(np.linspace(lo, hi, _SAMPLES))
+        powers = np.append(hi, rng.permutation(np.linspace(lo, hi, _SAMPLES)[1:]))
         kept_bits = np.resize([0, 2, 20, 20], _SAMPLES)
         grain = 2 ** np.maximum(np.floor(powers) - kept_bits, 0)
-        return np.clip(np.round(2**powers / grain) * grain, least, most)
+        return np.minimum(np.ceil(2**powers / grain) * grain, most)
 
     extents, spans = ([sample(*each) for each in part] for part in (ranges.extents, ranges.spans))
     counts = [extent / step for extent, step in zip(extents, workload.tile_steps, strict=True)]

@@ -21,6 +21,7 @@ from tmajit.passes.split.launches import ELEMENTS_AT_ONCE, MOST_AT_ONCE
 UNIT = 1024  # shares are counted in this many parts
 FINE = 64  # and steps in this many, since one of a loop that counts tiles may be a fraction
 _FMA_PER_CYCLE = 32  # of a dot without tensor cores
+_LEAST_ROW_BYTES = 96  # what a shorter row costs
 
 
 class Costs(NamedTuple):
@@ -30,6 +31,7 @@ class Costs(NamedTuple):
     loop_steps: list[Amount]
     bound: list[Amount]  # the busiest unit of the SM
     l2: list[Amount]  # while all SMs work
+    zeros: list[list[Amount]]  # what it would add to `l2`, for each axis, if the whole tile lay past its end
     added: list[Amount]
     slots: Amount  # the clusters that an SM holds, in UNITs
     exposed: Amount  # of each tile, beside its loops
@@ -37,6 +39,8 @@ class Costs(NamedTuple):
     once: Amount
     kibibyte: Amount  # the memory's time for one, in UNITs
     overlap: Amount  # in UNITs
+    crowding: Amount  # in UNITs
+    thin_wave: Amount  # in UNITs
     part: Amount  # the card's time to write and read one part of a cluster
     joining: Amount  # what a part adds to the second launch
 
@@ -44,6 +48,7 @@ class Costs(NamedTuple):
 class _Trip(NamedTuple):
     bound: Amount
     l2: Amount
+    zeros: list[Amount]
     added: Amount
     storing: Amount
     arithmetic: Amount  # that no dot hides
@@ -59,53 +64,53 @@ class Pricing(NamedTuple):
     target: Target
     rates: Rates
 
-    def dot(self, dot: Dot) -> tuple[Amount, Amount]:
-        """The time of a dot in the better of its two forms, and that of reading its operands."""
+    def dot(self, dot: Dot) -> Amount:
+        """In the better of its two forms."""
         atom, rates = self.target.mma, self.rates
         if not (dot.on_tensor_cores and atom):
-            return dot.m * dot.n * dot.k / _FMA_PER_CYCLE, 0.0
+            return dot.m * dot.n * dot.k / _FMA_PER_CYCLE
         depth, forms = _round_up(dot.k, atom.depth(dot.dtype)) * dot.dtype.bits, []
         for m, n, penalty in ((dot.m, dot.n, 0), (dot.n, dot.m, rates.swapped)):
             rows, columns = _round_up(m, atom.rows), _round_up(n, atom.step_of_columns(dot.dtype))
             reading = (_round_up(m, LEAST_ROWS) + rows / atom.rows * columns) * depth / 8 / rates.shared
             busy = np.maximum(rows * columns * depth / atom.bits_per_cycle * rates.tensor_cores, reading)
-            forms.append((busy * (1 + penalty + rates.alone * (rows <= LEAST_ROWS)), reading))
-        (plain, plain_reading), (swapped, swapped_reading) = forms
-        return np.minimum(plain, swapped), np.where(plain <= swapped, plain_reading, swapped_reading)
+            forms.append(busy * (1 + penalty + rates.third * (rows == 3 * LEAST_ROWS)))
+        return np.minimum(*forms)
 
     def trip(self, region: Region, straddles: Sequence[bool]) -> _Trip:
         workload, style, target, rates = self
-        times = list(map(self.dot, region.dots))
-        dots, reading = (sum(each[position] for each in times) for position in (0, 1))
+        dots = sum(map(self.dot, region.dots))
         special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
         arithmetic = np.maximum(region.instructions / rates.lanes, special)
         arriving = asked = requested = storing = 0.0
+        zeros = [0.0 for _ in style.cluster]
         for transfer, is_straddling in zip(region.transfers, straddles, strict=True):
-            nbytes = transfer.rows * np.maximum(transfer.row_bytes, rates.least_row * transfer.is_aligned)
+            nbytes = transfer.rows * np.maximum(transfer.row_bytes, _LEAST_ROW_BYTES * transfer.is_aligned)
             if not transfer.is_load:
                 storing += nbytes / rates.stored
                 continue
             sharers = math.prod(size**shares for size, shares in zip(style.cluster, transfer.shared_along, strict=True))
-            # Tiles are taken down the rows, so it is along them that neighbouring blocks ask at once.
-            is_merged = transfer.shared_along[-2:-1] == (True,) and sharers == 1 and not is_straddling
+            is_merged = any(transfer.shared_along[-2:]) and sharers == 1 and not is_straddling
             lines = nbytes * (1 + rates.straddling * is_straddling * np.minimum(1, L2_LINE / transfer.row_bytes))
             arriving += nbytes / (rates.arriving if transfer.is_aligned or not region.dots else rates.by_threads)
             asked += lines / sharers / rates.l2
             requested += lines / sharers / rates.l2 * (rates.merged if is_merged else 1)
+            filling = nbytes / sharers / rates.zeros * (transfer.is_aligned and bool(region.dots))
+            zeros = [each + filling * (not shares) for each, shares in zip(zeros, transfer.shared_along, strict=True)]
         if not any(dot.on_tensor_cores for dot in region.dots):
             blocks = resident_blocks(workload)
             waiting = rates.round_trip * any(each.is_load for each in region.transfers) * (not workload.dots)
             bound = arriving + waiting + dots * blocks
-            return _Trip(bound, requested * blocks, rates.trip, storing, arithmetic * blocks)
+            return _Trip(bound, requested * blocks, zeros, rates.trip, storing, arithmetic * blocks)
         stages = np.maximum(stages_of(workload, region, target), 2) * len(region.dots)  # each dot has its own ring
         # The more warpgroups there are, the more of one's arithmetic lies beside another's dots.
         warpgroups = np.clip(region.dots[0].m // LEAST_ROWS, 1, 3)
         busy = np.maximum(dots, arithmetic) + rates.exposed_arithmetic * 2 / warpgroups * np.minimum(dots, arithmetic)
         busy += rates.next_dot * (len(region.dots) - 1)
         bound = reduce(np.maximum, (busy, arriving, rates.latency / stages))
-        added = rates.power * (reading + asked) + rates.shallow * bound * 4 / stages**2 + rates.trip
+        added = rates.power * asked + rates.shallow * bound * 4 / stages**2 + rates.trip
         added += rates.turn * style.pingpong + rates.cluster_trip * (math.prod(style.cluster) > 1)
-        return _Trip(bound, requested, added, storing, 0.0)
+        return _Trip(bound, requested, zeros, added, storing, 0.0)
 
     def joining(self) -> Amount:
         workload, rates = self.workload, self.rates
@@ -113,11 +118,10 @@ class Pricing(NamedTuple):
         at_once = np.clip(4 * ELEMENTS_AT_ONCE // np.maximum(nbytes, 1), 1, MOST_AT_ONCE)
         return nbytes / rates.joined + rates.round_trip / at_once
 
-    def kibibyte(self) -> Amount:
-        streamed = [x for region in self.workload.regions for x in region.transfers if x.is_load and region.loops]
-        lines = sum(bytes_of(each) * L2_LINE / each.row_bytes for each in streamed)
-        narrowness = np.minimum(lines / np.maximum(sum(map(bytes_of, streamed)), 1), 4)
-        return UNIT * 1024 / self.rates.memory * (1 + self.rates.narrow_rows * narrowness)
+    def first_stage(self) -> Amount:
+        """The dots start when it has arrived."""
+        loads = (each for region in self.workload.regions if region.dots for each in region.transfers if each.is_load)
+        return sum(map(bytes_of, loads)) / self.rates.first_stage
 
     def costs(self, straddles: Sequence[bool]) -> Costs:
         """`straddles` says of each transfer whether its rows start off the cache's lines."""
@@ -128,19 +132,22 @@ class Pricing(NamedTuple):
         if style.is_split:
             storing, arithmetic = workload.state_bytes / rates.stored, 0.0
         hidden = storing * (1 if style.pingpong else 1 - rates.exposed_store)
-        once = rates.launch + hidden + rates.cluster * (size > 1) + rates.joining * style.is_split
+        once = rates.launch + self.first_stage() + hidden + rates.cluster * (size > 1) + rates.joining * style.is_split
         return Costs(
             tile_steps=[FINE * step * size for step, size in zip(workload.tile_steps, style.cluster, strict=True)],
             loop_steps=[FINE * step for step in workload.loop_steps],
             bound=[trip.bound for trip in (outside, *inner)],
             l2=[trip.l2 for trip in (outside, *inner)],
+            zeros=[trip.zeros for trip in (outside, *inner)],
             added=[outside.added, *(x.added + x.arithmetic + x.storing * rates.exposed_store for x in inner)],
             slots=UNIT * resident_blocks(workload) / size * (rates.sms_in_fours if size > 2 else 1),
             exposed=0.0 if style.pingpong else storing - hidden + arithmetic + rates.tile,
             handed_over=(storing / 2 + arithmetic) * style.pingpong,
             once=once + (2 * arithmetic + rates.tile) * style.pingpong,
-            kibibyte=self.kibibyte(),
+            kibibyte=UNIT * 1024 / rates.memory,
             overlap=UNIT * rates.overlap,
+            crowding=UNIT * rates.crowding,
+            thin_wave=UNIT * rates.thin_wave,
             part=workload.state_bytes * size / rates.parts,
             joining=self.joining(),
         )

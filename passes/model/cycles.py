@@ -35,6 +35,11 @@ def _cdiv(x: Number, y: Number) -> Number:
     return (x + (y - 1)) // y
 
 
+def _beside(one: Number, other: Number, exposed: Number) -> Number:
+    """The time of two things that run at once, where a share of the shorter, in UNITs, is not hidden."""
+    return _most(one, other) + _least(one, other) // 8 * exposed // (UNIT // 8)
+
+
 def in_terms(costs: Costs, steps: Steps) -> Costs:
     def term(amount: Any) -> Any:
         return list(map(term, amount)) if isinstance(amount, list) else steps.term(round(float(amount)))
@@ -45,19 +50,29 @@ def in_terms(costs: Costs, steps: Steps) -> Costs:
 def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Number | None) -> tuple[Number, Number]:
     """The cycles, and the number of parts. That is given as 1 for no split, or as None to leave it to the model."""
     tiles: Number = 1
-    for extent, step in zip(sizes.extents, costs.tile_steps, strict=True):
-        tiles = _least(_cdiv(extent * FINE, step) * tiles, _MOST_TILES)
+    requests = costs.l2
+    for axis, (extent, step) in enumerate(zip(sizes.extents, costs.tile_steps, strict=True)):
+        along = _cdiv(extent * FINE, step)
+        tiles = _least(along * tiles, _MOST_TILES)
+        covered = along * step
+        past_the_end = covered - extent * FINE
+        requests = [l2 + past_the_end * zeros[axis] // covered for l2, zeros in zip(requests, costs.zeros, strict=True)]
     trips = [_cdiv(span * FINE, step) for span, step in zip(sizes.spans, costs.loop_steps, strict=True)]
     slots = _most(sizes.sms * costs.slots // UNIT, 1)
     memory = sizes.kibibytes * costs.kibibyte // UNIT
 
     def cycles(items: Number, trips: list[Number]) -> Number:
         active, tile = _least(items, slots), 0
-        for region, bound, l2, added in zip(workload.regions, costs.bound, costs.l2, costs.added, strict=True):
+        for region, bound, l2, added in zip(workload.regions, costs.bound, requests, costs.added, strict=True):
             repeats = reduce(lambda total, loop: _least(trips[loop] * total, _MOST_TRIPS), region.loops, 1)
-            tile = (_most(l2 * active // slots, bound) + added) * repeats + tile
-        busy = _least(_cdiv(items, slots), _MOST_TILES) * _most(tile + costs.exposed, tile // 2 + costs.handed_over)
-        return _most(busy, memory) + _least(busy, memory) // 32 * costs.overlap // 32 + costs.once
+            tile = (_beside(l2 * active // slots, bound, costs.crowding) + added) * repeats + tile
+        waves, wave = (
+            _least(_cdiv(items, slots), _MOST_TILES),
+            _most(tile + costs.exposed, tile // 2 + costs.handed_over),
+        )
+        idle = _where(items > slots, (slots - items % slots) % slots, 0)
+        busy = waves * wave - wave // 8 * (idle * costs.thin_wave // slots) // (UNIT // 8)
+        return _beside(busy, memory, costs.overlap) + costs.once
 
     def in_parts(wanted: Number) -> tuple[Number, Number]:
         loop = workload.divisible

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Generic, NamedTuple, TypeVar
 
 from tmajit.ir.core import Op, Value
-from tmajit.ir.dtypes import int64
+from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.steps import Steps, Term
 from tmajit.passes.analysis.access import Access, tensor_parts
@@ -14,7 +14,7 @@ from tmajit.passes.model.workload import Survey, step_of
 L2_LINE = 128
 LONGEST = 2**31  # past this a size changes no choice, and within it no estimate overflows
 _UNKNOWN_TRIPS = 16
-_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max", "lt", "le")
 _MOST_DEPTH = 64
 
 N = TypeVar("N")
@@ -45,7 +45,7 @@ class SizeReader:
         return self.known[value]
 
     def derived(self, op: Op, depth: int) -> Term | None:
-        if len(op.results) != 1 or op.result.is_tile or not op.result.dtype.is_integer:
+        if len(op.results) != 1 or op.result.is_tile or op.result.dtype.is_float:
             return None
         if op.name == "arg":
             return self.argument(op)
@@ -53,6 +53,8 @@ class SizeReader:
             return self.steps.add(op.name, **op.attrs)
         if op.name not in (*_ARITHMETIC, "assume", "cast", "select"):
             return None
+        if op.name == "select" and None not in (terms := [self.estimate(value, depth - 1) for value in op.operands]):
+            return self.steps.add("select", *(term for term in terms if term is not None))
         operands = op.operands[op.name == "select" :]
         known = [term for value in operands if (term := self.estimate(value, depth - 1)) is not None]
         if len(known) < len(operands):
@@ -108,8 +110,8 @@ class SizeReader:
 
     def exact(self, value: Value) -> Term | None:
         ops = self.survey.structure.slice(values=[value]).ops
-        is_known = all(op.name in (*_ARITHMETIC, "const", "arg", "num_sms", "assume") for op in ops)
-        return self.estimate(value) if is_known and all(op.result.dtype is int64 for op in ops) else None
+        is_known = all(op.name in (*_ARITHMETIC, "const", "arg", "num_sms", "assume", "select") for op in ops)
+        return self.estimate(value) if is_known and all(op.result.dtype in (int64, bool_) for op in ops) else None
 
 
 def _bounded(size: Term) -> Term:

@@ -41,6 +41,7 @@ class Transfer(NamedTuple):
     row_bytes: Amount
     is_load: bool
     is_aligned: bool  # its rows start on 16 bytes
+    is_im2col: bool
     shared_along: tuple[bool, ...]  # for each axis of `tiles`, whether TMA can bring it to neighbours at once
 
 
@@ -125,7 +126,8 @@ class Survey:
         paths = [value for outer in self.structure.ancestors(op)[:-1] for value in controls(outer)]
         sources = self.structure.slice(values=[*op.operands, *paths], until=origins).values
         shared = tuple(is_aligned and not access.by_rows and origin not in sources for origin in origins)
-        return Transfer(_size(access.tile) / width, float(width * itemsize), bool(op.results), is_aligned, shared)
+        rows, row_bytes = _size(access.tile) / width, float(width * itemsize)
+        return Transfer(rows, row_bytes, bool(op.results), is_aligned, bool(access.im2col), shared)
 
 
 def step_of(loop: Op) -> int:

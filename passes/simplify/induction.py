@@ -71,6 +71,10 @@ class _Counter(Rewriter):
                 if old in steps:
                     args[position] = b.add(initial[position], b.mul(trip, steps[old]))
             yielded = self.inline(body, [index, *args] if loop.name == "for" else args)
-            b.op("yield", yielded[len(yielded) - len(initial) :])
+            following = list(yielded[len(yielded) - len(initial) :])
+            for position, (_, (old, _)) in enumerate(carried(loop)):
+                if old in steps:  # a counter that is read after the loop stays a sum, so the loop may still be split
+                    following[position] = b.add(block.args[1 + position], steps[old])
+            b.op("yield", following)
         types = [value.type for value in initial]
         return b.op("for", [start, stop, step, *initial], types, [block], **loop.attrs).results

@@ -166,7 +166,7 @@ def test_pairs_need_a_cluster(body):
     ],
 )
 def test_a_target_without_tensor_memory(target, body):
-    message = rf"test_rules.py:\d+: {target} has no tensor memory or tcgen05[\s\S]*compile for sm_100a, sm_103a"
+    message = rf"_rules.py:\d+: {target} has no tensor memory or tcgen05[\s\S]*compile for sm_100a, sm_103a"
     with pytest.raises(tj.CompileError, match=message):
         probe.compile(body=body, target=target)
 
@@ -217,7 +217,7 @@ def with_step_left_out(y, *, mistake=None):
 def test_the_simulator_reports(mistake, error, message):
     with tj.simulate(target="sm_100a"), pytest.raises(error, match=message) as caught:
         with_step_left_out(np.zeros((128, 16), np.float32), mistake=mistake)
-    assert "test_rules.py" in str(caught.value)
+    assert "test_tensor_memory_rules.py" in str(caught.value)
 
 
 def test_with_every_step_it_runs(blackwell):

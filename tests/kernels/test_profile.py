@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from harness import assert_clean
+from harness import assert_clean_log, ptxas_log
 from matmul import matmul
 
 import tmajit as tj
@@ -32,10 +32,10 @@ def test_records_become_lanes_a_picture_and_a_trace():
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 def test_recording_does_not_disturb_the_tensor_cores(target):
     square = tj.TensorSpec((512, 512), tj.bfloat16)
-    traced = parse_kernel(matmul.compile(square, square, square).ir())
+    traced = parse_kernel(matmul.compile(square, square, square, schedule=tj.Schedule(split=1)).ir())
     compilation = compile_kernel(traced, TARGETS[target], tj.Schedule(), timeline=2**40)
     assert {"a+b.full", "a+b.empty"} <= {awaited for _, awaited, _ in compilation.stages["timeline"].attrs["sites"]}
-    assert_clean(compilation.program)
+    assert_clean_log(ptxas_log(compilation.program.ptx, target))
 
 
 @pytest.mark.gpu

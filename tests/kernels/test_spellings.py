@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from accuracy import assert_close, attention, product
 from harness import assert_clean, normal, poisoned
-from kernels.spellings import Family, spelled
+from spellings import Family, spelled
 
 import tmajit as tj
 
@@ -114,9 +114,10 @@ FAMILIES = {
 
 def schedule_of(built):
     """What `explain()` says of roles, rings and the loop, without names, numbering and the arithmetic between dots."""
-    text = built.program.explanation
+    text = built.launches[0].program.explanation
     steps = re.findall(r"(issue|await) dot \d('?)", "".join(re.findall("each trip: .*", text)))
     return {
+        "launches": len(built.launches),
         "first step": steps[:1],
         "left to the next trip": {kind for kind, mark in steps if mark},
         "roles": re.findall(r"role \w+:.*|persistent.*", text),
@@ -140,7 +141,7 @@ def built_for(name, seed, target, schedule=None):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_spelling_gets_the_schedule_of_the_plain_one(name, target, seed):
     built, source = built_for(name, seed, target)
-    is_unpaired = "cannot work in pairs, because operand B is a concatenation" in built.program.explanation
+    is_unpaired = "cannot work in pairs, because operand B is a concatenation" in built.explain()
     plain, _ = built_for(name, 0, target, tj.Schedule(cluster=(1,)) if is_unpaired else None)
     assert schedule_of(built) == schedule_of(plain), source
     assert_clean(built)

@@ -10,7 +10,7 @@ from tmajit.passes.pipeline import PASSES, optimize_text
 
 @pytest.fixture(scope="module", params=["sm_90a", "sm_100a"])
 def built(request):
-    return chain.compile(MATRIX, MATRIX, MATRIX, MATRIX, target=request.param)
+    return chain.compile(MATRIX, MATRIX, MATRIX, MATRIX, target=request.param, schedule=tj.Schedule(split=1))
 
 
 def without_attributes(text):
@@ -50,3 +50,11 @@ def test_a_pass_out_of_its_turn_raises_only_our_own_errors(built, stage):
         except tj.Error:
             refused += 1
     assert 0 < refused < len(PASSES)
+
+
+def test_the_text_of_several_launches_goes_through_a_pass_launch_by_launch():
+    built = chain.compile(MATRIX, MATRIX, MATRIX, MATRIX, schedule=tj.Schedule(split=2))
+    separately = [optimize_text(launch.ir(), ["simplify"]) for launch in built.launches]
+    assert len(separately) == 2 and optimize_text(built.ir(), ["simplify"]) == "\n".join(separately)
+    with pytest.raises(tj.CompileError, match="2 launches"):
+        parse_kernel(built.ir())

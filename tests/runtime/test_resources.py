@@ -81,7 +81,7 @@ def test_a_loop_that_spills_warns_once_and_does_spill():
 def test_a_dot_that_leaves_the_tensor_cores_warns_once_also_from_the_cache(cold_cache, compilations):
     a, b, c = np.ones((2, 2048), tj.bfloat16), np.ones((2048, 2), tj.bfloat16), np.zeros((2, 2), np.float32)
     for kernel in (tj.kernel(thin_dot), tj.kernel(thin_dot)):
-        (message,) = warnings_of(*[lambda: kernel.compile(a, b, c)] * 2)
+        (message,) = warnings_of(*[lambda: kernel.compile(a, b, c, schedule=tj.Schedule(split=1))] * 2)
         assert re.search(line_of(thin_dot, 1) + "dot 2x2x2048 .*without tensor cores.*use a shorter K", message)
     assert compilations == ["thin_dot"]
 

@@ -81,12 +81,6 @@ def test_loops_stand_under_a_condition_on_a_number(call):
         np.testing.assert_array_equal(call(repeated, floats(100), times), floats(100) * 2**times)
 
 
-def test_the_cheapest_is_chosen_for_each_call(call):
-    widest_fitting = tj.kernel(whole_programs.widest_fitting)
-    for size, width in {32: 32, 48: 48, 80: 80, 96: 48, 64: 32, 160: 80}.items():
-        assert call(widest_fitting, floats(size)).tolist() == [width] * size
-
-
 @pytest.mark.parametrize("dtype", [tj.bool_, tj.int8, tj.bfloat16, tj.float64])
 def test_fill(call, dtype):
     @tj.kernel

@@ -55,8 +55,8 @@ def by_length(x):
     return y
 
 
-def widest_fitting(x):
-    """Each element is the tile that wastes least."""
-    widths = (32, 48, 80)
-    width = widths[tj.cheapest([tj.cdiv(x.shape[0], each) * (each + 0.5) for each in widths])]
-    return tj.allocate(x.shape, tj.int32, fill=width)
+def chosen_width(x, *, WIDTH=tj.auto(32, 8192)):
+    y = tj.allocate(x.shape, tj.float32)
+    for i in tj.tiles(x.shape[0], WIDTH):
+        tj.store(y, i, tj.load(x, i, WIDTH) + WIDTH)
+    return y

@@ -48,7 +48,7 @@ from tmajit.language.elementwise import (
     where,
 )
 from tmajit.language.iteration import tiles, unroll
-from tmajit.language.launch_values import cheapest, num_sms, require, static
+from tmajit.language.launch_values import num_sms, require, static
 from tmajit.language.memory import Reduction, atomic, gather, load, put, scatter, store, take
 from tmajit.language.ragged_extents import ragged
 from tmajit.language.reductions import bincount, dot
@@ -78,7 +78,6 @@ __all__ = [
     "broadcast_to",
     "cdiv",
     "ceil",
-    "cheapest",
     "clip",
     "concatenate",
     "cos",

@@ -7,16 +7,16 @@ import numpy as np
 
 from tmajit.backends.reference import Concrete, evaluate
 from tmajit.ir.core import Op, Value
-from tmajit.ir.dtypes import bool_, float64, int64
+from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.ops import ARITHMETIC
 from tmajit.ir.types import scalar
 from tmajit.language.core.argument_classes import Field
-from tmajit.language.core.context import builder, is_tracing, tracer, unobserved
-from tmajit.language.core.host_values import check_at_top_level, decided, host_values
-from tmajit.language.core.operands import as_operand, as_tile, convert
-from tmajit.language.core.tile import Index, Scalar, Tile, TileLike, describe
+from tmajit.language.core.context import builder, is_tracing, tracer
+from tmajit.language.core.host_values import decided, host_values
+from tmajit.language.core.operands import as_tile
+from tmajit.language.core.tile import Index, Scalar, Tile, describe
 from tmajit.language.elementwise import truth
 
 
@@ -137,27 +137,6 @@ def _specialise(arg: Op) -> int:
         number = host.decide(term, is_branch=True)
     arg.attrs["lo"] = arg.attrs["hi"] = number
     return number
-
-
-@unobserved
-def cheapest(costs: Sequence[TileLike]) -> int:
-    """The position of the first least cost, as a Python int. The costs may depend on sizes and number arguments.
-
-    The launcher works them out for each call, and the kernel is compiled for each position that wins. Every position
-    must lead to the same result, since a bundle that lacks the winner runs another.
-    """
-    if not isinstance(costs, tuple | list) or not costs:
-        raise CompileError(f"tj.cheapest takes a list of costs, got {describe(costs)}", fix="pass at least one")
-    values = [convert(as_operand(cost), float64) for cost in costs]
-    if not is_tracing():
-        return int(np.argmin([float(Tile(value)) for value in values]))
-    host = check_at_top_level("tj.cheapest")
-    least, *others = (host.needed(value, "a cost") for value in values)
-    winner = host.steps.term(0)
-    for position, cost in enumerate(others, 1):
-        is_less = host.steps.add("flt", cost, least)
-        least, winner = is_less.select(cost, least), is_less.select(position, winner)
-    return host.decide(winner, "prefer")
 
 
 def traced_target() -> Target:

@@ -260,12 +260,11 @@ def test_a_whole_function_from_c_and_from_python(both_launchers, fn, workspace):
     assert from_c(tj.to_device(x), None, ctypes.c_uint64(0)) == 1 and b"not null" in from_c.error()
 
 
-def test_a_bundle_runs_the_cheapest_build_that_it_has(both_launchers):
-    widest_fitting = tj.kernel(whole_programs.widest_fitting)
-    from_python, from_c = both_launchers([widest_fitting.compile(tj.TensorSpec(size, "f32")) for size in (32, 48)])
-    for size, width in [(160, 32), (96, 48), (64, 32), (80, 32), (48, 48)]:  # 80 would win for two of them
-        x = tj.to_device(np.zeros(size, np.float32))
-        assert from_python(x).to_host().tolist() == from_c.returning(1, x)[0][0].tolist() == [width] * size
+@pytest.mark.parametrize(("sizes", "width"), [((2**24, 32), 32), ((2**24,), 8192)])
+def test_a_bundle_runs_the_quickest_build_that_it_has(both_launchers, sizes, width):
+    kernel, x = tj.kernel(whole_programs.chosen_width), tj.to_device(np.zeros(32, np.float32))
+    from_python, from_c = both_launchers([kernel.compile(tj.TensorSpec(size, "f32")) for size in sizes])
+    assert from_python(x).to_host().tolist() == from_c.returning(1, x)[0][0].tolist() == [width] * 32
 
 
 def test_attention_from_c(both_launchers):

@@ -75,9 +75,9 @@ class HostValues:
             return UNALLOCATED
         return self._b.read_field(Field.of(step))
 
-    def decide(self, term: Term, kind: str = "expect", **attrs: object) -> int:
+    def decide(self, term: Term, **attrs: object) -> int:
         number = self.value(term)
-        self.steps.add(kind, term.equals(number), **attrs)
+        self.steps.add("expect", term.equals(number), **attrs)
         return number
 
     def classify(self, array: ArrayTerms, group: int) -> tuple[TensorClass, ArrayTerms]:

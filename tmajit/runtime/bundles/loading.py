@@ -45,17 +45,12 @@ class _LoadedBuild:
     def executable(self, call: Call, earlier: Sequence["_LoadedBuild"]) -> Executable:
         """It admits only the calls that would come to this build for the same reasons."""
         values = values_of(self.host.steps, call)
-        verdicts = tuple(values[self._subject_of(step)] for step in self._preferences)
+        verdicts = tuple(values[step.operands[0]] for step in self._preferences)
         if verdicts not in self._executables:
-            steps, remaining = Steps(), zip(self._preferences, verdicts, strict=True)
+            steps, remaining = Steps(), iter(verdicts)
 
             def with_this_verdict(step: Step, operands: list[Term]) -> Term | None:
-                if step.op != "prefer":
-                    return None
-                (preference, verdict), subject = next(remaining), operands[0]
-                if self._subject_of(preference) != preference.operands[0]:
-                    subject = Term(steps, steps.steps[subject.position].operands[0])
-                return steps.add("prefer", subject.equals(verdict))
+                return steps.add("prefer", operands[0].equals(next(remaining))) if step.op == "prefer" else None
 
             terms = steps.include(self.host.steps, with_this_verdict)
             for other in earlier:
@@ -67,12 +62,6 @@ class _LoadedBuild:
                 host, build.programs, logs, build.written, always, (), build.cubins
             )
         return self._executables[verdicts]
-
-    def _subject_of(self, preference: Step) -> int:
-        """Its condition, or for one that compares the winner of a choice with a constant, that winner."""
-        condition = self.host.steps[preference.operands[0]]
-        is_choice = condition.op == "eq" and self.host.steps[condition.operands[1]].op == "const"
-        return condition.operands[0] if is_choice else preference.operands[0]
 
     def _accepts(self, steps: Steps) -> Term:
         """Its allocations have other numbers than the host's, but in a check each has the same address."""

@@ -12,8 +12,8 @@ from tmajit.passes.model.sizes import LONGEST, Sizes
 from tmajit.passes.plan.plans import why_no_cluster
 from tmajit.runtime.planning.probing import Prober, values_of
 
-_BUCKETS = (0, 1, 4, 16, 64, 256, 1024, 4096, 16384, LONGEST)  # sizes within one share a shortlist
-_LENGTHS = (0, 4096, LONGEST)  # the same for the first axis that has tiles, which varies most from call to call
+_BUCKETS = (0, 1, 4, 16, 64, 256, 512, 1024, 2048, 4096, 8192, 16384, LONGEST)  # sizes within one share a shortlist
+_LENGTHS = (0, 4096, 8192, 16384, LONGEST)  # the same for the first axis with tiles, which varies most between calls
 
 
 class Entrant(NamedTuple):
@@ -34,7 +34,7 @@ class Contest:
         most_axes = 0 if why_no_cluster(look.kernel, target) else 1 + any(self.straddles)
         families = [(each, list(styles(each.workload, schedule, target, most_axes))) for each in prober.families()]
         self.field = Field(families, self.straddles, schedule.split, target)
-        numbers = self.field.shortlist(self.ranges()) if len(self.field) > SHORTLIST else range(len(self.field))
+        numbers = self.field.shortlist(self.ranges(target)) if len(self.field) > SHORTLIST else range(len(self.field))
         entrants = [self.entrant(self.field[number]) for number in numbers]
         times = values_of([each.cycles for each in entrants], source)
         order = sorted(range(len(entrants)), key=times.__getitem__)
@@ -61,17 +61,18 @@ class Contest:
         sizes = Sizes(values_of(extents, self.source), values_of(spans, self.source), *values_of(rest, self.source))
         return [self.entrant(self.field[number]) for number in self.field.times(sizes)[:, 0].argsort()[:count]]
 
-    def ranges(self) -> Sizes[tuple[int, int]]:
-        extents, spans, _, sms = self.sizes
-        axis = next((axis for axis, step in enumerate(self.workload.tile_steps) if step > 1), 0)
+    def ranges(self, target: Target) -> Sizes[tuple[int, int]]:
+        """The shortlist is that of the target's usual card, so a bundle's builds serve the others too."""
+        extents, spans, *_ = self.sizes
+        tiled = [extent.position for extent, step in zip(extents, self.workload.tile_steps, strict=True) if step > 1]
 
         def range_of(size: Term) -> tuple[int, int]:
             (value,) = values_of([size], self.source)
             if size.constant is not None:
                 return value, value
-            edges = _LENGTHS if size.position == extents[axis].position else _BUCKETS
+            edges = _LENGTHS if size.position in tiled[:1] else _BUCKETS
             bucket = bisect.bisect_left(edges, value)
             self.conditions.append(size.is_within(edges[bucket - 1] + 1, edges[bucket]))
             return edges[bucket - 1] + 1, edges[bucket]
 
-        return Sizes(list(map(range_of, extents)), list(map(range_of, spans)), (0, 0), (self.decided(sms),) * 2)
+        return Sizes(list(map(range_of, extents)), list(map(range_of, spans)), (0, 0), (target.sms, target.sms))

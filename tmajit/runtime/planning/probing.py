@@ -19,6 +19,7 @@ from tmajit.passes.model.sizes import SizeReader
 from tmajit.passes.model.workload import Survey, Workload, interpolated, is_alike
 from tmajit.passes.simplify.accumulate import accumulate
 from tmajit.passes.simplify.dead_code import remove_dead_code
+from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.induction import count_loops
 from tmajit.passes.split.loops import Divisible, divisible_loop
 from tmajit.tracing.traced import Traced
@@ -43,7 +44,11 @@ class Look:
     """One launch of one trace. Its sizes are terms of `steps`."""
 
     def __init__(self, traced: Traced, number: int, steps: Steps, target: Target) -> None:
-        self.kernel = remove_dead_code(accumulate(count_loops(remove_dead_code(traced.kernels[number].kernel))))
+        kernel = traced.kernels[number].kernel
+        # Only simplified does a `while` show that it counts. That would drop a fold's combiner, which never runs.
+        has_fold = any(loop.get("combines") for loop in kernel.find("for"))
+        kernel = simplify(kernel) if kernel.find("while") and not has_fold else remove_dead_code(kernel)
+        self.kernel = remove_dead_code(accumulate(count_loops(kernel)))
         self.arguments = traced.host.launches[number].arguments
         self.terms = steps.include(traced.host.steps, lambda step, given: given[0] if step.op in CONDITIONS else None)
         found = divisible_loop(self.kernel)
