@@ -117,11 +117,15 @@ class Block:
         return self.ops[-1].operands
 
     def walk(self) -> Iterator[Op]:
+        return iter(self._collect([]))
+
+    def _collect(self, found: list[Op]) -> list[Op]:
+        """Nested generators would pass each op up through every level."""
         for op in self.ops:
-            if op.blocks:
-                yield from op.walk()
-            else:
-                yield op
+            found.append(op)
+            for block in op.blocks:
+                block._collect(found)
+        return found
 
 
 @dataclass(eq=False)

@@ -106,15 +106,23 @@ PASSES = {each.__name__: each for each in (*BEFORE_PLANNING, plan, *UNDER_A_PLAN
 
 def run(passes: Iterable[Pass], stages: dict[str, Kernel]) -> dict[str, Kernel]:
     """Runs passes on the last of the stages, and adds one for each. A pass's second run is called `name-2`."""
-    stages, runs = dict(stages), Counter(name.partition("-")[0] for name in stages)
-    for each in passes:
-        before, name = next(reversed(stages.values())), each.__name__
-        after = each(before)
-        if after.body is not before.body:
-            verify(after, name)
-        runs[name] += 1
-        stages[name if runs[name] == 1 else f"{name}-{runs[name]}"] = after
+    stages, runs, first = dict(stages), Counter(name.partition("-")[0] for name in stages), len(stages)
+    try:
+        for each in passes:
+            after, name = each(next(reversed(stages.values()))), each.__name__
+            runs[name] += 1
+            stages[name if runs[name] == 1 else f"{name}-{runs[name]}"] = after
+        verify(next(reversed(stages.values())), "the last pass")
+    except (*_UNMET_ASSUMPTIONS, CompileError) as error:
+        if not isinstance(error, DoesNotFit):  # verifying every stage is slow, so it is done only to find the culprit
+            verify_stages(dict(list(stages.items())[first:]))
+        raise
     return stages
+
+
+def verify_stages(stages: dict[str, Kernel]) -> None:
+    for name, kernel in stages.items():
+        verify(kernel, name)
 
 
 def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int | None = None) -> dict[str, Kernel]:

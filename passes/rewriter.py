@@ -30,7 +30,7 @@ class Rewriter:
         return self.values[old]
 
     def operands(self, op: Op) -> list[Value]:
-        return [self[operand] for operand in op.operands]
+        return list(map(self.__getitem__, op.operands))
 
     def bind(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         self.values.update(zip(old, new, strict=True))
@@ -54,9 +54,16 @@ class Rewriter:
 
     def copy(self, op: Op, operands: Sequence[Value] | None = None, /, **attrs: Any) -> list[Value]:
         operands = self.operands(op) if operands is None else operands
-        blocks = [self.copy_block(block) for block in op.blocks]
-        types = [self.type_of(result) for result in op.results]
-        return self.b.op(op.name, operands, types, blocks, **(op.attrs | attrs)).results
+        blocks = list(map(self.copy_block, op.blocks))
+        if attrs:
+            return self.b.op(
+                op.name, operands, list(map(self.type_of, op.results)), blocks, **(op.attrs | attrs)
+            ).results
+        # Most of a compilation's time goes here, so this leaves out the builder's conversions.
+        new = Op(op.name, list(operands), op.attrs.copy(), [], blocks, self.b.loc)
+        new.results = [Value(self.type_of(result), new) for result in op.results]
+        self.b.block.ops.append(new)
+        return new.results
 
     def copy_block(self, block: Block) -> Block:
         with self.b.inside(Block([Value(self.type_of(arg)) for arg in block.args])) as new:

@@ -11,7 +11,7 @@ from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.passes.analysis.structure import pointer_of, writes_global
 from tmajit.passes.explain import explain
-from tmajit.passes.pipeline import run_passes
+from tmajit.passes.pipeline import run_passes, verify_stages
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Compilation:
     program: Program
     stages: dict[str, Kernel]  # as traced, then after each pass
     llvm: str
+
+    def verify(self) -> None:
+        """Every stage; compiling verifies only three."""
+        verify_stages(self.stages)
 
 
 def compile_kernel(kernel: Kernel, target: Target, schedule: Schedule, timeline: int | None = None) -> Compilation:

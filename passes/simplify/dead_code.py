@@ -44,4 +44,11 @@ def is_root(op: Op) -> bool:
 
 
 def remove_dead_code(kernel: Kernel) -> Kernel:
-    return Pruner(kernel, Structure(kernel).slice(filter(is_root, kernel.walk()))).run()
+    """It may change the kernel, which must be a pass's own output. That saves a copy."""
+    live = Structure(kernel).slice(filter(is_root, kernel.walk()))
+    nests = [op for op in live.ops if op.blocks]
+    if any(live.values.isdisjoint(receivers) for op in nests for _, receivers in carried(op)):
+        return Pruner(kernel, live).run()
+    for block in (kernel.body, *(block for op in nests for block in op.blocks)):
+        block.ops = [op for op in block.ops if op in live.ops or op.name == "yield"]
+    return kernel

@@ -60,6 +60,7 @@ def check(case, place, plans=PLANS, assemble=False):
             if assemble:
                 for launch in built.launches:
                     toolkit.assemble(launch.ptx, built.target)
+                    assert launch.stages  # looking at them verifies each
         except Exception as error:
             if plan == "tuned" and isinstance(error, tj.CompileError) and _DOES_NOT_FIT.search(error.rule):
                 return Outcome(features=("schedule does not fit",))

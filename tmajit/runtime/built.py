@@ -62,7 +62,9 @@ class BuiltLaunch:
 
     @property
     def _compilation(self) -> "Compilation":
-        self._recompiled = self._recompiled or self._job.compile()  # the cache keeps only the program
+        if self._recompiled is None:  # the cache keeps only the program
+            self._recompiled = self._job.compile()
+            self._recompiled.verify()
         return self._recompiled
 
     @property

@@ -17,6 +17,7 @@ from tmajit.ir.steps import CONDITIONS, Source, Steps, Term, needed_by, value_of
 from tmajit.passes.model.candidates import Family, usual_values
 from tmajit.passes.model.sizes import SizeReader
 from tmajit.passes.model.workload import Survey, Workload, interpolated, is_alike
+from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.simplify.accumulate import accumulate
 from tmajit.passes.simplify.dead_code import remove_dead_code
 from tmajit.passes.simplify.fold import simplify
@@ -47,7 +48,7 @@ class Look:
         kernel = traced.kernels[number].kernel
         # Only simplified does a `while` show that it counts. That would drop a fold's combiner, which never runs.
         has_fold = any(loop.get("combines") for loop in kernel.find("for"))
-        kernel = simplify(kernel) if kernel.find("while") and not has_fold else remove_dead_code(kernel)
+        kernel = simplify(kernel) if kernel.find("while") and not has_fold else remove_dead_code(Rewriter(kernel).run())
         self.kernel = remove_dead_code(accumulate(count_loops(kernel)))
         self.arguments = traced.host.launches[number].arguments
         self.terms = steps.include(traced.host.steps, lambda step, given: given[0] if step.op in CONDITIONS else None)
