@@ -2,7 +2,7 @@ import gc
 import os
 
 import pytest
-from harness import GPU, Runner
+from harness import GPU, SIMULATED, Runner
 
 from tmajit.backends import cuda
 from tmajit.ir.hardware.targets import TARGETS
@@ -33,7 +33,7 @@ def private_cache(tmp_path_factory):
     os.environ["TMAJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=["sm_90a", "sm_100a", *(_ON_GPU if HAS_GPU else [])])
+@pytest.fixture(params=[*SIMULATED, *(_ON_GPU if HAS_GPU else [])])
 def run(request):
     """Runs kernels on host arrays: in the simulator for each target, and on the GPU if there is one."""
     return Runner(request.param)

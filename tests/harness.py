@@ -10,8 +10,11 @@ from numpy.lib.array_utils import byte_bounds
 
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
+from tmajit.ir.hardware.targets import TARGETS, forced_target
 
 GPU = "gpu"
+SIMULATED = [forced.name] if (forced := forced_target()) else ["sm_90a", "sm_100a"]
+BY_WARPS = ["sm_80", "sm_86", "sm_89", "sm_120a", "sm_121a"]  # the targets whose dots run on mma.sync
 _ALIGNMENT = 256
 
 
@@ -24,11 +27,15 @@ def ptxas_logs(built):
     return [ptxas_log(launch.ptx, built.target) for launch in built.launches]
 
 
-def assert_clean(built):
+def assert_clean_log(log):
     """No spills, and no note that ptxas serialised the wgmmas or dropped setmaxnreg."""
+    assert "0 bytes spill stores, 0 bytes spill loads" in log, log
+    assert not re.search(r"C75\d\d|Performance Loss|injected", log), log
+
+
+def assert_clean(built):
     for log in ptxas_logs(built):
-        assert "0 bytes spill stores, 0 bytes spill loads" in log, log
-        assert not re.search(r"C75\d\d|Performance Loss|injected", log), log
+        assert_clean_log(log)
 
 
 def normal(shape, dtype=tj.bfloat16, seed=0):
@@ -103,7 +110,12 @@ class Runner:
 
     @property
     def mma(self):
-        return "wgmma.mma_async" if self.target == "sm_90a" else "tcgen05.mma"
+        name = TARGETS[self.target].mma.name
+        return {"wgmma": "wgmma.mma_async", "tcgen05": "tcgen05.mma"}.get(name, name)
+
+    @property
+    def has_tma(self):
+        return TARGETS[self.target].has_tma
 
 
 @tj.kernel

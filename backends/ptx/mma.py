@@ -81,7 +81,9 @@ def fragment_load(e: Emitter, op: Op) -> Registers:
         pointers = Layout((*rows, *matrices, *tile.layout.warps))
         addresses = addresses_from_origin(e, buffer, pointers, [at(pair[0], 0) for pair in pairs], op["start"])
         for pair, (address, offset) in zip(pairs, addresses, strict=True):
-            blocks = [(x, k) for x in pair for k in (0, half)] if position else [(x, k) for k in (0, half) for x in pair]
+            blocks = (
+                [(x, k) for x in pair for k in (0, half)] if position else [(x, k) for k in (0, half) for x in pair]
+            )
             count = len(blocks)
             text = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * is_transposed}.shared.b16 "
             words = e.code.asm(f"{text}{{{placeholders(0, count)}}}, [${count}+{offset}];", [address], ["i32"] * count)

@@ -157,6 +157,8 @@ def _check_launch(program: Program, grid: Shape, block: Shape, cluster: Shape, s
         raise ArgumentError(f"{program.module.target} has no clusters, got {cluster}")
     if any(ctas % size for ctas, size in zip(grid, cluster, strict=True)):
         raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
-    available = SHARED_BYTES.get(program.module.target.rstrip("af"), MAX_SHARED_BYTES) - (program.shared_end - SHARED_START)
+    available = SHARED_BYTES.get(program.module.target.rstrip("af"), MAX_SHARED_BYTES) - (
+        program.shared_end - SHARED_START
+    )
     if not isinstance(shared_bytes, int | np.integer) or not 0 <= shared_bytes <= available:
         raise ArgumentError(f"shared_bytes must be between 0 and {available}, got {shared_bytes!r}")

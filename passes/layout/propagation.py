@@ -8,7 +8,17 @@ from functools import partial
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware.atoms import TCGEN05, WGMMA
 from tmajit.ir.hardware.tensor_memory import LANES
-from tmajit.ir.layouts import UNSPLIT, VECTOR_BYTES, Digit, Layout, blocked, crosswise, fragment, operand_fragment, squarish
+from tmajit.ir.layouts import (
+    UNSPLIT,
+    VECTOR_BYTES,
+    Digit,
+    Layout,
+    blocked,
+    crosswise,
+    fragment,
+    operand_fragment,
+    squarish,
+)
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
@@ -197,7 +207,9 @@ class Propagation:
         self.spread(anchors)
         for op in filter(is_tiled, kernel.find("fma_dot")):
             runs = [_FMA_RUN if op.operands[axis].shared.layout.minor == axis else 1 for axis in (0, 1)]
-            self.spread([(op.result, squarish(op.result.shape, compute_threads(kernel, structure, op), (runs[0], runs[1])))])
+            self.spread(
+                [(op.result, squarish(op.result.shape, compute_threads(kernel, structure, op), (runs[0], runs[1])))]
+            )
         # Beside dots, tiles come through shared memory in any layout.
         for op in kernel.find("scan", "scan_with") if anchors else ():
             tile = op.results[0]

@@ -55,7 +55,9 @@ def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: in
     """Those that the schedule leaves open, the plainest first. A cluster lies along at most that many axes."""
     rank = len(workload.tile_steps)
     is_tuned = any(dot.on_tensor_cores for dot in workload.dots) and schedule.plan != "plain"
-    is_free = is_tuned and target.has_wgmma and not runs_by_warps(workload, target)  # Blackwell's blocks are paired where they can be
+    is_free = (
+        is_tuned and target.has_wgmma and not runs_by_warps(workload, target)
+    )  # Blackwell's blocks are paired where they can be
     clusters = [((1,) * rank + (schedule.cluster or ()))[-rank:]]
     if is_free and schedule.cluster is None:
         streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]
@@ -74,7 +76,7 @@ def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: in
 
 
 class Field:
-    """All the candidates that fit. If none does, the first choice in its plainest style has to do."""
+    """All the candidates that fit. If none does, the first family's least choice in its plainest style has to do."""
 
     def __init__(
         self,
@@ -93,7 +95,9 @@ class Field:
                 rows = np.broadcast_to(fits(family.workload, style, target) | is_given, (len(family.choices), 1))
                 self.add(family, np.flatnonzero(rows), style, straddles, target, rates)
         if not self.groups:
-            self.add(families[0][0], np.arange(1), families[0][1][0], straddles, target, rates)
+            family, options = families[0]
+            loaded = sum(map(bytes_of, family.workload.transfers), np.zeros((len(family.choices), 1)))
+            self.add(family, loaded.argmin(0), options[0], straddles, target, rates)
         self.places = [(group, row) for group in self.groups for row in range(len(group[0].choices))]
 
     def add(

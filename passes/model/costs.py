@@ -92,7 +92,7 @@ class Pricing(NamedTuple):
                 storing += nbytes / rates.stored
                 continue
             sharers = math.prod(size**shares for size, shares in zip(style.cluster, transfer.shared_along, strict=True))
-            is_merged = any(transfer.shared_along[-2:]) and sharers == 1 and not (is_straddling or transfer.is_im2col)
+            is_merged = any(transfer.shared_along[-2:]) and sharers == 1 and not is_straddling
             lines = nbytes * (1 + rates.straddling * is_straddling * np.minimum(1, L2_LINE / transfer.row_bytes))
             arriving += nbytes / (rates.arriving if transfer.is_aligned or not region.dots else rates.by_threads)
             asked += lines / sharers / rates.l2

@@ -75,7 +75,10 @@ def held_together(kernel: Kernel, dots: list[Op]) -> list[list[Op]]:
 def is_crowded(dot: Op, padded: tuple[int, int, int], target: Target) -> bool:
     """A thin dot that fits the SM must not be padded into one that does not."""
     (m, n, k), (left, right, _) = padded, dot.operands
-    too_large = m * n * dot.result.dtype.itemsize > _LARGEST_ACCUMULATOR or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
+    too_large = (
+        m * n * dot.result.dtype.itemsize > _LARGEST_ACCUMULATOR
+        or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
+    )
     return too_large and m * n * k > 2 * left.shape[0] * left.shape[1] * right.shape[1]
 
 

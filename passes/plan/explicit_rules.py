@@ -26,7 +26,9 @@ def check_explicit_rules(kernel: Kernel, target: Target) -> None:
     dots = [
         dot
         for dot in kernel.find("dot")
-        if uses_tensor_cores(dot, target) and atom_of(dot, target).scope != "warp" and len(warps[structure.role_of(dot)]) % _WARPS_PER_GROUP == 0
+        if uses_tensor_cores(dot, target)
+        and atom_of(dot, target).scope != "warp"
+        and len(warps[structure.role_of(dot)]) % _WARPS_PER_GROUP == 0
     ]
     _check_warpgroups(kernel.find(*_WARPGROUP_OPS) + dots, structure, warps)
     for op in kernel.find("mma"):

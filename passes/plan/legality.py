@@ -55,7 +55,9 @@ def _features(op: Op) -> list[tuple[str, Capability, str]]:
     features: list[tuple[str, Capability, str]] = []
     if op.name == "mma":
         dtype = op.operands[0].dtype
-        features.append((f"mma.sync on {dtype}", lambda target: dtype not in FLOAT8 or target.has_float8_casts, "use tj.dot"))
+        features.append(
+            (f"mma.sync on {dtype}", lambda target: dtype not in FLOAT8 or target.has_float8_casts, "use tj.dot")
+        )
     if op.name in ("wgmma", "wgmma_wait"):
         features.append(("wgmma", lambda target: target.has_wgmma, "use tj.dot"))
     if op.name.startswith(("tmem", "tcgen05")) or op.get("by") == "commit":

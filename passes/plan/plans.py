@@ -128,7 +128,9 @@ def _suits_four_warps(kernel: Kernel, dots: list[Op], target: Target) -> bool:
     carried = [[x for x in loop.results if min(x.shape, default=0) > 1] for loop in kernel.find("for", "while")]
     groups = [[*tiles, *fresh.values()] for tiles in carried] + [[dot.result] for dot in dots]
     held = max(sum(math.prod(tile.shape) * tile.dtype.itemsize // 4 for tile in tiles) for tiles in groups)
-    loaded = sum(math.prod(op.result.shape) * op.result.dtype.itemsize for op in operand_loads(kernel, Structure(kernel)))
+    loaded = sum(
+        math.prod(op.result.shape) * op.result.dtype.itemsize for op in operand_loads(kernel, Structure(kernel))
+    )
     stages = 2 if len(dots) == 1 else 1  # the loads of several dots take turns
     rows = max(dot.result.shape[0] for dot in dots)
     is_chained = len(dots) > 1 and rows == LEAST_ROWS  # warps side by side would pass results through memory

@@ -9,7 +9,15 @@ from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Shape
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
-from tmajit.passes.choices import atom_of, compute_threads, note, target_of, uses_tensor_cores, warn, why_no_tensor_cores
+from tmajit.passes.choices import (
+    atom_of,
+    compute_threads,
+    note,
+    target_of,
+    uses_tensor_cores,
+    warn,
+    why_no_tensor_cores,
+)
 from tmajit.passes.plan.arrangements import Arrangement, arrange, is_crowded
 from tmajit.passes.rewriter import Replacement, Rewriter
 
@@ -119,7 +127,9 @@ class _Shaper(Rewriter):
             details.append(f"padded to {n if swapped else m}x{m if swapped else n}x{k}")
         note(self.output, op, ", ".join([f"{_described(op)}: {atom.name}", *details]))
         attrs = {"tensor_cores": True, "split": None if split == UNSPLIT else split, "staged": stages_left or None}
-        return self.b.value("dot", [*operands, acc], acc.type, **op.attrs, **attrs, by_warps=atom.scope == "warp" or None)
+        return self.b.value(
+            "dot", [*operands, acc], acc.type, **op.attrs, **attrs, by_warps=atom.scope == "warp" or None
+        )
 
 
 def _described(dot: Op) -> str:

@@ -17,7 +17,11 @@ def flatten_loops(kernel: Kernel) -> Kernel:
     nested = any(
         inner.name == "for" for op in kernel.find("for") if not op.get("parallel") for inner in op.blocks[0].ops
     )
-    return _Flattener(kernel).run() if nested and (_prefetches(kernel) or kernel.find("wgmma", "tcgen05_issue")) else kernel
+    return (
+        _Flattener(kernel).run()
+        if nested and (_prefetches(kernel) or kernel.find("wgmma", "tcgen05_issue"))
+        else kernel
+    )
 
 
 def _prefetches(kernel: Kernel) -> bool:
@@ -42,7 +46,9 @@ class _Flattener(Rewriter):
             return None
         if not all(self.divides and _is_addressing(op) for op in body.ops[:-2]):
             return None
-        varying = {x for loop in nest for x in (*loop.blocks[0].args, *(r for op in loop.blocks[0].ops for r in op.results))}
+        varying = {
+            x for loop in nest for x in (*loop.blocks[0].args, *(r for op in loop.blocks[0].ops for r in op.results))
+        }
         is_passed_on = inner.operands[3:] == body.args[1:] and inner.results == body.yielded
         is_own = all(len(self.users[arg]) == 1 for arg in body.args[1:])
         return inner if is_passed_on and is_own and varying.isdisjoint(inner.operands[:3]) else None

@@ -19,8 +19,7 @@ from tmajit.ir.ops import OPS
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import GLOBAL_READS, declaration_of
-from tmajit.passes.choices import DoesNotFit, note, target_of
-from tmajit.passes.choices import plan_of
+from tmajit.passes.choices import DoesNotFit, note, plan_of, target_of
 from tmajit.passes.layout.placement import MOST_STAGES, Depths, Placement
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code

@@ -176,7 +176,9 @@ class FeedPlanner:
         access, buffer = copy.access, feed.part(copy)
         if self.plan.prefetches:
             how = f"cp.async, {access.vector(self.facts) * access.dtype.itemsize} bytes at a time"
-            note(self.output, access.op, f"{access.op.name} of {name_of(access)}: {how}, swizzle {buffer.layout.swizzle}")
+            note(
+                self.output, access.op, f"{access.op.name} of {name_of(access)}: {how}, swizzle {buffer.layout.swizzle}"
+            )
             return True
         reason = self.why_not_tma(access)
         # Groups of four rows must start on 128 bytes.

@@ -216,7 +216,11 @@ class Selector(Rewriter):
         """One from `hw`, which has no other path to fall back to."""
         access, panels = Access.of(op), op.operands[1].shared.layout
         vector = math.gcd(access.vector(self.facts), panels.width)
-        if access.minor != panels.minor or not self.planner.suits_cp_async(access) or vector * access.dtype.itemsize < 4:
+        if (
+            access.minor != panels.minor
+            or not self.planner.suits_cp_async(access)
+            or vector * access.dtype.itemsize < 4
+        ):
             raise CompileError(
                 "cp.async takes rows that are contiguous in the tensor and in the buffer, and that start on 4 bytes",
                 fix="pad the rows and align the coordinates, or use buffer.store(tj.load(...))",

@@ -1,5 +1,5 @@
 import pytest
-from harness import GPU, Runner
+from harness import GPU, SIMULATED, Runner
 from language.support import run_reference, run_traced
 
 import tmajit as tj
@@ -22,13 +22,13 @@ def evaluate(request):
     return UNCOMPILED[request.param]
 
 
-@pytest.fixture(params=[*UNCOMPILED, "sm_90a", "sm_100a", *ON_GPU])
+@pytest.fixture(params=[*UNCOMPILED, *SIMULATED, *ON_GPU])
 def execute(request):
     """Like `evaluate`, and also compiled: in the simulator for each target, and on the GPU if there is one."""
     return _executor(request.param)
 
 
-@pytest.fixture(params=[*UNCOMPILED, "sm_90a", *ON_GPU])
+@pytest.fixture(params=[*UNCOMPILED, SIMULATED[0], *ON_GPU])
 def execute_once(request):
     """Like `execute`, but compiled for one target, where none differs."""
     return _executor(request.param)

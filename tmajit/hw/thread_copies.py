@@ -12,7 +12,7 @@ MAX_PENDING_GROUPS = 63
 
 def cp_async(tensor: Tensor, buffer: SharedTile, at: Position) -> None:
     """Starts filling the buffer with the tile at `at`, with all threads of the role. Outside the view it reads 0."""
-    tracer, tensor = collective("hw.cp_async"), as_tensor(tensor)
+    tracer, tensor = collective("hw.cp_async"), as_tensor(tensor, "hw.cp_async")
     instance(buffer, SharedTile, "cp_async's buffer", "hw.shared")
     origin = [as_index(coordinate, "a coordinate") for coordinate in as_tuple(at)]
     if tensor.dtype is not buffer.dtype or not len(origin) == tensor.ndim == len(buffer.shape):

@@ -65,9 +65,7 @@ def trace(
     `statics` gives a field's value in this call. Without `is_watched`, nothing that the function reads may change.
     """
     function = as_plain_function(fn)
-    request = Request(
-        tuple(classes), constants, statics, target or default_target(), schedule or Schedule()
-    )
+    request = Request(tuple(classes), constants, statics, target or default_target(), schedule or Schedule())
     try:
         with suppress(TraceAsWhole):
             return _trace(function, request, is_watched=is_watched, is_whole=False)

@@ -55,7 +55,9 @@ def simulate(
         is_valid = isinstance(value, int | np.integer) and value >= least
         if not is_valid and not (name == "max_steps" and value is None):
             raise ArgumentError(f"{name} is an int of at least {least}, got {value!r}", fix="pass one, or leave it out")
-    simulation = Simulation((default_target() if target is None else target_named(target)).name, int(seed), int(sms), max_steps)
+    simulation = Simulation(
+        (default_target() if target is None else target_named(target)).name, int(seed), int(sms), max_steps
+    )
     token = _active.set(simulation)
     try:
         yield simulation
