@@ -20,9 +20,7 @@ from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 Index = tuple[int, ...]
-Split = tuple[
-    int, int
-]  # how many warpgroups, or for mma.sync warps, lie side by side, and how many columns each takes at a time
+Split = tuple[int, int]  # how many warpgroups or warps lie side by side, and how many columns each takes at a time
 
 UNSPLIT = (1, 0)
 WARP = 32

@@ -2,7 +2,7 @@ import gc
 import os
 
 import pytest
-from harness import GPU, SIMULATED, Runner
+from harness import BY_WARPS, GPU, SIMULATED, Runner
 
 from tmajit.backends import cuda
 from tmajit.ir.hardware.targets import TARGETS
@@ -45,6 +45,15 @@ def hopper(request):
     runner = Runner(request.param)
     if runner.target != "sm_90a":
         pytest.skip("needs a Hopper GPU")
+    return runner
+
+
+@pytest.fixture(params=["sm_80", "sm_120a", *(_ON_GPU if HAS_GPU else [])])
+def by_warps(request):
+    """The same, for kernels whose dots run on mma.sync. On other GPUs, set TMAJIT_TARGET=sm_80."""
+    runner = Runner(request.param)
+    if runner.target not in BY_WARPS:
+        pytest.skip("needs a target whose dots run on mma.sync")
     return runner
 
 

@@ -62,6 +62,8 @@ class Form:
         self.name, *self.modifiers = _name_and_modifiers(statement.opcode)
         if not self.name:
             raise self.error(f"unknown instruction `{statement.opcode}`", NOT_MODELLED)
+        if program.lacking and any(pattern.match(statement.opcode) for pattern in program.lacking):
+            raise self.error(f"`{statement.opcode}` does not exist on {program.module.target}")
 
     def decode(self) -> Run:
         if guard := self.statement.guard:

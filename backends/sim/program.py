@@ -14,6 +14,7 @@ from tmajit.ir.errors import CompileError, Location
 from .formats import STORAGE, UNSIGNED
 from .instruction import Instruction
 from .lanes import WARP_SIZE
+from .limits import lacking_patterns
 from .memory import SHARED_START, Buffer
 from .syntax import Function, Module, Name, Scope, Statement, Variable, malformed
 from .variables import lay_out, names_in, size_in_bytes
@@ -62,6 +63,7 @@ class Program:
     def __init__(self, module: Module, entry: Function) -> None:
         self.module = module
         self.entry = entry
+        self.lacking = lacking_patterns(module.target)
         self.code: list[Instruction] = []
         self.ranks: list[int] = []  # of each instruction: a diverged warp runs its lowest-ranked path
         self.registers: list[np.ndarray] = []  # the register file that each warp starts from

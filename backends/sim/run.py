@@ -13,6 +13,7 @@ from tmajit.ir.errors import ArgumentError
 from .arguments import Argument, bind
 from .loader import load_program
 from .machine import Launch, Shape
+from . import limits
 from .memory import SHARED_START, GlobalMemory
 from .program import Program
 from .progress import Progress
@@ -25,8 +26,6 @@ DEFAULT_MAX_STEPS = 2_000_000
 MAX_THREADS = 1024
 MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 MAX_CLUSTER_CTAS = 16
-MAX_SHARED_BYTES = 232_448
-SHARED_BYTES = {"sm_80": 166_912, **dict.fromkeys(("sm_86", "sm_89", "sm_120", "sm_121"), 101_376)}  # of the others
 
 
 @dataclass(frozen=True)
@@ -153,12 +152,10 @@ def _check_launch(program: Program, grid: Shape, block: Shape, cluster: Shape, s
         raise ArgumentError(f"a grid is at most {MAX_GRID}, got {grid}")
     if prod(cluster) > MAX_CLUSTER_CTAS:
         raise ArgumentError(f"a cluster has at most {MAX_CLUSTER_CTAS} CTAs, got {prod(cluster)}")
-    if prod(cluster) > 1 and program.module.target.startswith("sm_8"):
+    if prod(cluster) > 1 and not limits.has_clusters(program.module.target):
         raise ArgumentError(f"{program.module.target} has no clusters, got {cluster}")
     if any(ctas % size for ctas, size in zip(grid, cluster, strict=True)):
         raise ArgumentError(f"the grid {grid} is not a whole number of clusters of {cluster}")
-    available = SHARED_BYTES.get(program.module.target.rstrip("af"), MAX_SHARED_BYTES) - (
-        program.shared_end - SHARED_START
-    )
+    available = limits.shared_bytes(program.module.target) - (program.shared_end - SHARED_START)
     if not isinstance(shared_bytes, int | np.integer) or not 0 <= shared_bytes <= available:
         raise ArgumentError(f"shared_bytes must be between 0 and {available}, got {shared_bytes!r}")

@@ -35,7 +35,7 @@ def recast_in(kernel: Kernel, target: Target) -> list[Op]:
     """If one float32 dot stays with multiply-adds, it sets the pace, and needs the warps of many blocks."""
     stand_ins = {dot: stand_in(dot, target) for dot in kernel.find("dot")}
     cut = [dot for dot, dtype in stand_ins.items() if dtype is bfloat16]
-    all_suit = all(suits_pieces(*dot.result.shape, dot.operands[0].shape[1]) for dot in cut)
+    all_suit = all(suits_pieces(dot.result.shape[0], dot.result.shape[1], dot.operands[0].shape[1]) for dot in cut)
     return [dot for dot, dtype in stand_ins.items() if dtype is float16 or (dtype is bfloat16 and all_suit)]
 
 

@@ -1,5 +1,5 @@
 import pytest
-from harness import run_on_gpu
+from harness import run_everywhere, run_on_gpu  # noqa: F401
 
 import tmajit as tj
 

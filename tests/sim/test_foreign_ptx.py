@@ -8,7 +8,7 @@ from tmajit.ir.errors import RaceError
 pytest.importorskip("triton")
 from sim import triton_cases as kernels
 
-HOPPER, BLACKWELL = 90, 100
+AMPERE, ADA, HOPPER, BLACKWELL, GEFORCE = 80, 89, 90, 100, 120
 both_targets = pytest.mark.parametrize("arch", [HOPPER, BLACKWELL])
 
 
@@ -125,3 +125,38 @@ def test_tensor_memory_shapes_agree_with_tritons_layouts(shape, dtype, stride):
 
 def test_copy_into_tensor_memory():
     assert ran(kernels.through_tensor_memory("copy", "32x32b").run(), "tcgen05.cp")
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("b_t", [False, True])
+@pytest.mark.parametrize(
+    ("arch", "dtype", "out"),
+    [
+        *((arch, dtype, "fp32") for arch in (AMPERE, GEFORCE) for dtype in ("fp16", "bf16", "fp32")),
+        *((arch, "i8", "i32") for arch in (AMPERE, GEFORCE)),
+        (AMPERE, "fp64", "fp64"),
+        (ADA, "fp8e4nv", "fp32"),
+        (GEFORCE, "fp8e5", "fp32"),
+    ],
+)
+def test_matmul_on_mma_sync(arch, dtype, out, b_t):
+    result = kernels.pointer_matmul(arch, dtype, (64, 64, 32), out, b_t=b_t).run()
+    assert ran(result, "mma.sync") and ran(result, "cp.async.wait_group")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "options"), [("fp16", {}), ("bf16", {"a_t": True, "b_t": False}), ("fp8e4nv", {})])
+def test_mma_sync_fed_by_tma(dtype, options):
+    result = kernels.matmul(GEFORCE, dtype, (64, 64, 64), **options).run()
+    assert ran(result, "mma.sync") and ran(result, "ldmatrix") and ran(result, "cp.async.bulk.tensor")
+
+
+@pytest.mark.thorough
+def test_attention_on_mma_sync():
+    assert ran(kernels.attention(GEFORCE, causal=True, queries=128).run(), "mma.sync")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("arch", [AMPERE, GEFORCE])
+def test_softmax_and_spin_lock_on_other_targets(arch):
+    assert ran(kernels.softmax(arch).run(), "shfl") and ran(kernels.locked_sum(arch).run(), ".cas")

@@ -92,17 +92,18 @@ def matmul(arch, dtype, tile, a_t=False, b_t=True, specialize=False, blocks=(1, 
 
 
 @triton.jit
-def _pointer_matmul(a, b, c, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+def _pointer_matmul(a, b, c, K, B_T: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     rows, columns, depth = tl.arange(0, BM)[:, None], tl.arange(0, BN)[None, :], tl.arange(0, BK)
     acc = tl.zeros((BM, BN), c.dtype.element_ty)
     for k in range(0, K, BK):
         left = tl.load(a + rows * K + (k + depth)[None, :], mask=(k + depth)[None, :] < K, other=0.0)
-        right = tl.load(b + columns * K + (k + depth)[:, None], mask=(k + depth)[:, None] < K, other=0.0)
+        places = columns * K + (k + depth)[:, None] if B_T else columns + (k + depth)[:, None] * BN
+        right = tl.load(b + places, mask=(k + depth)[:, None] < K, other=0.0)
         acc = tl.dot(left, right, acc, out_dtype=acc.dtype)
     tl.store(c + rows * BN + columns, acc)
 
 
-def pointer_matmul(arch, dtype, tile, out="fp32"):
+def pointer_matmul(arch, dtype, tile, out="fp32", b_t=True):
     """Fed by cp.async. Below 64 rows it runs on mma.sync."""
     bm, bn, bk = tile
     k = 5 * bk - 16
@@ -110,10 +111,10 @@ def pointer_matmul(arch, dtype, tile, out="fp32"):
 
     def prepare():
         c = np.zeros((bm, bn), DTYPES[out])
-        return [a, b, c, k], equals(c, a.astype(np.float32) @ b.astype(np.float32).T)
+        return [a, b if b_t else b.T.copy(), c, k], equals(c, a.astype(np.float32) @ b.astype(np.float32).T)
 
     signature = {"a": f"*{dtype}", "b": f"*{dtype}", "c": f"*{out}", "K": "i32"}
-    return compile_case(_pointer_matmul, arch, signature, {"BM": bm, "BN": bn, "BK": bk}, (1,), prepare, num_stages=3)
+    return compile_case(_pointer_matmul, arch, signature, {"B_T": b_t, "BM": bm, "BN": bn, "BK": bk}, (1,), prepare, num_stages=3)
 
 
 @triton.jit

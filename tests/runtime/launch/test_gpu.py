@@ -305,9 +305,33 @@ def test_no_device(stub):
 
 
 def test_an_unsupported_gpu(stub):
-    stub.state.capabilities = [(8, 0)]
+    stub.state.capabilities = [(7, 5)]
     assert not cuda.available()
-    with pytest.raises(tj.DriverError, match=r"compute capability 8\.0"):
+    with pytest.raises(tj.DriverError, match=r"compute capability 7\.5, and tmajit needs 8\.0 or more"):
+        tj.kernel(programs.double)(floats(8))
+
+
+@pytest.mark.parametrize(
+    ("capability", "forced", "target"),
+    [
+        ((8, 0), "", "sm_80"),
+        ((8, 7), "", "sm_86"),
+        ((8, 9), "", "sm_89"),
+        ((11, 0), "", "sm_89"),
+        ((12, 1), "", "sm_121a"),
+        ((9, 0), "sm_80", "sm_80"),
+    ],
+)
+def test_a_card_is_recognised(stub, monkeypatch, capability, forced, target):
+    monkeypatch.setenv("TMAJIT_TARGET", forced)
+    stub.state.capabilities = [capability]
+    assert tj.kernel(programs.double).compile(floats(8)).target == target
+
+
+@pytest.mark.parametrize(("forced", "message"), [("sm_120a", "cannot run code for"), ("a100", "no such target")])
+def test_a_forced_target_that_will_not_do(stub, monkeypatch, forced, message):
+    monkeypatch.setenv("TMAJIT_TARGET", forced)
+    with pytest.raises(tj.Error, match=f"(?s){message}.*Fix"):
         tj.kernel(programs.double)(floats(8))
 
 

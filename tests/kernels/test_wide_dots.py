@@ -1,0 +1,105 @@
+"""Dots on float32 and float64 keep their type's accuracy, on the tensor cores or by tiled multiply-adds."""
+
+import numpy as np
+import pytest
+from harness import SIMULATED, Runner, assert_clean, poisoned, run_everywhere  # noqa: F401
+from pass_harness import matmul
+
+import tmajit as tj
+
+WHOLE = tj.Schedule(split=1)
+TILE = {"BM": 64, "BN": 64, "BK": 32}
+
+
+def chain_of_fmas(a, b):
+    """float64 holds each product exactly."""
+    total = np.zeros((len(a), b.shape[1]), np.float32)
+    with np.errstate(all="ignore"):
+        for left, right in zip(a.T.astype(np.float64), b.astype(np.float64), strict=True):
+            total = (total + np.outer(left, right)).astype(np.float32)
+    return total
+
+
+def errors(c, a, b):
+    """The typical and the worst one, against the sum of each element's terms."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    shares = np.abs(c - a @ b) / (np.abs(a) @ np.abs(b))
+    return np.array([np.sqrt((shares**2).mean()), shares.max()])
+
+
+def operands(kind, k):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((64, k)), rng.standard_normal((k, 64))
+    scales = {
+        "positive": (np.sign(a), np.sign(b)),  # truncation then errs in one direction
+        "wide": (2.0 ** rng.integers(-40, 40, a.shape), 2.0 ** rng.integers(-40, 40, b.shape)),
+        "tiny and huge": (2.0**-135, 2.0**100),
+        "just above tiny": (2.0**-95, 2.0**40),
+        "subnormal sums": (2.0**-70, 2.0**-66),
+    }
+    left, right = scales.get(kind, (1, 1))
+    return (a * left).astype(np.float32), (b * right).astype(np.float32)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("kind", ["positive", "normal", "wide", "tiny and huge", "just above tiny", "subnormal sums"])
+def test_float32_is_no_worse_than_a_chain_of_multiply_adds(run, kind):
+    (a, b), c = operands(kind, 256), poisoned((64, 64))
+    run(matmul, a, b, c, **TILE, schedule=WHOLE)
+    assert (errors(c, a, b) <= errors(chain_of_fmas(a, b), a, b)).all()
+    if run.target in ("sm_80", "sm_90a", "sm_100a") and kind != "tiny and huge":
+        assert run.ran(run.mma)
+    assert_clean(run.built)
+
+
+@pytest.mark.sampled(1)
+def test_infinities_and_nan_land_where_multiply_adds_put_them(run):
+    (a, b), c = operands("normal", 128), np.zeros((64, 64), np.float32)
+    a[1, 3], a[2, 40], a[3, 70], b[40, 5], b[3, 6], b[3, 7] = np.inf, -np.inf, np.nan, 0, 1, 1e-44
+    a[9, 100], b[100, 9], a[10, 101], b[101] = 1e30, -1.001e30, np.finfo(np.float32).max, 0.5
+    run(matmul, a, b, c, **TILE, schedule=WHOLE)
+    np.testing.assert_array_equal(c, chain_of_fmas(a, b))
+    assert np.isnan(c[2, 5]) and c[1, 6] == c[1, 7] == np.inf == -c[9, 9] and np.isfinite(c[10]).all()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("tile", [(128, 128, 32), (64, 64, 128), (32, 96, 16), (72, 100, 20)], ids=str)
+def test_float32_in_any_tile_and_order(run, tile, orders):
+    rng, (m, n, k) = np.random.default_rng(0), (tile[0] + 4, tile[1] - 4, 2 * tile[2] - 4)
+    shapes = zip([(m, k), (k, n)], orders, strict=True)
+    a, b = (np.asarray(rng.standard_normal(shape), np.float32, order) for shape, order in shapes)
+    c = poisoned((m, n))
+    run(matmul, a, b, c, **dict(zip(TILE, tile, strict=True)), schedule=WHOLE)
+    assert errors(c, a, b)[0] <= errors(chain_of_fmas(a, b), a, b)[0]
+
+
+def test_a_plain_sum_on_the_tensor_cores_drifts_towards_zero():
+    """The simulator must show what summing short stretches from zero is there to avoid."""
+    a, b = (x.astype(tj.float16) for x in operands("positive", 1024))
+    c = poisoned((64, 64))
+    Runner(SIMULATED[0])(matmul, a, b, c, **TILE, schedule=WHOLE)
+    assert (c < a.astype(np.float64) @ b.astype(np.float64)).all()
+
+
+@tj.kernel
+def matmul_of_doubles(a, b, c, *, tile):
+    for m, n in tj.tiles(c.shape, tile[:2]):
+        acc = tj.zeros(tile[:2], tj.float64)
+        for k in range(0, a.shape[1], tile[2]):
+            acc += tj.load(a, (m, k), tile[::2]) @ tj.load(b, (k, n), tile[:0:-1])
+        tj.store(c, (m, n), acc)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("tile", [(64, 32, 16), (128, 128, 16), (5, 20, 6)], ids=str)
+def test_float64_runs_on_the_tensor_cores(run, tile, order):
+    rng, c = np.random.default_rng(0), poisoned((70, 30), tj.float64)
+    a, b = rng.standard_normal((70, 44)), np.asarray(rng.standard_normal((44, 30)), order=order)
+    a[0, 0], a[1], a[2, 3] = np.inf, 1e-310, np.nan
+    run(matmul_of_doubles, a, b, c, tile=tile, schedule=WHOLE)
+    np.testing.assert_allclose(c[2:], a[2:] @ b, rtol=0, atol=1e-13)
+    np.testing.assert_allclose(c[:2], a[:2] @ b, rtol=0, atol=1e-321)
+    assert run.ran("mma.sync", "f64")
+    assert_clean(run.built)
