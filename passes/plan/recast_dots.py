@@ -2,7 +2,7 @@
 
 float8 is widened to float16. A float32 is the exact sum of three bfloat16 pieces, and of the nine products of pieces,
 three are below float32's rounding. Tensor cores truncate as they add, so the other six are summed from zero, smallest
-first and over a short stretch of K. An ordinary add then takes that sum to the total.
+first and over a short stretch of K. An ordinary multiply-add then takes that sum to the total.
 
 Pieces cannot stand for an infinity, a NaN or the low bits of a tiny number, and the products of huge ones overflow with
 either sign. If an operand holds any of these, multiply-adds compute that one dot instead.
@@ -17,8 +17,9 @@ from tmajit.passes.analysis.recasts import PRODUCTS, recast_in
 from tmajit.passes.choices import note, plan_of, target_of
 from tmajit.passes.rewriter import Replacement, Rewriter
 
-_LONGEST_SUM = 64  # along K; truncating a longer one loses more than rounding each term does
-_LARGEST = 2.0**60  # so that no such sum of products overflows
+_LONGEST_SUM = 32  # along K; truncating a longer one loses more than rounding each term does
+_SCALE = 2.0**24  # of the left operand, so that a subnormal sum is rounded once, and not truncated
+_LARGEST = 2.0**48  # so that no sum of scaled products overflows
 
 
 def recast_dots(kernel: Kernel) -> Kernel:
@@ -42,19 +43,22 @@ class _Recaster(Rewriter):
             note(self.output, op, f"a dot on {left.dtype} is widened to float16, for the tensor cores")
             return self.copy(op, [b.cast(left, float16), b.cast(right, float16), total])
         note(self.output, op, f"a dot on float32 is {len(PRODUCTS)} dots of bfloat16 pieces, for the tensor cores")
-        (lefts, left_fails), (rights, right_fails) = self.pieces(left), self.pieces(right)
+        (lefts, left_fails), (rights, right_fails) = self.pieces(left, _SCALE), self.pieces(right, 1)
         fails = b.value("any", [*left_fails, *right_fails], scalar(bool_))
+        factor = (-1 if op.get("subtracts") else 1) / _SCALE
         with b.inside(Block()) as rare:
             b.op("yield", self.copy(op, rare=True))
         with b.inside(Block()) as usual:
             for k in range(0, left.shape[1], _LONGEST_SUM):
-                total = b.apply("sub" if op.get("subtracts") else "add", total, self.product(lefts, rights, k, total))
+                total = b.apply("fma", self.product(lefts, rights, k, total), factor, total)
             b.op("yield", [total])
         return b.op("if", [fails], [total.type], [rare, usual]).results
 
-    def pieces(self, tile: Value) -> tuple[list[Value], list[Value]]:
+    def pieces(self, tile: Value, scale: float) -> tuple[list[Value], list[Value]]:
         """The largest first, and tiles that are true where they fail."""
-        b, pieces, rest = self.b, [self.b.cast(tile, bfloat16)], tile
+        b = self.b
+        rest = tile if scale == 1 else b.value("mul", [tile, b.const(scale, tile.type)], tile.type, rounded=True)
+        pieces = [b.cast(rest, bfloat16)]
         for _ in range(2):
             rest = b.sub(rest, b.cast(pieces[-1], float32))
             pieces.append(b.cast(rest, bfloat16))
