@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 from harness import GPU, Runner
@@ -13,6 +14,9 @@ _ON_GPU = [pytest.param(GPU, marks=pytest.mark.gpu)]
 HAS_GPU = cuda.available()
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or one worker's idle threads spin on the others' cores
+# Many tests start a Python of their own, which takes several times as long without bytecode.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 def pytest_collection_modifyitems(items):

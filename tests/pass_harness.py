@@ -37,9 +37,7 @@ def _built(kernel, args, options):
 
 def around(name, kernel, *args, target="sm_90a", **options):
     """A traced kernel's IR just before a pass, and what that pass alone makes of the text."""
-    given = options.pop("schedule", tj.Schedule())
-    alone = (1,) if target == "sm_90a" else None
-    schedule = replace(given, split=1, cluster=given.cluster or alone)  # whatever the model would choose
+    schedule = replace(options.pop("schedule", tj.Schedule()), split=1)
     built = _built(kernel, args, (("target", target), ("schedule", schedule), *options.items()))
     text = built.ir(after=built.stages[built.stages.index(name) - 1])
     return parse_kernel(text), parse_kernel(optimize_text(text, [name]))
@@ -135,9 +133,17 @@ def chain(x, first, second, y, *, BM=128, BN=128):
         tj.store(y, (m, 0), acc)
 
 
+def _unclustered(target="sm_90a", schedule=None, **options):
+    """On Hopper, whatever the model would choose."""
+    schedule = schedule or tj.Schedule()
+    if target == "sm_90a" and schedule.cluster is None and schedule.plan != "plain":
+        schedule = replace(schedule, cluster=(1,))
+    return {"target": target, "schedule": schedule, **options}
+
+
 def around_matmul(name, **options):
-    return around(name, matmul, MATRIX, MATRIX, MATRIX, **options)
+    return around(name, matmul, MATRIX, MATRIX, MATRIX, **_unclustered(**options))
 
 
 def around_chain(name, **options):
-    return around(name, chain, MATRIX, MATRIX, MATRIX, MATRIX, **options)
+    return around(name, chain, MATRIX, MATRIX, MATRIX, MATRIX, **_unclustered(**options))

@@ -23,7 +23,7 @@ from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.built import Built
-from tmajit.runtime.cache.jobs import Job
+from tmajit.runtime.cache.jobs import Job, collector_paused
 from tmajit.runtime.forking import NO_FORK, ProcessLock
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.allocations import announce_writes, from_reference
@@ -198,7 +198,8 @@ class Kernel(Dispatcher):
         traced = None if self._autos(request.constants) else self._trace(request)
         if traced and not any(is_open(each, has_autos=False) for each in traced.kernels):
             return traced
-        return self._planner(request, traced).run()
+        with collector_paused():
+            return self._planner(request, traced).run()
 
     def _planner(self, request: Request, traced: Traced | None = None) -> "Planner":
         """`traced` is the one trace of a kernel that leaves no constant to the compiler."""

@@ -44,6 +44,7 @@ def _read_compiler_digest() -> str:
 
 
 compiler_digest = cache(_read_compiler_digest)
+_digest_after_compiling = cache(_read_compiler_digest)
 
 
 def digest_of(*parts: object) -> str:
@@ -51,7 +52,7 @@ def digest_of(*parts: object) -> str:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Every stage of the IR stays alive, so a collection frees little, and it scans all of PyTorch's objects too."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -79,7 +80,7 @@ class Job:
 
     def compile(self, timeline: int | None = None) -> "Compilation":
         """`timeline` is as for `compile_kernel`."""
-        with NO_FORK, _collector_paused():
+        with NO_FORK, collector_paused():
             from tmajit.compiler import compile_kernel
 
             return compile_kernel(self.kernel, self.target, self.schedule, timeline)
@@ -91,17 +92,15 @@ class Job:
         return None
 
     def remember(self, program: Program) -> None:
-        # The compiler is imported late, so one that was upgraded under this process may not be the one in the key.
-        if _read_compiler_digest() == compiler_digest():
-            disk_cache.store(
-                "program", self.key, f"{self.kernel.name} {self.target.name}", program_json.to_json(program)
-            )
+        disk_cache.store("program", self.key, f"{self.kernel.name} {self.target.name}", program_json.to_json(program))
 
     def program(self) -> Program:
         known, key = _programs.setdefault(self.kernel, {}), (self.target.name, self.schedule)
         program = known.get(key) or self.cached()
         if program is None:
             program = self.compile().program
-            self.remember(program)
+            # The compiler is imported late, so one that was upgraded under this process may not be the one in the key.
+            if _digest_after_compiling() == compiler_digest():
+                self.remember(program)
         known[key] = program
         return program
