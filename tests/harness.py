@@ -23,6 +23,7 @@ _EVERYWHERE = [
     *[pytest.param(GPU, marks=pytest.mark.gpu)] * cuda.available(),
 ]
 _ALIGNMENT = 256
+_OF_TMA = re.compile("bulk|tensor|im2col|gather4|scatter4|multicast|cta_group|proxy")
 
 
 @cache
@@ -97,7 +98,12 @@ class Runner:
         self.built = None
 
     def __call__(self, kernel, *args, sms=4, **options):
-        self.built = kernel.compile(*args, target=self.target, **options)
+        try:
+            self.built = kernel.compile(*args, target=self.target, **options)
+        except tj.CompileError as error:
+            if forced and error.rule.startswith(f"{forced.name} has no "):
+                pytest.skip(error.rule)
+            raise
         if self.on_gpu:
             run_on_gpu(kernel, *args, **options)
             self.counts = Counter(re.findall(r"^\s*(?:@!?\S+\s+)?([a-z][\w.:]+)[\s;]", self.built.ptx, re.MULTILINE))
@@ -109,7 +115,9 @@ class Runner:
         return self
 
     def ran(self, *parts):
-        """How many instructions had all these parts in their opcode."""
+        """How many instructions had all these parts in their opcode. Ask about TMA last: without it, that skips."""
+        if not self.has_tma and any(_OF_TMA.search(part) for part in parts):
+            pytest.skip(f"the rest is about TMA, which {self.target} lacks")
         return sum(count for opcode, count in self.counts.items() if all(part in opcode for part in parts))
 
     def dot_error(self, dtype):
@@ -119,6 +127,10 @@ class Runner:
     def mma(self):
         name = TARGETS[self.target].mma.name
         return {"wgmma": "wgmma.mma_async", "tcgen05": "tcgen05.mma"}.get(name, name)
+
+    @property
+    def load_ahead(self):
+        return "cp.async.bulk.tensor" if self.has_tma else "cp.async.cg"
 
     @property
     def has_tma(self):

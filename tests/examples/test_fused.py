@@ -17,7 +17,7 @@ import tmajit as tj
 def run_fused(run):
     def call(kernel, *args):
         run(kernel, *args, sms=1)
-        assert run.ran(run.mma) and run.ran("cp.async.bulk.tensor") and "without tensor" not in run.built.explain()
+        assert run.ran(run.mma) and run.ran(run.load_ahead) and "without tensor" not in run.built.explain()
         log = ptxas_log(run.built.ptx, run.target)
         assert "C75" not in log and run.built.resources.spill_bytes <= 64, log
 

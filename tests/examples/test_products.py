@@ -20,7 +20,7 @@ import tmajit as tj
 def run_strictly(run):
     def call(kernel, *args):
         run(kernel, *args, schedule=tj.Schedule(strict=True), sms=2)
-        assert run.ran(run.mma) and run.ran("cp.async.bulk.tensor")
+        assert run.ran(run.mma) and run.ran(run.load_ahead)
         assert_clean(run.built)
 
     return call
@@ -67,7 +67,7 @@ def test_nf4_matmul(run, run_strictly):
     assert np.abs(w - original).max() < 0.501 * np.diff(levels).max() * scales.max()
     run_strictly(nf4.nf4_matmul, x, packed, scales, levels, y)
     assert_close(y, product(x, w.astype(x.dtype).T))
-    assert re.search(r"load of packed: TMA.*channel packed\S*: [2-8] stages", run.built.explain(), re.DOTALL)
+    assert re.search(r"load of packed: (TMA|cp.async).*channel packed\S*: [2-8] stages", run.built.explain(), re.DOTALL)
     assert run.built.resources.spill_bytes == 0
 
 

@@ -61,7 +61,7 @@ def test_operand_types(run, dtype, order):
     a, b, c = normal((80, 96), dtype), np.asarray(normal((96, 48), dtype), order=order), poisoned((80, 48))
     run(matmul, a, b, c, BM=64, BN=64, BK=64)
     assert_close(c, product(a, b, run.dot_error(dtype)))
-    assert bool(run.ran(run.mma)) == (dtype is not tj.float32)
+    assert run.ran(run.mma) or (dtype is tj.float32 and run.target in ("sm_86", "sm_89", "sm_120a", "sm_121a"))
 
 
 @pytest.mark.sampled(2)
@@ -101,7 +101,7 @@ def test_second_dot_takes_the_first_ones_result(run, hidden, schedule):
     assert_close(y, np.maximum(product(x, w1), 0).astype(tj.bfloat16) @ w2)
     if hidden and not schedule:
         assert_clean(run.built)
-        assert run.target == "sm_90a" or run.ran("tcgen05.st")
+        assert run.mma != "tcgen05.mma" or run.ran("tcgen05.st")
 
 
 @tj.kernel
@@ -146,9 +146,8 @@ def test_each_target_uses_its_own_tensor_cores(run):
     a, w, c = normal((256, 128)), normal((256, 128), seed=1), poisoned((256, 256))
     run(matmul, a, w.T, c)
     assert_close(c, product(a, w.T))
-    on_hopper = run.target == "sm_90a"
-    assert bool(run.ran("wgmma")) == on_hopper
-    assert all(bool(run.ran(*parts)) != on_hopper for parts in [("tcgen05.mma", "cta_group::2"), ("tcgen05.ld",)])
+    assert [kind for kind in ("mma.sync", "wgmma.mma_async", "tcgen05.mma") if run.ran(kind)] == [run.mma]
+    assert run.mma != "tcgen05.mma" or (run.ran("tcgen05.mma", "cta_group::2") and run.ran("tcgen05.ld"))
 
 
 @pytest.mark.parametrize("target", ["sm_103", "sm_120"])

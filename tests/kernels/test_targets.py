@@ -51,7 +51,9 @@ def test_a_dot_of_each_type(target, dtype):
     run = Runner(target)(one_dot, a, w, c)
     np.testing.assert_array_equal(c, a.astype(np.float64) @ w.astype(np.float64).T)
     kind = KINDS[dtype]
-    if kind and target != "sm_120a" and (kind, target) != ("i8", "sm_103a"):
+    if kind is None or target == "sm_120a":
+        assert run.ran("mma.sync")
+    elif (kind, target) != ("i8", "sm_103a"):
         assert run.ran(f"kind::{kind}")
     else:
         assert not run.ran("mma") and "without tensor cores" in run.built.explain()
