@@ -10,10 +10,10 @@ import numpy as np
 
 from tmajit.ir.errors import ArgumentError
 
+from . import limits
 from .arguments import Argument, bind
 from .loader import load_program
 from .machine import Launch, Shape
-from . import limits
 from .memory import SHARED_START, GlobalMemory
 from .program import Program
 from .progress import Progress

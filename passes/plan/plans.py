@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tmajit.ir.core import Kernel, Op
+from tmajit.ir.dtypes import float32
 from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.atoms import LEAST_ROWS
 from tmajit.ir.hardware.targets import MAX_THREADS, Target
@@ -20,7 +21,7 @@ from tmajit.passes.plan.arrangements import arrange, held_together
 from tmajit.passes.plan.recast_dots import recast
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
-_FEW_ACCUMULATORS, _IN_A_TALL_WARP, _MOST_IN_A_WARP = 32, 128, 192  # registers of a thread, with mma.sync
+_FEW_ACCUMULATORS, _IN_ONE_SUM, _IN_SEVERAL_SUMS = 32, 128, 192  # registers of a thread, with mma.sync
 _MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns
 
 
@@ -30,7 +31,9 @@ def plans(kernel: Kernel, schedule: Schedule) -> Iterator[Plan]:
     if grids := kernel.find("grid"):
         yield Plan(grids[0]["warps"] * WARP, cluster=(grids[0].get("cluster", 1),), explicit=True)
         return
-    if recast_in(kernel, target):
+    # The last bits of a sum of pieces depend on the tile and on its other rows, which `split=1` promises they do not.
+    recasts = recast_in(kernel, target)
+    if recasts and not (schedule.split == 1 and any(dot.operands[0].dtype is float32 for dot in recasts)):
         for plan in _plans(Kernel(kernel.name, recast(kernel).body, kernel.attrs), target, schedule):
             yield replace(plan, recasts=True)
     yield from _plans(kernel, target, schedule)
@@ -136,7 +139,7 @@ def _suits_four_warps(kernel: Kernel, dots: list[Op], target: Target) -> bool:
     is_chained = len(dots) > 1 and rows == LEAST_ROWS  # warps side by side would pass results through memory
     if (target.has_tma or loaded * stages > target.shared_bytes_of_two) and not is_chained:
         return held <= _FEW_ACCUMULATORS * WARPGROUP
-    return held <= (_MOST_IN_A_WARP if rows <= WARPGROUP else _IN_A_TALL_WARP) * WARPGROUP
+    return held <= (_IN_SEVERAL_SUMS if len(dots) > 1 and rows <= WARPGROUP else _IN_ONE_SUM) * WARPGROUP
 
 
 def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, ...]:

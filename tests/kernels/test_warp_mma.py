@@ -30,7 +30,9 @@ def exactly(a, b):
 def matmul(a, b, c, *, tile=(64, 64, 32), precision=None, sign=1):
     BM, BN, BK = tile
     for m, n in tj.tiles(c.shape, (BM, BN)):
-        acc = tj.zeros((BM, BN), tj.int32 if a.dtype.is_integer else tj.float64 if a.dtype is tj.float64 else tj.float32)
+        acc = tj.zeros(
+            (BM, BN), tj.int32 if a.dtype.is_integer else tj.float64 if a.dtype is tj.float64 else tj.float32
+        )
         for k in range(0, a.shape[1], BK):
             left, right = tj.load(a, (m, k), (BM, BK)), tj.load(b, (k, n), (BK, BN))
             acc = tj.dot(left, right, acc, precision=precision) if sign > 0 else acc - left @ right
@@ -156,7 +158,9 @@ def innermost_loop(built):
     """The opcodes of the shortest loop of the SASS that holds an MMA."""
     text, loops = built.sass, []
     for branch in re.finditer(r"BRA[^;]*`\((\.L_x_\d+)\)", text):
-        loops.append(Counter(re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z]\w+)", text[text.index(branch[1] + ":") : branch.end()])))
+        loops.append(
+            Counter(re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z]\w+)", text[text.index(branch[1] + ":") : branch.end()]))
+        )
     return min((loop for loop in loops if loop["HMMA"]), key=Counter.total)
 
 

@@ -41,7 +41,9 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("sm_80", "sm_120a"))])
+@pytest.mark.parametrize(
+    "target", ["sm_90a", "sm_100a", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("sm_80", "sm_120a"))]
+)
 @pytest.mark.parametrize("name", CALLS)
 def test_an_op_keeps_to_its_registers(name, target, monkeypatch):
     builds, call = [], tj.Kernel.__call__

@@ -7,7 +7,9 @@ from tmajit import sim
 
 
 def module(target, body=""):
-    return f".version 8.7\n.target {target}\n.address_size 64\n.entry k() {{\n.reg .b32 r;\n.reg .b16 h;\n{body}\nret;\n}}"
+    return (
+        f".version 8.7\n.target {target}\n.address_size 64\n.entry k() {{\n.reg .b32 r;\n.reg .b16 h;\n{body}\nret;\n}}"
+    )
 
 
 @pytest.mark.parametrize(("target", "most"), [("sm_80", 166912), ("sm_89", 101376), ("sm_120a", 101376)])

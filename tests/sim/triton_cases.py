@@ -114,7 +114,9 @@ def pointer_matmul(arch, dtype, tile, out="fp32", b_t=True):
         return [a, b if b_t else b.T.copy(), c, k], equals(c, a.astype(np.float32) @ b.astype(np.float32).T)
 
     signature = {"a": f"*{dtype}", "b": f"*{dtype}", "c": f"*{out}", "K": "i32"}
-    return compile_case(_pointer_matmul, arch, signature, {"B_T": b_t, "BM": bm, "BN": bn, "BK": bk}, (1,), prepare, num_stages=3)
+    return compile_case(
+        _pointer_matmul, arch, signature, {"B_T": b_t, "BM": bm, "BN": bn, "BK": bk}, (1,), prepare, num_stages=3
+    )
 
 
 @triton.jit

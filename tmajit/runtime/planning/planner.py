@@ -73,7 +73,9 @@ class Planner:
         for number in self.launches()[:1]:
             for (constants, style, *_), _, parts in self.contest(number).quickest(count):
                 (split,) = values_of([parts], self.source)
-                schedule = dataclasses.replace(self.request.schedule, split=split)
+                has_pieces = any(dot.in_pieces for dot in self.look(number, self.values).survey.workload.dots)
+                schedule = self.request.schedule  # a split of 1 would rule pieces out
+                schedule = schedule if split == 1 and has_pieces else dataclasses.replace(schedule, split=split)
                 if self.request.target.has_wgmma and self.look(number, self.values).kernel.find("dot"):
                     schedule = dataclasses.replace(schedule, cluster=style.cluster, pingpong=style.pingpong)
                 options.append({**constants, "schedule": schedule})
