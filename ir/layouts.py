@@ -225,7 +225,7 @@ def crosswise(shape: Shape, threads: int, axes: tuple[int, int], vectors: tuple[
 
 
 def squarish(shape: Shape, threads: int, runs: tuple[int, int]) -> Layout:
-    """For a dot by multiply-adds: each thread holds as square a block as it can, since it reads a line for each side."""
+    """For a dot by multiply-adds: each thread holds a nearly square block, since it reads a line for each side."""
     covered, digits = list(runs), []
     for position, size in enumerate(digit_sizes(threads)):
         axis = int(position < 3 if position < LANE_BITS else shape[1] / covered[1] > shape[0] / covered[0])

@@ -36,8 +36,9 @@ def source(manifest: Manifest) -> str:
     for number, build in enumerate(manifest.builds):
         builds.append(_build_text(number, build, manifest.parameters, images))
         major, minor = divmod(int(build.target.removeprefix("sm_").removesuffix("a")), 10)
+        serves_later = int(not build.target.endswith("a"))
         programs = f"tj_programs_{number}" if build.programs else "NULL"
-        numbers = joined((major, minor, kernels, len(build.programs)))
+        numbers = joined((major, minor, serves_later, kernels, len(build.programs)))
         rows.append(f"        {{{numbers}, {programs}, tj_check_{number}, tj_run_{number}}},")
         kernels += len(build.programs)
     fields = _shared_fields(manifest)

@@ -211,7 +211,7 @@ typedef struct {
 typedef enum { TJ_ACCEPTED, TJ_PASSED_OVER, TJ_REFUSED } tj_verdict;
 
 typedef struct {
-    int major, minor, first_kernel, launches;
+    int major, minor, serves_later, first_kernel, launches;
     const tj_program *programs;
     /* A choosy check also passes over a build that is right but not the fastest. */
     tj_verdict (*check)(const tj_kernel *kernels, int64_t num_sms, const tj_argument *args, bool choosy, tj_plan *plan);
@@ -340,12 +340,20 @@ static tmajit_status tj_open_all(${name}_module *module) {
     TJ_TRY(tj_driver(cuDeviceGetAttribute(&major, TJ_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device), asking));
     TJ_TRY(tj_driver(cuDeviceGetAttribute(&minor, TJ_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device), asking));
     TJ_TRY(tj_driver(cuDeviceGetAttribute(&sms, TJ_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device), asking));
-    module->major = major;
-    module->minor = minor;
+    module->major = module->minor = 0;
     module->sms = sms;
+    /* The newest target that this GPU runs. */
     for (int number = 0; number < TJ_BUILDS; number++) {
         const tj_build *build = tj_build_at(number);
-        if (build->major == major && build->minor == minor) {
+        const int own = 10 * build->major + build->minor, age = 10 * major + minor - own;
+        if ((age == 0 || (age > 0 && build->serves_later)) && own > 10 * module->major + module->minor) {
+            module->major = build->major;
+            module->minor = build->minor;
+        }
+    }
+    for (int number = 0; number < TJ_BUILDS; number++) {
+        const tj_build *build = tj_build_at(number);
+        if (build->major == module->major && build->minor == module->minor) {
             for (int launch = 0; launch < build->launches; launch++)
                 TJ_TRY(tj_open(&build->programs[launch], &module->kernels[build->first_kernel + launch], sms));
             opened++;
