@@ -13,7 +13,7 @@ RECORDS = 16384
 RECORD_BYTES = 16
 
 _I32, _I64 = scalar(int32), scalar(int64)
-_WAITS = {"take_turn": "its turn", "wgmma_wait": "tensor cores", "bulk_wait": "TMA stores"}
+_WAITS = {"take_turn": "its turn", "wgmma_wait": "tensor cores", "bulk_wait": "TMA stores", "copies_wait": "cp.async"}
 _CLOCK = "mov.u32 $0, %clock;"
 _RECORD = "{\n.reg .b32 now;\nmov.u32 now, %clock;\n@$0 st.global.v4.b32 [$1], {$2, $3, now, 0};\n}"
 

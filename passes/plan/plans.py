@@ -21,7 +21,7 @@ from tmajit.passes.plan.arrangements import arrange, held_together
 from tmajit.passes.plan.recast_dots import recast
 
 _ELEMENTS_PER_THREAD = 32  # enough loads in flight, and still several blocks per SM
-_FEW_ACCUMULATORS, _IN_ONE_SUM, _IN_SEVERAL_SUMS = 32, 128, 192  # registers of a thread, with mma.sync
+_FEW_ACCUMULATORS, _IN_ONE_SUM, _IN_SEVERAL_SUMS = 32, 128, 160  # registers of a thread, with mma.sync
 _MOST_ACCUMULATORS = 160  # registers of a thread, beyond which a second warpgroup takes half of the columns
 
 

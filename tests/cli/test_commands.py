@@ -233,7 +233,7 @@ def test_the_module_runs_as_a_command_with_no_gpu():
 @pytest.mark.parametrize("words", [["--simulate"], pytest.param([], marks=pytest.mark.gpu)])
 def test_demo(run, words):
     output = run("demo", *words)
-    assert output.count(" ok ") == 5 and "TMA" in output and ("simulator" in output) == bool(words)
+    assert output.count(" ok ") == 5 and re.search("TMA|cp.async", output) and ("simulator" in output) == bool(words)
 
 
 def test_whole_functions_and_ops_on_the_command_line(run, monkeypatch):

@@ -170,7 +170,7 @@ def test_conv(run, channels, stride, cluster):
     x, w = normal((3, 9, 11, channels)), normal((136, 9, channels))
     patches = numpy_im2col(x.astype(np.float64), (3, 3), (stride, stride), [(1, 1)] * 2, (1, 1))
     y = poisoned((patches.shape[1], 136))
-    run(conv, x, w, y, window=3, stride=stride, padding=1, schedule=tj.Schedule(cluster=cluster, strict=True))
+    run(conv, x, w, y, window=3, stride=stride, padding=1, schedule=tj.Schedule(cluster=cluster, strict=run.has_tma))
     assert_close(y, np.maximum(convolution(patches, w), 0))
     assert run.ran("im2col", "multicast") if cluster == (1, 2) else run.ran("im2col")
     assert run.target == "sm_90a" or cluster == (1, 2) or run.ran("im2col", "cta_group::2")

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from accuracy import assert_close, attention, exact, product
-from harness import assert_clean, normal, poisoned
+from harness import BY_WARPS, assert_clean, normal, poisoned
 
 import tmajit as tj
 from tmajit.ir.text.parser import parse_kernel
@@ -22,6 +22,8 @@ def stages(built):
 
 def run_fast(run, kernel, *args, **options):
     """In one launch, though so few tiles might be worth a split."""
+    if run.target in BY_WARPS:
+        pytest.skip("these tiles and schedules are for a target with more shared memory and asynchronous dots")
     run(kernel, *args, schedule=tj.Schedule(split=1), **options)
     assert "tuned plan" in run.built.explain() and "without tensor cores" not in run.built.explain()
     assert run.ran(run.mma) and max(stages(run.built).values()) >= 2

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from harness import assert_clean_log, ptxas_log
+from harness import GPU, Runner, assert_clean_log, ptxas_log
 from matmul import matmul
 
 import tmajit as tj
@@ -44,6 +44,7 @@ def test_command(tmp_path, capsys):
     assert (
         main(["profile", kernel, *["bf16[1024,1024]"] * 3, "--schedule", "split=1", "-o", str(tmp_path / "out")]) == 0
     )
-    assert "a+b.empty" in capsys.readouterr().out
+    awaited, waiters = ("a+b.empty", 1) if Runner(GPU).has_tma else ("cp.async", 2)
+    assert awaited in capsys.readouterr().out
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "wait for a+b.empty" for event in events) == 1024 // 64
+    assert sum(event["name"] == f"wait for {awaited}" for event in events) == 1024 // 64 * waiters

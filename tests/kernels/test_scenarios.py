@@ -77,7 +77,7 @@ def test_row_pitch_off_16_bytes_after_an_aligned_call(run):
         a, b, c = integers((96, k), tj.float16), integers((k, n), tj.float16), poisoned((96, n), tj.float16)
         run(matmul, a, b, c)
         assert_array_equal(c, product(a, b))
-    assert "not a multiple of 16 bytes" in run.built.explain()
+    assert not run.has_tma or "not a multiple of 16 bytes" in run.built.explain()
     with pytest.raises(tj.CompileError, match="load of a falls off the fast path"):
         run(matmul, a, b, c, schedule=tj.Schedule(strict=True))
 
@@ -237,7 +237,7 @@ def test_condition_inside_a_pipelined_loop(run, stages):
         mask, c = np.array([bit == "1" for bit in bits]), poisoned((128, 128))
         run(masked_matmul, a, b, mask, c, schedule=staged(stages))
         assert_array_equal(c, product(a * mask.repeat(64), b))
-        assert "role load" in run.built.explain()
+        assert run.ran(run.load_ahead)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3])

@@ -87,7 +87,7 @@ def test_a_dot_that_leaves_the_tensor_cores_warns_once_also_from_the_cache(cold_
 
 
 @pytest.mark.parametrize(
-    ("dtype", "target"), [(tj.float32, "sm_90a"), (tj.float32, "sm_100a"), (tj.float16, "sm_120a")]
+    ("dtype", "target"), [(tj.float32, "sm_90a"), (tj.float32, "sm_100a"), (tj.float32, "sm_120a")]
 )
 def test_a_dot_that_no_tile_size_would_put_on_tensor_cores_is_only_explained(dtype, target):
     x = tj.TensorSpec((256, 256), dtype)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.dtypes import DType
+from tmajit.ir.hardware.targets import forced_target
 from tmajit.ir.schedule import Schedule
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Argument, Array
@@ -73,7 +74,9 @@ class Record:
     def __init__(self, fn: Callable[..., object], call: Call, device: Device, configs: Sequence[Config]) -> None:
         self._names = [json.dumps({key: _plain(each[key]) for key in each}, sort_keys=True) for each in configs]
         layouts = [_layout(argument) for argument in call.arguments]
-        self._key = digest_of(device.name, device.sms, _source(fn), layouts, shape_class(call), self._names)
+        forced = forced_target()  # what suits one target may not even fit another
+        card = f"{device.name} as {forced.name}" if forced else device.name
+        self._key = digest_of(card, device.sms, _source(fn), layouts, shape_class(call), self._names)
         self._title = f"{call} on {device.name}"
 
     def load(self) -> list[Outcome] | None:
