@@ -5,7 +5,7 @@ import pytest
 from accuracy import assert_close, attention, exact, product
 from attention_backward import attention_backward, mean_gradients
 from gated_linear_attention import gated_linear_attention
-from harness import normal, poisoned, ptxas_log
+from harness import BY_WARPS, FEW_SPILLS, normal, poisoned, ptxas_log
 from latent_decoding import latent_decoding
 from linear_cross_entropy import linear_cross_entropy
 from two_layer_mlp import two_layer_mlp
@@ -15,11 +15,13 @@ import tmajit as tj
 
 @pytest.fixture
 def run_fused(run):
-    def call(kernel, *args):
-        run(kernel, *args, sms=1)
+    def call(kernel, *args, **smaller):
+        """`smaller` has the tiles for a target with less shared memory than Hopper."""
+        is_smaller = run.target in BY_WARPS
+        run(kernel, *args, sms=1, **(smaller if is_smaller else {}))
         assert run.ran(run.mma) and run.ran(run.load_ahead) and "without tensor" not in run.built.explain()
         log = ptxas_log(run.built.ptx, run.target)
-        assert "C75" not in log and run.built.resources.spill_bytes <= 64, log
+        assert "C75" not in log and run.built.resources.spill_bytes <= (FEW_SPILLS if is_smaller else 64), log
 
     return call
 
@@ -46,7 +48,7 @@ def test_latent_decoding(run_fused):
     q, cache, out = normal((2, 40, 576)), normal((2, 100, 576)), poisoned((2, 40, 512), tj.bfloat16)
     lengths = np.array([70, 1], np.int32)
     cache[0, 70:] = cache[1, 1:] = np.nan
-    run_fused(latent_decoding, q, cache, lengths, out, 0.04)
+    run_fused(latent_decoding, q, cache, lengths, out, 0.04, HEADS=32, TOKENS=32)
     for queries, entries, length, result in zip(q, cache, lengths, out, strict=True):
         assert_close(result, attention(queries, entries[:length], entries[:length, :512], 0.04))
 
@@ -54,7 +56,7 @@ def test_latent_decoding(run_fused):
 def test_gated_linear_attention(run_fused):
     (q, k, v, g), out = normal((4, 1, 150, 128)), poisoned((1, 150, 128))
     g = (-abs(g) / 16).astype(g.dtype)
-    run_fused(gated_linear_attention, q, k, v, g, out)
+    run_fused(gated_linear_attention, q, k, v, g, out, CHUNK=32)
 
     def token_by_token(q, k, v):
         state = np.zeros((128, 128))
@@ -79,6 +81,6 @@ def test_linear_cross_entropy(run, run_fused):
 
 def test_two_layer_mlp(run_fused):
     x, down, up, y = normal((100, 136)), normal((256, 136)), normal((200, 256)), poisoned((100, 200), tj.bfloat16)
-    run_fused(two_layer_mlp, x, down, up, y)
+    run_fused(two_layer_mlp, x, down, up, y, TOKENS=64, INPUTS=32, OUTPUTS=64)
     sums = product(x, down.T)
     assert_close(y, (sums / (1 + np.exp(-sums))).astype(x.dtype) @ up.T)

@@ -29,3 +29,11 @@ LESSONS = [
 def test_lesson_checks_itself_as_a_script(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert " plan\n" in capsys.readouterr().out
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", LESSONS)
+def test_lesson_fits_the_least_shared_memory(name, capsys, monkeypatch):
+    monkeypatch.setenv("TMAJIT_TARGET", "sm_86")
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert "for sm_86" in capsys.readouterr().out

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import Runner, poisoned
+from harness import BY_WARPS, Runner, poisoned
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
@@ -306,7 +306,7 @@ def test_clusters_over_nine_tiles(run, cluster):
     a, b, c = integers((192, 128), tj.float16), integers((128, 192), tj.float16, 1), poisoned((192, 192))
     run(matmul, a, b, c, schedule=tj.Schedule(cluster=cluster))
     assert_array_equal(c, product(a, b))
-    assert run.built.program.cluster == 2
+    assert run.built.program.cluster == (1 if run.target in BY_WARPS else 2)
 
 
 @both_plans
