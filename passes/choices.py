@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def is_tuned(self) -> bool:
-        return self.tma_stores == "all" or self.prefetches
+        return self.tma_stores == "all" or self.has_rings
 
     @property
     def has_rings(self) -> bool:

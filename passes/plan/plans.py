@@ -83,10 +83,16 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
             yield each
         if schedule.stages is None and tuned.producer:
             yield replace(tuned, overlap=False)
+        if tuned.producer and target.mma.scope == "warp":  # with so little shared memory, the rings come first
+            yield replace(tuned, tma_stores="none")
         if asked or schedule.strict or schedule.consumers:
             return
-    tma_stores = "reduce" if target.has_tma and not schedule.plan else "none"
-    yield Plan(threads, tma_stores=tma_stores, group=group, strict=schedule.strict)
+    plain = Plan(threads, group=group, strict=schedule.strict)
+    reduces_by_tma = target.has_tma and not schedule.plan
+    if reduces_by_tma:
+        yield replace(plain, tma_stores="reduce")
+    if not reduces_by_tma or any(op.get("reduce") for op in kernel.find("store", "scatter")):
+        yield plain
 
 
 def _advised(kernel: Kernel, plan: Plan, schedule: Schedule) -> Plan:

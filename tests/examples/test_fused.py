@@ -36,7 +36,7 @@ def test_attention_backward(run, run_fused):
     assert_close(means, (exact(out) * d_out).sum(2))
 
     dq, (dk, dv) = np.zeros(q.shape, np.float32), poisoned((2, *q.shape), q.dtype)
-    run_fused(attention_backward, q, k, v, d_out, log_sums, means, dq, dk, dv)
+    run_fused(attention_backward, q, k, v, d_out, log_sums, means, dq, dk, dv, KEYS=64, QUERIES=32)
     weights = np.exp(scores - log_sums[..., None])
     d_scores = (weights * (product(d_out, v.mT) - means[..., None])).with_rounding_of(q.dtype)
     assert_close(dq, d_scores @ k * scale)

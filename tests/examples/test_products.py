@@ -68,7 +68,7 @@ def test_nf4_matmul(run, run_strictly):
     run_strictly(nf4.nf4_matmul, x, packed, scales, levels, y)
     assert_close(y, product(x, w.astype(x.dtype).T))
     assert re.search(r"load of packed: (TMA|cp.async).*channel packed\S*: [2-8] stages", run.built.explain(), re.DOTALL)
-    assert run.built.resources.spill_bytes == 0
+    assert_clean(run.built)
 
 
 def test_fp8_with_block_scales(run, run_strictly):

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from harness import GPU, Runner, run_on_gpu
+from harness import BY_WARPS, GPU, Runner, run_on_gpu
 
 import tmajit as tj
 from tmajit.backends.cuda import toolkit
@@ -64,7 +64,8 @@ def check(case, place, plans=PLANS, assemble=False):
                     toolkit.assemble(launch.ptx, built.target)
                     assert launch.stages  # looking at them verifies each
         except Exception as error:
-            if plan == "tuned" and isinstance(error, tj.CompileError) and _DOES_NOT_FIT.search(error.rule):
+            may_not_fit = plan == "tuned" or (_gpu_target() if place == GPU else place) in BY_WARPS
+            if may_not_fit and isinstance(error, tj.CompileError) and _DOES_NOT_FIT.search(error.rule):
                 return Outcome(features=("schedule does not fit",))
             return _failure(plan, error)
         if difference := _difference(case, memories, expected):

@@ -182,3 +182,12 @@ def test_a_transposed_buffer_has_the_same_bytes(buffer):
     shape, itemsize, layout = buffer
     offsets = layout.transposed().offset(np.indices(shape[::-1]), shape[::-1], itemsize)
     assert (layout.offset(np.indices(shape), shape, itemsize) == offsets.T).all()
+
+
+@pytest.mark.parametrize("columns", [8, 16, 32, 64, 256])
+def test_the_rows_of_one_ldmatrix_lie_in_different_banks(columns):
+    shape = (32, columns)
+    layout = widest_swizzle(shape, 2, 1)
+    for first in range(0, 32, 8):
+        for column in range(0, columns, 8):
+            assert len({layout.offset((first + row, column), shape, 2) % 128 for row in range(8)}) == 8
