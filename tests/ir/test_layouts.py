@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -187,7 +188,7 @@ def test_a_transposed_buffer_has_the_same_bytes(buffer):
 @pytest.mark.parametrize("columns", [8, 16, 32, 64, 256])
 def test_the_rows_of_one_ldmatrix_lie_in_different_banks(columns):
     shape = (32, columns)
-    layout = widest_swizzle(shape, 2, 1)
+    layout = layouts.widest_swizzle(shape, 2, 1)
     for first in range(0, 32, 8):
         for column in range(0, columns, 8):
             assert len({layout.offset((first + row, column), shape, 2) % 128 for row in range(8)}) == 8
