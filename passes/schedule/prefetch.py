@@ -16,7 +16,6 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.layouts import WARPGROUP
 from tmajit.ir.ops import OPS
-from tmajit.ir.types import scalar
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import GLOBAL_READS, declaration_of
 from tmajit.passes.choices import DoesNotFit, note, plan_of, target_of
@@ -201,7 +200,7 @@ class _Prefetcher(Rewriter):
             self.fill(phases[phase], loop, self[loop.operands[0]], trip, b.const(trip, int32))
         self.await_filling(in_flight)
         operands = [*self.operands(loop), b.const(0, int32), b.const(stages - 1, int32)]
-        with b.inside(Block([Value(arg.type) for arg in body.args] + [Value(scalar(int32)) for _ in "01"])) as block:
+        with b.inside(Block([Value(value.type) for value in (*body.args, *operands[-2:])])) as block:
             *args, slot, last_slot = block.args
             self.bind(body.args, args)
             self.trip(loop, phases, slot, last_slot)

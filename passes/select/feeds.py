@@ -20,7 +20,7 @@ from tmajit.passes.select.operands import Reading, is_aligned, operand_buffer, r
 from tmajit.passes.select.steering import Steering
 from tmajit.passes.select.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma
 
-_LEAST_ASYNC_BYTES = 4  # of one cp.async
+LEAST_ASYNC_BYTES = 4  # of one cp.async
 _FEW_BYTES = 1024
 
 
@@ -212,7 +212,7 @@ class FeedPlanner:
 
     def suits_cp_async(self, access: Access) -> bool:
         vector = access.vector(self.facts)
-        if access.minor is None or vector * access.dtype.itemsize < _LEAST_ASYNC_BYTES or not access.fills_zero:
+        if access.minor is None or vector * access.dtype.itemsize < LEAST_ASYNC_BYTES or not access.fills_zero:
             return False
         return self.facts[access.lo[access.unit_axis]].divisible(vector)
 

@@ -20,7 +20,7 @@ from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.views import is_view, view_of
 from tmajit.passes.choices import LOAD, atom_of, is_asynchronous, note
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.select.feeds import Feed, FeedPlanner, name_of
+from tmajit.passes.select.feeds import LEAST_ASYNC_BYTES, Feed, FeedPlanner, name_of
 from tmajit.passes.select.operands import is_aligned, operand_buffer, reads_in_place, takes_order
 from tmajit.passes.select.producer import Producer
 from tmajit.passes.select.rings import Ring, RingPlanner
@@ -216,11 +216,8 @@ class Selector(Rewriter):
         """One from `hw`, which has no other path to fall back to."""
         access, panels = Access.of(op), op.operands[1].shared.layout
         vector = math.gcd(access.vector(self.facts), panels.width)
-        if (
-            access.minor != panels.minor
-            or not self.planner.suits_cp_async(access)
-            or vector * access.dtype.itemsize < 4
-        ):
+        is_wide = vector * access.dtype.itemsize >= LEAST_ASYNC_BYTES
+        if not (is_wide and access.minor == panels.minor and self.planner.suits_cp_async(access)):
             raise CompileError(
                 "cp.async takes rows that are contiguous in the tensor and in the buffer, and that start on 4 bytes",
                 fix="pad the rows and align the coordinates, or use buffer.store(tj.load(...))",

@@ -21,4 +21,4 @@ def test_warpgroups_follow_the_rows_and_the_accumulators_size(rows, columns, war
 
 
 def test_a_kernel_without_tensor_cores_has_no_producer():
-    assert not planned(64, 64, "f32")["producer"]
+    assert not planned(32, 32, "f32")["producer"]

@@ -33,3 +33,17 @@ def test_a_loop_of_one_sum_keeps_its_last_step_for_the_next_trip():
     assert find(loop, "mma")[0].operands[:2] == loop.blocks[0].args[-2:]
     _, after = around("fragments", chain, *[MATRIX] * 4, target="sm_86", BM=64)
     assert counts(inner_loop(after))["mma"] == counts(after)["mma"]
+
+
+@tj.kernel
+def nested(a, b, c):
+    acc = tj.zeros((64, 64))
+    for k in range(0, a.shape[1], 64):
+        for shift in range(b.shape[0] // 1024):
+            acc += tj.load(a, (shift, k), (64, 64)) @ tj.load(b, (k, 64 * shift), (64, 64))
+    tj.store(c, (0, 0), acc)
+
+
+def test_nested_loops_are_joined_so_that_the_ring_is_not_drained():
+    before, after = around("flatten_loops", nested, *[MATRIX] * 3, target="sm_80")
+    assert counts(before)["for"] == 2 and counts(after)["for"] == 1

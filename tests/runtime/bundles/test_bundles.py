@@ -199,6 +199,16 @@ def test_c_and_python_refuse_and_launch_alike(stub, bundle, tmp_path):
         assert from_c.load(ctypes.byref(ctypes.c_void_p())) == 2 and b"this GPU is sm_120" in from_c.error()
 
 
+@pytest.mark.thorough
+def test_c_takes_a_build_for_an_earlier_card(stub, tmp_path):
+    stub.state.executes = False
+    builds = [tj.kernel(programs.matmul).compile(SQUARE, SQUARE, SQUARE, target=each) for each in ("sm_80", "sm_120a")]
+    tj.save_bundle(tmp_path / "bundle", builds)
+    from_c = FromC(tmp_path / "bundle", "matmul", stub, tmp_path / "matmul.so")
+    assert from_c(*(tj.to_device(np.zeros((128, 128), np.float16)) for _ in range(3))) == 0
+    assert len(stub.state.launches) == 1
+
+
 def summary(stub, launch):
     params = [(each[8:16], stub.map_description(each)) if len(each) == 128 else each for each in launch.params]
     return launch.grid, launch.attributes, params, launch.ptx.partition(".file")[0]
