@@ -19,6 +19,7 @@ Registers = dict[Index, Reg]  # a tile, by register offset; a scalar has the one
 State = tuple[Reg, ...]  # the elements at one place of several tiles
 Rule = Callable[["Emitter", Op], Any]
 RULES: dict[str, Rule] = {}
+MMA_TYPES = {dt.float32: "tf32", dt.int8: "s8", dt.int32: "s32"}  # where an MMA does not use the short name
 
 # The values of createpolicy for each eviction priority, with a fraction of 1, from Hopper on.
 _POLICIES = {"normal": 0x1000000000000000, "first": 0x12F0000000000000, "last": 0x14F0000000000000}

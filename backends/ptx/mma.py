@@ -1,14 +1,13 @@
 """mma.sync, and the loads of its fragments (PTX ISA, "Warp Level Matrix Multiply-Accumulate Instructions")."""
 
 from tmajit.backends.ptx.code import Reg
-from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders
+from tmajit.backends.ptx.emitter import MMA_TYPES, Emitter, Registers, emits, placeholders
 from tmajit.backends.ptx.shared_memory import addresses_from_origin, load_vectors
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
 from tmajit.ir.layouts import VECTOR_BYTES, Digit, Index, Layout
 
-TYPE_NAMES = {dt.float32: "tf32", dt.int8: "s8", dt.int32: "s32"}
 _MATRIX = 8  # rows, of 16 bytes each
 
 
@@ -25,8 +24,8 @@ def _words(e: Emitter, tile: Value, position: int, lines: list[int]) -> list[Reg
 
 
 def _instruction(e: Emitter, op: Op, left: list[Reg], right: list[Reg], sums: list[Reg], shape: str) -> list[Reg]:
-    total = "f32" if op.result.dtype is dt.float32 else TYPE_NAMES.get(op.result.dtype, "f64")
-    a, b = (TYPE_NAMES.get(x.dtype, x.dtype.short) for x in op.operands[:2])
+    total = "f32" if op.result.dtype is dt.float32 else MMA_TYPES.get(op.result.dtype, "f64")
+    a, b = (MMA_TYPES.get(x.dtype, x.dtype.short) for x in op.operands[:2])
     groups, first = [], 0
     for group in (sums, left, right, sums):
         groups.append(f"{{{placeholders(first, len(group))}}}")

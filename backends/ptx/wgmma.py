@@ -1,8 +1,7 @@
 """Hopper's tensor cores, and the shared-memory descriptors that Blackwell's use too."""
 
 from tmajit.backends.ptx.code import Reg
-from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders, storage
-from tmajit.backends.ptx.mma import TYPE_NAMES
+from tmajit.backends.ptx.emitter import MMA_TYPES, Emitter, Registers, emits, placeholders, storage
 from tmajit.ir.core import Op, Value
 from tmajit.ir.hardware.atoms import WGMMA
 from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Index
@@ -109,7 +108,7 @@ def wgmma(e: Emitter, op: Op) -> Registers:
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
     types = ".".join(
-        ["s32" if acc.dtype.is_integer else "f32", *(TYPE_NAMES.get(x.dtype, x.dtype.short) for x in (a, b))]
+        ["s32" if acc.dtype.is_integer else "f32", *(MMA_TYPES.get(x.dtype, x.dtype.short) for x in (a, b))]
     )
 
     groups = _column_groups(e, op, skips_panels)
