@@ -82,6 +82,33 @@ def test_float32_in_any_tile_and_order(run, tile, orders):
     assert errors(c, a, b)[0] <= errors(chain_of_fmas(a, b), a, b)[0]
 
 
+@tj.kernel
+def two_products(x, first, second, y):
+    for m, n in tj.tiles(y.shape, (64, 64)):
+        rows, acc = tj.load(x, (m, 0), (64, 32)), tj.full((64, 64), 1.0)
+        for k in range(0, first.shape[1], 32):
+            hidden = tj.maximum(rows @ tj.load(first, (0, k), (32, 64)), 0)
+            acc -= hidden[:, :32] @ tj.load(second, (k, n), (32, 64))
+        tj.store(y, (m, n), acc)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "schedule",
+    [{}, {"plan": "plain"}, {"pingpong": True}, {"cluster": (2, 1)}, {"stages": 1}, {"consumers": 2}, {"split": 2}],
+    ids=str,
+)
+def test_float32_dots_that_feed_each_other_under_any_schedule(run, schedule):
+    """These integers need two pieces, and their sums are exact. One tile meets an infinity."""
+    rng, y = np.random.default_rng(0), poisoned((180, 64))
+    x, first, second = (rng.integers(-top, top, size) for top, size in ((600, (180, 32)), (3, (32, 64)), (3, (64, 64))))
+    x, first, second = (each.astype(np.float32) for each in (x, first, second))
+    x[70] = np.inf
+    run(two_products, x, first, second, y, schedule=tj.Schedule(**schedule), sms=2)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y, 1 - np.maximum(x @ first, 0) @ second)
+
+
 def test_a_plain_sum_on_the_tensor_cores_drifts_towards_zero():
     """The simulator must show what summing short stretches from zero is there to avoid."""
     a, b = (x.astype(tj.float16) for x in operands("positive", 1024))

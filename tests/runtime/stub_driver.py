@@ -389,7 +389,9 @@ class StubDriver:
         ptx = ctypes.string_at(image).decode()
         major, minor = map(int, re.search(r"\.version (\d+)\.(\d)", ptx).groups())
         need((major + 4) * 1000 + minor * 10 <= self.state.version, UNSUPPORTED_PTX_VERSION)
-        need(".target sm_{}{}a".format(*self.state.capabilities[self._device]) in ptx, INVALID_PTX)
+        number, is_exact = re.search(r"\.target sm_(\d+)(a?)", ptx).groups()
+        wanted, own = divmod(int(number), 10), tuple(self.state.capabilities[self._device])
+        need(own == wanted if is_exact else own >= wanted, INVALID_PTX)
         self._new(out, Function(self._home, ptx))
 
     def cuModuleLoadDataEx(self, out, image, count, options, values):

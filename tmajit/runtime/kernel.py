@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
+from tmajit.ir import core
 from tmajit.ir.auto import Auto
+from tmajit.ir.dtypes import float32
 from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.host_program import HostProgram
@@ -56,7 +58,8 @@ class Variant:
 
     def jobs(self, target: Target, schedule: Schedule) -> list[Job]:
         return [
-            Job(each.kernel, target, replace(each.schedule or schedule, split=None)) for each in self.traced.kernels
+            Job(each.kernel, target, _for_passes(each.schedule or schedule, each.kernel))
+            for each in self.traced.kernels
         ]
 
     def adopt(self, target: Target, schedule: Schedule, programs: Sequence[Program]) -> Executable:
@@ -64,6 +67,12 @@ class Variant:
         executable = Executable(traced.host, tuple(programs), logs, traced.written, traced.guards)
         self.executables[target.name, schedule] = executable
         return executable
+
+
+def _for_passes(schedule: Schedule, kernel: core.Kernel) -> Schedule:
+    """Loops are split by now. But a split of 1 also says how float32 dots are computed."""
+    matters = schedule.split == 1 and any(dot.operands[0].dtype is float32 for dot in kernel.find("dot"))
+    return schedule if matters else replace(schedule, split=None)
 
 
 def request_of(call: Call) -> Request:

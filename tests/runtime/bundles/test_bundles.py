@@ -205,7 +205,8 @@ def test_c_takes_a_build_for_an_earlier_card(stub, tmp_path):
     builds = [tj.kernel(programs.matmul).compile(SQUARE, SQUARE, SQUARE, target=each) for each in ("sm_80", "sm_120a")]
     tj.save_bundle(tmp_path / "bundle", builds)
     from_c = FromC(tmp_path / "bundle", "matmul", stub, tmp_path / "matmul.so")
-    assert from_c(*(tj.to_device(np.zeros(SQUARE.shape, np.float16)) for _ in range(3))) == 0
+    assert from_c.status == 0, from_c.error()
+    assert from_c(*(tj.to_device(np.zeros(SQUARE.shape, np.float16)) for _ in range(3))) == 0, from_c.error()
     assert len(stub.state.launches) == 1
 
 
