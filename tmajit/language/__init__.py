@@ -21,6 +21,7 @@ from tmajit.language import random
 from tmajit.language.allocation import allocate
 from tmajit.language.combining import reduce, scan
 from tmajit.language.core.tile import Index, Scalar, Tile, TileLike
+from tmajit.language.derivatives import differentiate
 from tmajit.language.elementwise import (
     abs,
     cdiv,
@@ -82,6 +83,7 @@ __all__ = [
     "clip",
     "concatenate",
     "cos",
+    "differentiate",
     "dot",
     "erf",
     "exp",

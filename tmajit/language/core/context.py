@@ -189,6 +189,14 @@ class Tracer(Builder):
         self.block.ops.extend(ops)
         self._homes.update({result: self.block for op in ops for result in op.results})
 
+    def add_result(self, op: Op, type_: Type) -> Value:
+        """Gives a branch of the current block one more result, which is dropped if nothing uses it."""
+        result = Value(type_, op)
+        op.results.append(result)
+        self._homes[result] = self.block
+        self.spare.add(result)
+        return result
+
     def finish(self) -> None:
         """Lets go of the call's arrays now. Otherwise a cycle with its parts would hold them until a collection."""
         self._parts.clear()
