@@ -1,54 +1,37 @@
-"""Attention, forward, without a score matrix: a running softmax over tiles of keys."""
+"""`ops.attention`: its checks, its results, and the calls of its kernels."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, overload
 
 import tmajit as tj
-from tmajit.ops._arguments import REAL, Arguments, ArrayT, LibraryKernel, OpKernel, are_equal, runs, shown, with_number
-from tmajit.ops._running_softmax import MOST_PACKED_QUERIES, Rows, attend, packed, padded_width
+from tmajit.ir import dtypes as dt
+from tmajit.ops._arguments import (
+    INDICES,
+    REAL,
+    Arguments,
+    ArrayT,
+    OpKernel,
+    are_equal,
+    hashable,
+    runs,
+    shown,
+    with_number,
+)
+from tmajit.ops._attention_backward import attention_gradients
+from tmajit.ops._attention_dropout import words_for
+from tmajit.ops._attention_forward import attention_kernel, fill_outside, tiling
+from tmajit.ops._attention_scores import Mask, Score, ScoreArgument, Window, check_score, checked_window
+from tmajit.ops._running_softmax import padded_width
 from tmajit.ops._views import real
 from tmajit.runtime.arrays import ArrayLike
+from tmajit.runtime.arrays.frameworks import may_need_gradient, random_seed
 
 _MOST_DIM = 256
-_FEW_KEYS = 256  # with no more than these, it matters how full the last tile is
-
-
-@LibraryKernel
-def attention_kernel(
-    q: tj.Tensor,
-    k: tj.Tensor,
-    v: tj.Tensor,
-    o: tj.Tensor,
-    scale: tj.Scalar,
-    *,
-    causal: bool,
-    widths: tuple[int, int],
-    BH: int = 1,
-    BM: int,
-    BN: int,
-) -> None:
-    (D, DV), keys, heads_per_key = widths, k.shape[2], q.shape[1] // k.shape[1]
-    for b, h, m in tj.tiles(o.shape[:3], (1, BH, BM)):
-        rows, shared = Rows(h, m, BH, BM), h // heads_per_key
-        queries, earlier = rows.load(q[b], 0, D), keys - q.shape[2]  # keys before the first query
-
-        def block(n: tj.Scalar) -> tuple[tj.Tile, tj.Tile]:
-            scores = tj.dot(queries, tj.load(k[b, shared], (n, 0), (BN, D)).T) * scale
-            visible = tj.minimum(keys, earlier + 1 + rows.indices()[1]) if causal else keys
-            return tj.where(n + tj.arange(BN) < visible, scores, -math.inf), tj.load(v[b, shared], (n, 0), (BN, DV))
-
-        rows.store(o[b], attend(block, (rows.count, DV), 0, tj.minimum(keys, earlier + m + BM) if causal else keys, BN))
-
-
-def _tiling(q: tj.Tensor, k: tj.Tensor, widest: int) -> dict[str, Any]:
-    """The tiles to choose among."""
-    if q.dtype.bits > 16:
-        return {"BM": 32, "BN": 32}
-    columns = tj.auto(128, 112, 80, 64, 32) if k.shape[2] <= _FEW_KEYS else tj.auto(128, 64, 32)
-    if q.shape[2] > MOST_PACKED_QUERIES:  # with narrow heads, two warpgroups leave the tensor cores waiting
-        return {"BM": tj.auto(128, 64, 192) if widest <= 64 else tj.auto(128, 64), "BN": columns}
-    heads, queries = packed(q.shape[1] // tj.maximum(k.shape[1], 1), q.shape[2])
-    return {"BH": heads, "BM": queries, "BN": tj.auto(128, 64, 32)}
+_SCORE_ARGS = ("score_arg_0", "score_arg_1", "score_arg_2")
+_NO_ARGS = ()
+_NOTHING_MORE: tuple[Any, ...] = (None,) * 8  # the kernel's arguments from `mask` on
+_AS_MODELS_KEEP_THEM = (0, 2, 1, 3)
 
 
 def scale_for(arguments: Arguments, scale: object, dim: tj.Index) -> tj.Scalar:
@@ -64,21 +47,10 @@ def check_heads(arguments: Arguments, heads: tj.Index, key_heads: tj.Index, name
         raise arguments.refuse(rule, "repeat the key heads")
 
 
-@OpKernel
-def _attention(
-    q: tj.Tensor,
-    k: tj.Tensor,
-    v: tj.Tensor,
-    scale: float | None = None,
-    out: tj.Tensor | None = None,
-    *,
-    causal: bool = False,
-) -> tj.Tensor:
-    arguments = Arguments("attention")
-    arguments.check("q", q, [4], REAL)
+def _check_operands(arguments: Arguments, q: tj.Tensor, k: tj.Tensor, v: tj.Tensor) -> None:
+    batch, heads, _, dim = arguments.check("q", q, [4], REAL).shape
     arguments.check("k", k, [4], (q.dtype,))
     arguments.check("v", v, [4], (q.dtype,))
-    batch, heads, length, dim = q.shape
     if not are_equal((k.shape[0], k.shape[3], *v.shape[:3]), (batch, dim, *k.shape[:3])):
         raise arguments.refuse(
             f"`q` {shown(q)}, `k` {shown(k)} and `v` {shown(v)} do not agree",
@@ -87,12 +59,195 @@ def _attention(
     check_heads(arguments, heads, k.shape[1], "k")
     if tj.maximum(dim, v.shape[3]) > _MOST_DIM:
         raise arguments.refuse(f"a head has at most {_MOST_DIM} elements, got {shown(q)} and {shown(v)}", "split it")
+
+
+def _check_mask(arguments: Arguments, mask: tj.Tensor, shape: Sequence[tj.Index]) -> None:
+    arguments.check("mask", mask, range(5), (dt.bool_, *REAL))
+    if any((size != 1) & (size != full) for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)):
+        rule = f"`mask` {shown(mask)} does not broadcast to {tj.static(tuple(shape))}"
+        raise arguments.refuse(rule, "make each axis 1 or that of [batch, heads, queries, keys]")
+
+
+def _check_offsets(arguments: Arguments, q: tj.Tensor, q_offsets: object, k_offsets: object) -> None:
+    offsets = arguments.check("offsets[0]", q_offsets, [1], INDICES)
+    arguments.shaped("offsets[1]", k_offsets, offsets.shape, INDICES)
+    if (q.shape[0] != 1) | (offsets.shape[0] == 0):
+        rule = f"with `offsets`, G + 1 of them bound G sequences in a batch of one; got {shown(offsets)} for {shown(q)}"
+        raise arguments.refuse(rule, "pack the sequences along the length, and start the offsets at 0")
+
+
+def _rate_for(arguments: Arguments, dropout: object, seed: object) -> tj.Scalar | None:
+    """None if nothing is dropped."""
+    if dropout is None or (rate := arguments.number("dropout", dropout)) == 0:
+        return None
+    if not (rate > 0) & (rate.astype(tj.float32) < 1):
+        raise arguments.refuse("`dropout` must be at least 0 and less than 1", "pass the share of weights to drop")
+    if isinstance(seed, tj.Tensor):
+        arguments.check("seed", seed, dtypes=dt.INTEGERS)
+    if not isinstance(seed, tj.Tensor | tj.Tile) or not seed.dtype.is_integer or seed.size != 1:
+        raise arguments.refuse("`dropout` needs a `seed`: an int, or an array of one", "pass a new one for each step")
+    return rate
+
+
+def _window_for(arguments: Arguments, window: object, q: tj.Tensor, *, causal: bool) -> Window:
+    left, right = checked_window(arguments, window, (None, None))
+    if (causal or right is not None) and q.shape[2] <= 1:  # it stands at the last key
+        return left, None
+    return left, 0 if causal else right
+
+
+@OpKernel
+def _attention(
+    q: tj.Tensor,
+    k: tj.Tensor,
+    v: tj.Tensor,
+    scale: float | None = None,
+    out: tj.Tensor | None = None,
+    mask: tj.Tensor | None = None,
+    dropout: float | None = None,
+    seed: tj.Tensor | tj.Scalar | None = None,
+    q_offsets: tj.Tensor | None = None,
+    k_offsets: tj.Tensor | None = None,
+    score_arg_0: ScoreArgument = None,
+    score_arg_1: ScoreArgument = None,
+    score_arg_2: ScoreArgument = None,
+    *,
+    causal: bool = False,
+    window: object = None,
+    score: Score | None = None,
+    return_lse: bool = False,
+    for_gradient: bool = False,
+) -> tj.Tensor | tuple[tj.Tensor, ...]:
+    """With `for_gradient`, what the backward pass would otherwise compute again follows the results."""
+    arguments, score_args = Arguments("attention"), (score_arg_0, score_arg_1, score_arg_2)
+    _check_operands(arguments, q, k, v)
+    batch, heads, length, dim = q.shape
+    check_score(arguments, score)
+    for name, each in zip(_SCORE_ARGS, score_args, strict=True):
+        if isinstance(each, tj.Tensor):
+            arguments.check(name, each)
+    if mask is not None:
+        _check_mask(arguments, mask, (batch, heads, length, k.shape[2]))
+    if q_offsets is not None or k_offsets is not None:
+        _check_offsets(arguments, q, q_offsets, k_offsets)
     factor, widths = scale_for(arguments, scale, dim), (padded_width(dim), padded_width(v.shape[3]))
+    rate, band = _rate_for(arguments, dropout, seed), _window_for(arguments, window, q, causal=causal)
     o = arguments.output(out, (batch, heads, length, v.shape[3]), q.dtype)
+    log_sums = tj.allocate(o.shape[:3], tj.float32) if return_lse or for_gradient else None
+    remainders = tj.allocate(o.shape[:3], tj.float32) if for_gradient and _adds_to_scores(mask, score) else None
+    if out is None:
+        fill_outside(o, q_offsets, 0)
+    fill_outside(log_sums, q_offsets, -math.inf)
+    fill_outside(remainders, q_offsets, 0)
+    cut = None if mask is None else Mask.of(mask)
+    can_pack_heads = rate is None and not (cut and any(cut.spans[1:3]))
     attention_kernel(
-        q, k, v, o, factor, causal=causal and bool(length > 1), widths=widths, **_tiling(q, k, max(widths))
+        *(q, k, v, o, factor, log_sums, remainders, cut.array if cut else None),
+        *(None if rate is None else words_for(q, k, q_offsets, seed), rate, q_offsets, k_offsets, *score_args),
+        window=band,
+        score=score,
+        mask_spans=cut.spans if cut else (),
+        widths=widths,
+        **tiling(q, k, max(widths), can_pack_heads=can_pack_heads),
     )
-    return o
+    return o if log_sums is None else tuple(each for each in (o, log_sums, remainders) if each is not None)
+
+
+def _adds_to_scores(mask: tj.Tensor | None, score: Score | None) -> bool:
+    return score is not None or (mask is not None and mask.dtype.is_float)
+
+
+def _gradient_like(operand: tj.Tensor, offsets: tj.Tensor | None) -> tj.Tensor:
+    """Its heads lie as the operand's do, so that it reaches the projection before it with no copy."""
+    order = _AS_MODELS_KEEP_THEM if operand.strides[1] < operand.strides[2] else (0, 1, 2, 3)
+    gradient = tj.allocate(operand.transpose(order).shape, operand.dtype).transpose(order)
+    fill_outside(gradient, offsets, 0)
+    return gradient
+
+
+def _mask_sums(mask: tj.Tensor, shape: Sequence[tj.Index], *, deterministic: bool) -> tj.Tensor:
+    if deterministic and not are_equal((*[1] * (4 - mask.ndim), *mask.shape), shape):
+        raise tj.GradientError(
+            f"ops.attention: the gradient of `mask` {shown(mask)} is summed over the axes that it broadcasts, in no "
+            "fixed order, and deterministic algorithms were asked for",
+            fix="expand the mask to [batch, heads, queries, keys] first",
+        )
+    return tj.allocate(mask.shape, tj.float32, fill=0)
+
+
+def _attention_gradient(
+    d_results: Any,
+    results: Any,
+    q: tj.Tensor,
+    k: tj.Tensor,
+    v: tj.Tensor,
+    scale: float | None,
+    mask: tj.Tensor | None,
+    dropout: float | None,
+    seed: tj.Tensor | tj.Scalar | None,
+    q_offsets: tj.Tensor | None,
+    k_offsets: tj.Tensor | None,
+    score_arg_0: ScoreArgument,
+    score_arg_1: ScoreArgument,
+    score_arg_2: ScoreArgument,
+    *,
+    causal: bool,
+    window: object,
+    score: Score | None,
+    for_gradient: bool,
+    wanted: frozenset[str],
+    deterministic: bool,
+) -> dict[str, tj.Tensor | None]:
+    arguments, last = Arguments("attention"), (q_offsets, k_offsets, score_arg_0, score_arg_1, score_arg_2)
+    d_out, d_log_sums = d_results[:2] if isinstance(d_results, tuple) else (d_results, None)
+    if not for_gradient:
+        options = {"causal": causal, "window": window, "score": score, "for_gradient": True}
+        results = _attention(q, k, v, scale, None, mask, dropout, seed, *last, **options)
+    out, log_sums, remainders = (*results, None)[:3]
+    dq = _gradient_like(q, q_offsets) if "q" in wanted else None
+    dk, dv = (_gradient_like(each, k_offsets) if wanted & {"k", "v", "mask"} else None for each in (k, v))
+    d_mask = None
+    if mask is not None and "mask" in wanted:
+        d_mask = _mask_sums(mask, (*q.shape[:3], k.shape[2]), deterministic=deterministic)
+    rate = _rate_for(arguments, dropout, seed)
+    attention_gradients(
+        *(q, k, v, out, scale_for(arguments, scale, q.shape[3]), log_sums, remainders, d_out, d_log_sums),
+        *(dq, dk, dv, d_mask, None if mask is None else Mask.of(mask).array),
+        *(None if rate is None else words_for(q, k, q_offsets, seed), rate, *last),
+        window=_window_for(arguments, window, q, causal=causal),
+        score=score,
+        deterministic=deterministic,
+    )
+    return {"q": dq, "k": dk, "v": dv, "mask": d_mask}
+
+
+def _refusal(rule: str, fix: str) -> tj.ArgumentError:
+    return tj.ArgumentError(f"ops.attention: {rule}", fix=fix)
+
+
+def _dropout_and_seed(dropout: object, seed: object, q: object) -> tuple[object, object]:
+    if dropout is None or (isinstance(dropout, int | float) and dropout == 0):
+        return None, None
+    if type(seed) is int and 2**63 <= seed < 2**64:  # the same bits, as a kernel takes them
+        return dropout, seed - 2**64
+    return dropout, random_seed(q) if seed is None else seed
+
+
+def _pair(offsets: object) -> Sequence[object]:
+    if offsets is None:
+        return None, None
+    if not isinstance(offsets, tuple | list) or len(offsets) != 2 or offsets[0] is None:
+        raise _refusal("`offsets` is a pair of arrays, for the queries and the keys", "pass one twice if they agree")
+    return offsets
+
+
+def _slots(score_args: object, score: object) -> Sequence[object]:
+    most = len(_SCORE_ARGS)
+    if not isinstance(score_args, tuple | list) or len(score_args) > most or any(x is None for x in score_args):
+        raise _refusal(f"`score_args` is a tuple of up to {most} arrays or numbers", "stack those of one type")
+    if score_args and score is None:
+        raise _refusal("`score_args` are for a `score`, and there is none", "pass the function too")
+    return (*score_args, *[None] * (most - len(score_args)))
 
 
 @runs(_attention)
@@ -103,18 +258,40 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    window: Window | None = None,
+    mask: ArrayLike | None = None,
+    score: Score | None = None,
+    score_args: Sequence[ArrayLike | float] = _NO_ARGS,
+    dropout: float = 0.0,
+    seed: ArrayLike | int | None = None,
+    offsets: tuple[ArrayLike, ArrayLike] | None = None,
+    return_lse: bool = False,
     out: ArrayT | None = None,
     schedule: tj.Schedule | None = None,
-) -> ArrayT:
+) -> Any:
     """`softmax(q @ k.T * scale) @ v` on [batch, heads, length, dim]; `scale` is 1 / sqrt(dim) by default.
 
     `k` and `v` may have fewer heads than `q`. The causal mask aligns bottom right, and a row with no keys gives 0.
+    `window` is how many keys a query sees to its left and to its right. `score(s, b, h, i, j, *score_args)` changes a
+    tile of scaled scores. `mask` is then added to them or, if it is bool, says which keys are seen. `offsets` bounds the
+    queries and the keys of sequences that are packed into a batch of one. `return_lse` adds each row's log-sum-exp.
     """
+    options: dict[str, Any] = {"causal": True} if causal else {}
+    if out is None and may_need_gradient(q, k, v, mask):
+        options["for_gradient"] = True
+    if window is not None:
+        options["window"] = hashable(window)
+    if score is not None:
+        options["score"] = score
+    if return_lse:
+        options["return_lse"] = True
+    rest = _NOTHING_MORE
+    if mask is not None or offsets is not None or type(dropout) is not float or dropout or score_args is not _NO_ARGS:
+        rest = mask, *_dropout_and_seed(dropout, seed, q), *_pair(offsets), *_slots(score_args, score)
     if scale is None or type(scale) is float:
-        return _attention(q, k, v, scale, out, causal=bool(causal), schedule=schedule)
-    return with_number(
-        "attention",
-        "scale",
-        scale,
-        lambda number: _attention(q, k, v, number, out, causal=bool(causal), schedule=schedule),
-    )
+        results = _attention(q, k, v, scale, out, *rest, schedule=schedule, **options)
+    else:
+        results = with_number(
+            "attention", "scale", scale, lambda x: _attention(q, k, v, x, out, *rest, schedule=schedule, **options)
+        )
+    return results if type(results) is not tuple else results[:2] if return_lse else results[0]

@@ -1,7 +1,6 @@
 """Attention against keys and values that a block table scatters over pages."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import tmajit as tj
@@ -20,12 +19,10 @@ from tmajit.ops._arguments import (
     with_number,
 )
 from tmajit.ops._attention import check_heads, scale_for
+from tmajit.ops._attention_scores import Band, Score, Window, as_scores, check_score, checked_window
 from tmajit.ops._running_softmax import MOST_PACKED_QUERIES, Rows, attend, packed, padded_width
 from tmajit.ops._views import starts_alike
 from tmajit.runtime.arrays import ArrayLike
-
-Score = Callable[[tj.Tile, tj.Scalar, tj.Tile, tj.Tile, tj.Tile], tj.Tile]
-Window = tuple[int | None, int | None]
 
 _HALVES = (dt.float16, dt.bfloat16)
 _MOST_DIM, _MOST_VALUE_DIM = 576, 512
@@ -68,14 +65,12 @@ def paged_kernel(
     BN: int,
 ) -> None:
     """Without `value_pages`, a value is the start of its key."""
-    (D, DV), (before, after), size = widths, window, tj.static(key_pages.shape[2])
+    (D, DV), size = widths, tj.static(key_pages.shape[2])
     columns = [(0, D)] if value_pages is not None or D == DV else [(0, DV), (DV, D - DV)]
     for b, h, m in tj.tiles(o.shape[:3], (1, BH, BM)):
         rows, shared = Rows(h, m, BH, BM), h // (q.shape[1] // key_pages.shape[1])
         length = tj.minimum(tj.maximum(lengths[b].astype(tj.int64), 0), block_table.shape[1] * size)
-        queries, earlier = [rows.load(q[b], *each) for each in columns], length - q.shape[2]
-        start = 0 if before is None else tj.maximum(earlier + m - before, 0) // BN * BN
-        stop = length if after is None else tj.minimum(length, earlier + m + BM + after)
+        queries, band = [rows.load(q[b], *each) for each in columns], Band(window, q.shape[2], length)
 
         def read(pages: tj.Tensor, n: tj.Scalar, column: int, width: int) -> tj.Tile:
             return _tokens(pages[:, shared], block_table[b], n, length, size, (BN, width), column).astype(q.dtype)
@@ -85,21 +80,14 @@ def paged_kernel(
             for left, right in zip(queries, keys, strict=True):
                 scores = tj.dot(left, right.T, scores)
             heads, numbers = rows.indices()
-            i, j = earlier + numbers, (n + tj.arange(BN))[None, :]
-            scores = score(scores * scale, b, heads, i, j) if score else scores * scale
-            visible = j < (length if after is None else tj.minimum(length, i + after + 1))
-            visible = visible if before is None else visible & (i - before <= j)
-            return tj.where(visible, scores, -math.inf), keys[0] if value_pages is None else read(value_pages, n, 0, DV)
+            scores = scores * scale
+            if score:
+                i, j = band.earlier + numbers, (n + tj.arange(BN))[None, :]
+                scores = as_scores(score(scores, b, heads, i, j), scores.shape)
+            scores = tj.where(band.sees(numbers, n, BN), scores, -math.inf)
+            return scores, keys[0] if value_pages is None else read(value_pages, n, 0, DV)
 
-        rows.store(o[b], attend(block, (rows.count, DV), start, stop, BN))
-
-
-def _checked_window(arguments: Arguments, window: Any) -> Window:
-    is_pair = isinstance(window, tuple) and len(window) == 2
-    if window is not None and not (is_pair and all(x is None or (type(x) is int and x >= 0) for x in window)):
-        rule = f"`window` is (left, right), each an int of 0 or more, or None for no limit; got {window!r}"
-        raise arguments.refuse(rule, "pass (size - 1, 0) for a causal window of that size")
-    return window or (None, 0)
+        rows.store(o[b], attend(block, (rows.count, DV), *band.keys_seen(m, BM, BN), BN).result())
 
 
 @OpKernel
@@ -141,8 +129,7 @@ def _paged_attention(
             f"keys are at most {_MOST_DIM} wide and values {_MOST_VALUE_DIM}, got {shown(q)} and {shown(value_pages)}"
         )
         raise arguments.refuse(rule, "split the heads")
-    if score is not None and not callable(score):
-        raise arguments.refuse(f"`score` must be a function, got {score!r}", "pass one of (s, b, h, i, j)")
+    check_score(arguments, score)
     factor, widths = scale_for(arguments, scale, dim), (padded_width(dim), padded_width(value_dim))
     o = arguments.output(out, (batch, heads, length, value_dim), q.dtype)
     most_rows = 128 if max(widths) <= _WIDE else 64
@@ -151,7 +138,7 @@ def _paged_attention(
     paged_kernel(
         *(q, key_pages, None if is_latent else value_pages, block_table, lengths, o, factor),
         widths=widths,
-        window=_checked_window(arguments, window),
+        window=checked_window(arguments, window, (None, 0)),
         score=score,
         BH=BH,
         BM=BM,

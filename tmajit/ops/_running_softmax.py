@@ -11,22 +11,33 @@ MOST_PACKED_QUERIES = 32  # with no more than these, the heads that share keys s
 _MOST_ROWS = 128
 
 
-class _Seen(NamedTuple):
+class Seen(NamedTuple):
     """For each row: the largest score, the sum of the weights relative to it, and the weighted sum of the values."""
 
     top: tj.Tile
     total: tj.Tile
     acc: tj.Tile
 
+    def result(self) -> tj.Tile:
+        """A row with no keys gives 0."""
+        return self.acc * tj.where(self.total == 0, 0, 1 / self.total)
+
+    def log_sum(self) -> tj.Tile:
+        return self.top + tj.log(self.total)
+
+    def lost_in_log_sum(self) -> tj.Tile:
+        """What rounding took from it. Where a mask adds -1e9 to a whole row, that is all of `log(total)`."""
+        return tj.where(self.total == 0, 0, self.top - self.log_sum() + tj.log(self.total))
+
 
 def _shift(top: tj.Tile) -> tj.Tile:
     return tj.where(top == -math.inf, 0, top)  # a row may have seen no key yet
 
 
-def _joined(left: _Seen, right: _Seen) -> _Seen:
+def _joined(left: Seen, right: Seen) -> Seen:
     top = tj.maximum(left.top, right.top)
     first, second = tj.exp(left.top - _shift(top)), tj.exp(right.top - _shift(top))
-    return _Seen(top, left.total * first + right.total * second, left.acc * first + right.acc * second)
+    return Seen(top, left.total * first + right.total * second, left.acc * first + right.acc * second)
 
 
 def attend(
@@ -35,19 +46,20 @@ def attend(
     start: tj.Index,
     stop: tj.Index,
     step: int,
-) -> tj.Tile:
-    """`softmax(scores) @ values`, where `block(n)` gives both for the keys from `n`. A row with no keys gives 0."""
+    keeps: Callable[[tj.Scalar], tj.Tile] | None = None,
+) -> Seen:
+    """`softmax(scores) @ values`. For the keys from `n`, `block(n)` gives both, and `keeps(n)` what dropout spares."""
 
-    def with_block(n: tj.Scalar, seen: _Seen) -> _Seen:
+    def with_block(n: tj.Scalar, seen: Seen) -> Seen:
         scores, values = block(n)
         top = tj.maximum(seen.top, scores.max(1, keepdims=True))
         weights, decay = tj.exp(scores - _shift(top)), tj.exp(seen.top - _shift(top))
         total = seen.total * decay + weights.sum(1, keepdims=True)
-        return _Seen(top, total, seen.acc * decay + weights.astype(values.dtype) @ values)
+        kept = tj.where(keeps(n), weights, 0) if keeps else weights
+        return Seen(top, total, seen.acc * decay + kept.astype(values.dtype) @ values)
 
-    nothing = _Seen(tj.full((shape[0], 1), -math.inf), tj.zeros((shape[0], 1)), tj.zeros(shape))
-    _, total, acc = tj.fold(with_block, nothing, start, stop, step, combine=_joined)
-    return acc * tj.where(total == 0, 0, 1 / total)
+    nothing = Seen(tj.full((shape[0], 1), -math.inf), tj.zeros((shape[0], 1)), tj.zeros(shape))
+    return tj.fold(with_block, nothing, start, stop, step, combine=_joined)
 
 
 @dataclass(frozen=True)
@@ -74,11 +86,18 @@ class Rows:
         else:
             tj.store(o, (self.head, self.query, 0), tile.reshape(self.heads, self.queries, -1))
 
+    def store_column(self, numbers: tj.Tensor, column: tj.Tile) -> None:
+        """One number a row, into `[heads, queries]`."""
+        if self.heads == 1:
+            tj.store(numbers[self.head], self.query, column.reshape(-1))
+        else:
+            tj.store(numbers, (self.head, self.query), column.reshape(self.heads, self.queries))
+
     def indices(self) -> tuple[tj.Tile, tj.Tile]:
-        """Each row's head and query, as columns."""
+        """Each row's head and query, as columns. A head that all share is given once."""
         rows = tj.arange(self.count)[:, None]
         if self.heads == 1:
-            return self.head + 0 * rows, self.query + rows
+            return tj.broadcast_to(self.head, (1, 1)), self.query + rows
         return self.head + rows // self.queries, self.query + rows % self.queries
 
 

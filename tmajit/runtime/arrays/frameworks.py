@@ -59,6 +59,20 @@ def outside_the_graph(function: _Function) -> _Function:
     return sys.modules["torch"].compiler.disable(function)
 
 
+def may_need_gradient(*values: Any) -> bool:
+    """Whether an op should keep what its backward pass needs. A call that JAX traces may yet be differentiated."""
+    for value in values:
+        if getattr(value, "requires_grad", False):
+            return sys.modules["torch"].is_grad_enabled()
+    return "jax" in sys.modules and any(isinstance(value, sys.modules["jax"].core.Tracer) for value in values)
+
+
+def random_seed(like: Any) -> Any:
+    """From PyTorch's generator for that tensor's device, so that a CUDA graph draws anew. None for other arrays."""
+    torch = sys.modules.get("torch")
+    return torch.randint(2**62, (1,), device=like.device) if torch and isinstance(like, torch.Tensor) else None
+
+
 def read_array(value: object) -> Array | None:
     """None if the value is not an array."""
     try:

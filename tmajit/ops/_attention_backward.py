@@ -1,0 +1,303 @@
+"""Attention's gradients. The weights are computed again, from each row's log-sum-exp.
+
+An iteration owns a tile of keys, so their gradients stay in accumulators. It also adds to the gradients of the queries
+that it meets, in whatever order the blocks come. Or else those get a pass of their own, in which every sum has one order.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tmajit as tj
+from tmajit.language.derivatives import differentiate
+from tmajit.language.launch_values import traced_target
+from tmajit.ops._arguments import LibraryKernel
+from tmajit.ops._attention_dropout import Dropout
+from tmajit.ops._attention_scores import Band, Mask, Score, ScoreArgument, Sequences, Window, as_scores
+from tmajit.ops._copy import copy
+from tmajit.ops._running_softmax import padded_width
+
+_ROWS = 64  # of a tile in the passes without dots
+_FEW_KEYS = 256  # with no more than these, two more dots cost less than clearing, summing and rounding in memory
+_FULL_WAVES = 0.85  # the least share of the SMs' time that tiles of keys must fill, or each query head gets its own
+_LARGE_SHARED_BYTES = 200_000
+_HARMLESS = 2.0**-14  # a rounding error in a log-sum-exp
+
+
+class _Tiles(NamedTuple):
+    """Queries and keys, for the pass that owns keys and for the one that owns queries."""
+
+    by_keys: tuple[int, int]
+    by_queries: tuple[int, int]
+
+
+def _tiles_for(q: tj.Tensor, widest: int, *, is_plain: bool) -> _Tiles:
+    if q.dtype.bits > 16:
+        return _Tiles((16, 32), (32, 16)) if widest <= 128 else _Tiles((16, 16), (16, 16))
+    if traced_target().shared_bytes < _LARGE_SHARED_BYTES:
+        return _Tiles((32, 64), (64, 32)) if widest <= 128 else _Tiles((16, 32), (32, 16))
+    if widest > 128:
+        return _Tiles((64, 64), (64, 64))
+    return _Tiles((64, 128), (128, 64))
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Workspaces with a row for each query. Each sequence has whole tiles there, so none is cut at its end."""
+
+    sequences: Sequences
+    q: tj.Tensor
+    step: int  # which every tile's height divides
+
+    def allocate(self, *columns: tj.Index) -> tj.Tensor:
+        batch, heads, length, _ = self.q.shape
+        more = 0 if self.sequences.offsets is None else self.sequences.offsets.shape[0]
+        return tj.allocate((batch, heads, (tj.cdiv(length, self.step) + more) * self.step, *columns), tj.float32)
+
+    def at(self, workspace: tj.Tensor, b: tj.Scalar, h: tj.Index, m: tj.Index) -> tuple[tj.Tensor, tj.Index]:
+        """The head's rows, and the one of this query."""
+        if self.sequences.offsets is None:
+            return workspace[b, h], m
+        return workspace[0, h], (self.sequences.start(b, self.q.shape[2]) // self.step + b) * self.step + m
+
+
+class _Block(NamedTuple):
+    """For a tile of queries and one of keys."""
+
+    weights: tj.Tile  # as they met the values, but for dropout's gain
+    d_scores: tj.Tile  # the gradient of what the mask was added to
+    d_products: tj.Tile  # that of the scaled products
+
+
+@dataclass(frozen=True)
+class _Problem:
+    q: tj.Tensor
+    k: tj.Tensor
+    v: tj.Tensor
+    d_out: tj.Tensor
+    scale: tj.Scalar
+    by_query: Sequences
+    by_key: Sequences
+    rows: _Rows
+    log_sums: tj.Tensor  # in `rows`, as are the means
+    means: tj.Tensor
+    widths: tuple[int, int]
+    window: Window
+    score: Score | None
+    score_args: list[ScoreArgument]
+    mask: Mask | None
+    words: tj.Tensor | None
+    rate: tj.Scalar | None
+
+    def band(self, b: tj.Scalar) -> Band:
+        return Band(self.window, self.by_query.of(self.q, b).shape[1], self.by_key.of(self.k, b).shape[1])
+
+    def of_queries(self, b: tj.Scalar, h: tj.Scalar, m: tj.Scalar, count: int) -> list[tj.Tile]:
+        """The queries, their results' gradients, and as columns their log-sum-exps and means."""
+        wide = zip((self.q, self.d_out), self.widths, strict=True)
+        tiles = [tj.load(self.by_query.of(each, b)[h], (m, 0), (count, width)) for each, width in wide]
+        return tiles + [tj.load(*self.rows.at(each, b, h, m), count)[:, None] for each in (self.log_sums, self.means)]
+
+    def of_keys(self, b: tj.Scalar, shared: tj.Scalar, n: tj.Scalar, count: int) -> list[tj.Tile]:
+        wide = zip((self.k, self.v), self.widths, strict=True)
+        return [tj.load(self.by_key.of(each, b)[shared], (n, 0), (count, width)) for each, width in wide]
+
+    def in_mask(self, b: tj.Scalar, h: tj.Scalar, m: tj.Scalar, n: tj.Scalar) -> tuple[tj.Index, ...]:
+        return b, h, self.by_query.start(b, self.q.shape[2]) + m, self.by_key.start(b, self.k.shape[2]) + n
+
+    def block(self, corner: tuple[tj.Scalar, ...], of_queries: list[tj.Tile], of_keys: list[tj.Tile]) -> _Block:
+        (b, h, m, n), (queries, gradients, log_sum, mean), (keys, values) = corner, of_queries, of_keys
+        scores, slopes, band = queries @ keys.T * self.scale, None, self.band(b)
+        BM, BN = scores.shape
+        numbers = m + tj.arange(BM)[:, None]
+        visible = band.sees(numbers, n, BN)
+        if score := self.score:
+            indices = b, tj.broadcast_to(h, (1, 1)), band.earlier + numbers, (n + tj.arange(BN))[None, :]
+            scores, slopes = differentiate(lambda s: as_scores(score(s, *indices, *self.score_args), s.shape), scores)
+        if self.mask:
+            scores = self.mask.applied(scores, self.in_mask(*corner))
+        if self.score or (self.mask and self.by_query.offsets is not None):  # past the last query, these may be NaN
+            visible = visible & (numbers < band.queries)
+        weights = kept = tj.exp(tj.where(visible, scores, -math.inf) - log_sum)
+        d_weights = gradients @ values.T
+        if self.words is not None and self.rate is not None:
+            dropout = Dropout(self.words, self.rate, b * self.q.shape[1] + h)
+            keeps = dropout.keeps(dropout.of_queries(m, BM) * (dropout.of_head() * dropout.of_keys(n, BN)))
+            kept, d_weights = tj.where(keeps, weights, 0), tj.where(keeps, d_weights, 0) * dropout.gain
+        d_scores = weights * (d_weights - mean)
+        if slopes is None or slopes.value.constant == 1:
+            return _Block(kept, d_scores, d_scores)
+        # The slope may be anything where a key is hidden.
+        return _Block(kept, d_scores, tj.where(weights == 0, 0, weights * slopes) * (d_weights - mean))
+
+
+@tj.function
+def _prepare(
+    problem: _Problem,
+    results: tuple[tj.Tensor, tj.Tensor, tj.Tensor | None],
+    d_out: tj.Tensor | None,
+    d_log_sums: tj.Tensor | None,
+    sums: tj.Tensor | None,
+) -> None:
+    """Fills the problem's workspaces, and clears the sums. A query's mean is that of its weights' gradients."""
+    (out, log_sums, remainders), part, rows = results, problem.by_query.of, problem.rows
+    height, width = rows.step, problem.widths[1]
+    for origin in tj.tiles(problem.by_query.extents(out), (1, 1, height)):
+        b, h, m = problem.by_query.located(origin)
+        gradients = tj.zeros((height, width), out.dtype)
+        if d_out is not None:
+            gradients = tj.load(part(d_out, b)[h], (m, 0), (height, width))
+        share: tj.TileLike = 1.0
+        if remainders is not None:  # all of a row's weights will be too large by one factor
+            remainder = tj.load(part(remainders, b)[h], m, height)
+            share = tj.where(tj.abs(remainder) < _HARMLESS, 1, tj.exp(-remainder))
+            gradients = (gradients * share[:, None]).astype(out.dtype)
+        if problem.d_out is not d_out:
+            tj.store(part(problem.d_out, b)[h], (m, 0), gradients)
+        mean = (tj.load(part(out, b)[h], (m, 0), (height, width)).astype(tj.float32) * gradients).sum(1)
+        if d_log_sums is not None:
+            mean = mean - share * tj.load(part(d_log_sums, b)[h], m, height)
+        log_sum = tj.load(part(log_sums, b)[h], m, height, fill=-math.inf)
+        is_empty = log_sum == -math.inf
+        tj.store(*rows.at(problem.log_sums, b, h, m), tj.where(is_empty, math.inf, log_sum))
+        tj.store(*rows.at(problem.means, b, h, m), tj.where(is_empty, 0, mean))
+        if sums is not None:
+            own, first = rows.at(sums, b, h, m)
+            tj.store(own, (first, 0), tj.zeros((height, problem.widths[0])))
+
+
+@tj.function
+def _by_keys(
+    problem: _Problem,
+    tile: tuple[int, int],
+    dk: tj.Tensor,
+    dv: tj.Tensor,
+    sums: tj.Tensor | None,
+    d_mask: Mask | None,
+    *,
+    group: int,
+    heads: int,
+) -> None:
+    """An iteration takes `heads` of the `group` that share its keys. Unless that is all, it adds to `dk` and `dv`."""
+    (BM, BN), (D, DV), by_key, dtype = tile, problem.widths, problem.by_key, problem.q.dtype
+    batch, key_heads, length = by_key.extents(problem.k)
+    for origin in tj.tiles((batch, key_heads * (group // heads), length), (1, 1, BN)):
+        b, part, n = by_key.located(origin)
+        shared = part // (group // heads)
+        of_keys, (start, stop) = problem.of_keys(b, shared, n, BN), problem.band(b).queries_seeing(n, BN, BM)
+        d_keys, d_values = tj.zeros((BN, D)), tj.zeros((BN, DV))
+
+        def with_head(h: tj.Scalar, d_keys: tj.Tile, d_values: tj.Tile) -> tuple[tj.Tile, tj.Tile]:
+            for m in range(start, stop, BM):
+                of_queries = problem.of_queries(b, h, m, BM)
+                block = problem.block((b, h, m, n), of_queries, of_keys)
+                d_values += block.weights.astype(dtype).T @ of_queries[1]
+                d_products = block.d_products.astype(dtype)
+                if sums is not None:
+                    own, first = problem.rows.at(sums, b, h, m)
+                    tj.store(own, (first, 0), d_products @ of_keys[0], reduce="add")
+                d_keys += d_products.T @ of_queries[0]
+                if d_mask:
+                    d_mask.add(block.d_scores, problem.in_mask(b, h, m, n))
+            return d_keys, d_values
+
+        if heads == 1:
+            d_keys, d_values = with_head(part, d_keys, d_values)
+        else:
+            for index in range(heads):
+                d_keys, d_values = with_head(part * heads + index, d_keys, d_values)
+        if problem.rate is not None:
+            d_values = d_values / (1 - problem.rate)
+        reduce: tj.Reduction | None = None if heads == group else "add"
+        tj.store(by_key.of(dk, b)[shared], (n, 0), d_keys * problem.scale, reduce=reduce)
+        tj.store(by_key.of(dv, b)[shared], (n, 0), d_values, reduce=reduce)
+
+
+@tj.function
+def _by_queries(problem: _Problem, tile: tuple[int, int], dq: tj.Tensor, *, group: int) -> None:
+    BM, BN = tile
+    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, BM)):
+        b, h, m = problem.by_query.located(origin)
+        of_queries, (start, stop) = problem.of_queries(b, h, m, BM), problem.band(b).keys_seen(m, BM, BN)
+        d_queries = tj.zeros((BM, problem.widths[0]))
+        for n in range(start, stop, BN):
+            of_keys = problem.of_keys(b, h // group, n, BN)
+            d_queries += problem.block((b, h, m, n), of_queries, of_keys).d_products.astype(dq.dtype) @ of_keys[0]
+        tj.store(problem.by_query.of(dq, b)[h], (m, 0), d_queries * problem.scale)
+
+
+@tj.function
+def _round_sums(problem: _Problem, sums: tj.Tensor, dq: tj.Tensor) -> None:
+    height = problem.rows.step
+    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, height)):
+        b, h, m = problem.by_query.located(origin)
+        own, first = problem.rows.at(sums, b, h, m)
+        tile = tj.load(own, (first, 0), (height, problem.widths[0]))
+        tj.store(problem.by_query.of(dq, b)[h], (m, 0), tile * problem.scale)
+
+
+def _fills_waves(k: tj.Tensor, keys_at_once: int) -> bool:
+    """A block takes tiles in twos, a long and a short one."""
+    tiles, wave = k.shape[0] * k.shape[1] * tj.cdiv(k.shape[2], keys_at_once), 2 * tj.num_sms()
+    return bool(tiles >= _FULL_WAVES * tj.cdiv(tiles, wave) * wave)
+
+
+@LibraryKernel
+def attention_gradients(
+    q: tj.Tensor,
+    k: tj.Tensor,
+    v: tj.Tensor,
+    out: tj.Tensor,
+    scale: tj.Scalar,
+    log_sums: tj.Tensor,
+    remainders: tj.Tensor | None,
+    d_out: tj.Tensor | None,
+    d_log_sums: tj.Tensor | None,
+    dq: tj.Tensor | None,
+    dk: tj.Tensor | None,
+    dv: tj.Tensor | None,
+    d_mask: tj.Tensor | None,
+    mask: tj.Tensor | None,
+    words: tj.Tensor | None,
+    rate: tj.Scalar | None,
+    q_offsets: tj.Tensor | None,
+    k_offsets: tj.Tensor | None,
+    score_arg_0: ScoreArgument,
+    score_arg_1: ScoreArgument,
+    score_arg_2: ScoreArgument,
+    *,
+    window: Window,
+    score: Score | None,
+    deterministic: bool,
+) -> None:
+    """Writes `dq`, `dk` and `dv`, and adds to `d_mask`. That needs `dk` and `dv`, which come together."""
+    widths, group = (padded_width(q.shape[3]), padded_width(v.shape[3])), max(tj.static(q.shape[1] // k.shape[1]), 1)
+    tiles = _tiles_for(q, max(widths), is_plain=score is None and mask is None and words is None)
+    is_one_pass = dq is not None and dk is not None and not deterministic and bool(k.shape[2] > _FEW_KEYS)
+    by_query = Sequences(q_offsets)
+    rows = _Rows(by_query, q, max(_ROWS, tiles.by_keys[0], 0 if is_one_pass else tiles.by_queries[0]))
+    # The gradient of a plain sum repeats one element, which TMA cannot read.
+    is_usable = d_out is not None and remainders is None and all(stride > 0 for stride in d_out.strides)
+    problem = _Problem(
+        *(q, k, v, d_out if d_out is not None and is_usable else tj.allocate(out.shape, out.dtype), scale),
+        *(by_query, Sequences(k_offsets), rows, rows.allocate(), rows.allocate(), widths, window, score),
+        score_args=[each for each in (score_arg_0, score_arg_1, score_arg_2) if each is not None],
+        mask=None if mask is None else Mask.of(mask),
+        words=words,
+        rate=rate,
+    )
+    sums = rows.allocate(widths[0]) if is_one_pass else None
+    _prepare(problem, (out, log_sums, remainders), d_out, d_log_sums, sums)
+    if dk is not None and dv is not None:
+        summed_mask = None if d_mask is None else Mask.of(d_mask)
+        if group == 1 or deterministic or _fills_waves(k, tiles.by_keys[1]):
+            _by_keys(problem, tiles.by_keys, dk, dv, sums, summed_mask, group=group, heads=group)
+        else:
+            key_sums, value_sums = (tj.allocate(each.shape, tj.float32, fill=0) for each in (dk, dv))
+            _by_keys(problem, tiles.by_keys, key_sums, value_sums, sums, summed_mask, group=group, heads=1)
+            copy(key_sums, dk)
+            copy(value_sums, dv)
+    if dq is not None and sums is not None:
+        _round_sums(problem, sums, dq)
+    elif dq is not None:
+        _by_queries(problem, tiles.by_queries, dq, group=group)

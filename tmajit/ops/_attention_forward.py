@@ -1,0 +1,100 @@
+"""Attention without a score matrix: a running softmax over tiles of keys."""
+
+import math
+from typing import Any
+
+import tmajit as tj
+from tmajit.ops._arguments import LibraryKernel
+from tmajit.ops._attention_dropout import Dropout
+from tmajit.ops._attention_scores import Band, Mask, Score, ScoreArgument, Sequences, Window, as_scores
+from tmajit.ops._running_softmax import MOST_PACKED_QUERIES, Rows, attend, packed
+
+_FEW_KEYS = 256  # with no more than these, it matters how full the last tile is
+
+
+@LibraryKernel
+def attention_kernel(
+    q: tj.Tensor,
+    k: tj.Tensor,
+    v: tj.Tensor,
+    o: tj.Tensor,
+    scale: tj.Scalar,
+    log_sums: tj.Tensor | None,
+    remainders: tj.Tensor | None,
+    mask: tj.Tensor | None,
+    words: tj.Tensor | None,
+    rate: tj.Scalar | None,
+    q_offsets: tj.Tensor | None,
+    k_offsets: tj.Tensor | None,
+    score_arg_0: ScoreArgument,
+    score_arg_1: ScoreArgument,
+    score_arg_2: ScoreArgument,
+    *,
+    window: Window,
+    score: Score | None,
+    mask_spans: tuple[bool, ...],
+    widths: tuple[int, int],
+    BH: int = 1,
+    BM: int,
+    BN: int,
+) -> None:
+    (D, DV), heads_per_key = widths, q.shape[1] // k.shape[1]
+    by_query, by_key = Sequences(q_offsets), Sequences(k_offsets)
+    score_args = [each for each in (score_arg_0, score_arg_1, score_arg_2) if each is not None]
+    for origin in tj.tiles(by_query.extents(o), (1, BH, BM)):
+        b, h, m = by_query.located(origin)
+        rows, shared = Rows(h, m, BH, BM), h // heads_per_key
+        keys, values = by_key.of(k, b)[shared], by_key.of(v, b)[shared]
+        queries, band = rows.load(by_query.of(q, b), 0, D), Band(window, by_query.of(q, b).shape[1], keys.shape[0])
+
+        def block(n: tj.Scalar) -> tuple[tj.Tile, tj.Tile]:
+            scores = tj.dot(queries, tj.load(keys, (n, 0), (BN, D)).T) * scale
+            heads, numbers = rows.indices()
+            if score:
+                i, j = band.earlier + numbers, (n + tj.arange(BN))[None, :]
+                scores = as_scores(score(scores, b, heads, i, j, *score_args), scores.shape)
+            if mask is not None:
+                corner = b, h, by_query.start(b, q.shape[2]) + m, by_key.start(b, k.shape[2]) + n
+                scores = Mask(mask, mask_spans).applied(scores, corner)
+            return tj.where(band.sees(numbers, n, BN), scores, -math.inf), tj.load(values, (n, 0), (BN, DV))
+
+        if words is None or rate is None:
+            seen = attend(block, (rows.count, DV), *band.keys_seen(m, BM, BN), BN)
+            rows.store(by_query.of(o, b), seen.result())
+        else:
+            dropout = Dropout(words, rate, b * q.shape[1] + h)
+            own = dropout.of_head() * dropout.of_queries(m, BM)
+            seen = attend(
+                block, (BM, DV), *band.keys_seen(m, BM, BN), BN, lambda n: dropout.keeps(own * dropout.of_keys(n, BN))
+            )
+            rows.store(by_query.of(o, b), seen.result() * dropout.gain)
+        if log_sums is not None:
+            rows.store_column(by_query.of(log_sums, b), seen.log_sum())
+        if remainders is not None:
+            rows.store_column(by_query.of(remainders, b), seen.lost_in_log_sum())
+
+
+@LibraryKernel
+def _fill_outside(tensor: tj.Tensor, offsets: tj.Tensor, *, value: float, tile: tuple[int, ...]) -> None:
+    before, after = tensor[0, :, : offsets[0]], tensor[0, :, offsets[offsets.shape[0] - 1] :]
+    longest = tj.maximum(before.shape[1], after.shape[1])
+    for h, *at in tj.tiles((tensor.shape[1], longest, *tensor.shape[3:]), (1, *tile)):
+        for part in (before, after):
+            tj.store(part[h], at, tj.full(tile, value, tensor.dtype))
+
+
+def fill_outside(tensor: tj.Tensor | None, offsets: tj.Tensor | None, value: float) -> None:
+    """The rows of `[1, heads, length, ...]` that no packed sequence covers."""
+    if tensor is not None and offsets is not None:
+        _fill_outside(tensor, offsets, value=value, tile=(64, 64)[: tensor.ndim - 2], schedule=tj.Schedule())
+
+
+def tiling(q: tj.Tensor, k: tj.Tensor, widest: int, *, can_pack_heads: bool) -> dict[str, Any]:
+    """The tiles to choose among."""
+    if q.dtype.bits > 16:
+        return {"BM": 32, "BN": 32}
+    columns = tj.auto(128, 112, 80, 64, 32) if k.shape[2] <= _FEW_KEYS else tj.auto(128, 64, 32)
+    if q.shape[2] > MOST_PACKED_QUERIES:  # with narrow heads, two warpgroups leave the tensor cores waiting
+        return {"BM": tj.auto(128, 64, 192) if widest <= 64 else tj.auto(128, 64), "BN": columns}
+    heads, queries = packed(q.shape[1] // tj.maximum(k.shape[1], 1) if can_pack_heads else 1, q.shape[2])
+    return {"BH": heads, "BM": queries, "BN": tj.auto(128, 64, 32)}

@@ -1,0 +1,125 @@
+"""From a tile of products to attention's scores: which keys a query sees, the user's function, and the mask."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tmajit as tj
+from tmajit.ops._arguments import Arguments
+
+Score = Callable[..., tj.Tile]  # of (s, b, h, i, j, *score_args)
+ScoreArgument = tj.Tensor | tj.Scalar | None
+Window = tuple[int | None, int | None]
+
+_FARTHEST = 2**48  # no sequence is as long, and an index this far off does not wrap
+
+
+def checked_window(arguments: Arguments, window: Any, default: Window) -> Window:
+    if window is None:
+        return default
+    is_pair = isinstance(window, tuple) and len(window) == 2
+    if not (is_pair and all(side is None or (type(side) is int and side >= 0) for side in window)):
+        rule = f"`window` is (left, right), each an int of 0 or more, or None for no limit; got {window!r}"
+        raise arguments.refuse(rule, "pass (size - 1, 0) for a causal window of that size")
+    left, right = (None if side is None or side >= _FARTHEST else side for side in window)
+    return left, right
+
+
+def check_score(arguments: Arguments, score: object) -> None:
+    if score is not None and not callable(score):
+        raise arguments.refuse(f"`score` must be a function, got {score!r}", "pass one of (s, b, h, i, j)")
+
+
+def as_scores(returned: object, shape: tuple[int, ...]) -> tj.Tile:
+    """What the user's function gave for a tile of this shape."""
+    if not isinstance(returned, tj.Tile) or returned.shape != shape or not returned.dtype.is_float:
+        raise tj.CompileError(
+            f"`score` must return a float tile of its first argument's shape, got {returned!r}",
+            fix="compute it from `s`; to hide keys, return tj.where(visible, s, -math.inf)",
+        )
+    return returned.astype(tj.float32)
+
+
+class Band:
+    """The keys that each query of one sequence sees. The last query stands at the last key."""
+
+    def __init__(self, window: Window, queries: tj.Index, keys: tj.Index) -> None:
+        self.left, self.right = window
+        self.queries, self.keys = queries, keys
+        self.earlier = keys - queries  # keys before the first query
+
+    def keys_seen(self, first: tj.Index, count: int, step: int) -> tuple[tj.Index, tj.Index]:
+        """The range that these queries see any of, from a multiple of `step`."""
+        start = 0 if self.left is None else tj.maximum(self.earlier + first - self.left, 0) // step * step
+        if self.right is None:
+            return start, self.keys
+        return start, tj.minimum(self.keys, self.earlier + first + (count + self.right))
+
+    def queries_seeing(self, first: tj.Index, count: int, step: int) -> tuple[tj.Index, tj.Index]:
+        """The range that sees any of these keys, from a multiple of `step`."""
+        start = 0 if self.right is None else tj.maximum(first - self.earlier - self.right, 0) // step * step
+        if self.left is None:
+            return start, self.queries
+        return start, tj.minimum(self.queries, first - self.earlier + (count + self.left))
+
+    def sees(self, queries: tj.Tile, first_key: tj.Index, count: int) -> tj.Tile:
+        """For a column of queries' numbers, and a run of keys."""
+        end = self.keys if self.right is None else tj.minimum(self.keys, self.earlier + (1 + self.right) + queries)
+        keys = first_key + tj.arange(count)
+        return keys < end if self.left is None else (keys < end) & (self.earlier - self.left + queries <= keys)
+
+
+class Sequences(NamedTuple):
+    """The queries or the keys of a call: a batch or, with `offsets`, sequences that are packed into a batch of one."""
+
+    offsets: tj.Tensor | None
+
+    def extents(self, tensor: tj.Tensor) -> tuple[Any, ...]:
+        """For `tj.tiles`, over a tensor's batch, heads and length."""
+        return tensor.shape[:3] if self.offsets is None else (1, tensor.shape[1], tj.ragged(self.offsets))
+
+    def located(self, origin: tuple[Any, ...]) -> tuple[tj.Scalar, tj.Scalar, tj.Scalar]:
+        """A tile's sequence, head, and position in the sequence."""
+        batch, head, place = origin
+        return (batch, head, place) if self.offsets is None else (place[0], head, place[1])
+
+    def of(self, tensor: tj.Tensor, number: tj.Scalar) -> tj.Tensor:
+        """One sequence's `[heads, length, ...]`."""
+        if self.offsets is None:
+            return tensor[number]
+        return tensor[0, :, self.offsets[number] : self.offsets[number + 1]]
+
+    def start(self, number: tj.Scalar, total: tj.Index) -> tj.Index:
+        """Where `of` begins along a length of `total`."""
+        return 0 if self.offsets is None else tj.clip(self.offsets[number].astype(tj.int64), 0, total)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An array that broadcasts to `[batch, heads, queries, keys]`. `spans` is false for an axis of one element."""
+
+    array: tj.Tensor
+    spans: tuple[bool, ...]
+
+    @staticmethod
+    def of(mask: tj.Tensor) -> "Mask":
+        """An axis that repeats one element is cut to it, since TMA takes no stride of 0."""
+        for _ in range(4 - mask.ndim):
+            mask = mask[None]
+        spans = [bool((size != 1) & (stride != 0)) for size, stride in zip(mask.shape, mask.strides, strict=True)]
+        return Mask(mask[tuple(slice(None if each else 1) for each in spans)], tuple(spans))
+
+    def _place(self, corner: tuple[tj.Index, ...]) -> tuple[tj.Tensor, tuple[tj.Index, ...]]:
+        batch, head, *at = (index if spans else 0 for index, spans in zip(corner, self.spans, strict=True))
+        return self.array[batch, head], tuple(at)
+
+    def applied(self, scores: tj.Tile, corner: tuple[tj.Index, ...]) -> tj.Tile:
+        shape = [extent if spans else 1 for extent, spans in zip(scores.shape, self.spans[2:], strict=True)]
+        tile = tj.load(*self._place(corner), shape)
+        return tj.where(tile, scores, -math.inf) if tile.dtype is tj.bool else scores + tile.astype(tj.float32)
+
+    def add(self, tile: tj.Tile, corner: tuple[tj.Index, ...]) -> None:
+        """The reverse of broadcasting."""
+        summed = tuple(axis for axis in (0, 1) if not self.spans[2 + axis])
+        tj.store(*self._place(corner), tile.sum(summed, keepdims=True) if summed else tile, reduce="add")
