@@ -8,7 +8,7 @@ import tmajit as tj
 from tmajit import tracing
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.language.core.code_origin import is_within
+from tmajit.language.core.code_origin import is_the_users
 from tmajit.language.core.context import is_tracing
 from tmajit.language.core.host_values import host_values
 from tmajit.runtime.arguments.parameters import Parameters
@@ -25,16 +25,11 @@ ArrayT = TypeVar("ArrayT", bound=ArrayLike)  # an op's result is of its first ar
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def _is_the_users(constant: object) -> bool:
-    is_function = callable(constant) and not isinstance(constant, type)
-    return is_function and not is_within(getattr(constant, "__module__", None), ("tmajit.ops",))
-
-
 class LibraryKernel(tj.Kernel):
     """The library's code does not change, so only a trace that may run the user's is watched for changes."""
 
     def _trace(self, request: Request) -> Traced:
-        return tracing.trace(self.fn, *request, is_watched=any(map(_is_the_users, request.constants.values())))
+        return tracing.trace(self.fn, *request, is_watched=any(map(is_the_users, request.constants.values())))
 
 
 class _OpParameters(Parameters):

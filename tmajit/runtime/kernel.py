@@ -5,14 +5,13 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.auto import Auto
 from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.host_program import HostProgram
 from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.language.core.argument_classes import Field
@@ -38,6 +37,8 @@ from tmajit.tracing.user_errors import without_our_frames
 
 if TYPE_CHECKING:
     from tmajit.runtime.planning.planner import Planner
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 MAX_VARIANTS = 256  # per kernel; a constant or a static size that is new on every call must not fill the memory
 
@@ -76,8 +77,8 @@ class Kernel(Dispatcher):
     __name__: str
     __qualname__: str
 
-    def __init__(self, fn: Callable[..., object]) -> None:
-        super().__init__(Parameters.of(fn))
+    def __init__(self, fn: Callable[..., object], parameters: Parameters | None = None) -> None:
+        super().__init__(parameters or Parameters.of(fn))
         functools.update_wrapper(self, fn)
         self.fn = fn
         remember_source(cast(FunctionType, fn))
@@ -90,6 +91,18 @@ class Kernel(Dispatcher):
 
     def __reduce__(self) -> str:
         return self.__qualname__  # pickled by name, like a function
+
+    def gradient(self, backward: _Function) -> _Function:
+        """Registers the kernel's backward function, for PyTorch and JAX. It is traced as a whole function.
+
+        `backward(dy, y, *arguments, **constants)` gets the gradient of the result, the result, and the kernel's own
+        arguments and constants. It returns a dict from the names of parameters to their gradients. If it declares them,
+        it also gets the constants `wanted`, the names whose gradients are needed, and `deterministic`.
+        """
+        self._parameters.positions_for(Parameters.of(backward))
+        remember_source(cast(FunctionType, backward))
+        self._backward = backward
+        return backward
 
     def reference(
         self, /, *args: RunTimeValue, schedule: Schedule | None = None, target: str | None = None, **keywords: object
@@ -138,8 +151,8 @@ class Kernel(Dispatcher):
         call = self._placed(call, device, is_simulated=is_simulated)
         return self._settled(call, call.machine), call.machine
 
-    def _host_of(self, call: Call) -> HostProgram:
-        return self._variant(self._settled(call, call.machine)).traced.host
+    def _traced_for(self, call: Call) -> Traced:
+        return self._variant(self._settled(call, call.machine)).traced
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
         constants, schedule, target = checked_options(self._parameters.kernel, options)

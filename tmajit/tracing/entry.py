@@ -44,7 +44,7 @@ from tmajit.tracing.recording import stepping
 from tmajit.tracing.recording.reads import Reads
 from tmajit.tracing.recording.recorder import Recorder
 from tmajit.tracing.spares import drop_unused_spares
-from tmajit.tracing.traced import DeviceKernel, Request, Traced, always
+from tmajit.tracing.traced import Convention, DeviceKernel, Request, Traced, always
 from tmajit.tracing.user_errors import blamed, without_our_frames
 
 REFERENCE_SMS = 4
@@ -59,6 +59,7 @@ def trace(
     schedule: Schedule | None = None,
     *,
     is_watched: bool = True,
+    convention: Convention | None = None,
 ) -> Traced:
     """`classes` has one entry for each positional parameter, and `constants` the keyword arguments of the call.
 
@@ -70,30 +71,33 @@ def trace(
     )
     try:
         with suppress(TraceAsWhole):
-            return _trace(function, request, is_watched=is_watched, is_whole=False)
-        return _trace(function, request, is_watched=is_watched, is_whole=True)
+            return _trace(function, request, convention, is_watched=is_watched, is_whole=convention is not None)
+        return _trace(function, request, convention, is_watched=is_watched, is_whole=True)
     except Error as error:
         raise without_our_frames(error) from None
 
 
-def _trace(function: FunctionType, request: Request, *, is_watched: bool, is_whole: bool) -> Traced:
+def _trace(
+    function: FunctionType, request: Request, convention: Convention | None, *, is_watched: bool, is_whole: bool
+) -> Traced:
     classes, constants, read_field, target, schedule = request
+    names = list(convention.names) if convention else _parameter_names(function, len(classes))
     b = Tracer(function.__name__, classes, read_field, target, TracingHooks(stepping.pause, watch_variables))
     with activated(b):
         host = b.part(HostValues)
         host.is_whole, b.part(KernelCalls).schedule = is_whole, schedule
         recorder = Recorder(Reads(function, constants.values(), b.part(Regions))) if is_watched else None
         try:
-            arguments = _arguments(function, classes)
+            arguments = _arguments(names, classes)
             for op in b.kernel.body.ops:
                 op.loc = _definition(function)
-            returned = (
-                recorder.run(call, function, arguments, constants) if recorder else call(function, arguments, constants)
-            )
+            given = convention.arranged(arguments) if convention else arguments
+            returned = recorder.run(call, function, given, constants) if recorder else call(function, given, constants)
             _check_finished(b)
+            returned = convention.flattened(returned, arguments) if convention else returned
             described = results.described(host, returned, arguments)
             guards = _with_callees(recorder.guards() if recorder else always, b.part(KernelCalls), constants)
-            parts = _launches(b, [_parameter_name(function, index) for index in range(len(classes))])
+            parts = _launches(b, names)
         except Exception as exception:
             error = blamed(exception)
             error.loc = error.loc or _definition(function)
@@ -147,11 +151,12 @@ def reference(
 ) -> results.Evaluated | tuple[results.Evaluated, ...] | None:
     """Runs the unrewritten function on numpy arrays, one iteration of `tiles` after another."""
     function = as_plain_function(fn)
-    classes = [_general_class(argument, _parameter_name(function, index)) for index, argument in enumerate(args)]
+    names = _parameter_names(function, len(args))
+    classes = list(map(_general_class, args, names))
     evaluator = Evaluator(args, REFERENCE_SMS, before_write)
     with activated(evaluator):
         try:
-            arguments = _arguments(function, classes)
+            arguments = _arguments(names, classes)
             return results.evaluated(evaluator, call(function, arguments, constants), arguments)
         except Error as error:
             raise without_our_frames(blamed(error)) from None
@@ -164,9 +169,9 @@ def _definition(function: FunctionType) -> Location:
     return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def _parameter_name(function: FunctionType, index: int) -> str:
-    code = function.__code__
-    return code.co_varnames[index] if index < code.co_argcount else f"args{index - code.co_argcount}"
+def _parameter_names(function: FunctionType, count: int) -> list[str]:
+    named = function.__code__.co_varnames[: function.__code__.co_argcount]
+    return [*named[:count], *(f"args{index}" for index in range(count - len(named)))]
 
 
 def _general_class(argument: object, name: str) -> ArgumentClass:
@@ -184,11 +189,11 @@ def _general_class(argument: object, name: str) -> ArgumentClass:
 
 
 @unobserved
-def _arguments(function: FunctionType, classes: Sequence[ArgumentClass]) -> list[Tensor | Tile | None]:
+def _arguments(names: Sequence[str], classes: Sequence[ArgumentClass]) -> list[Tensor | Tile | None]:
     arguments: list[Tensor | Tile | None] = []
     for index, class_ in enumerate(classes):
         if isinstance(class_, TensorClass):
-            arguments.append(argument_tensor(index, _parameter_name(function, index), class_))
+            arguments.append(argument_tensor(index, names[index], class_))
         else:
             arguments.append(class_ and _scalar(index, class_))
     return arguments

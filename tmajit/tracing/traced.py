@@ -1,6 +1,6 @@
 """What tracing hands to the runtime."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +21,20 @@ class Request(NamedTuple):
     field: Callable[[Field], Any]
     target: Target
     schedule: Schedule
+
+
+class Convention(Protocol):
+    """For a whole function that takes and returns other things than a flat list of tensors and numbers."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Of the flat arguments."""
+
+    def arranged(self, arguments: Sequence[object]) -> Sequence[object]:
+        """The function's positional arguments."""
+
+    def flattened(self, returned: object, arguments: Sequence[object]) -> tuple[object, ...]:
+        """The call's results."""
 
 
 class Log(Protocol):

@@ -123,7 +123,8 @@ def torch_op(
         if not count:
             return results(arguments, ())
         values = [arguments[each] for each in parameters.names]
-        host, sms = dispatcher._host_program(examples_of(values), constants | {"schedule": schedule})
+        outline = dispatcher._outline(examples_of(values), constants | {"schedule": schedule})
+        host, sms = outline.host, outline.call.sms
         _check_results(parameters.kernel, host, count)
         return results(arguments, fake_results(host, values, sms))
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from tmajit.ir.host_program import UNALLOCATED, HostProgram, View
 from tmajit.ir.steps import Step, needed_by, value_of
-from tmajit.runtime.arrays import TensorSpec
+from tmajit.runtime.arrays import as_dtype, stand_in
 from tmajit.runtime.bundles.loading import Bundle
 from tmajit.runtime.kernel import Kernel
 from tmajit.runtime.launch.allocations import output_positions
@@ -52,14 +52,16 @@ def fake_results(host: HostProgram, args: Sequence[Any], sms: int) -> list[Any]:
 
 
 def examples_of(args: Sequence[Any]) -> tuple[object, ...]:
-    return tuple(map(_example, args))
+    return tuple(_example(each, position) for position, each in enumerate(args))
 
 
-def _example(value: Any) -> Any:
+def _example(value: Any, position: int = 0) -> Any:
     """Without the guard that `int()` would add."""
     if hasattr(value, "storage_offset"):
         shape, strides = (list(map(_example, each)) for each in (value.shape, value.stride()))
-        return TensorSpec(shape, value.dtype, strides, _example(value.storage_offset()))
+        device = (value.device.index or 0) if value.device.type == "cuda" else None
+        array = stand_in(shape, strides, as_dtype(value.dtype), device, position)
+        return array.view(shape, strides, _example(value.storage_offset()))
     if not hasattr(value, "node"):
         return value
     return _UNKNOWN_SIZE if value.node.hint is None else value.node.pytype(value.node.hint)

@@ -28,6 +28,12 @@ def is_within(module: object, packages: tuple[str, ...]) -> bool:
     return f"{module}.".startswith(tuple(f"{package}." for package in packages))
 
 
+def is_the_users(value: object) -> bool:
+    """Whether it is a function from outside the library of ops, whose own code never changes."""
+    is_function = callable(value) and not isinstance(value, type)
+    return is_function and not is_within(getattr(value, "__module__", None), ("tmajit.ops",))
+
+
 @functools.lru_cache(maxsize=4096)
 def _origin(name: object, file: object) -> Origin:
     module = str(name)

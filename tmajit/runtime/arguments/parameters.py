@@ -84,6 +84,16 @@ class Parameters:
         """For an argument that cannot be read."""
         return ArgumentError(f"{self.kernel}, argument {name!r}: {error.rule}", fix=error.fix)
 
+    def positions_for(self, backward: "Parameters") -> list[int]:
+        """The arguments that a backward function takes after its first two: by their names, or else in order."""
+        rest = backward.names[2:]
+        if len(backward.names) < 2 or len(rest) > len(self.names):
+            raise CompileError(
+                f"the gradient of {self.kernel} cannot take {backward.signature}",
+                fix=f"declare the result's gradient, the result, then the arguments: (dy, y, {', '.join(self.names)})",
+            )
+        return [self.names.index(name) if name in self.names else index for index, name in enumerate(rest)]
+
     def annotated_types(self, name: str) -> set[type]:
         """What a parameter's annotation admits. `object` stands for what it does not say, or what cannot be read."""
         annotation = self.signature.parameters[name].annotation

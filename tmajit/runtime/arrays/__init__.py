@@ -10,6 +10,7 @@ from tmajit.runtime.arrays.array import (
     as_dtype,
     fixed_stream,
     layout_of,
+    stand_in,
 )
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "as_dtype",
     "fixed_stream",
     "layout_of",
+    "stand_in",
 ]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tmajit.backends.host.door import Library
 
 _BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in dt.ALL}
+_BEYOND_MEMORY, _LARGEST_ARRAY = 2**60, 2**48  # bytes
 
 Argument: TypeAlias = "Array | int | float | bool | None"  # a run-time argument, once it has been read
 DTypeLike: TypeAlias = "dt.DType | npt.DTypeLike | torch.dtype"
@@ -70,6 +71,9 @@ class Framework(Hashable, Protocol):
         self, kernel: str, names: Sequence[str], arguments: Sequence[Argument], written: Sequence[int]
     ) -> None:
         """Called before each launch that writes one of its arrays."""
+
+    def records_gradients(self, arguments: Sequence[Argument]) -> bool:
+        """Whether a gradient may be asked for through a call whose first array is one of its own."""
 
     def native_access(self) -> NativeAccess | None:
         """None if its arrays have to be read in Python."""
@@ -195,6 +199,11 @@ class Array(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype.short}[{','.join(map(str, self.shape))}]"
+
+
+def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: dt.DType, device: int | None, position: int) -> Array:
+    """For an argument whose elements are not touched. Its address is beyond real memory, and clear of the others'."""
+    return Array(_BEYOND_MEMORY + position * _LARGEST_ARRAY, layout_of(tuple(shape), tuple(strides), dtype, device))
 
 
 @lru_cache(maxsize=256)

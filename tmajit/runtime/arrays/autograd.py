@@ -18,7 +18,7 @@ from tmajit.ir.errors import Location
 from tmajit.runtime.arrays.array import GradientError
 
 NO_DERIVATIVE_FIX = (
-    "give it one, with tj.torch_op and register_autograd or with a torch.autograd.Function; "
+    "give it one with @kernel.gradient, which serves the calls that return their results and write no argument; "
     "or detach() what it wrote, if that is meant as a constant"
 )
 _MOST_REMEMBERED = 32  # inputs of the calls that wrote one tensor

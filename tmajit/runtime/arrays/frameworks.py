@@ -135,6 +135,9 @@ class _Plain:
     ) -> None:
         return None
 
+    def records_gradients(self, arguments: Sequence[Argument]) -> bool:
+        return False
+
     def native_access(self) -> None:
         return None
 

@@ -117,6 +117,11 @@ class _PyTorch:
         for index in targets:
             increment_version(tensors[index])
 
+    def records_gradients(self, arguments: Sequence[Argument]) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        return any([type(each) is Array and each[1].framework is self and each[2].requires_grad for each in arguments])
+
     def native_access(self) -> NativeAccess | None:
         return pytorch_natively.access("cuda")
 

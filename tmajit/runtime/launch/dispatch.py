@@ -5,7 +5,7 @@ native code does the rest. Last, Python checks and classifies them itself: it ra
 """
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +13,6 @@ import numpy as np
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import CompileError, Error
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
-from tmajit.ir.host_program import HostProgram
 from tmajit.ir.schedule import Schedule
 from tmajit.language import Tensor, Tile
 from tmajit.language.core.context import active
@@ -21,11 +20,15 @@ from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.constants import ConstantsKey, constant_key
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Argument, ArrayLike
-from tmajit.runtime.arrays.frameworks import is_being_compiled, outside_the_graph
+from tmajit.runtime.arrays.frameworks import framework_of, is_being_compiled, outside_the_graph
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.launch import gpu, simulation
+from tmajit.runtime.launch.allocations import first_array
 from tmajit.runtime.launch.executable import Executable
+from tmajit.runtime.launch.handover import integration
+from tmajit.runtime.launch.outline import Outline
 from tmajit.runtime.resources import Warner
+from tmajit.tracing.traced import Traced
 from tmajit.tracing.user_errors import without_our_frames
 
 MAX_SETS_OF_CONSTANTS = 256  # per kernel
@@ -43,6 +46,7 @@ class Dispatcher:
         self._launchers = BoundedTable[gpu.Launchers](MAX_SETS_OF_CONSTANTS)
         self._plain_launchers: gpu.Launchers | None = None  # of the calls with no keywords
         self._warner = Warner()
+        self._backward: Callable[..., object] | None = None  # what `Kernel.gradient` registered
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         raise NotImplementedError
@@ -51,13 +55,13 @@ class Dispatcher:
         """What the simulator runs outside `simulate`."""
         return DEFAULT_TARGET
 
-    def _host_program(self, args: tuple[object, ...], options: dict[str, object]) -> tuple[HostProgram, int]:
-        """That of a call in which TensorSpecs stand for arrays, with the number of SMs that it was chosen for."""
-        call = self._placed(Call.of(self._parameters, args, options, specs=True), None, is_simulated=False)
-        return self._host_of(call), call.sms
+    def _outline(self, arguments: Sequence[object], options: Mapping[str, object]) -> Outline:
+        """What this call would do. Its arrays may be stand-ins."""
+        call, _ = self._located(arguments, options)
+        return Outline(call, self._traced_for(call))
 
-    def _host_of(self, call: Call) -> HostProgram:
-        return self._select(call, call.machine, None).host
+    def _traced_for(self, call: Call) -> Traced | Executable:
+        return self._select(call, call.machine, None)
 
     def _call_in_kernel(self, args: tuple[object, ...], options: dict[str, Any]) -> Any:
         raise CompileError(
@@ -93,6 +97,11 @@ class Dispatcher:
                     return result
             if active() is None or not any(isinstance(each, Tensor | Tile) for each in args):
                 arguments = self._parameters.read(args)
+                if self._backward and framework_of(first_array(arguments)).records_gradients(arguments):
+                    options = keywords | {"schedule": schedule, "target": target}
+                    result = integration("pytorch.gradients").recorded(self, args, arguments, options)
+                    if result is not NotImplemented:
+                        return result
                 result = NotImplemented if launchers is None else launchers.run(args, arguments)
                 if result is not NotImplemented:
                     return result
@@ -104,10 +113,7 @@ class Dispatcher:
     def _check_and_run(
         self, args: Sequence[object], arguments: Sequence[Argument], options: Mapping[str, object], key: Hashable
     ) -> Any:
-        call = Call.of(self._parameters, arguments, options)
-        ordinal = call.device()
-        device = None if ordinal is None else gpu.device_for(call, ordinal)
-        call = self._placed(call, device)
+        call, device = self._located(arguments, options)
         executable = self._select(call, call.machine, device)
         call.check_written(executable.written)
         if device is None:
@@ -122,6 +128,12 @@ class Dispatcher:
             else:
                 self._launchers.put(key, launchers, ConstantsKey.of(call.constants).held)
         return checked.run(args, call)
+
+    def _located(self, arguments: Sequence[object], options: Mapping[str, object]) -> tuple[Call, Device | None]:
+        call = Call.of(self._parameters, arguments, options)
+        ordinal = call.device()
+        device = None if ordinal is None else gpu.device_for(call, ordinal)
+        return self._placed(call, device), device
 
     def _placed(self, call: Call, device: Device | None, *, is_simulated: bool = True) -> Call:
         """With the machine that it runs on. If it is only compiled, that is its target's usual GPU."""

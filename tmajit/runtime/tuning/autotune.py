@@ -52,6 +52,7 @@ class TunedKernel(Kernel):
 
     def __init__(self, kernel: Kernel, space: SearchSpace, executor: Executor | None, progress: bool | None) -> None:
         super().__init__(kernel.fn)
+        self._backward = kernel._backward
         self._space = space
         self._executor = executor
         self._shows_progress = progress
