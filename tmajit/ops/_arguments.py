@@ -13,7 +13,7 @@ from tmajit.language.core.context import is_tracing
 from tmajit.language.core.host_values import host_values
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import ArrayLike, as_dtype
-from tmajit.runtime.arrays.frameworks import NotAnArray, is_being_compiled, outside_the_graph, read_array
+from tmajit.runtime.arrays.frameworks import NotAnArray, may_need_gradient, is_being_compiled, outside_the_graph, read_array
 from tmajit.runtime.launch.allocations import announce_writes
 from tmajit.tracing.kernel_calls import share_elements
 from tmajit.tracing.traced import Request, Traced
@@ -89,8 +89,10 @@ def with_number(op: str, name: str, value: Any, run: Callable[[Any], Any]) -> An
     except ArgumentError as error:
         raise ArgumentError(f"ops.{op}, argument `{name}`: {error.rule}", fix=error.fix) from None
     result = run(float(value))
-    if array is not None and not isinstance(result, tj.Tensor):
-        announce_writes(f"ops.{op}", ("out", name), (read_array(result), array), [0])
+    for each in result if isinstance(result, tuple) else [result]:
+        keeps_its_gradient = may_need_gradient(each) and not may_need_gradient(value)
+        if array is not None and not isinstance(each, tj.Tensor) and not keeps_its_gradient:
+            announce_writes(f"ops.{op}", ("out", name), (read_array(each), array), [0])
     return result
 
 

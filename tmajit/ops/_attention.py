@@ -175,6 +175,7 @@ def _mask_sums(mask: tj.Tensor, shape: Sequence[tj.Index], *, deterministic: boo
     return tj.allocate(mask.shape, tj.float32, fill=0)
 
 
+@_attention.gradient
 def _attention_gradient(
     d_results: Any,
     results: Any,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import tmajit as tj
+from tmajit.language.core.host_values import host_values
 from tmajit.language.derivatives import differentiate
 from tmajit.language.launch_values import traced_target
 from tmajit.ops._arguments import LibraryKernel
@@ -271,15 +272,14 @@ def attention_gradients(
     deterministic: bool,
 ) -> None:
     """Writes `dq`, `dk` and `dv`, and adds to `d_mask`. That needs `dk` and `dv`, which come together."""
+    host_values().become_whole()
     widths, group = (padded_width(q.shape[3]), padded_width(v.shape[3])), max(tj.static(q.shape[1] // k.shape[1]), 1)
     tiles = _tiles_for(q, max(widths), is_plain=score is None and mask is None and words is None)
     is_one_pass = dq is not None and dk is not None and not deterministic and bool(k.shape[2] > _FEW_KEYS)
     by_query = Sequences(q_offsets)
     rows = _Rows(by_query, q, max(_ROWS, tiles.by_keys[0], 0 if is_one_pass else tiles.by_queries[0]))
-    # The gradient of a plain sum repeats one element, which TMA cannot read.
-    is_usable = d_out is not None and remainders is None and all(stride > 0 for stride in d_out.strides)
     problem = _Problem(
-        *(q, k, v, d_out if d_out is not None and is_usable else tj.allocate(out.shape, out.dtype), scale),
+        *(q, k, v, d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype), scale),
         *(by_query, Sequences(k_offsets), rows, rows.allocate(), rows.allocate(), widths, window, score),
         score_args=[each for each in (score_arg_0, score_arg_1, score_arg_2) if each is not None],
         mask=None if mask is None else Mask.of(mask),
