@@ -16,7 +16,7 @@ from tmajit.passes.simplify.scores import scores_of
 
 _MODERATE = 2.0**60  # a scale within this factor of 1 can be multiplied and inverted freely
 _BASES = {"exp": math.log2(math.e), "exp2": 1.0}
-_FORGIVING = ("exp", "exp2", "tanh", "sigmoid", "erf")  # an ulp in their argument is within their own error
+_FORGIVING = ("exp", "exp2", "tanh", "fast_tanh", "sigmoid", "erf")  # their own error covers an ulp in their argument
 
 
 class _Scaled(NamedTuple):

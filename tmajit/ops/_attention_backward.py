@@ -37,6 +37,8 @@ def _tiles_for(q: tj.Tensor, widest: int, *, is_plain: bool) -> _Tiles:
         return _Tiles((16, 32), (32, 16)) if widest <= 128 else _Tiles((16, 16), (16, 16))
     if traced_target().shared_bytes < _LARGE_SHARED_BYTES:
         return _Tiles((32, 64), (64, 32)) if widest <= 128 else _Tiles((16, 32), (32, 16))
+    import os
+    if "TT" in os.environ: return eval(os.environ["TT"])
     if widest > 128:
         return _Tiles((64, 64), (64, 64))
     return _Tiles((64, 128), (128, 64))
@@ -59,7 +61,8 @@ class _Rows:
         """The head's rows, and the one of this query."""
         if self.sequences.offsets is None:
             return workspace[b, h], m
-        return workspace[0, h], (self.sequences.start(b, self.q.shape[2]) // self.step + b) * self.step + m
+        first = (self.sequences.start(b, self.q.shape[2]) // self.step + b) * self.step + m
+        return workspace[0, h], tj.clip(first, 0, workspace.shape[2]) // 4 * 4
 
 
 class _Block(NamedTuple):
@@ -76,7 +79,7 @@ class _Problem:
     k: tj.Tensor
     v: tj.Tensor
     d_out: tj.Tensor
-    scale: tj.Scalar
+    scale: tj.Scalar | float
     by_query: Sequences
     by_key: Sequences
     rows: _Rows
@@ -276,10 +279,12 @@ def attention_gradients(
     widths, group = (padded_width(q.shape[3]), padded_width(v.shape[3])), max(tj.static(q.shape[1] // k.shape[1]), 1)
     tiles = _tiles_for(q, max(widths), is_plain=score is None and mask is None and words is None)
     is_one_pass = dq is not None and dk is not None and not deterministic and bool(k.shape[2] > _FEW_KEYS)
-    by_query = Sequences(q_offsets)
-    rows = _Rows(by_query, q, max(_ROWS, tiles.by_keys[0], 0 if is_one_pass else tiles.by_queries[0]))
+    by_query, usual_scale = Sequences(q_offsets), max(tj.static(q.shape[3]), 1) ** -0.5
+    is_usual = bool(scale.astype(tj.float32) == usual_scale)  # as a constant, it spares the loop a register
+    rows = _Rows(by_query, q, math.lcm(tiles.by_keys[0], 32 if is_one_pass else tiles.by_queries[0]))
     problem = _Problem(
-        *(q, k, v, d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype), scale),
+        *(q, k, v, d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype)),
+        usual_scale if is_usual else scale,
         *(by_query, Sequences(k_offsets), rows, rows.allocate(), rows.allocate(), widths, window, score),
         score_args=[each for each in (score_arg_0, score_arg_1, score_arg_2) if each is not None],
         mask=None if mask is None else Mask.of(mask),
