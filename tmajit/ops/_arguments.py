@@ -79,6 +79,8 @@ def hashable(setting: Any) -> object:
 def with_number(op: str, name: str, value: Any, run: Callable[[Any], Any]) -> Any:
     """For a number that is not a Python float. An array of one element passes for one, and the result depends on it."""
     if is_being_compiled():
+        if isinstance(value, int | float):
+            return run(float(value))
         return outside_the_graph(with_number)(op, name, value, run)
     if isinstance(value, tj.Tile):
         return run(value)

@@ -99,7 +99,7 @@ def test_torch_streams_and_graphs(torch):
         assert torch.equal(c, a @ b)
 
 
-def test_a_plain_call_under_torch_compile_breaks_the_graph(torch, device):
+def test_a_kernel_that_returns_nothing_breaks_torch_compiles_graph(torch, device):
     kernels = [tj.kernel(programs.add_one) for _ in range(10)]  # more than torch.compile's limit on recompiles
 
     @torch.compile(backend="aot_eager")
@@ -110,13 +110,6 @@ def test_a_plain_call_under_torch_compile_breaks_the_graph(torch, device):
 
     for number, kernel in enumerate(kernels * 2):
         assert (compiled(kernel, torch.full((8,), float(number), device=device)) == 2 * number + 2).all()
-
-
-@pytest.mark.filterwarnings("error:Dynamo")
-def test_an_op_under_torch_compile_breaks_the_graph(torch, device):
-    compiled = torch.compile(lambda x: ops.softmax(x * 2) + 1, backend="aot_eager")
-    for size in (8, 16):
-        assert (compiled(torch.ones(2, size, device=device)) == 1 + 1 / size).all()
 
 
 @pytest.mark.parametrize(

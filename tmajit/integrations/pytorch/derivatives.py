@@ -1,76 +1,75 @@
-"""Makes an operator raise for the derivatives that it lacks.
+"""Makes a call raise for the derivatives that it lacks, on real tensors and on torch.compile's fake ones.
 
 PyTorch's own operators from `custom_op` drop tangents, and the gradients of the tensors that they mutate.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._library.autograd import make_autograd_impl
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from tmajit.integrations.pytorch.schema import Input, with_defaults
-from tmajit.runtime.arrays import autograd
+from tmajit.ir.errors import Error
+from tmajit.runtime.arrays import GradientError, autograd
+from tmajit.runtime.arrays.autograd import Tensors
 
 
-@torch.library.custom_op("tmajit::no_derivative", mutates_args=())
-def _no_derivative(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, operator: str) -> torch.Tensor:
-    raise autograd.no_derivative(operator)
+@torch.library.custom_op("tmajit::refusal", mutates_args=())
+def _refusal(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, rule: str, fix: str) -> torch.Tensor:
+    raise GradientError(rule, fix=fix)
 
 
-@_no_derivative.register_fake
-def _(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, operator: str) -> torch.Tensor:
+@_refusal.register_fake
+def _(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, rule: str, fix: str) -> torch.Tensor:
     return gradient.new_empty(shape, dtype=dtype)
 
 
-class _NoDerivativeWhenRun(torch.autograd.Function):
-    """torch.compile traces a backward pass that may never run, so this one holds an operator that raises if it does."""
+def refusal_when_run(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, error: Error) -> torch.Tensor:
+    """torch.compile traces a backward pass that may never run, so this is an operator that raises if it does."""
+    rule = f"{error.loc}: {error.rule}" if error.loc else error.rule
+    return _refusal(gradient, shape, dtype, rule, error.fix or "")
 
+
+class _NoDerivativeWhenRun(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, operator: str, written: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        context.operator, context.types = operator, [(each.shape, each.dtype) for each in (written, *inputs)]
+    def forward(context: Any, kernel: str, written: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        context.kernel, context.types = kernel, [(each.shape, each.dtype) for each in (written, *inputs)]
         context.mark_dirty(written)
         return written
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *(_no_derivative(gradient, shape, dtype, context.operator) for shape, dtype in context.types)
+        error = autograd.no_derivative(context.kernel)
+        return None, *(refusal_when_run(gradient, shape, dtype, error) for shape, dtype in context.types)
 
 
-def refuse_missing_derivatives(
-    operator: torch.library.CustomOpDef, name: str, inputs: Sequence[Input], mutated: Collection[str]
-) -> None:
-    """Puts a step in front of the operator's own autograd kernel."""
-    standard = make_autograd_impl(operator._opoverload, operator)
+def _with_results(tensors: Tensors, written: Tensors, results: object) -> Tensors:
+    listed = results if isinstance(results, tuple) else () if results is None else (results,)
+    new = [result for result in listed if not any(result is each for each in tensors.values())]
+    return {**written, **{f"result {number}": result for number, result in enumerate(new)}}
 
-    def differentiate(keys: torch.DispatchKeySet, *args: object) -> object:
-        values = with_defaults(inputs, args)
-        tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
-        written = {key: tensor for key, tensor in tensors.items() if key in mutated}
-        may_have_tangents = forward_ad._current_level >= 0
-        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
-        lacks_gradient = needs_gradient and operator._backward_fn is None
-        if may_have_tangents:
-            autograd.refuse_tangents(name, tensors, written)
-        if lacks_gradient:
-            autograd.bases_to_mark(name, tensors, written)  # refuses before anything is written
-            # Not under `no_grad`, or torch.compile would take a mutated input for one that needs no gradient.
-            with torch._C._AutoDispatchBelowAutograd():
-                results = operator._opoverload.redispatch(keys & torch._C._after_autograd_keyset, *values.values())
-        else:
-            results = standard(keys, *values.values())
-        listed = results if isinstance(results, tuple) else () if results is None else (results,)
-        written |= {f"result {number}": result for number, result in enumerate(listed)}
-        if may_have_tangents:
-            autograd.refuse_tangents(name, tensors, written)
-        if lacks_gradient and any(map(is_fake, tensors.values())):
-            for base in autograd.bases_to_mark(name, tensors, written):
-                _NoDerivativeWhenRun.apply(name, base, *autograd.inputs_of(base, tensors.values()))
-        elif lacks_gradient:
-            autograd.refuse_gradients(name, tensors, written)
-        return results
 
-    for key in ("AutogradCPU", "AutogradCUDA"):  # these take precedence over the "Autograd" that it has
-        operator._lib.impl(operator._opoverload, differentiate, key, with_keyset=True)
+def run_without_tangents(kernel: str, run: Callable[[], Any], tensors: Tensors, written: Tensors) -> Any:
+    if forward_ad._current_level < 0:
+        return run()
+    autograd.refuse_tangents(kernel, tensors, written)
+    results = run()
+    autograd.refuse_tangents(kernel, tensors, _with_results(tensors, written, results))
+    return results
+
+
+def run_without_derivative(kernel: str, run: Callable[[], Any], tensors: Tensors, written: Tensors) -> Any:
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+    if needs_gradient:
+        autograd.bases_to_mark(kernel, tensors, written)  # refuses before anything is written
+    # Not under `no_grad`, or torch.compile would take a mutated input for one that needs no gradient.
+    with torch._C._AutoDispatchBelowAutograd():
+        results = run()
+    written = _with_results(tensors, written, results)
+    if needs_gradient and any(map(is_fake, tensors.values())):
+        for base in autograd.bases_to_mark(kernel, tensors, written):
+            _NoDerivativeWhenRun.apply(kernel, base, *autograd.inputs_of(base, tensors.values()))
+    elif needs_gradient:
+        autograd.refuse_gradients(kernel, tensors, written)
+    return results

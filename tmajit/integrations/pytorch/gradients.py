@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from tmajit.integrations.pytorch.results import ordinal_of
 from tmajit.runtime.arrays import Argument, Array, as_dtype, autograd, stand_in
 from tmajit.runtime.gradients import Gradient, Plan
 from tmajit.runtime.launch.dispatch import Dispatcher
@@ -21,9 +22,14 @@ class Unsaved(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    def stride(self) -> Sequence[int]:
+        return self.strides
+
+    def storage_offset(self) -> int:
+        return 0
+
     def stand_in(self, position: int) -> Array:
-        ordinal = (self.device.index or 0) if self.device.type == "cuda" else None
-        return stand_in(self.shape, self.strides, as_dtype(self.dtype), ordinal, position)
+        return stand_in(self.shape, self.strides, as_dtype(self.dtype), ordinal_of(self.device), position)
 
 
 def run_now(kernel: Dispatcher, args: Sequence[Any], options: Mapping[str, Any]) -> Any:

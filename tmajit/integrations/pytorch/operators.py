@@ -4,48 +4,22 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tmajit.backends.cuda.driver import Device
 from tmajit.integrations.pytorch.results import count_of, examples_of, fake_results
 from tmajit.integrations.pytorch.schema import Input, schema, with_defaults
+from tmajit.integrations.pytorch.writes import DeclaredWrites
 from tmajit.ir.errors import ArgumentError, Error
-from tmajit.ir.hardware.targets import Target
 from tmajit.ir.host_program import HostProgram
 from tmajit.ir.schedule import Schedule
-from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.launch.dispatch import Dispatcher
-from tmajit.runtime.launch.executable import Executable
 
 if TYPE_CHECKING:
     import torch
 
 
-class _DeclaredWrites(Dispatcher):
-    """Refuses a kernel that writes more than PyTorch was told, since torch.compile would drop or reorder the write."""
-
-    def __init__(self, kernel: Dispatcher, declared: set[str], returns: int) -> None:
-        super().__init__(kernel._parameters)
-        self._kernel = kernel
-        self._declared = declared
-        self._returns = returns
-
-    def _default_target(self) -> str:
-        return self._kernel._default_target()
-
-    def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
-        executable = self._kernel._select(call, target, device)
-        for name in (call.names[index] for index in executable.written):
-            if name not in self._declared:
-                raise ArgumentError(
-                    f"{call.kernel} writes {name!r}, which its PyTorch operator does not declare",
-                    fix="name it in torch_op's outputs or mutates",
-                )
-        _check_results(call.kernel, executable.host, self._returns)
-        return executable
-
-
-def _check_results(kernel: str, host: HostProgram, returns: int) -> None:
+def _check_results(kernel: str, returns: int, host: HostProgram) -> None:
     if returns and len(host.results) != returns:
         raise ArgumentError(
             f"{kernel} returns {len(host.results)} tensors, and its PyTorch operator declares {returns}",
@@ -73,14 +47,14 @@ def torch_op(
     It returns the `returns` tensors that the kernel does, by default as many as its first `return` lists. Or else
     `outputs` maps each parameter that the operator should return to a function that allocates it from the other
     arguments. `mutates` names the arguments that it writes in place. `schedule` and `constants` go to the kernel.
-    A parameter is a tensor unless its annotation or default is an int, float or bool. The operator has no gradient
-    until its `register_autograd` is called.
+    A parameter is a tensor unless its annotation or default is an int, float or bool. The operator has the
+    kernel's gradient, if it mutates nothing, unless its `register_autograd` gives it another.
     """
     try:
         import torch
     except ImportError:
         raise Error("tj.torch_op needs PyTorch", fix="pip install torch") from None
-    from tmajit.integrations.pytorch.derivatives import refuse_missing_derivatives
+    from tmajit.integrations.pytorch import dispatch_keys
 
     kernel = getattr(kernel, "kernel", kernel)
     if not isinstance(kernel, Dispatcher):
@@ -102,7 +76,9 @@ def torch_op(
     for option in constants.keys() - parameters.options:
         raise parameters.mismatch(f"there is no constant {option!r}")
     inputs = [Input.of(parameters, each) for each in parameters.names if each not in allocators]
-    checked, dispatcher = _DeclaredWrites(kernel, set(declared), count), kernel
+    check_results = partial(_check_results, parameters.kernel, count)
+    options: dict[str, Any] = constants | {"schedule": schedule}
+    checked, dispatcher = DeclaredWrites(kernel, set(declared), check_results), kernel
 
     def allocate(args: tuple[object, ...]) -> dict[str, Any]:
         given = with_defaults(inputs, args)
@@ -115,7 +91,7 @@ def torch_op(
     def run(*args: object) -> object:
         with torch.no_grad():  # the operator has seen to autograd already
             arguments = allocate(args)
-            returned = checked(*[arguments[each] for each in parameters.names], schedule=schedule, **constants)
+            returned = checked(*[arguments[each] for each in parameters.names], **options)
         return results(arguments, returned if isinstance(returned, tuple) else [returned])
 
     def run_on_fakes(*args: object) -> object:
@@ -123,15 +99,16 @@ def torch_op(
         if not count:
             return results(arguments, ())
         values = [arguments[each] for each in parameters.names]
-        outline = dispatcher._outline(examples_of(values), constants | {"schedule": schedule})
-        host, sms = outline.host, outline.call.sms
-        _check_results(parameters.kernel, host, count)
-        return results(arguments, fake_results(host, values, sms))
+        outline = dispatcher._outline(examples_of(values), options)
+        check_results(outline.host)
+        return results(arguments, fake_results(outline, values))
 
     declaration = schema(inputs, mutated, count or len(allocators))
     operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=declaration)
     operator.register_fake(run_on_fakes)
-    refuse_missing_derivatives(operator, name, inputs, mutated)
+    dispatch_keys.register_autograd(operator, kernel, options, inputs, mutated)
+    if kernel._autocast:
+        dispatch_keys.register_autocast(operator, kernel._autocast, inputs)
     if any(each.name in mutated and each.default is not inspect.Parameter.empty for each in inputs):
         # Some releases of PyTorch fail to bump the version of an argument that was left out. The call does that anyway.
         with warnings.catch_warnings(action="ignore"):

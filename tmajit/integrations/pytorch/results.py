@@ -4,19 +4,32 @@ import ast
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 from types import FunctionType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from tmajit.ir.host_program import UNALLOCATED, HostProgram, View
-from tmajit.ir.steps import Step, needed_by, value_of
+from tmajit.ir.host_program import View
+from tmajit.ir.steps import ARITHMETIC, Source, Step, needed_by, value_of
+from tmajit.language.core.argument_classes import Field
 from tmajit.runtime.arrays import as_dtype, stand_in
 from tmajit.runtime.bundles.loading import Bundle
 from tmajit.runtime.kernel import Kernel
 from tmajit.runtime.launch.allocations import output_positions
 from tmajit.runtime.launch.dispatch import Dispatcher
+from tmajit.runtime.launch.evaluation import source_of
+from tmajit.runtime.launch.outline import Outline
 from tmajit.tracing.syntax.source import MissingSource, definition_of
 
+if TYPE_CHECKING:
+    import torch
+
 _UNKNOWN_SIZE = 64  # stands for one that depends on data
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le")},
+    "floordiv": lambda x, y: x // y if y != 0 else 0,
+    "and": operator.and_,
+    "or": operator.or_,
+}
 
 
 def count_of(kernel: Dispatcher) -> int:
@@ -34,11 +47,15 @@ def count_of(kernel: Dispatcher) -> int:
     return 0
 
 
-def fake_results(host: HostProgram, args: Sequence[Any], sms: int) -> list[Any]:
+def ordinal_of(device: "torch.device") -> int | None:
+    return (device.index or 0) if device.type == "cuda" else None
+
+
+def fake_results(outline: Outline, args: Sequence[Any]) -> list[Any]:
     """Sizes may be symbolic. PyTorch then gets a guard for each branch on them that the kernel took."""
     import torch
 
-    values = _symbolic_values(host, args, sms)
+    host, values = outline.host, _symbolic_values(outline, args, output_positions(outline.host), guards_branches=True)
     device = next((each.device for each in args if isinstance(each, torch.Tensor)), "cpu")
     results = []
     for result in host.results:
@@ -51,6 +68,20 @@ def fake_results(host: HostProgram, args: Sequence[Any], sms: int) -> list[Any]:
     return results
 
 
+def result_sizes(outline: Outline, args: Sequence[Any], *, guards_branches: bool) -> list[Sequence[Any]]:
+    """Without `guards_branches`, the only guards are for the sizes and numbers that the kernel made static."""
+    host = outline.host
+
+    def positions(result: View | int) -> Sequence[int]:
+        if isinstance(result, View):
+            return result.sizes
+        return host.allocations[result - host.arity].view.sizes if result >= host.arity else ()
+
+    every = list(map(positions, host.results))
+    values = _symbolic_values(outline, args, list(chain(*every)), guards_branches=guards_branches)
+    return [[values[position] for position in each] for each in every]
+
+
 def examples_of(args: Sequence[Any]) -> tuple[object, ...]:
     return tuple(_example(each, position) for position, each in enumerate(args))
 
@@ -59,38 +90,54 @@ def _example(value: Any, position: int = 0) -> Any:
     """Without the guard that `int()` would add."""
     if hasattr(value, "storage_offset"):
         shape, strides = (list(map(_example, each)) for each in (value.shape, value.stride()))
-        device = (value.device.index or 0) if value.device.type == "cuda" else None
-        array = stand_in(shape, strides, as_dtype(value.dtype), device, position)
+        array = stand_in(shape, strides, as_dtype(value.dtype), ordinal_of(value.device), position)
         return array.view(shape, strides, _example(value.storage_offset()))
     if not hasattr(value, "node"):
         return value
     return _UNKNOWN_SIZE if value.node.hint is None else value.node.pytype(value.node.hint)
 
 
-def _symbolic_values(host: HostProgram, args: Sequence[Any], sms: int) -> list[Any]:
-    import torch
+def _symbolic_values(outline: Outline, args: Sequence[Any], roots: list[int], *, guards_branches: bool) -> list[Any]:
+    steps = outline.host.steps
 
-    symbolic: dict[str, Callable[[Any, Any], Any]] = {
-        **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
-        "floordiv": lambda x, y: x // y if y != 0 else 0,
-        "min": torch.sym_min,
-        "max": torch.sym_max,
-        "and": lambda x, y: int(x) & int(y),
-        "or": lambda x, y: int(x) | int(y),
-    }
+    def given(field: Field) -> Any:
+        value = args[field.argument]
+        return value if field.axis is None else (value.shape if field.field == "size" else value.stride())[field.axis]
 
     def source(step: Step) -> Any:
-        if step.op != "arg":
-            return {"num_sms": sms, "pointer": UNALLOCATED, "disjoint": 1}[step.op]
-        given, field = args[step.attrs["index"]], step.attrs["field"]
-        return given if field == "value" else (given.shape if field == "size" else given.stride())[step.attrs["axis"]]
+        return given(Field.of(step)) if step.op == "arg" else source_of(outline.call.field, len(args))(step)
 
-    branches = [position for position, step in enumerate(host.steps) if step.attrs.get("is_branch")]
-    values: list[Any] = [None] * len(host.steps)
-    for position in needed_by(host.steps, [*branches, *output_positions(host)]):
-        step = host.steps[position]
-        if step.op in symbolic:
-            values[position] = symbolic[step.op](*(values[each] for each in step.operands))
-        else:
-            values[position] = value_of(step, values, source)
+    for field, _ in getattr(outline.traced, "statics", ()):
+        int(given(field))
+    branches = [position for position, step in enumerate(steps) if guards_branches and step.attrs.get("is_branch")]
+    values: list[Any] = [None] * len(steps)
+    for position in needed_by(steps, [*branches, *roots]):
+        values[position] = _symbolic_value(steps[position], values, source)
+    for position in branches:
+        bool(values[position])
+    for position in roots:
+        values[position] = _number(values[position])
     return values
+
+
+def _is_condition(value: object) -> bool:
+    return type(value).__name__ in ("bool", "SymBool")
+
+
+def _number(value: Any) -> Any:
+    return int(bool(value)) if _is_condition(value) else value
+
+
+def _symbolic_value(step: Step, values: Sequence[Any], source: Source) -> Any:
+    """A condition stays symbolic for as long as it can, so that a guard is on the whole of it and not on each part."""
+    import torch
+
+    if step.op not in ARITHMETIC:
+        return value_of(step, values, source)
+    operands = [values[each] for each in step.operands]
+    if step.op in ("and", "or") and all(map(_is_condition, operands)):
+        return _SYMBOLIC[step.op](*operands)
+    if step.op == "eq" and _is_condition(operands[0]) and type(operands[1]) is int and operands[1] in (0, 1):
+        return operands[0] if operands[1] else torch.sym_not(operands[0])
+    functions = {**ARITHMETIC, **_SYMBOLIC, "min": torch.sym_min, "max": torch.sym_max}
+    return functions[step.op](*map(_number, operands))

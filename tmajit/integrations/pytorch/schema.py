@@ -41,6 +41,10 @@ class Input(NamedTuple):
             )
         return made
 
+    @staticmethod
+    def required(name: str, kind: str) -> "Input":
+        return Input(name, kind, inspect.Parameter.empty, is_optional=False)
+
     @property
     def has_hidden_default(self) -> bool:
         """A schema cannot spell infinities, NaN or subnormal numbers, so there None stands for them."""

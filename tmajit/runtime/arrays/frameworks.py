@@ -54,6 +54,19 @@ def is_being_compiled() -> bool:
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
+def is_autocasting() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._is_any_autocast_enabled()
+
+
+def tracer_among(values: Sequence[object]) -> str | None:
+    """The integration that takes these arguments, if a framework is tracing with them."""
+    torch, fakes = sys.modules.get("torch"), sys.modules.get("torch._subclasses.fake_tensor")
+    if torch and fakes and torch._guards.TracingContext.try_get() and any(map(fakes.is_fake, values)):
+        return "pytorch.graphs"
+    return None
+
+
 def outside_the_graph(function: _Function) -> _Function:
     """For use if `is_being_compiled`: a call of the result breaks the graph."""
     return sys.modules["torch"].compiler.disable(function)
@@ -88,7 +101,7 @@ def _reader_for(kind: type) -> Reader:
         with NO_FORK:
             from tmajit.runtime.arrays import pytorch
 
-        return pytorch.read
+        return pytorch.reader_for(kind)
     if is_from("cupy", "ndarray"):
         return _read_cupy
     if is_from("jax.core", "Tracer"):

@@ -1,10 +1,12 @@
 """PyTorch's tensors as arguments. It is imported when the first one is passed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
@@ -21,6 +23,15 @@ from tmajit.runtime.arrays.array import (
     as_dtype,
     layout_of,
 )
+
+
+def reader_for(kind: type) -> Callable[[torch.Tensor], Array]:
+    return _refuse if issubclass(kind, FakeTensor | FunctionalTensor) else read
+
+
+def _refuse(tensor: torch.Tensor) -> Array:
+    """With no look at its sizes, which would add guards to those of torch.compile."""
+    raise _refusal(tensor)
 
 
 def read(tensor: torch.Tensor) -> Array:
@@ -74,7 +85,7 @@ def _refusal(tensor: torch.Tensor) -> ArgumentError:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor._is_zerotensor():
         return ArgumentError(
             f"this {type(tensor).__name__} has no memory of its own",
-            fix="pass a plain tensor; under torch.compile, wrap the kernel with tj.torch_op",
+            fix="pass a plain tensor, or wrap the kernel with tj.torch_op",
         )
     return ArgumentError(
         f"it has no memory for some of its elements: its storage holds {tensor.untyped_storage().nbytes()} bytes",

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tmajit.backends.cuda.driver import Device
-from tmajit.ir.errors import CompileError, Error
+from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.schedule import Schedule
 from tmajit.language import Tensor, Tile
@@ -20,12 +20,17 @@ from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.constants import ConstantsKey, constant_key
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Argument, ArrayLike
-from tmajit.runtime.arrays.frameworks import framework_of, is_being_compiled, outside_the_graph
+from tmajit.runtime.arrays.frameworks import (
+    framework_of,
+    is_autocasting,
+    is_being_compiled,
+    tracer_among,
+)
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.launch import gpu, simulation
 from tmajit.runtime.launch.allocations import first_array
 from tmajit.runtime.launch.executable import Executable
-from tmajit.runtime.launch.handover import integration
+from tmajit.runtime.launch.handover import call_being_compiled, integration
 from tmajit.runtime.launch.outline import Outline
 from tmajit.runtime.resources import Warner
 from tmajit.tracing.traced import Traced
@@ -47,6 +52,7 @@ class Dispatcher:
         self._plain_launchers: gpu.Launchers | None = None  # of the calls with no keywords
         self._warner = Warner()
         self._backward: Callable[..., object] | None = None  # what `Kernel.gradient` registered
+        self._autocast: tuple[str, ...] = ()  # the parameters that take the dtype of `torch.autocast`
 
     def _select(self, call: Call, target: Target, device: Device | None) -> Executable:
         raise NotImplementedError
@@ -77,10 +83,12 @@ class Dispatcher:
         `keywords` are its constants, and run-time arguments given by name. `target` is the one to simulate.
         """
         if is_being_compiled():
-            return outside_the_graph(Dispatcher.__call__)(self, *args, schedule=schedule, target=target, **keywords)
+            return call_being_compiled(self, args, {**keywords, "schedule": schedule, "target": target})
         try:
             if len(args) != self._arity or (keywords and not keywords.keys() <= self._options):
                 args, keywords = self._parameters.bind(args, keywords)
+            if self._autocast and is_autocasting():
+                args = integration("pytorch.autocast").with_autocast(self._parameters.names, args, self._autocast)
             key: Any = None
             launchers = self._plain_launchers
             if keywords or schedule is not None or target is not None:
@@ -96,7 +104,12 @@ class Dispatcher:
                 if result is not NotImplemented:
                     return result
             if active() is None or not any(isinstance(each, Tensor | Tile) for each in args):
-                arguments = self._parameters.read(args)
+                try:
+                    arguments = self._parameters.read(args)
+                except ArgumentError:
+                    if (tracer := tracer_among(args)) is None:
+                        raise
+                    return integration(tracer).traced(self, args, keywords | {"schedule": schedule, "target": target})
                 if self._backward and framework_of(first_array(arguments)).records_gradients(arguments):
                     options = keywords | {"schedule": schedule, "target": target}
                     result = integration("pytorch.gradients").recorded(self, args, arguments, options)
