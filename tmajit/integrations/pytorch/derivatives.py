@@ -40,7 +40,7 @@ class _NoDerivativeWhenRun(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        error = autograd.no_derivative(context.kernel)
+        error = autograd.no_derivative(context.kernel, autograd.DETACH)
         return None, *(refusal_when_run(gradient, shape, dtype, error) for shape, dtype in context.types)
 
 

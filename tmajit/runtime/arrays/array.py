@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsIndex, Type
 import numpy as np
 
 from tmajit.ir import dtypes as dt
-from tmajit.ir.errors import ArgumentError, Error
+from tmajit.ir.errors import ArgumentError, Error, Location
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -31,6 +31,16 @@ StreamSource: TypeAlias = Callable[[], int]  # gives the stream on which a libra
 
 class GradientError(Error):
     """A derivative was asked of a call that has none."""
+
+
+def no_derivative(kernel: str, detach: str, loc: Location | None = None) -> GradientError:
+    """`detach` is the framework's way to make a constant of an array."""
+    return GradientError(
+        f"{kernel} has no derivative, and a gradient was asked for through what it wrote",
+        fix="give it one with @kernel.gradient, which serves the calls that write no argument; "
+        f"or use {detach} on what it wrote, if that is meant as a constant",
+        loc=loc,
+    )
 
 
 class ArrayLike(Protocol):

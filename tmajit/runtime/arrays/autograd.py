@@ -15,12 +15,9 @@ import torch
 from torch.autograd import forward_ad
 
 from tmajit.ir.errors import Location
-from tmajit.runtime.arrays.array import GradientError
+from tmajit.runtime.arrays.array import GradientError, no_derivative
 
-NO_DERIVATIVE_FIX = (
-    "give it one with @kernel.gradient, which serves the calls that return their results and write no argument; "
-    "or detach() what it wrote, if that is meant as a constant"
-)
+DETACH = "detach()"
 _MOST_REMEMBERED = 32  # inputs of the calls that wrote one tensor
 
 Tensors = Mapping[str, torch.Tensor]  # by the names of their parameters
@@ -41,12 +38,7 @@ class NoDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> NoReturn:
-        raise no_derivative(context.kernel, context.loc)
-
-
-def no_derivative(kernel: str, loc: Location | None = None) -> GradientError:
-    rule = f"{kernel} has no derivative, and a gradient was asked for through what it wrote"
-    return GradientError(rule, fix=NO_DERIVATIVE_FIX, loc=loc)
+        raise no_derivative(context.kernel, DETACH, context.loc)
 
 
 def refuse_tangents(kernel: str, tensors: Tensors, written: Tensors) -> None:
@@ -104,7 +96,7 @@ def _is_marked(base: torch.Tensor) -> bool:
 def _check_can_record(kernel: str, name: str, tensor: torch.Tensor) -> None:
     base, fix = _base(tensor), "make the call under torch.no_grad()"
     if torch._C._are_functorch_transforms_active():
-        raise GradientError(f"{kernel} has no derivative, and torch.func is transforming it", fix=NO_DERIVATIVE_FIX)
+        raise GradientError(f"{kernel} has no derivative under torch.func", fix="use torch.autograd.grad")
     if tensor.requires_grad and base.grad_fn is None:
         rule = f"{kernel} writes {name!r}, which is a leaf that needs a gradient, or a view of one"
         raise GradientError(rule, fix=f"{fix}, as for PyTorch's own in-place operations")

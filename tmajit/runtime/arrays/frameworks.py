@@ -64,7 +64,8 @@ def tracer_among(values: Sequence[object]) -> str | None:
     torch, fakes = sys.modules.get("torch"), sys.modules.get("torch._subclasses.fake_tensor")
     if torch and fakes and torch._guards.TracingContext.try_get() and any(map(fakes.is_fake, values)):
         return "pytorch.graphs"
-    return None
+    jax = sys.modules.get("jax")
+    return "jax.calls" if jax and any(isinstance(each, jax.core.Tracer) for each in values) else None
 
 
 def outside_the_graph(function: _Function) -> _Function:
@@ -125,7 +126,7 @@ def _read_numpy(array: np.ndarray) -> Array:
     return Array(array.ctypes.data, layout_of(array.shape, strides, dtype, read_only=read_only), array)
 
 
-class _Plain:
+class Plain:
     """Results are numpy arrays on the host, and `DeviceArray`s on a GPU."""
 
     frees_in_stream_order = False
@@ -155,7 +156,7 @@ class _Plain:
         return None
 
 
-class _CuPy(_Plain):
+class _CuPy(Plain):
     frees_in_stream_order = True
 
     def view(self, made: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> ArrayLike:
@@ -168,7 +169,7 @@ class _CuPy(_Plain):
             return cupy.empty(shape, dtype.dtype)
 
 
-class _Jax(_Plain):
+class _Jax(Plain):
     def adopt(self, written: ArrayLike, like: Array) -> ArrayLike:
         """JAX's arrays are immutable, so it may have one only once it is final."""
         jax = sys.modules["jax"]
@@ -178,7 +179,7 @@ class _Jax(_Plain):
         return jax.numpy.from_dlpack(written)
 
 
-_PLAIN, _CUPY, _JAX = _Plain(), _CuPy(), _Jax()
+_PLAIN, _CUPY, _JAX = Plain(), _CuPy(), _Jax()
 
 
 def framework_of(array: Array) -> Framework:
@@ -204,7 +205,7 @@ def _cupy_stream(device: int) -> StreamSource:
 
 
 def _refuse_jax_tracer(tracer: object) -> Array:
-    raise ArgumentError("it is being traced by JAX", fix="call the kernel outside jax.jit, grad and vmap")
+    raise ArgumentError("it is being traced by JAX", fix="pass a concrete value, such as one of jit's static arguments")
 
 
 def _read_jax(array: Any) -> Array:

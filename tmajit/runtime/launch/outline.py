@@ -19,13 +19,15 @@ class Outline(NamedTuple):
     def host(self) -> HostProgram:
         return self.traced.host
 
+    def allocations(self) -> list[Array]:
+        """Stand-ins for them, as for the results. It raises for a call that the kernel refuses."""
+        values, device = values_of(self.host.steps, self.call), self.call.device()
+        made = enumerate((viewed(view, (), values) for _, view in self.host.allocations), self.host.arity)
+        return [stand_in(each.shape, each.strides, each.dtype, device, position) for position, each in made]
+
     def results(self) -> list[Array]:
-        """Stand-ins for them. It raises for a call that the kernel refuses."""
-        host, call = self.host, self.call
-        values, buffers = values_of(host.steps, call), list(call.arguments)
-        for _, view in host.allocations:
-            made = viewed(view, (), values)
-            buffers.append(stand_in(made.shape, made.strides, made.dtype, call.device(), len(buffers)))
+        host, buffers = self.host, [*self.call.arguments, *self.allocations()]
+        values = values_of(host.steps, self.call)
         listed = [viewed(each, buffers, values) if isinstance(each, View) else buffers[each] for each in host.results]
         return [each for each in listed if isinstance(each, Array)]
 

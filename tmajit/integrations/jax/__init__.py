@@ -1,0 +1,1 @@
+"""Kernels under `jax.jit`, `jax.grad` and `jax.vmap`."""
