@@ -191,7 +191,7 @@ def test_jax_arrays_are_read_but_never_written(platform, monkeypatch):
     with pytest.raises(tj.ArgumentError, match="JAX arrays are immutable"):
         add_one(x, x + 1)
     for transform in (jax.jit, jax.grad, jax.jacfwd, jax.vmap, jax.checkpoint):
-        for call in (lambda t: add_one(t, t), lambda t: ops.rms_norm(x, x, t.sum())):
+        for call in (lambda t: add_one(t.ravel(), x), lambda t: ops.rms_norm(x, x, t.sum())):
             with pytest.raises(tj.ArgumentError, match="being traced by JAX"):
                 transform(call)(x)
     x.delete()
