@@ -54,6 +54,20 @@ def is_being_compiled() -> bool:
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
+def is_autocasting() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._is_any_autocast_enabled()
+
+
+def tracer_among(values: Sequence[object]) -> str | None:
+    """The integration that takes these arguments, if a framework is tracing with them."""
+    torch, fakes = sys.modules.get("torch"), sys.modules.get("torch._subclasses.fake_tensor")
+    if torch and fakes and torch._guards.TracingContext.try_get() and any(map(fakes.is_fake, values)):
+        return "pytorch.graphs"
+    jax = sys.modules.get("jax")
+    return "jax.calls" if jax and any(isinstance(each, jax.core.Tracer) for each in values) else None
+
+
 def outside_the_graph(function: _Function) -> _Function:
     """For use if `is_being_compiled`: a call of the result breaks the graph."""
     return sys.modules["torch"].compiler.disable(function)
@@ -102,7 +116,7 @@ def _reader_for(kind: type) -> Reader:
         with NO_FORK:
             from tmajit.runtime.arrays import pytorch
 
-        return pytorch.read
+        return pytorch.reader_for(kind)
     if is_from("cupy", "ndarray"):
         return _read_cupy
     if is_from("jax.core", "Tracer"):
@@ -126,7 +140,7 @@ def _read_numpy(array: np.ndarray) -> Array:
     return Array(array.ctypes.data, layout_of(array.shape, strides, dtype, read_only=read_only), array)
 
 
-class _Plain:
+class Plain:
     """Results are numpy arrays on the host, and `DeviceArray`s on a GPU."""
 
     frees_in_stream_order = False
@@ -156,7 +170,7 @@ class _Plain:
         return None
 
 
-class _CuPy(_Plain):
+class _CuPy(Plain):
     frees_in_stream_order = True
 
     def view(self, made: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> ArrayLike:
@@ -169,7 +183,7 @@ class _CuPy(_Plain):
             return cupy.empty(shape, dtype.dtype)
 
 
-class _Jax(_Plain):
+class _Jax(Plain):
     def adopt(self, written: ArrayLike, like: Array) -> ArrayLike:
         """JAX's arrays are immutable, so it may have one only once it is final."""
         jax = sys.modules["jax"]
@@ -179,7 +193,7 @@ class _Jax(_Plain):
         return jax.numpy.from_dlpack(written)
 
 
-_PLAIN, _CUPY, _JAX = _Plain(), _CuPy(), _Jax()
+_PLAIN, _CUPY, _JAX = Plain(), _CuPy(), _Jax()
 
 
 def framework_of(array: Array) -> Framework:
@@ -205,7 +219,7 @@ def _cupy_stream(device: int) -> StreamSource:
 
 
 def _refuse_jax_tracer(tracer: object) -> Array:
-    raise ArgumentError("it is being traced by JAX", fix="call the kernel outside jax.jit, grad and vmap")
+    raise ArgumentError("it is being traced by JAX", fix="pass a concrete value, such as one of jit's static arguments")
 
 
 def _read_jax(array: Any) -> Array:
