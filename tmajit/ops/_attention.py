@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
@@ -141,6 +141,7 @@ def _attention(
     fill_outside(remainders, q_offsets, 0)
     cut = None if mask is None else Mask.of(mask)
     can_pack_heads = rate is None and not (cut and any(cut.spans[1:3]))
+    is_crowded = score is not None or rate is not None
     attention_kernel(
         *(q, k, v, o, factor, log_sums, remainders, cut.array if cut else None),
         *(None if rate is None else words_for(q, k, q_offsets, seed), rate, q_offsets, k_offsets, *score_args),
@@ -148,7 +149,7 @@ def _attention(
         score=score,
         mask_spans=cut.spans if cut else (),
         widths=widths,
-        **tiling(q, k, max(widths), can_pack_heads=can_pack_heads),
+        **tiling(q, k, q_offsets, max(widths), can_pack_heads=can_pack_heads, is_crowded=is_crowded),
     )
     return o if log_sums is None else tuple(each for each in (o, log_sums, remainders) if each is not None)
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import tmajit as tj
 from tmajit.language.core.host_values import host_values
-from tmajit.language.derivatives import differentiate
 from tmajit.language.launch_values import traced_target
 from tmajit.ops._arguments import LibraryKernel
 from tmajit.ops._attention_dropout import Dropout
@@ -18,7 +17,7 @@ from tmajit.ops._attention_scores import Band, Mask, Score, ScoreArgument, Seque
 from tmajit.ops._copy import copy
 from tmajit.ops._running_softmax import padded_width
 
-_ROWS = 64  # of a tile in the passes without dots
+_ROWS = 32  # of a tile in the passes without dots
 _FEW_KEYS = 256  # with no more than these, two more dots cost less than clearing, summing and rounding in memory
 _FULL_WAVES = 0.85  # the least share of the SMs' time that tiles of keys must fill, or each query head gets its own
 _LARGE_SHARED_BYTES = 200_000
@@ -32,15 +31,16 @@ class _Tiles(NamedTuple):
     by_queries: tuple[int, int]
 
 
-def _tiles_for(q: tj.Tensor, widest: int, *, is_plain: bool) -> _Tiles:
-    if q.dtype.bits > 16:
+def _tiles_for(dtype: tj.DType, widest: int, *, is_one_pass: bool, is_crowded: bool) -> _Tiles:
+    """The largest whose loops do not spill. `is_crowded` says that options need registers of their own."""
+    if dtype.bits > 16:
         return _Tiles((16, 32), (32, 16)) if widest <= 128 else _Tiles((16, 16), (16, 16))
     if traced_target().shared_bytes < _LARGE_SHARED_BYTES:
         return _Tiles((32, 64), (64, 32)) if widest <= 128 else _Tiles((16, 32), (32, 16))
-    import os
-    if "TT" in os.environ: return eval(os.environ["TT"])
     if widest > 128:
-        return _Tiles((64, 64), (64, 64))
+        return _Tiles((32 if is_crowded else 64, 64), (128, 32))
+    if widest > 64 and is_crowded:
+        return _Tiles((48 if is_one_pass else 32, 128), (128, 64))
     return _Tiles((64, 128), (128, 64))
 
 
@@ -62,7 +62,7 @@ class _Rows:
         if self.sequences.offsets is None:
             return workspace[b, h], m
         first = (self.sequences.start(b, self.q.shape[2]) // self.step + b) * self.step + m
-        return workspace[0, h], tj.clip(first, 0, workspace.shape[2]) // 4 * 4
+        return workspace[0, h], tj.clip(first, 0, workspace.shape[2]) // 4 * 4  # changes nothing, but lets TMA serve
 
 
 class _Block(NamedTuple):
@@ -117,7 +117,9 @@ class _Problem:
         visible = band.sees(numbers, n, BN)
         if score := self.score:
             indices = b, tj.broadcast_to(h, (1, 1)), band.earlier + numbers, (n + tj.arange(BN))[None, :]
-            scores, slopes = differentiate(lambda s: as_scores(score(s, *indices, *self.score_args), s.shape), scores)
+            scores, slopes = tj.differentiate(
+                lambda s: as_scores(score(s, *indices, *self.score_args), s.shape), scores
+            )
         if self.mask:
             scores = self.mask.applied(scores, self.in_mask(*corner))
         if self.score or (self.mask and self.by_query.offsets is not None):  # past the last query, these may be NaN
@@ -145,29 +147,30 @@ def _prepare(
 ) -> None:
     """Fills the problem's workspaces, and clears the sums. A query's mean is that of its weights' gradients."""
     (out, log_sums, remainders), part, rows = results, problem.by_query.of, problem.rows
-    height, width = rows.step, problem.widths[1]
-    for origin in tj.tiles(problem.by_query.extents(out), (1, 1, height)):
-        b, h, m = problem.by_query.located(origin)
-        gradients = tj.zeros((height, width), out.dtype)
-        if d_out is not None:
-            gradients = tj.load(part(d_out, b)[h], (m, 0), (height, width))
-        share: tj.TileLike = 1.0
-        if remainders is not None:  # all of a row's weights will be too large by one factor
-            remainder = tj.load(part(remainders, b)[h], m, height)
-            share = tj.where(tj.abs(remainder) < _HARMLESS, 1, tj.exp(-remainder))
-            gradients = (gradients * share[:, None]).astype(out.dtype)
-        if problem.d_out is not d_out:
-            tj.store(part(problem.d_out, b)[h], (m, 0), gradients)
-        mean = (tj.load(part(out, b)[h], (m, 0), (height, width)).astype(tj.float32) * gradients).sum(1)
-        if d_log_sums is not None:
-            mean = mean - share * tj.load(part(d_log_sums, b)[h], m, height)
-        log_sum = tj.load(part(log_sums, b)[h], m, height, fill=-math.inf)
-        is_empty = log_sum == -math.inf
-        tj.store(*rows.at(problem.log_sums, b, h, m), tj.where(is_empty, math.inf, log_sum))
-        tj.store(*rows.at(problem.means, b, h, m), tj.where(is_empty, 0, mean))
-        if sums is not None:
-            own, first = rows.at(sums, b, h, m)
-            tj.store(own, (first, 0), tj.zeros((height, problem.widths[0])))
+    width = problem.widths[1]
+    for origin in tj.tiles(problem.by_query.extents(out), (1, 1, rows.step)):
+        b, h, first = problem.by_query.located(origin)
+        for m in range(first, first + rows.step, _ROWS):
+            gradients = tj.zeros((_ROWS, width), out.dtype)
+            if d_out is not None:
+                gradients = tj.load(part(d_out, b)[h], (m, 0), (_ROWS, width))
+            share: tj.TileLike = 1.0
+            if remainders is not None:  # all of a row's weights will be too large by one factor
+                remainder = tj.load(part(remainders, b)[h], m, _ROWS)
+                share = tj.where(tj.abs(remainder) < _HARMLESS, 1, tj.exp(-remainder))
+                gradients = (gradients * share[:, None]).astype(out.dtype)
+            if problem.d_out is not d_out:
+                tj.store(part(problem.d_out, b)[h], (m, 0), gradients)
+            mean = (tj.load(part(out, b)[h], (m, 0), (_ROWS, width)).astype(tj.float32) * gradients).sum(1)
+            if d_log_sums is not None:
+                mean = mean - share * tj.load(part(d_log_sums, b)[h], m, _ROWS)
+            log_sum = tj.load(part(log_sums, b)[h], m, _ROWS, fill=-math.inf)
+            is_empty = log_sum == -math.inf
+            tj.store(*rows.at(problem.log_sums, b, h, m), tj.where(is_empty, math.inf, log_sum))
+            tj.store(*rows.at(problem.means, b, h, m), tj.where(is_empty, 0, mean))
+            if sums is not None:
+                own, row = rows.at(sums, b, h, m)
+                tj.store(own, (row, 0), tj.zeros((_ROWS, problem.widths[0])))
 
 
 @tj.function
@@ -232,11 +235,10 @@ def _by_queries(problem: _Problem, tile: tuple[int, int], dq: tj.Tensor, *, grou
 
 @tj.function
 def _round_sums(problem: _Problem, sums: tj.Tensor, dq: tj.Tensor) -> None:
-    height = problem.rows.step
-    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, height)):
+    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, _ROWS)):
         b, h, m = problem.by_query.located(origin)
         own, first = problem.rows.at(sums, b, h, m)
-        tile = tj.load(own, (first, 0), (height, problem.widths[0]))
+        tile = tj.load(own, (first, 0), (_ROWS, problem.widths[0]))
         tj.store(problem.by_query.of(dq, b)[h], (m, 0), tile * problem.scale)
 
 
@@ -277,11 +279,12 @@ def attention_gradients(
     """Writes `dq`, `dk` and `dv`, and adds to `d_mask`. That needs `dk` and `dv`, which come together."""
     host_values().become_whole()
     widths, group = (padded_width(q.shape[3]), padded_width(v.shape[3])), max(tj.static(q.shape[1] // k.shape[1]), 1)
-    tiles = _tiles_for(q, max(widths), is_plain=score is None and mask is None and words is None)
     is_one_pass = dq is not None and dk is not None and not deterministic and bool(k.shape[2] > _FEW_KEYS)
+    is_crowded = q_offsets is not None or (max(widths) <= 128 and any(x is not None for x in (score, words, d_mask)))
+    tiles = _tiles_for(q.dtype, max(widths), is_one_pass=is_one_pass, is_crowded=is_crowded)
     by_query, usual_scale = Sequences(q_offsets), max(tj.static(q.shape[3]), 1) ** -0.5
     is_usual = bool(scale.astype(tj.float32) == usual_scale)  # as a constant, it spares the loop a register
-    rows = _Rows(by_query, q, math.lcm(tiles.by_keys[0], 32 if is_one_pass else tiles.by_queries[0]))
+    rows = _Rows(by_query, q, math.lcm(_ROWS, tiles.by_keys[0], 1 if is_one_pass else tiles.by_queries[0]))
     problem = _Problem(
         *(q, k, v, d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype)),
         usual_scale if is_usual else scale,

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import tmajit as tj
+from tmajit.language.launch_values import traced_target
 from tmajit.ops._arguments import LibraryKernel
 from tmajit.ops._attention_dropout import Dropout
 from tmajit.ops._attention_scores import Band, Mask, Score, ScoreArgument, Sequences, Window, as_scores
@@ -89,12 +90,18 @@ def fill_outside(tensor: tj.Tensor | None, offsets: tj.Tensor | None, value: flo
         _fill_outside(tensor, offsets, value=value, tile=(64, 64)[: tensor.ndim - 2], schedule=tj.Schedule())
 
 
-def tiling(q: tj.Tensor, k: tj.Tensor, widest: int, *, can_pack_heads: bool) -> dict[str, Any]:
-    """The tiles to choose among."""
+def tiling(
+    q: tj.Tensor, k: tj.Tensor, offsets: tj.Tensor | None, widest: int, *, can_pack_heads: bool, is_crowded: bool
+) -> dict[str, Any]:
+    """The tiles to choose among. `is_crowded` says that options need more registers than three warpgroups have."""
     if q.dtype.bits > 16:
         return {"BM": 32, "BN": 32}
+    if offsets is not None:  # the model cannot know the sequences' lengths
+        are_long = q.shape[2] > 64 * (offsets.shape[0] - 1)
+        keys = min(traced_target().shared_bytes // (12 * widest) // 32 * 32, 128)  # two stages, and room to spare
+        return {"BM": tj.auto(128, 64) if are_long else 64, "BN": keys}
     columns = tj.auto(128, 112, 80, 64, 32) if k.shape[2] <= _FEW_KEYS else tj.auto(128, 64, 32)
     if q.shape[2] > MOST_PACKED_QUERIES:  # with narrow heads, two warpgroups leave the tensor cores waiting
-        return {"BM": tj.auto(128, 64, 192) if widest <= 64 else tj.auto(128, 64), "BN": columns}
+        return {"BM": tj.auto(128, 64, 192) if widest <= 64 and not is_crowded else tj.auto(128, 64), "BN": columns}
     heads, queries = packed(q.shape[1] // tj.maximum(k.shape[1], 1) if can_pack_heads else 1, q.shape[2])
     return {"BH": heads, "BM": queries, "BN": tj.auto(128, 64, 32)}
