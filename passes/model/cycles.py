@@ -66,7 +66,10 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
         for region, bound, l2, added in zip(workload.regions, costs.bound, requests, costs.added, strict=True):
             repeats = reduce(lambda total, loop: _least(trips[loop] * total, _MOST_TRIPS), region.loops, 1)
             tile = (_beside(l2 * active // slots, bound, costs.crowding) + added) * repeats + tile
-        waves, wave = _least(_cdiv(items, slots), _MOST_TILES), _most(tile + costs.exposed, tile // 2 + costs.handed_over)
+        waves, wave = (
+            _least(_cdiv(items, slots), _MOST_TILES),
+            _most(tile + costs.exposed, tile // 2 + costs.handed_over),
+        )
         idle = _where(items > slots, (slots - items % slots) % slots, 0)
         busy = waves * wave - wave // 8 * (idle * costs.thin_wave // slots) // (UNIT // 8)
         return _beside(busy, memory, costs.overlap) + costs.once

@@ -246,7 +246,9 @@ def test_nothing_to_attend_to(device, batch, queries, keys):
 def by_documents(s, b, h, i, j, documents, slopes, gain):
     if b == 1:
         s = s * s * gain
-    return tj.where(tj.take(documents, i) == tj.take(documents, j), s - tj.take(slopes, h) * tj.log(i - j + 1), -math.inf)
+    return tj.where(
+        tj.take(documents, i) == tj.take(documents, j), s - tj.take(slopes, h) * tj.log(i - j + 1), -math.inf
+    )
 
 
 @pytest.mark.thorough

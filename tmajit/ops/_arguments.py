@@ -13,7 +13,13 @@ from tmajit.language.core.context import is_tracing
 from tmajit.language.core.host_values import host_values
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import ArrayLike, as_dtype
-from tmajit.runtime.arrays.frameworks import NotAnArray, may_need_gradient, is_being_compiled, outside_the_graph, read_array
+from tmajit.runtime.arrays.frameworks import (
+    NotAnArray,
+    is_being_compiled,
+    may_need_gradient,
+    outside_the_graph,
+    read_array,
+)
 from tmajit.runtime.launch.allocations import announce_writes
 from tmajit.tracing.kernel_calls import share_elements
 from tmajit.tracing.traced import Request, Traced

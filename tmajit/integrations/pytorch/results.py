@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from tmajit.ir.host_program import View
 from tmajit.ir.steps import ARITHMETIC, Source, Step, needed_by, value_of
 from tmajit.language.core.argument_classes import Field
-from tmajit.runtime.arrays import as_dtype, stand_in
+from tmajit.runtime.arrays import Array, as_dtype, stand_in
 from tmajit.runtime.bundles.loading import Bundle
 from tmajit.runtime.kernel import Kernel
 from tmajit.runtime.launch.allocations import output_positions
@@ -83,18 +83,21 @@ def result_sizes(outline: Outline, args: Sequence[Any], *, guards_branches: bool
 
 
 def examples_of(args: Sequence[Any]) -> tuple[object, ...]:
-    return tuple(_example(each, position) for position, each in enumerate(args))
+    """Stand-ins for the tensors, and plain numbers."""
+    return tuple(_stand_in(each, at) if hasattr(each, "stride") else hint(each) for at, each in enumerate(args))
 
 
-def _example(value: Any, position: int = 0) -> Any:
-    """Without the guard that `int()` would add."""
-    if hasattr(value, "storage_offset"):
-        shape, strides = (list(map(_example, each)) for each in (value.shape, value.stride()))
-        array = stand_in(shape, strides, as_dtype(value.dtype), ordinal_of(value.device), position)
-        return array.view(shape, strides, _example(value.storage_offset()))
-    if not hasattr(value, "node"):
-        return value
-    return _UNKNOWN_SIZE if value.node.hint is None else value.node.pytype(value.node.hint)
+def _stand_in(tensor: Any, position: int) -> Array:
+    shape, strides = (list(map(hint, each)) for each in (tensor.shape, tensor.stride()))
+    array = stand_in(shape, strides, as_dtype(tensor.dtype), ordinal_of(tensor.device), position)
+    return array.view(shape, strides, hint(tensor.storage_offset()))
+
+
+def hint(number: Any) -> Any:
+    """Its value in the call that is being compiled, without the guard that `int()` would add."""
+    if not hasattr(number, "node"):
+        return number
+    return _UNKNOWN_SIZE if number.node.hint is None else number.node.pytype(number.node.hint)
 
 
 def _symbolic_values(outline: Outline, args: Sequence[Any], roots: list[int], *, guards_branches: bool) -> list[Any]:

@@ -1,0 +1,207 @@
+"""`torch.compile(backend="tmajit")`."""
+
+import copy
+import math
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+F, nn = torch.nn.functional, torch.nn
+
+from tmajit.integrations.inductor import backend  # noqa: E402
+from tmajit.integrations.inductor.nodes import name_of  # noqa: E402
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    return request.param
+
+
+def normal(device, *shape, scale=1.0):
+    return (scale * torch.randn(shape)).to(device, torch.bfloat16)
+
+
+def outline(module):
+    """Our calls in capitals, and what is left for Inductor."""
+    calls = [node for node in module.graph.nodes if node.op.startswith("call") and name_of(node) != "getitem"]
+    return " ".join(name_of(node) or node.target.__name__.upper() for node in calls)
+
+
+def rewritten(function, *args, simulates=True):
+    """The outline of its graph, which does not run."""
+    graphs = []
+
+    def record(module, inputs):
+        graphs.append(copy.copy(module))
+        return lambda *inputs: module.graph.output_node().args[0]
+
+    torch.compiler.reset()
+    torch.compile(function, backend=record, fullgraph=True, dynamic=False)(*args)
+    backend.rewrite(graphs[0], simulates=simulates)
+    return outline(graphs[0])
+
+
+def spelled_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def added_in_place(x, w, b):
+    y = x @ w
+    y += x
+    return y
+
+
+def added_to_the_input(x, w, b):
+    x += x @ w
+    return x
+
+
+def mutated_between(x, w, b):
+    y = x @ w
+    x.zero_()
+    return y + x
+
+
+def used_twice(x, w, b):
+    y = x @ w * 2
+    return y.relu(), y
+
+
+_PRODUCTS = {
+    "linear": (lambda x, w, b: F.gelu(F.linear(x, w, b), approximate="tanh") + x, "PRODUCT"),
+    "gpt2": (lambda x, w, b: spelled_gelu(torch.addmm(b, x, w).view(2, -1, 64)), "PRODUCT view"),
+    "bias": (lambda x, w, b: x + F.dropout((x @ w + b).relu_(), training=False), "PRODUCT"),
+    "batched": (lambda x, w, b: x.view(2, 4, 64).repeat(1, 16, 1) @ w[None] / 8, "view repeat PRODUCT"),
+    "in place": (added_in_place, "PRODUCT"),
+    "into the input": (added_to_the_input, "PRODUCT iadd"),
+    "mutated between": (mutated_between, "PRODUCT zero_ add"),
+    "used twice": (used_twice, "PRODUCT relu"),
+    "broadcast": (lambda x, w, b: x @ w + x[:, :1], "PRODUCT add"),
+    "dropout": (lambda x, w, b: F.dropout(x @ w, 1.0) + x, "PRODUCT dropout add"),
+    "alpha": (lambda x, w, b: torch.addmm(b, x, w, alpha=2), "addmm"),
+    "narrow": (lambda x, w, b: x @ w[:, :8], "matmul"),
+    "unaligned": (lambda x, w, b: x @ F.pad(w, (0, 1)), "pad matmul"),
+    "float32": (lambda x, w, b: x.float() @ w.float(), "float float matmul"),
+}
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize(("function", "expected"), _PRODUCTS.values(), ids=_PRODUCTS)
+def test_which_products_are_taken(function, expected):
+    assert rewritten(function, normal("cpu", 8, 64), normal("cpu", 64, 64), normal("cpu", 64)) == expected
+
+
+def test_cpu_tensors_and_slow_gradients_are_left_to_inductor():
+    x, w = normal("cpu", 8, 64), normal("cpu", 64, 64).requires_grad_()
+    assert rewritten(lambda x, w: F.gelu(x @ w), x, w, simulates=False) == "matmul gelu"
+    assert rewritten(lambda x, w: F.gelu(x @ w), x, w) == "PRODUCT gelu"
+
+
+def check(function, args, parameters=(), *, expected, dynamic=False):
+    """Against PyTorch's own, in the same types. Inductor takes long on the CPU, so it runs only on a GPU."""
+    outlines = []
+
+    def rewrite_and_run(module, inputs):
+        backend.rewrite(module, simulates=True)
+        outlines.append(outline(module))
+        return torch._dynamo.lookup_backend("inductor" if args[0].is_cuda else "aot_eager")(module, inputs)
+
+    found = []
+    for each in (torch.compile(function, backend=rewrite_and_run, fullgraph=True, dynamic=dynamic), function):
+        results = each(*[x if x.requires_grad else x.clone() for x in args])
+        listed = list(results) if isinstance(results, tuple) else [results]
+        if listed[0].requires_grad:
+            leaves = [x for x in (*args, *parameters) if x.requires_grad]
+            listed += torch.autograd.grad(listed[0], leaves, torch.ones_like(listed[0]).cumsum(-1).cos())
+        found.append(listed)
+    assert expected in outlines[0]
+    assert found[0][0].stride() == found[1][0].stride()
+    for ours, theirs in zip(*found, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours.float() - theirs.float()).norm() <= 0.03 * theirs.float().norm()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", list(_PRODUCTS)[:9])
+def test_products(device, name, trains):
+    x, w, b = normal(device, 8, 64), normal(device, 64, 64, scale=0.125), normal(device, 64)
+    check(_PRODUCTS[name][0], (x, w.requires_grad_(trains and name not in _MUTATING), b), expected="PRODUCT")
+
+
+_MUTATING = ("into the input", "mutated between")
+
+
+def test_a_layer_trains_under_autocast(device):
+    layer = nn.Linear(64, 64, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        x = normal(device, 2, 4, 64).float()
+        check(lambda x: F.relu(layer(x)), (x,), [layer.weight], expected="PRODUCT", dynamic=True)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (16, 16, {"is_causal": True}),
+        (8, 24, {"is_causal": True}),
+        (24, 8, {"is_causal": True}),
+        (8, 24, {"attn_mask": "bool", "scale": 0.25}),
+    ],
+)
+def test_attention(device, queries, keys, options):
+    q, k, v = (normal(device, 1, *shape, 32).requires_grad_() for shape in [(queries, 2), (keys, 1), (keys, 1)])
+    if "attn_mask" in options:
+        options = options | {"attn_mask": torch.arange(keys, device=device)[None] % 3 != 1}
+
+    def function(q, k, v):
+        heads = (each.transpose(1, 2) for each in (q, k, v))
+        return F.scaled_dot_product_attention(*heads, enable_gqa=True, **options).transpose(1, 2).flatten(2)
+
+    check(function, (q, k, v), expected="ATTENTION")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_convolution_with_its_batch_norm(device, trains):
+    block = nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32), nn.ReLU(inplace=True))
+    for statistic in (block[1].running_mean, block[1].running_var, block[1].weight, block[1].bias):
+        statistic.data.uniform_(0.5, 1.5)
+    block = block.to(device, torch.bfloat16).train(False).requires_grad_(trains)
+    x = normal(device, 2, 32, 12, 12)
+    assert "conv2d" in rewritten(block, x)
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert rewritten(block, x) == ("CONVOLUTION batch_norm relu" if trains else "CONVOLUTION")
+    check(block, (x,), [block[0].weight], expected="CONVOLUTION")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
+def test_the_entry_point_trains_a_checkpointed_block_through_inductor(device, mode):
+    if mode and device == "cpu":
+        pytest.skip("CUDA graphs need GPU tensors")
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    compiler = EntryPoint("tmajit", project["entry-points"]["torch_dynamo_backends"]["tmajit"], "").load()
+    layers = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).to(device, torch.bfloat16)
+
+    def loss(x):
+        return (x + torch.utils.checkpoint.checkpoint(layers, x, use_reentrant=False)).float().square().mean()
+
+    settings = {"mode": mode} if mode else {"options": {backend.SIMULATE: True}}
+    compiled = torch.compile(loss, backend=compiler, fullgraph=True, **settings)
+    for step in range(3):
+        x = normal(device, 8, 64)
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            ours = torch.autograd.grad(compiled(x), layers.parameters())
+        names = " ".join(event.name for event in profile.events())
+        assert (step and mode) or ("tmajit::call_ops_matmul" in names and "tmajit::call_the_gradient_of" in names)
+        for found, expected in zip(ours, torch.autograd.grad(loss(x), layers.parameters()), strict=True):
+            assert (found.float() - expected.float()).norm() <= 0.03 * expected.float().norm()

@@ -1,0 +1,46 @@
+"""Rewrites Dynamo's graph, and hands it to Inductor.
+
+That graph has no backward pass yet, so each op that is put in brings its own gradient.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tmajit.integrations.inductor import attention, convolutions, products
+from tmajit.integrations.inductor.nodes import example
+
+SIMULATE = "tmajit.simulate"
+_HOPPER = (9, 0)  # the only GPUs on which the ops have been timed against PyTorch's
+_REWRITES = (products.rewrite, convolutions.rewrite, attention.rewrite)
+
+
+def _is_ours(result: Any, *, simulates: bool) -> bool:
+    """Under autocast, it is the result that tells the operands' dtype."""
+    if type(result) is not torch._subclasses.FakeTensor or result.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    if result.device.type == "cuda":
+        return torch.cuda.get_device_capability(result.device) == _HOPPER
+    return simulates and result.device.type == "cpu"
+
+
+def rewrite(module: fx.GraphModule, *, simulates: bool = False) -> None:
+    """Changes it in place, and its checkpointed parts too. Other subgraphs have rules of their own."""
+    for node in module.graph.nodes:
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            rewrite(getattr(module, node.args[0].target), simulates=simulates)
+    for node in list(module.graph.nodes):
+        if not node._erased and _is_ours(example(node), simulates=simulates):
+            any(each(node) for each in _REWRITES)
+    module.recompile()
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's. The option "tmajit.simulate" takes CPU tensors too, to the simulator."""
+    settings = dict(options or {})
+    rewrite(module, simulates=bool(settings.pop(SIMULATE, False)))
+    return torch._TorchCompileInductorWrapper(mode, settings, None)(module, inputs)
