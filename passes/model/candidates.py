@@ -73,7 +73,7 @@ def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: in
 
 
 class Field:
-    """All the candidates that fit. If none does, the first choice in its plainest style has to do."""
+    """All the candidates that fit. If none does, the first family's least choice in its plainest style has to do."""
 
     def __init__(
         self,
@@ -92,7 +92,9 @@ class Field:
                 rows = np.broadcast_to(fits(family.workload, style, target) | is_given, (len(family.choices), 1))
                 self.add(family, np.flatnonzero(rows), style, straddles, target, rates)
         if not self.groups:
-            self.add(families[0][0], np.arange(1), families[0][1][0], straddles, target, rates)
+            family, options = families[0]
+            loaded = sum(map(bytes_of, family.workload.transfers), np.zeros((len(family.choices), 1)))
+            self.add(family, loaded.argmin(0), options[0], straddles, target, rates)
         self.places = [(group, row) for group in self.groups for row in range(len(group[0].choices))]
 
     def add(

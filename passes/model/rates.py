@@ -7,36 +7,36 @@ from typing import NamedTuple
 
 
 class Rates(NamedTuple):
-    launch: float = 2920
-    memory: float = 2520  # bytes a cycle, for the whole card
-    overlap: float = 0.324  # the share of the shorter of the memory's and the SMs' time that the longer does not hide
-    l2: float = 38.8  # bytes a cycle that one SM can ask for while all others do
-    merged: float = 0.554  # the share of requests that remains where neighbouring blocks ask for the same at once
-    straddling: float = 0.5  # what it adds that a row lies across two cache lines
-    zeros: float = 41.9  # bytes a cycle past a tensor's end, which cost the L2 this on top
-    crowding: float = 0.173  # as `overlap`, between the L2 and the SM's busiest unit
-    thin_wave: float = 0.329  # the share of the time of its idle SMs that a last wave gets back, in clock and L2
-    arriving: float = 130  # bytes a cycle into one SM, multicast included
-    first_stage: float = 92.7  # the same, as a ring starts to fill
-    latency: float = 1170  # of a load under full traffic
-    shared: float = 149  # bytes a cycle, to the tensor cores
-    shallow: float = 0.163  # what a ring of two stages adds; deeper ones add less
-    swapped: float = 0.0436  # what it adds to compute the transpose
-    third: float = 0.02  # and to have three warpgroups
-    trip: float = 3.57
-    tile: float = 29.8  # draining and refilling the tensor cores
-    cluster: float = 255
-    cluster_trip: float = 13.6
-    stored: float = 24.3  # bytes a cycle
+    launch: float = 2870
+    memory: float = 1770  # bytes a cycle, for the whole card
+    overlap: float = 0.322  # the share of the shorter of the memory's and the SMs' time that the longer does not hide
+    l2: float = 44.8  # bytes a cycle that one SM can ask for while all others do
+    merged: float = 0.648  # the share of requests that remains where neighbouring blocks ask for the same at once
+    zeros: float = 41.1  # bytes a cycle past a tensor's end, which cost the L2 this on top
+    crowding: float = 0.161  # as `overlap`, between the L2 and the SM's busiest unit
+    thin_wave: float = 0.322  # the share of the time of its idle SMs that a last wave gets back, in clock and L2
+    arriving: float = 131  # bytes a cycle into one SM, multicast included
+    first_stage: float = 77.5  # the same, as a ring starts to fill
+    latency: float = 1160  # of a load under full traffic
+    shared: float = 144  # bytes a cycle, to the tensor cores
+    shallow: float = 0.168  # what a ring of two stages adds; deeper ones add less
+    swapped: float = 0.0412  # what it adds to compute the transpose
+    third: float = 0.0166  # and to have three warpgroups
+    trip: float = 3
+    tile: float = 25.9  # draining and refilling the tensor cores
+    cluster: float = 273
+    cluster_trip: float = 24.6
+    stored: float = 25.1  # bytes a cycle
     exposed_store: float = 0.0284  # the share, when another tile follows
-    turn: float = 5.66  # what ping-pong adds to a trip
-    joining: float = 1220  # the second launch of a split
+    turn: float = 5.09  # what ping-pong adds to a trip
+    joining: float = 1240  # the second launch of a split
     parts: float = 1410  # bytes a cycle, for the whole card, at which parts are written and read again
-    joined: float = 24.8  # bytes a cycle that one block reads
+    joined: float = 25.1  # bytes a cycle that one block reads
 
-    # Products cannot tell the rest, so they are set by hand.
+    # Short timings of products cannot tell the rest, so they are set by hand.
     tensor_cores: float = 0.89  # their time over the nominal one, at the boost clock
     power: float = 0.04  # under a lasting load the card is power-bound, so any traffic slows the clock
+    straddling: float = 0.45  # what it adds that a row lies across two cache lines; a fit misses how steep that is
     by_threads: float = 16  # bytes a cycle into one SM, without TMA
     lanes: float = 100  # elements a cycle, for each instruction
     exposed_arithmetic: float = 0.3  # the share that a loop's dots do not hide
