@@ -21,3 +21,10 @@ def call(run):
         return arrays[-1]
 
     return call
+
+
+@pytest.fixture
+def trial(run):
+    from ops.against_torch import Trial  # only these tests need PyTorch
+
+    return Trial(run)

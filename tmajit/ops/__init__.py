@@ -4,18 +4,25 @@ An op takes `out=`, and otherwise returns an array of its first argument's frame
 """
 
 from tmajit.ops._attention import attention
-from tmajit.ops._conv import conv
-from tmajit.ops._copy import copy, gather_rows, scatter_rows
-from tmajit.ops._matmul import grouped_matmul, matmul
+from tmajit.ops._conv import conv, conv_transpose
+from tmajit.ops._copy import copy
+from tmajit.ops._cross_entropy import linear_cross_entropy
+from tmajit.ops._grouped import grouped_matmul
+from tmajit.ops._indexing import gather_rows, scatter_rows
+from tmajit.ops._matmul import matmul
+from tmajit.ops._norms import layer_norm, rms_norm
 from tmajit.ops._paged_attention import paged_attention
-from tmajit.ops._rows import rms_norm, softmax
+from tmajit.ops._softmax import softmax
 
 __all__ = [
     "attention",
     "conv",
+    "conv_transpose",
     "copy",
     "gather_rows",
     "grouped_matmul",
+    "layer_norm",
+    "linear_cross_entropy",
     "matmul",
     "paged_attention",
     "rms_norm",

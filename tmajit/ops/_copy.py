@@ -1,15 +1,15 @@
-"""Moving data: any view to any view, and rows by index."""
+"""Copying any view to any view."""
 
 import tmajit as tj
-from tmajit.ir import dtypes as dt
 from tmajit.ir.ops import REDUCE_OPS
-from tmajit.ops._arguments import INDICES, Arguments, ArrayT, LibraryKernel, OpKernel, runs, shown
-from tmajit.ops._views import merged, plane, power_of_2
+from tmajit.language.tensor import product
+from tmajit.ops._arguments import Arguments, ArrayT, LibraryKernel, OpKernel, runs, shown
+from tmajit.ops._schedules import UNSCHEDULED, unless_given
+from tmajit.ops._views import merged, plane, power_of_2, strided
 from tmajit.runtime.arrays import ArrayLike
 
 _TILE_BYTES = 8192
 _LONGEST_STRIDE = 2**63 - 1
-_DEFAULT, _PLAIN, _SIXTEEN_WARPS = tj.Schedule(), tj.Schedule(plan="plain"), tj.Schedule(warps=16)
 
 
 @LibraryKernel
@@ -19,13 +19,13 @@ def copy_kernel(src: tj.Tensor, dst: tj.Tensor, *, reduce: tj.Reduction | None, 
         tj.store(plane(dst, leading), at, tj.load(plane(src, leading), at, tile), reduce=reduce)
 
 
-def _check_reduce(arguments: Arguments, reduce: object, target: tj.Tensor) -> None:
+def check_reduce(arguments: Arguments, reduce: object, target: tj.Tensor) -> None:
     allowed = REDUCE_OPS[:3] if target.dtype.is_float else REDUCE_OPS
     if reduce is not None and reduce not in allowed:
         raise arguments.refuse(f"{shown(target)} cannot be reduced by {reduce!r}", f"use one of {', '.join(allowed)}")
 
 
-def _row_tile(width: tj.Index, itemsize: int) -> tuple[int, int]:
+def row_tile(width: tj.Index, itemsize: int) -> tuple[int, int]:
     columns = power_of_2(width, 1, _TILE_BYTES // itemsize)
     return min(_TILE_BYTES // itemsize // columns, 1024), columns
 
@@ -50,81 +50,53 @@ def _copy(src: tj.Tensor, dst: tj.Tensor, *, reduce: tj.Reduction | None = None)
     arguments = Arguments("copy")
     arguments.shaped("dst", dst, arguments.check("src", src).shape)
     arguments.check_apart("dst", dst, {"src": src}, in_place="src")
-    _check_reduce(arguments, reduce, dst)
+    check_reduce(arguments, reduce, dst)
     by_stride = sorted(range(dst.ndim), key=lambda axis: -abs(dst.strides[axis]))
     source, target = merged([src.transpose(by_stride), dst.transpose(by_stride)])
     rank, itemsize, fastest = target.ndim, max(src.dtype.itemsize, dst.dtype.itemsize), _fastest_axis(source)
     tile: tuple[int, ...]
+    warps = None
     if fastest == rank - 1:
-        tile, schedule = _row_tile(target.shape[-1], itemsize) if rank > 1 else (_TILE_BYTES // itemsize,), _DEFAULT
+        tile = row_tile(target.shape[-1], itemsize) if rank > 1 else (_TILE_BYTES // itemsize,)
     else:  # a transpose: the tile spans the contiguous axis of each
         order = [*(axis for axis in range(rank - 1) if axis != fastest), fastest, rank - 1]
         source, target = source.transpose(order), target.transpose(order)
-        tile, schedule = (32 if itemsize == 8 else 64, 64), _DEFAULT
+        tile = 32 if itemsize == 8 else 64, 64
         if _suits_long_runs(source, target):
-            tile, schedule = (128, 512 // itemsize), _SIXTEEN_WARPS
-    copy_kernel(source, target, reduce=reduce, tile=tile, schedule=schedule)
+            tile, warps = (128, 512 // itemsize), 16
+    copy_kernel(source, target, reduce=reduce, tile=tile, schedule=unless_given(tj.Schedule(warps=warps)))
     return dst
 
 
 @runs(_copy)
-def copy(src: ArrayLike, dst: ArrayT, *, reduce: tj.Reduction | None = None) -> ArrayT:
+def copy(
+    src: ArrayLike, dst: ArrayT, *, reduce: tj.Reduction | None = None, schedule: tj.Schedule | None = None
+) -> ArrayT:
     """Copies `src` into `dst`, or reduces it into `dst`, converting its type. Returns `dst`."""
-    return _copy(src, dst, reduce=reduce)
+    return _copy(src, dst, reduce=reduce, schedule=schedule)
 
 
-@LibraryKernel
-def gather_kernel(table: tj.Tensor, index: tj.Tensor, out: tj.Tensor, *, tile: tuple[int, int]) -> None:
-    for row, column in tj.tiles(out.shape, tile):
-        tj.store(out, (row, column), tj.gather(table, tj.load(index, row, tile[0]), column, tile[1]))
+def converted(tensor: tj.Tensor, dtype: tj.DType) -> tj.Tensor:
+    """Itself if it has that type, or else a copy."""
+    return tensor if tensor.dtype is dtype else _copied(tensor, dtype)
 
 
-@LibraryKernel
-def scatter_kernel(
-    table: tj.Tensor, index: tj.Tensor, rows: tj.Tensor, *, reduce: tj.Reduction | None, tile: tuple[int, int]
-) -> None:
-    for row, column in tj.tiles(rows.shape, tile):
-        targets = tj.load(index, row, tile[0], fill=-1)
-        tj.scatter(table, targets, column, tj.load(rows, (row, column), tile), reduce=reduce)
+def dense(tensor: tj.Tensor) -> tj.Tensor:
+    """Itself if it is row-major with no gaps, or else a copy that is."""
+    (flat,) = merged([tensor])
+    is_dense = flat.ndim == 1 and bool((flat.strides[0] == 1) | (flat.shape[0] <= 1))
+    return tensor if is_dense else _copied(tensor, tensor.dtype)
 
 
-@OpKernel
-def _gather_rows(table: tj.Tensor, index: tj.Tensor, out: tj.Tensor | None = None) -> tj.Tensor:
-    arguments = Arguments("gather_rows")
-    arguments.check("table", table, [2])
-    arguments.check("index", index, [1], INDICES)
-    rows = arguments.output(out, (index.shape[0], table.shape[1]), table.dtype)
-    gather_kernel(table, index, rows, tile=_row_tile(table.shape[1], table.dtype.itemsize))
-    return rows
+def as_rows(tensor: tj.Tensor) -> tj.Tensor:
+    """As a matrix that keeps the last axis. It is a copy if the rows are not evenly spaced."""
+    (rows,) = merged([tensor], keep=1)
+    return (
+        rows
+        if rows.ndim == 2
+        else strided(dense(tensor), (product(tensor.shape[:-1]), tensor.shape[-1]), (tensor.shape[-1], 1))
+    )
 
 
-@runs(_gather_rows)
-def gather_rows(table: ArrayT, index: ArrayLike, *, out: ArrayT | None = None) -> ArrayT:
-    """`table[index]`. An index outside the table, a negative one too, gives a row of zeros."""
-    return _gather_rows(table, index, out)
-
-
-@OpKernel
-def _scatter_rows(
-    table: tj.Tensor, index: tj.Tensor, rows: tj.Tensor, *, reduce: tj.Reduction | None = None
-) -> tj.Tensor:
-    arguments = Arguments("scatter_rows")
-    arguments.check("table", table, [2])
-    arguments.check("index", index, [1], INDICES)
-    arguments.shaped("rows", rows, (index.shape[0], table.shape[1]))
-    arguments.check_apart("table", table, {"index": index, "rows": rows})
-    _check_reduce(arguments, reduce, table)
-    # Hopper's threads add narrow floats a little faster than its TMA does, and as exactly.
-    by_threads = reduce == "add" and table.dtype in (dt.float16, dt.bfloat16)
-    tile = _row_tile(table.shape[1], table.dtype.itemsize)
-    scatter_kernel(table, index, rows, reduce=reduce, tile=tile, schedule=_PLAIN if by_threads else _DEFAULT)
-    return table
-
-
-@runs(_scatter_rows)
-def scatter_rows(table: ArrayT, index: ArrayLike, rows: ArrayLike, *, reduce: tj.Reduction | None = None) -> ArrayT:
-    """`table[index] = rows`, in place, skipping indices outside the table. Returns `table`.
-
-    Repeated indices all apply under `reduce`; without it, each element takes one of their values.
-    """
-    return _scatter_rows(table, index, rows, reduce=reduce)
+def _copied(tensor: tj.Tensor, dtype: tj.DType) -> tj.Tensor:
+    return _copy(tensor, tj.allocate(tensor.shape, dtype), schedule=UNSCHEDULED)

@@ -1,4 +1,4 @@
-"""What matmul and conv do to a finished tile."""
+"""What matmul and conv do to a finished tile, and its gradient."""
 
 import math
 from collections.abc import Callable
@@ -49,3 +49,9 @@ def activation_named(arguments: Arguments, activation: Activation | None, result
             f"there is no activation {activation!r}", f"use one of {', '.join(_ACTIVATIONS)}, or a function of a tile"
         )
     return _coarse_gelu_tanh if activation == "gelu_tanh" and result is dt.bfloat16 else _ACTIVATIONS[activation]
+
+
+def through(activation: TileFunction, x: tj.Tile, upstream: tj.Tile) -> tj.Tile:
+    """The gradient of `x`, from that of `activation(x)`. Where that is flat it is 0, even below an infinity."""
+    _, slope = tj.differentiate(activation, x)
+    return tj.where(slope == 0, 0, upstream * slope)

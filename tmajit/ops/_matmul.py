@@ -1,88 +1,40 @@
-"""Matrix products: plain, batched and grouped."""
+"""Matrix products, plain and batched, and their gradients."""
 
 from collections.abc import Sequence
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
 from tmajit.language.core.promotion import DTypeLike
-from tmajit.ops._arguments import INDICES, REAL, Arguments, ArrayT, LibraryKernel, OpKernel, are_equal, runs, shown
-from tmajit.ops._copy import _copy
-from tmajit.ops._epilogue import Activation, TileFunction, activation_named, relu
-from tmajit.ops._views import real, strided, with_aligned_rows
+from tmajit.language.tensor import product
+from tmajit.ops._arguments import REAL, Arguments, ArrayT, OpKernel, are_equal, runs, shown
+from tmajit.ops._copy import as_rows, converted
+from tmajit.ops._epilogue import Activation, activation_named, relu
+from tmajit.ops._products import (
+    Scales,
+    accumulator_type,
+    check_has_gradient,
+    check_operands,
+    has_fractions,
+    multiply,
+    result_type,
+)
+from tmajit.ops._sums import summed_to, times
+from tmajit.ops._views import is_column_major, real, stretched, strided, swapped
 from tmajit.runtime.arrays import ArrayLike, as_dtype
 
-_FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
-_OPERAND_TYPES = (*REAL, *_FLOAT8, dt.float64, dt.int8, dt.uint8)
-_MOST_AXES = 5
-_SHORT_GROUP = 2048  # rows
-_LEAST_READERS, _LEAST_REPACKED = 64, 2**16
+_RANKS = range(1, 6)
+
+_Scale = tj.Tensor | tj.Scalar | None
 
 
-def _accumulator(dtype: dt.DType) -> dt.DType:
-    return tj.int32 if dtype.is_integer else tj.float64 if dtype == tj.float64 else tj.float32
+def _as_matrices(a: tj.Tensor, b: tj.Tensor) -> tuple[tj.Tensor, tj.Tensor]:
+    return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
 
 
-def _depth(dtype: dt.DType) -> int:
-    """The tensor cores sum float8 products coarsely, so only this many are summed before each goes to the total."""
-    return 128 if dtype in _FLOAT8 else tj.auto
-
-
-def _has_fractions(scales: Sequence[object], bias: tj.Tensor | None, activation: Activation | None) -> bool:
-    """Whether an epilogue takes an integer sum out of the integers."""
-    is_scaled = any(scale is not None for scale in scales)
-    return is_scaled or (bias is not None and bias.dtype.is_float) or activation not in (None, "relu", relu)
-
-
-def _matrix(operand: tj.Tensor, batch: list[tj.Scalar]) -> tj.Tensor:
-    """Batch axes broadcast as in numpy."""
-    for index in batch[len(batch) - (operand.ndim - 2) :]:
-        operand = operand[tj.minimum(index, operand.shape[0] - 1)]
-    return operand
-
-
-@LibraryKernel
-def matmul_kernel(
-    a: tj.Tensor,
-    b: tj.Tensor,
-    c: tj.Tensor,
-    bias: tj.Tensor | None,
-    row_scale: tj.Tensor | None,
-    column_scale: tj.Tensor | None,
-    scale: tj.Scalar | None,
-    *,
-    activation: TileFunction | None,
-    BM: int = tj.auto,
-    BN: int = tj.auto,
-    BK: int = tj.auto,
-) -> None:
-    for *batch, m, n in tj.tiles(c.shape, (1,) * (c.ndim - 2) + (BM, BN)):
-        left, right = _matrix(a, batch), _matrix(b, batch)
-        acc = tj.zeros((BM, BN), _accumulator(a.dtype))
-        for k in range(0, a.shape[-1], BK):
-            acc += tj.load(left, (m, k), (BM, BK)) @ tj.load(right, (k, n), (BK, BN))
-        if a.dtype.is_integer and _has_fractions((scale, row_scale, column_scale), bias, activation):
-            acc = acc.astype(tj.float64 if c.dtype == tj.float64 else tj.float32)
-        if scale is not None:
-            acc = acc * scale
-        if row_scale is not None:
-            acc = acc * (tj.load(row_scale, m, BM)[:, None] if row_scale.ndim == 1 else row_scale[0, 0])
-        if column_scale is not None:
-            acc = acc * (tj.load(column_scale, n, BN) if column_scale.ndim == 1 else column_scale[0, 0])
-        if bias is not None:
-            acc = acc + tj.load(bias, n, BN)
-        tj.store(_matrix(c, batch), (m, n), activation(acc) if activation else acc)
-
-
-def _check_operands(
-    arguments: Arguments, names: tuple[str, str], left: tj.Tensor, right: tj.Tensor, ranks: Sequence[Sequence[int]]
-) -> None:
-    arguments.check(names[0], left, ranks[0], _OPERAND_TYPES)
-    arguments.check(names[1], right, ranks[1], _FLOAT8 if left.dtype in _FLOAT8 else (left.dtype,))
-    if left.shape[-1] != right.shape[-2]:
-        raise arguments.refuse(
-            f"the inner sizes differ: `{names[0]}` is {shown(left)} and `{names[1]}` is {shown(right)}",
-            f"pass `{names[1]}` as [K, N]; for weights kept as [N, K], pass the transposed view",
-        )
+def _as_their_product(c: tj.Tensor, a: tj.Tensor, b: tj.Tensor) -> tj.Tensor:
+    """With the axes that a vector leaves out of a result."""
+    c = c[..., None] if b.ndim == 1 else c
+    return c[..., None, :] if a.ndim == 1 else c
 
 
 def _batch_shape(arguments: Arguments, a: tj.Tensor, b: tj.Tensor) -> list[tj.Index]:
@@ -93,26 +45,8 @@ def _batch_shape(arguments: Arguments, a: tj.Tensor, b: tj.Tensor) -> list[tj.In
     return [tj.where(x == 1, y, x) for x, y in zip(left, right, strict=True)]
 
 
-def _for_tma(operand: tj.Tensor, readers: tj.Index) -> tj.Tensor:
-    """TMA needs rows that start on 16 bytes. A copy with such rows pays if enough `readers` meet each element."""
-    itemsize, (first, second) = operand.dtype.itemsize, map(abs, operand.strides[-2:])
-    is_unaligned = (tj.maximum(first, second) * itemsize % 16 != 0) & (tj.minimum(first, second) == 1)
-    is_reused = (readers >= _LEAST_READERS) & (operand.size >= _LEAST_REPACKED) & (tj.minimum(*operand.shape[-2:]) > 1)
-    if itemsize > 2 or not is_unaligned & is_reused:
-        return operand
-    copy = with_aligned_rows(operand)
-    _copy(operand, copy, schedule=tj.Schedule())
-    return copy
-
-
-def _result_type(operand: dt.DType, has_fractions: bool = False) -> dt.DType:
-    if operand.is_integer:
-        return dt.float32 if has_fractions else dt.int32
-    return dt.bfloat16 if operand in _FLOAT8 else operand
-
-
 def _scale(
-    arguments: Arguments, name: str, value: tj.Tensor | tj.Scalar | None, length: tj.Index, axis: int
+    arguments: Arguments, name: str, value: _Scale, length: tj.Index, axis: int
 ) -> tuple[tj.Tensor | None, tj.Scalar]:
     """A vector, which may come as a matrix along `axis`, or a 1x1 array that scales all; and a plain number."""
     if not isinstance(value, tj.Tensor):
@@ -126,6 +60,19 @@ def _scale(
     return value if value.ndim == 1 else strided(value, (length,), (value.strides[axis],)), real(1)
 
 
+def _scales(arguments: Arguments, left: tj.Tensor, right: tj.Tensor, scale_a: _Scale, scale_b: _Scale) -> Scales:
+    rows, row_number = _scale(arguments, "scale_a", scale_a, left.shape[-2], axis=0)
+    columns, column_number = _scale(arguments, "scale_b", scale_b, right.shape[-1], axis=1)
+    return Scales(rows, columns, row_number * column_number)
+
+
+def _check_broadcasts(arguments: Arguments, residual: tj.Tensor, shape: Sequence[tj.Index]) -> None:
+    pairs = zip(reversed(residual.shape), reversed(shape), strict=False)
+    if residual.ndim > len(shape) or any((size != 1) & (size != wanted) for size, wanted in pairs):
+        rule = f"`residual` must broadcast to {tj.static(tuple(shape))}, got {shown(residual)}"
+        raise arguments.refuse(rule, "check its shape")
+
+
 @OpKernel
 def _matmul(
     a: tj.Tensor,
@@ -134,29 +81,108 @@ def _matmul(
     scale_a: tj.Tensor | tj.Scalar | None = None,
     scale_b: tj.Tensor | tj.Scalar | None = None,
     out: tj.Tensor | None = None,
+    residual: tj.Tensor | None = None,
     *,
     activation: Activation | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tj.Tensor:
-    arguments, ranks = Arguments("matmul"), range(2, _MOST_AXES + 1)
-    _check_operands(arguments, ("a", "b"), a, b, (ranks, ranks))
-    m, n, batch = a.shape[-2], b.shape[-1], _batch_shape(arguments, a, b)
-    row_scale, row_number = _scale(arguments, "scale_a", scale_a, m, axis=0)
-    column_scale, column_number = _scale(arguments, "scale_b", scale_b, n, axis=1)
+    arguments = Arguments("matmul")
+    check_operands(arguments, ("a", "b"), a, b, (_RANKS, _RANKS))
+    left, right = _as_matrices(a, b)
+    shape = (*_batch_shape(arguments, left, right), *a.shape[-2:-1], *b.shape[1:][-1:])
+    scales = _scales(arguments, left, right, scale_a, scale_b)
     if bias is not None:
-        arguments.shaped("bias", bias, (n,))
-    has_fractions = _has_fractions((scale_a, scale_b), bias, activation)
-    c = arguments.output(out, (*batch, m, n), out_dtype or _result_type(a.dtype, has_fractions))
+        arguments.shaped("bias", bias, right.shape[-1:])
+    if residual is not None:
+        _check_broadcasts(arguments, arguments.check("residual", residual), shape)
+    is_fractional = has_fractions((scale_a, scale_b), (bias, residual), activation)
+    c = arguments.output(out, shape, out_dtype or result_type(a.dtype, is_fractional), in_place="residual")
     if out_dtype is not None and c.dtype is not as_dtype(out_dtype):
         rule = f"`out` is {shown(c)}, but `out_dtype` is {as_dtype(out_dtype)}"
         raise arguments.refuse(rule, "pass only one of them")
     function = activation_named(arguments, activation, c.dtype)
     # Even a scale of 1 makes an integer sum a float, which saturates where an integer would wrap.
-    is_scaled = (a.dtype.is_integer and has_fractions) or row_number * column_number != 1
-    number = row_number * column_number if is_scaled else None
-    left, right = _for_tma(a, n), _for_tma(b, m)
-    matmul_kernel(left, right, c, bias, row_scale, column_scale, number, activation=function, BK=_depth(a.dtype))
+    if not (a.dtype.is_integer and is_fractional) and scales.number == 1:
+        scales = scales._replace(number=None)
+    addend = None if residual is None else _as_their_product(stretched(residual, shape), a, b)
+    multiply(left, right, _as_their_product(c, a, b), scales, bias, function, residual=addend)
     return c
+
+
+def _left_gradient(left: tj.Tensor, right: tj.Tensor, dz: tj.Tensor, scales: Scales) -> tj.Tensor:
+    """That of `left` in `left @ right * scales`, in its own layout, so that an optimiser need not transpose it."""
+    if scales.columns is not None and scales.columns.ndim == 1:  # it varies along the axis that is summed
+        dz, scales = times(dz, scales.columns, left.dtype), scales._replace(columns=None)
+    first, second, batch = converted(dz, left.dtype), swapped(right), dz.shape[:-2]
+    if batch and product(left.shape[:-2]) == 1:  # the sum over the batch is part of the product's
+        first, second, batch = as_rows(swapped(first)).T, as_rows(second), ()
+    is_broadcast = bool(batch) and not are_equal(batch, left.shape[:-2])
+    shape, dtype = (*batch, *left.shape[-2:]), accumulator_type(left.dtype) if is_broadcast else left.dtype
+    if is_broadcast:
+        return summed_to(multiply(first, second, tj.allocate(shape, dtype), scales), left.shape, left.dtype)
+    if is_column_major(left):
+        transposed = tj.allocate((*batch, shape[-1], shape[-2]), dtype)
+        gradient = swapped(multiply(swapped(second), swapped(first), transposed, _transposed(scales)))
+    else:
+        gradient = multiply(first, second, tj.allocate(shape, dtype), scales)
+    return gradient[(None,) * (left.ndim - gradient.ndim)]
+
+
+def _transposed(scales: Scales) -> Scales:
+    return Scales(scales.columns, scales.rows, scales.number)
+
+
+def _scale_gradient(scale: tj.Tensor, axis: int, dz: tj.Tensor, unscaled: tj.Tensor) -> tj.Tensor:
+    shape = (scale.size, 1) if axis == 0 else (1, scale.size)
+    return summed_to(times(unscaled, dz, unscaled.dtype), shape, scale.dtype).reshape(scale.shape)
+
+
+@_matmul.gradient
+def _matmul_gradient(
+    dy: tj.Tensor,
+    y: tj.Tensor,
+    a: tj.Tensor,
+    b: tj.Tensor,
+    bias: tj.Tensor | None,
+    scale_a: tj.Tensor | tj.Scalar | None,
+    scale_b: tj.Tensor | tj.Scalar | None,
+    residual: tj.Tensor | None,
+    *,
+    activation: Activation | None,
+    wanted: frozenset[str],
+) -> dict[str, tj.Tensor]:
+    arguments, gradients = Arguments("matmul"), {}
+    if residual is not None and "residual" in wanted:
+        gradients["residual"] = summed_to(dy, residual.shape, residual.dtype)
+    if wanted == {"residual"}:
+        return gradients
+    (left, right), dz = _as_matrices(a, b), _as_their_product(dy, a, b)
+    scales, function = (
+        _scales(arguments, left, right, scale_a, scale_b),
+        activation_named(arguments, activation, y.dtype),
+    )
+    if scales.number == 1:
+        scales = scales._replace(number=None)
+    if function is relu and residual is None:  # its result shows where it is flat
+        dz = times(dz, _as_their_product(y, a, b), dz.dtype, slope_of=relu)
+    elif function:
+        dz = multiply(left, right, tj.allocate(dz.shape, dz.dtype), scales, bias, function, upstream=dz)
+    if bias is not None and "bias" in wanted:
+        gradients["bias"] = summed_to(dz, bias.shape, bias.dtype)
+    for axis, (name, scale) in enumerate((("scale_a", scale_a), ("scale_b", scale_b))):
+        if isinstance(scale, tj.Tensor) and name in wanted:
+            others = scales._replace(rows=None) if axis == 0 else scales._replace(columns=None)
+            unscaled = tj.allocate(dz.shape, accumulator_type(dz.dtype))
+            gradients[name] = _scale_gradient(scale, axis, dz, multiply(left, right, unscaled, others))
+    if "a" in wanted:
+        check_has_gradient("matmul", "a", a)
+        gradient = _left_gradient(left, right, dz, scales)
+        gradients["a"] = gradient[0] if a.ndim == 1 else gradient
+    if "b" in wanted:
+        check_has_gradient("matmul", "b", b)
+        gradient = _left_gradient(swapped(right), swapped(left), swapped(dz), _transposed(scales))
+        gradients["b"] = gradient[0] if b.ndim == 1 else swapped(gradient)
+    return gradients
 
 
 @runs(_matmul)
@@ -168,76 +194,17 @@ def matmul(
     activation: Activation | None = None,
     scale_a: ArrayLike | float | None = None,
     scale_b: ArrayLike | float | None = None,
+    residual: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     out: ArrayT | None = None,
     schedule: tj.Schedule | None = None,
 ) -> ArrayT:
-    """`activation((a @ b) * scale_a * scale_b + bias)`. Batch axes broadcast as in numpy.
+    """`activation((a @ b) * scale_a * scale_b + bias) + residual`, with vectors and batch axes as in numpy.
 
     A scale is a number, an array of one element, or one per row of `a` or column of `b`.
     """
     if activation is None and out_dtype is None:  # each constant costs a warm call a little
-        return _matmul(a, b, bias, scale_a, scale_b, out, schedule=schedule)
-    return _matmul(a, b, bias, scale_a, scale_b, out, activation=activation, out_dtype=out_dtype, schedule=schedule)
-
-
-@LibraryKernel
-def grouped_kernel(
-    x: tj.Tensor,
-    w: tj.Tensor,
-    offsets: tj.Tensor,
-    index: tj.Tensor | None,
-    y: tj.Tensor,
-    *,
-    BM: int,
-    BN: int = tj.auto,
-    BK: int = tj.auto,
-) -> None:
-    for (group, m), n in tj.tiles((tj.ragged(offsets), y.shape[1]), (BM, BN)):
-        # Only the store clips to the group: multiplying a few of the next group's rows is cheaper than masking them.
-        first = offsets[group]
-        rows = None if index is None else tj.load(index, first + m, BM, fill=-1)
-        acc = tj.zeros((BM, BN), _accumulator(x.dtype))
-        for k in range(0, x.shape[1], BK):
-            left = tj.load(x, (first + m, k), (BM, BK)) if rows is None else tj.gather(x, rows, k, BK)
-            acc += left @ tj.load(w[group], (k, n), (BK, BN))
-        tj.store(y[: offsets[group + 1]], (first + m, n), acc)
-
-
-@LibraryKernel
-def _clear_ungrouped(offsets: tj.Tensor, y: tj.Tensor, *, BM: int = 16, BN: int = 256) -> None:
-    before, after = y[: offsets[0]], y[offsets[offsets.shape[0] - 1] :]
-    for m, n in tj.tiles((tj.maximum(before.shape[0], after.shape[0]), y.shape[1]), (BM, BN)):
-        tj.store(before, (m, n), tj.zeros((BM, BN), y.dtype))
-        tj.store(after, (m, n), tj.zeros((BM, BN), y.dtype))
-
-
-@OpKernel
-def _grouped_matmul(
-    x: tj.Tensor, w: tj.Tensor, offsets: tj.Tensor, index: tj.Tensor | None = None, out: tj.Tensor | None = None
-) -> tj.Tensor:
-    arguments = Arguments("grouped_matmul")
-    _check_operands(arguments, ("x", "w"), x, w, ([2], [3]))
-    groups, _, n = w.shape
-    arguments.shaped("offsets", offsets, (groups + 1,), INDICES)
-    rows = x.shape[0] if index is None else arguments.check("index", index, [1], INDICES).shape[0]
-    y = arguments.output(out, (rows, n), _result_type(x.dtype))
-    if out is None:
-        _clear_ungrouped(offsets, y, schedule=tj.Schedule())
-    # A band of tiles that spans many groups has as many right operands in the L2 at once.
-    schedule = tj.Schedule(group=8) if rows < _SHORT_GROUP * groups else None
-    BM = 64 if rows <= 64 * groups else 128  # the model cannot know how full a group's last tile is
-    grouped_kernel(x, w, offsets, index, y, BM=BM, BK=_depth(x.dtype), schedule=schedule)
-    return y
-
-
-@runs(_grouped_matmul)
-def grouped_matmul(
-    x: ArrayT, w: ArrayLike, offsets: ArrayLike, *, index: ArrayLike | None = None, out: ArrayT | None = None
-) -> ArrayT:
-    """Rows `offsets[g]:offsets[g + 1]` of `x`, or of `x[index]`, times `w[g]`, into the same rows of the result.
-
-    The offsets stay on the device, and must not decrease. Rows that no group covers are zero in a new result, and
-    are left as they are in `out`.
-    """
-    return _grouped_matmul(x, w, offsets, index, out)
+        return _matmul(a, b, bias, scale_a, scale_b, out, residual, schedule=schedule)
+    return _matmul(
+        a, b, bias, scale_a, scale_b, out, residual, activation=activation, out_dtype=out_dtype, schedule=schedule
+    )

@@ -25,6 +25,24 @@ def strided(tensor: tj.Tensor, shape: Sequence[tj.Index], strides: Sequence[tj.I
     )
 
 
+def stretched(tensor: tj.Tensor, shape: Sequence[tj.Index]) -> tj.Tensor:
+    """Broadcast to a shape that it is known to fit."""
+    if tensor.ndim == len(shape) and all(x == y for x, y in zip(tensor.shape, shape, strict=True)):
+        return tensor
+    own = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
+    return strided(tensor, shape, [*[0] * (len(shape) - tensor.ndim), *own])
+
+
+def swapped(tensor: tj.Tensor) -> tj.Tensor:
+    """With its last two axes exchanged."""
+    return tensor.transpose(*range(tensor.ndim - 2), tensor.ndim - 1, tensor.ndim - 2)
+
+
+def is_column_major(tensor: tj.Tensor) -> bool:
+    """In its last two axes."""
+    return bool(abs(tensor.strides[-2]) < abs(tensor.strides[-1]))
+
+
 def merged(tensors: Sequence[tj.Tensor], keep: int = 0) -> list[tj.Tensor]:
     """Tensors of one shape with as few axes as all their strides allow, but at least one. The last `keep` stay."""
     shape, free = tensors[0].shape, tensors[0].ndim - keep
@@ -67,9 +85,13 @@ def starts_alike(first: tj.Tensor, second: tj.Tensor) -> bool:
 
 def with_aligned_rows(tensor: tj.Tensor) -> tj.Tensor:
     """An uninitialised tensor of this shape, contiguous along the same one of its last two axes, that TMA can read."""
-    is_transposed = bool(abs(tensor.strides[-2]) < abs(tensor.strides[-1]))
-    order = [*range(tensor.ndim - 2), *range(tensor.ndim - 2, tensor.ndim)[:: -1 if is_transposed else 1]]
-    *batch, rows, columns = tensor.transpose(order).shape
-    line = _LINE_BYTES // tensor.dtype.itemsize
-    padded = tj.allocate((*batch, rows, tj.cdiv(columns, line) * line), tensor.dtype)
-    return strided(padded, (*batch, rows, columns), padded.strides).transpose(order)
+    is_transposed = is_column_major(tensor)
+    rows = allocate_aligned((swapped(tensor) if is_transposed else tensor).shape, tensor.dtype)
+    return swapped(rows) if is_transposed else rows
+
+
+def allocate_aligned(shape: Sequence[tj.Index], dtype: tj.DType) -> tj.Tensor:
+    """Each of its rows starts on a line of the cache."""
+    line = _LINE_BYTES // dtype.itemsize
+    padded = tj.allocate((*shape[:-1], tj.cdiv(shape[-1], line) * line), dtype)
+    return strided(padded, shape, padded.strides)

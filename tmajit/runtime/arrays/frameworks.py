@@ -59,6 +59,12 @@ def outside_the_graph(function: _Function) -> _Function:
     return sys.modules["torch"].compiler.disable(function)
 
 
+def needs_gradient(value: object) -> bool:
+    """Whether it is known, ahead of a call, that a gradient may be asked for. Only PyTorch says."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
 def read_array(value: object) -> Array | None:
     """None if the value is not an array."""
     try:
