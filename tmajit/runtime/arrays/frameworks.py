@@ -87,6 +87,12 @@ def random_seed(like: Any) -> Any:
     return torch.randint(2**62, (1,), device=like.device) if torch and isinstance(like, torch.Tensor) else None
 
 
+def needs_gradient(value: object) -> bool:
+    """Whether it is known, ahead of a call, that a gradient may be asked for. Only PyTorch says."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
 def read_array(value: object) -> Array | None:
     """None if the value is not an array."""
     try:
