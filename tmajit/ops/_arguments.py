@@ -60,8 +60,12 @@ class OpKernel(tj.Kernel):
             raise ArgumentError(error.rule, fix=error.fix) from None
 
 
-def runs(kernel: tj.Kernel) -> Callable[[_Function], _Function]:
-    """For an op's public function, which gives the kernel its typed signature and hashable constants."""
+def runs(kernel: tj.Kernel, *, autocast: tuple[str, ...] = ()) -> Callable[[_Function], _Function]:
+    """For an op's public function, which gives the kernel its typed signature and hashable constants.
+
+    `autocast` names the operands that take the dtype of `torch.autocast`.
+    """
+    kernel._autocast = autocast
 
     def with_kernel(function: _Function) -> _Function:
         vars(function)["kernel"] = kernel

@@ -251,7 +251,7 @@ def _slots(score_args: object, score: object) -> Sequence[object]:
     return (*score_args, *[None] * (most - len(score_args)))
 
 
-@runs(_attention)
+@runs(_attention, autocast=("q", "k", "v"))
 def attention(
     q: ArrayT,
     k: ArrayLike,

@@ -188,7 +188,7 @@ _register_gradient(_conv)
 _register_gradient(_conv_transpose)
 
 
-@runs(_conv)
+@runs(_conv, autocast=("x", "w"))
 def conv(
     x: ArrayT,
     w: ArrayLike,
@@ -225,7 +225,7 @@ def conv(
     )
 
 
-@runs(_conv_transpose)
+@runs(_conv_transpose, autocast=("x", "w"))
 def conv_transpose(
     x: ArrayT,
     w: ArrayLike,

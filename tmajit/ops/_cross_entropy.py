@@ -236,7 +236,7 @@ def _linear_cross_entropy_gradient(
     return gradients
 
 
-@runs(_linear_cross_entropy)
+@runs(_linear_cross_entropy, autocast=("x", "w"))
 def linear_cross_entropy(
     x: ArrayT,
     w: ArrayLike,

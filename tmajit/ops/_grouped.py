@@ -102,7 +102,7 @@ def _grouped_matmul_gradient(
     return gradients
 
 
-@runs(_grouped_matmul)
+@runs(_grouped_matmul, autocast=("x", "w"))
 def grouped_matmul(
     x: ArrayT,
     w: ArrayLike,

@@ -185,7 +185,7 @@ def _matmul_gradient(
     return gradients
 
 
-@runs(_matmul)
+@runs(_matmul, autocast=("a", "b"))
 def matmul(
     a: ArrayT,
     b: ArrayLike,
