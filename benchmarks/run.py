@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
+import attention_variants
 import library
 import programs
 import report
@@ -21,7 +22,8 @@ from cases import measure
 
 # These only show how the choices carry over to other cases, and skip the sustained samples.
 BURST_ONLY = [programs.split_k, *library.OTHER_SUITES, user_kernels.user_kernels]
-SUITES = {suite.__name__: suite for suite in [*library.SUITES, programs.hand_scheduled, *BURST_ONLY]}
+SUSTAINED = [*library.SUITES, *attention_variants.SUITES, programs.hand_scheduled]
+SUITES = {suite.__name__: suite for suite in [*SUSTAINED, *BURST_ONLY]}
 # Each of these needs a process of its own.
 SCRIPTS = {
     "models": ["models.py", "--compile"],

@@ -1,6 +1,7 @@
 """`attn_implementation="tmajit"` against `eager`: tiny models with random weights, and small public checkpoints."""
 
 import copy
+import importlib
 
 import pytest
 
@@ -9,8 +10,6 @@ from tmajit import ops
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-
-import tmajit.integrations.transformers  # noqa: E402, F401
 
 SIZES = {
     "vocab_size": 64,
@@ -32,6 +31,11 @@ DECODERS = {
     "llama4_text": GROUPED | {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "num_local_experts": 2},
     "gpt2": SIZES | {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
 }
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    importlib.import_module("tmajit.integrations.transformers")  # too slow to do while tests are collected
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -98,7 +102,9 @@ def test_training_a_decoder(device, kind, padding):
 def test_generating(device, kind, cache, padding):
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     options |= {"cache_implementation": cache, "disable_compile": True}
-    ours, theirs = (model.generate(**batch(device, padding, 7), **options) for model in pair(kind, DECODERS[kind], device))
+    ours, theirs = (
+        model.generate(**batch(device, padding, 7), **options) for model in pair(kind, DECODERS[kind], device)
+    )
     assert torch.equal(ours.sequences, theirs.sequences)
     assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
 
@@ -182,9 +188,9 @@ def test_a_compiled_model_is_one_graph(device, kind):
 def test_what_the_op_cannot_do_is_refused():
     with pytest.raises(tj.ArgumentError, match="returning the weights"):
         pair("llama", GROUPED, "cpu")[0](**batch("cpu"), output_attentions=True)
-    for kind in ("bloom", "falcon"):
+    for kind in ("bloom", "gpt_neo"):
         with pytest.raises(tj.ArgumentError, match="attention of its own"):
-            pair(kind, SIZES, "cpu")
+            pair(kind, SIZES | {"attention_types": [[["global"], 2]]}, "cpu")
 
 
 @pytest.mark.thorough
@@ -205,7 +211,10 @@ def test_a_checkpoint_is_as_close_to_float32_as_with_pytorchs_bfloat16(device, n
     except OSError as error:
         pytest.skip(f"cannot get {name} ({error})")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    texts = ["The river froze early that year, and the ferry stayed tied up until the middle of March.", "Tea is ready."]
+    texts = [
+        "The river froze early that year, and the ferry stayed tied up until March.",
+        "Tea is ready.",
+    ]
     inputs = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(device)
 
     @torch.no_grad()

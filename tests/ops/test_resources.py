@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from harness import ptxas_logs
 
 import tmajit as tj
 from tmajit import ops
 from tmajit.ops._arguments import OpKernel
+from tmajit.ops._attention_backward import attention_gradients
 
 pytestmark = [pytest.mark.sampled, pytest.mark.filterwarnings("error::tmajit.PerformanceWarning")]
 
@@ -55,3 +57,34 @@ def test_an_op_keeps_to_its_registers(name, target, monkeypatch):
     with tj.simulate(target=target, sms=132):
         CALLS[name]()
     assert builds and max(built.resources.spill_bytes for built in builds) <= 64
+
+
+def soft_cap(s, *_):
+    return 30 * tj.tanh(s / 30, approximate=True)
+
+
+VARIANTS = {
+    "plain": {},
+    "causal": {"window": (None, 0)},
+    "window": {"window": (1023, 0)},
+    "score": {"window": (None, 0), "score": soft_cap},
+    "dropout": {"window": (None, 0), "dropout": 0.1, "seed": 0},
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_attentions_training_kernels_stay_on_the_fast_path(name, dim, target):
+    options, x = VARIANTS[name], tj.TensorSpec((4, 16, 4096, dim), tj.bfloat16)
+    rows, words = tj.TensorSpec(x.shape[:3], tj.float32), tj.TensorSpec((3, 4096), tj.uint32)
+    arguments = x, x, x, x, dim**-0.5, rows, None, x, None, x, x, x, None, None, words if "seed" in options else None
+    arguments += options.get("dropout"), None, None, None, None, None
+    constants = {"window": options.get("window", (None, None)), "score": options.get("score"), "target": target}
+    builds = [attention_gradients.compile(*arguments, deterministic=each, **constants) for each in (False, True)]
+    for built in (*builds, ops.attention.kernel.compile(x, x, x, for_gradient=True, target=target, **options)):
+        assert not any("Performance Loss" in log or "injected" in log for log in ptxas_logs(built))
+        for launch in (each for each in built.launches if ": dot " in each.explain()):
+            assert "tuned plan" in launch.explain() and "by threads, because" not in launch.explain()
+            assert launch.resources.spill_bytes <= 96

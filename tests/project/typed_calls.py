@@ -50,9 +50,10 @@ def mistakes_in_a_kernel(t: tj.Tensor) -> None:
 def on_the_host(a: np.ndarray, on_gpu: tj.DeviceArray) -> None:
     assert_type(ops.matmul(a, a, activation="gelu", out_dtype=tj.float32), np.ndarray)
     assert_type(ops.attention(on_gpu, on_gpu, on_gpu, causal=True), tj.DeviceArray)
+    assert_type(ops.attention(on_gpu, on_gpu, on_gpu, return_lse=True), tuple[tj.DeviceArray, tj.DeviceArray])
     assert_type(views_and_sizes.compile(tj.TensorSpec((8, 8), tj.float32), a, BLOCK=8), tj.Built)
     ops.matmul(a, a, activation="swish")  # type: ignore[arg-type]
     ops.softmax([1.0, 2.0])  # type: ignore[type-var]
-    ops.attention(a, a, a, casual=True)  # type: ignore[call-arg]
+    ops.attention(a, a, a, casual=True)  # type: ignore[call-overload]
     views_and_sizes([1, 2], a)  # type: ignore[arg-type]
     views_and_sizes(a, a, schedule="fast")  # type: ignore[arg-type]

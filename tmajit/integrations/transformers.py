@@ -52,6 +52,7 @@ def _band_of(
         return None
     if isinstance(q_offset, torch.Tensor) or isinstance(kv_offset, torch.Tensor):
         return None
+    window: tuple[int | None, int | None]
     keys = q_offset + q_length - kv_offset  # up to the last query's own
     if allow_is_causal_skip and 0 < keys <= kv_length:
         window = None if local_size is None else local_size - 1, 0
@@ -60,7 +61,10 @@ def _band_of(
     else:
         return None
     padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    return _Band(window, keys, None if padding is None else padding[:, None, None, kv_offset : kv_offset + keys].bool())
+    if padding is None:
+        return _Band(window, keys, None)
+    aligned = padding.new_zeros(padding.shape[0], 1, 1, (keys + 15) // 16 * 16, dtype=torch.bool)[..., :keys]  # for TMA
+    return _Band(window, keys, aligned.copy_(padding[:, None, None, kv_offset : kv_offset + keys]))
 
 
 def make_mask(*, dtype: torch.dtype = torch.float32, **description: Any) -> torch.Tensor | None:
@@ -139,6 +143,8 @@ def attend(
     if query.shape[0] == 1 != key.shape[0]:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1).contiguous()
     mask = _biased(attention_mask, position_bias)
+    if mask is not None and mask.requires_grad and torch.are_deterministic_algorithms_enabled():
+        mask = mask.expand(*query.shape[:3], key.shape[2])  # so that PyTorch sums its gradient
     if s_aux is not None:
         out, log_sums = ops.attention(query, key, value, mask=mask, return_lse=True, **options)
         out = (out * torch.sigmoid(log_sums - s_aux[:, None])[..., None]).to(out.dtype)
@@ -151,6 +157,11 @@ def attend(
     return out.transpose(1, 2).contiguous(), None
 
 
+def _calls_the_interface(model: Any) -> bool:
+    can_do_without_a_mask = model._supports_sdpa or model._supports_flash_attn
+    return can_do_without_a_mask and (model._supports_attention_backend or model._can_set_attn_implementation())
+
+
 _unchecked_choice = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -158,10 +169,7 @@ _unchecked_choice = PreTrainedModel.get_correct_attn_implementation
 def _checked_choice(model: Any, *args: object, **keywords: object) -> str:
     """transformers checks a model only against its own names. One with attention of its own would misread our mask."""
     chosen = _unchecked_choice(model, *args, **keywords)
-    takes_no_mask = model._supports_sdpa or model._supports_flash_attn
-    if chosen == NAME and not (
-        takes_no_mask and (model._supports_attention_backend or model._can_set_attn_implementation())
-    ):
+    if chosen == NAME and not _calls_the_interface(model):
         rule = f'{type(model).__name__} has attention of its own, and cannot take attn_implementation="{NAME}"'
         raise tj.ArgumentError(rule, fix=_FIX)
     return chosen

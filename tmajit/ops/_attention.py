@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import tmajit as tj
 from tmajit.ir import dtypes as dt
@@ -29,8 +29,6 @@ from tmajit.runtime.arrays.frameworks import may_need_gradient, random_seed
 
 _MOST_DIM = 256
 _SCORE_ARGS = ("score_arg_0", "score_arg_1", "score_arg_2")
-_NO_ARGS = ()
-_NOTHING_MORE: tuple[Any, ...] = (None,) * 8  # the kernel's arguments from `mask` on
 _AS_MODELS_KEEP_THEM = (0, 2, 1, 3)
 
 
@@ -103,6 +101,7 @@ def _attention(
     v: tj.Tensor,
     scale: float | None = None,
     out: tj.Tensor | None = None,
+    causal: bool = False,
     mask: tj.Tensor | None = None,
     dropout: float | None = None,
     seed: tj.Tensor | tj.Scalar | None = None,
@@ -112,7 +111,6 @@ def _attention(
     score_arg_1: ScoreArgument = None,
     score_arg_2: ScoreArgument = None,
     *,
-    causal: bool = False,
     window: object = None,
     score: Score | None = None,
     return_lse: bool = False,
@@ -144,7 +142,7 @@ def _attention(
     is_crowded = score is not None or rate is not None
     attention_kernel(
         *(q, k, v, o, factor, log_sums, remainders, cut.array if cut else None),
-        *(None if rate is None else words_for(q, k, q_offsets, seed), rate, q_offsets, k_offsets, *score_args),
+        *(words_for(q, k, q_offsets, None if rate is None else seed), rate, q_offsets, k_offsets, *score_args),
         window=band,
         score=score,
         mask_spans=cut.spans if cut else (),
@@ -184,6 +182,7 @@ def _attention_gradient(
     k: tj.Tensor,
     v: tj.Tensor,
     scale: float | None,
+    causal: bool,
     mask: tj.Tensor | None,
     dropout: float | None,
     seed: tj.Tensor | tj.Scalar | None,
@@ -193,7 +192,6 @@ def _attention_gradient(
     score_arg_1: ScoreArgument,
     score_arg_2: ScoreArgument,
     *,
-    causal: bool,
     window: object,
     score: Score | None,
     for_gradient: bool,
@@ -203,8 +201,8 @@ def _attention_gradient(
     arguments, last = Arguments("attention"), (q_offsets, k_offsets, score_arg_0, score_arg_1, score_arg_2)
     d_out, d_log_sums = d_results[:2] if isinstance(d_results, tuple) else (d_results, None)
     if not for_gradient:
-        options = {"causal": causal, "window": window, "score": score, "for_gradient": True}
-        results = _attention(q, k, v, scale, None, mask, dropout, seed, *last, **options)
+        given = q, k, v, scale, None, causal, mask, dropout, seed, *last
+        results = _attention(*given, window=window, score=score, for_gradient=True)
     out, log_sums, remainders = (*results, None)[:3]
     dq = _gradient_like(q, q_offsets) if "q" in wanted else None
     dk, dv = (_gradient_like(each, k_offsets) if wanted & {"k", "v", "mask"} else None for each in (k, v))
@@ -215,7 +213,7 @@ def _attention_gradient(
     attention_gradients(
         *(q, k, v, out, scale_for(arguments, scale, q.shape[3]), log_sums, remainders, d_out, d_log_sums),
         *(dq, dk, dv, d_mask, None if mask is None else Mask.of(mask).array),
-        *(None if rate is None else words_for(q, k, q_offsets, seed), rate, *last),
+        *(words_for(q, k, q_offsets, None if rate is None else seed), rate, *last),
         window=_window_for(arguments, window, q, causal=causal),
         score=score,
         deterministic=deterministic,
@@ -252,6 +250,46 @@ def _slots(score_args: object, score: object) -> Sequence[object]:
     return (*score_args, *[None] * (most - len(score_args)))
 
 
+def _with_scale(scale: object, before: Sequence[Any], after: Sequence[Any], options: dict[str, Any]) -> Any:
+    def run(number: Any) -> Any:
+        return _attention(*before, number, *after, **options)
+
+    return run(scale) if scale is None or type(scale) is float else with_number("attention", "scale", scale, run)
+
+
+class _Options(TypedDict, total=False):
+    causal: bool
+    scale: float | None
+    window: Window | None
+    mask: ArrayLike | None
+    score: Score | None
+    score_args: Sequence[ArrayLike | float]
+    dropout: float
+    seed: ArrayLike | int | None
+    offsets: tuple[ArrayLike, ArrayLike] | None
+    schedule: tj.Schedule | None
+
+
+@overload
+def attention(
+    q: ArrayT,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    out: ArrayT | None = None,
+    **options: Unpack[_Options],
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    out: ArrayT | None = None,
+    **options: Unpack[_Options],
+) -> tuple[ArrayT, ArrayT]: ...
 @runs(_attention, autocast=("q", "k", "v"))
 def attention(
     q: ArrayT,
@@ -263,7 +301,7 @@ def attention(
     window: Window | None = None,
     mask: ArrayLike | None = None,
     score: Score | None = None,
-    score_args: Sequence[ArrayLike | float] = _NO_ARGS,
+    score_args: Sequence[ArrayLike | float] = (),
     dropout: float = 0.0,
     seed: ArrayLike | int | None = None,
     offsets: tuple[ArrayLike, ArrayLike] | None = None,
@@ -275,25 +313,18 @@ def attention(
 
     `k` and `v` may have fewer heads than `q`. The causal mask aligns bottom right, and a row with no keys gives 0.
     `window` is how many keys a query sees to its left and to its right. `score(s, b, h, i, j, *score_args)` changes a
-    tile of scaled scores. `mask` is then added to them or, if it is bool, says which keys are seen. `offsets` bounds the
-    queries and the keys of sequences that are packed into a batch of one. `return_lse` adds each row's log-sum-exp.
+    tile of scaled scores. `mask` is then added to them or, if it is bool, says which keys are seen. `offsets` bounds
+    the queries and keys of sequences that are packed into a batch of one. `return_lse` adds each row's log-sum-exp.
     """
-    options: dict[str, Any] = {"causal": True} if causal else {}
-    if out is None and may_need_gradient(q, k, v, mask):
-        options["for_gradient"] = True
-    if window is not None:
-        options["window"] = hashable(window)
-    if score is not None:
-        options["score"] = score
-    if return_lse:
-        options["return_lse"] = True
-    rest = _NOTHING_MORE
-    if mask is not None or offsets is not None or type(dropout) is not float or dropout or score_args is not _NO_ARGS:
-        rest = mask, *_dropout_and_seed(dropout, seed, q), *_pair(offsets), *_slots(score_args, score)
-    if scale is None or type(scale) is float:
-        results = _attention(q, k, v, scale, out, *rest, schedule=schedule, **options)
-    else:
-        results = with_number(
-            "attention", "scale", scale, lambda x: _attention(q, k, v, x, out, *rest, schedule=schedule, **options)
+    causal = bool(causal)
+    is_plain = window is None and mask is None and score is None and offsets is None and not return_lse
+    is_plain = is_plain and type(dropout) is float and dropout == 0 and type(score_args) is tuple and not score_args
+    if is_plain and (scale is None or type(scale) is float) and not may_need_gradient(q, k, v):
+        return _attention(  # the quickest call has no constants, and unpacks nothing
+            q, k, v, scale, out, causal, None, None, None, None, None, None, None, None, schedule=schedule
         )
+    rest = causal, mask, *_dropout_and_seed(dropout, seed, q), *_pair(offsets), *_slots(score_args, score)
+    options: dict[str, Any] = {"window": hashable(window), "score": score, "schedule": schedule}
+    options |= {"return_lse": bool(return_lse), "for_gradient": out is None and may_need_gradient(q, k, v, mask)}
+    results = _with_scale(scale, (q, k, v), (out, *rest), options)
     return results if type(results) is not tuple else results[:2] if return_lse else results[0]

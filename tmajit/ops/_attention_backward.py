@@ -1,7 +1,7 @@
 """Attention's gradients. The weights are computed again, from each row's log-sum-exp.
 
 An iteration owns a tile of keys, so their gradients stay in accumulators. It also adds to the gradients of the queries
-that it meets, in whatever order the blocks come. Or else those get a pass of their own, in which every sum has one order.
+that it meets, in whatever order the blocks come. Or else those get a pass of their own, where each sum has one order.
 """
 
 import math
@@ -14,7 +14,7 @@ from tmajit.language.launch_values import traced_target
 from tmajit.ops._arguments import LibraryKernel
 from tmajit.ops._attention_dropout import Dropout
 from tmajit.ops._attention_scores import Band, Mask, Score, ScoreArgument, Sequences, Window, as_scores
-from tmajit.ops._copy import copy
+from tmajit.ops._copy import _copy
 from tmajit.ops._running_softmax import padded_width
 
 _ROWS = 32  # of a tile in the passes without dots
@@ -22,6 +22,8 @@ _FEW_KEYS = 256  # with no more than these, two more dots cost less than clearin
 _FULL_WAVES = 0.85  # the least share of the SMs' time that tiles of keys must fill, or each query head gets its own
 _LARGE_SHARED_BYTES = 200_000
 _HARMLESS = 2.0**-14  # a rounding error in a log-sum-exp
+
+_Corner = tuple[tj.Scalar, tj.Scalar, tj.Index, tj.Index]  # a sequence, a head, and the first query and key
 
 
 class _Tiles(NamedTuple):
@@ -96,20 +98,20 @@ class _Problem:
     def band(self, b: tj.Scalar) -> Band:
         return Band(self.window, self.by_query.of(self.q, b).shape[1], self.by_key.of(self.k, b).shape[1])
 
-    def of_queries(self, b: tj.Scalar, h: tj.Scalar, m: tj.Scalar, count: int) -> list[tj.Tile]:
+    def of_queries(self, b: tj.Scalar, h: tj.Scalar, m: tj.Index, count: int) -> list[tj.Tile]:
         """The queries, their results' gradients, and as columns their log-sum-exps and means."""
         wide = zip((self.q, self.d_out), self.widths, strict=True)
         tiles = [tj.load(self.by_query.of(each, b)[h], (m, 0), (count, width)) for each, width in wide]
         return tiles + [tj.load(*self.rows.at(each, b, h, m), count)[:, None] for each in (self.log_sums, self.means)]
 
-    def of_keys(self, b: tj.Scalar, shared: tj.Scalar, n: tj.Scalar, count: int) -> list[tj.Tile]:
+    def of_keys(self, b: tj.Scalar, shared: tj.Scalar, n: tj.Index, count: int) -> list[tj.Tile]:
         wide = zip((self.k, self.v), self.widths, strict=True)
         return [tj.load(self.by_key.of(each, b)[shared], (n, 0), (count, width)) for each, width in wide]
 
-    def in_mask(self, b: tj.Scalar, h: tj.Scalar, m: tj.Scalar, n: tj.Scalar) -> tuple[tj.Index, ...]:
+    def in_mask(self, b: tj.Scalar, h: tj.Scalar, m: tj.Index, n: tj.Index) -> tuple[tj.Index, ...]:
         return b, h, self.by_query.start(b, self.q.shape[2]) + m, self.by_key.start(b, self.k.shape[2]) + n
 
-    def block(self, corner: tuple[tj.Scalar, ...], of_queries: list[tj.Tile], of_keys: list[tj.Tile]) -> _Block:
+    def block(self, corner: _Corner, of_queries: list[tj.Tile], of_keys: list[tj.Tile]) -> _Block:
         (b, h, m, n), (queries, gradients, log_sum, mean), (keys, values) = corner, of_queries, of_keys
         scores, slopes, band = queries @ keys.T * self.scale, None, self.band(b)
         BM, BN = scores.shape
@@ -286,9 +288,19 @@ def attention_gradients(
     is_usual = bool(scale.astype(tj.float32) == usual_scale)  # as a constant, it spares the loop a register
     rows = _Rows(by_query, q, math.lcm(_ROWS, tiles.by_keys[0], 1 if is_one_pass else tiles.by_queries[0]))
     problem = _Problem(
-        *(q, k, v, d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype)),
-        usual_scale if is_usual else scale,
-        *(by_query, Sequences(k_offsets), rows, rows.allocate(), rows.allocate(), widths, window, score),
+        q,
+        k,
+        v,
+        d_out=d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype),
+        scale=usual_scale if is_usual else scale,
+        by_query=by_query,
+        by_key=Sequences(k_offsets),
+        rows=rows,
+        log_sums=rows.allocate(),
+        means=rows.allocate(),
+        widths=widths,
+        window=window,
+        score=score,
         score_args=[each for each in (score_arg_0, score_arg_1, score_arg_2) if each is not None],
         mask=None if mask is None else Mask.of(mask),
         words=words,
@@ -303,8 +315,8 @@ def attention_gradients(
         else:
             key_sums, value_sums = (tj.allocate(each.shape, tj.float32, fill=0) for each in (dk, dv))
             _by_keys(problem, tiles.by_keys, key_sums, value_sums, sums, summed_mask, group=group, heads=1)
-            copy(key_sums, dk)
-            copy(value_sums, dv)
+            _copy(key_sums, dk)
+            _copy(value_sums, dv)
     if dq is not None and sums is not None:
         _round_sums(problem, sums, dq)
     elif dq is not None:

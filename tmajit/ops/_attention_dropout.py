@@ -25,7 +25,11 @@ def draw_words(seed: tj.Tensor | tj.Scalar, count: tj.Scalar) -> tj.Tensor:
     return words
 
 
-def words_for(q: tj.Tensor, k: tj.Tensor, offsets: tj.Tensor | None, seed: tj.Tensor | tj.Scalar) -> tj.Tensor:
+def words_for(
+    q: tj.Tensor, k: tj.Tensor, offsets: tj.Tensor | None, seed: tj.Tensor | tj.Scalar | None
+) -> tj.Tensor | None:
+    if seed is None:
+        return None
     sequences = q.shape[0] if offsets is None else offsets.shape[0] - 1
     count = tj.maximum(sequences * q.shape[1], tj.maximum(q.shape[2], k.shape[2]))
     return draw_words(seed, count, schedule=tj.Schedule())

@@ -76,9 +76,11 @@ def outside_the_graph(function: _Function) -> _Function:
 def may_need_gradient(*values: Any) -> bool:
     """Whether an op should keep what its backward pass needs. A call that JAX traces may yet be differentiated."""
     for value in values:
-        if getattr(value, "requires_grad", False):
+        if is_needed := getattr(value, "requires_grad", None):
             return sys.modules["torch"].is_grad_enabled()
-    return "jax" in sys.modules and any(isinstance(value, sys.modules["jax"].core.Tracer) for value in values)
+        if is_needed is None and "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer):
+            return True
+    return False
 
 
 def random_seed(like: Any) -> Any:
