@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from contextlib import nullcontext
 
 import pytest
 
@@ -40,7 +41,7 @@ def registered():
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    with tj.simulate(sms=2):
+    with tj.simulate(sms=2) if request.param == "cpu" else nullcontext():
         yield request.param
 
 

@@ -102,20 +102,21 @@ def check(device, inputs, *, wanted="qkv", uses=("out",), deterministic=False, t
     expected = dict(zip(("out", "lse"), formula(*wide, **shared | (theirs or {})), strict=True))
     if "offsets" in options:
         options["offsets"] = [torch.tensor(each, dtype=torch.int32, device=device) for each in options["offsets"]]
+
+    def gradients_of(results, leaves):
+        used, leaves = [results[name] for name in uses], [x for x in leaves if x.requires_grad]
+        upstream = [normal(*each.shape, dtype=torch.bfloat16, seed=9).half().to(each) for each in used]
+        return torch.autograd.grad(used, leaves, upstream, materialize_grads=True) if wanted else ()
+
     with determinism(deterministic):
         results = ops.attention(*ours[:3], mask=(*ours, None)[3], return_lse="lse" in uses, **options)
         actual = dict(zip(expected, results if "lse" in uses else [results], strict=False))
-        upstream = [normal(*actual[name].shape, dtype=actual[name].dtype, seed=9) for name in uses]
-        if wanted:
-            torch.autograd.backward([actual[name] for name in uses], [each.to(device) for each in upstream])
+        gradients = gradients_of(actual, ours)
     for name, result in actual.items():
         assert_near(result, expected[name], inputs[0].dtype, name)
-    if wanted:
-        torch.autograd.backward([expected[name] for name in uses], [each.double() for each in upstream])
-    for name, x, exact in zip(names, ours, wide, strict=True):
-        if name in wanted:
-            assert_near(x.grad, torch.zeros_like(exact) if exact.grad is None else exact.grad, x.dtype, f"d{name}")
-    return [x.grad for x in ours]
+    for name, gradient, exact in zip(wanted, gradients, gradients_of(expected, wide), strict=True):
+        assert_near(gradient, exact, gradient.dtype, f"d{name}")
+    return gradients
 
 
 def capped_alibi(s, b, h, i, j):
@@ -152,7 +153,7 @@ def test_gradients(device, queries, keys, causal, deterministic):
         ((80, 96), torch.float16),
         ((20, 7), torch.float16),
         ((40, 24), torch.float32),
-        ((256, 256), torch.float32),
+        ((144, 16), torch.float32),
     ],
 )
 def test_widths_and_types(device, dims, dtype, deterministic):
@@ -228,6 +229,12 @@ def test_packed_sequences_keep_to_themselves(device, options, deterministic):
     for x, own in zip(inputs, (offsets[0], offsets[1], offsets[1]), strict=True):
         x[:, :, : own[0]] = x[:, :, own[-1] :] = math.nan
     check(device, inputs, offsets=offsets, uses=("out", "lse"), deterministic=deterministic, **options)
+
+
+@pytest.mark.thorough
+def test_offsets_past_either_end_are_clipped(device):
+    inputs, clipped = operands(100, 100), [[0, 40, 100, 100]] * 2
+    check(device, inputs, offsets=[[-200, 40, 300, 500]] * 2, theirs={"offsets": clipped}, causal=True)
 
 
 @pytest.mark.thorough

@@ -244,6 +244,15 @@ def _round_sums(problem: _Problem, sums: tj.Tensor, dq: tj.Tensor) -> None:
         tj.store(problem.by_query.of(dq, b)[h], (m, 0), tile * problem.scale)
 
 
+@tj.function
+def _within(offsets: tj.Tensor, length: tj.Index) -> tj.Tensor:
+    """Offsets past either end would make tiles that lie in another sequence's part of a workspace."""
+    clipped = tj.allocate(offsets.shape, tj.int64)
+    for first in tj.tiles(offsets.shape[0], 128):
+        tj.store(clipped, first, tj.clip(tj.load(offsets, first, 128).astype(tj.int64), 0, length))
+    return clipped
+
+
 def _fills_waves(k: tj.Tensor, keys_at_once: int) -> bool:
     """A block takes tiles in twos, a long and a short one."""
     tiles, wave = k.shape[0] * k.shape[1] * tj.cdiv(k.shape[2], keys_at_once), 2 * tj.num_sms()
@@ -284,7 +293,8 @@ def attention_gradients(
     is_one_pass = dq is not None and dk is not None and not deterministic and bool(k.shape[2] > _FEW_KEYS)
     is_crowded = q_offsets is not None or (max(widths) <= 128 and any(x is not None for x in (score, words, d_mask)))
     tiles = _tiles_for(q.dtype, max(widths), is_one_pass=is_one_pass, is_crowded=is_crowded)
-    by_query, usual_scale = Sequences(q_offsets), max(tj.static(q.shape[3]), 1) ** -0.5
+    by_query = Sequences(None if q_offsets is None else _within(q_offsets, q.shape[2]))
+    usual_scale = max(tj.static(q.shape[3]), 1) ** -0.5
     is_usual = bool(scale.astype(tj.float32) == usual_scale)  # as a constant, it spares the loop a register
     rows = _Rows(by_query, q, math.lcm(_ROWS, tiles.by_keys[0], 1 if is_one_pass else tiles.by_queries[0]))
     problem = _Problem(

@@ -45,8 +45,9 @@ def test_a_negative_scale_is_applied_before_the_maximum():
     assert only(kernel, "reduce").operands[0].made_by("mul")
 
 
-def test_scores_that_only_tanh_sees_are_multiplied_by_the_reciprocal():
-    kernel = rewritten("%scaled: f32[64,64] = div(%scores, %eight)\n%result: f32[64,64] = tanh(%scaled)")
+@pytest.mark.parametrize("tanh", ["tanh", "fast_tanh"])
+def test_scores_that_only_tanh_sees_are_multiplied_by_the_reciprocal(tanh):
+    kernel = rewritten(f"%scaled: f32[64,64] = div(%scores, %eight)\n%result: f32[64,64] = {tanh}(%scaled)")
     assert not kernel.find("div") and only(kernel, "mul").operands[1].constant == 1 / 8
 
 
