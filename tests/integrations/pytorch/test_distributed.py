@@ -1,7 +1,7 @@
 """A model on our ops trains under DistributedDataParallel and FSDP, in two processes that share one cache."""
 
+import importlib
 import sys
-from pathlib import Path
 
 import pytest
 from runtime import programs
@@ -48,21 +48,19 @@ def run_rank(rank, rendezvous):
     expected = trained(torch.matmul, lambda model: model, slice(None))
     for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
         torch.testing.assert_close(trained(ops.matmul, wrap, slice(rank * ROWS, (rank + 1) * ROWS)), expected)
-        print(wrap.__name__, "matches")
+        print(wrap.__name__, "matches", flush=True)
     torch.distributed.destroy_process_group()
 
 
 def test_two_ranks_train_as_one_process_does(cold_cache, tmp_path):
     settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    ranks = [programs.start_python(__file__, rank, tmp_path / "rendezvous", **settings) for rank in range(RANKS)]
-    try:
-        outputs = list(map(programs.output_of, ranks))
-    finally:
-        for each in ranks:
-            each.kill()
-    assert [each.count("matches") for each in outputs] == [2] * RANKS
+    output = programs.output_of(programs.start_python(__file__, tmp_path / "rendezvous", **settings))
+    assert output.count("matches") == 2 * RANKS
     assert {path.name.partition("-")[0] for path in cold_cache.iterdir()} == {"program"}
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    # Forked, the ranks share the seconds that these take to import.
+    importlib.import_module("torch.distributed.fsdp")
+    importlib.import_module("torch._dynamo")
+    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), RANKS, daemon=True, start_method="fork")

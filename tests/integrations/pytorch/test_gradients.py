@@ -38,6 +38,18 @@ def test_gradients_of_any_layout(device, loss):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def test_stand_ins_pass_through_the_native_launcher(stub, cuda_on_stub, monkeypatch):
+    from tmajit.integrations.pytorch import gradients
+
+    monkeypatch.setattr(gradients, "ordinal_of", lambda device: 0)
+    kernel = with_gradient(lambda dy, y, a, b: {"a": product(dy, b)})
+    for rows in (4, 4, 6):
+        a, b = leaf(rows, 8), leaf(rows, 8).detach() + 5
+        kernel(a, b).sum().backward()
+        assert torch.equal(a.grad, b)
+    assert len(stub.state.launches) == 6
+
+
 def test_a_gradient_takes_its_parameters_dtype(device):
     a, b = leaf(4, 8, dtype=torch.bfloat16), leaf(4, 8, dtype=torch.bfloat16).detach()
     product(a, b).sum().backward()
