@@ -1,7 +1,7 @@
 """Attention's gradients. The weights are computed again, from each row's log-sum-exp.
 
 An iteration owns a tile of keys, so their gradients stay in accumulators. It also adds to the gradients of the queries
-that it meets, in whatever order the blocks come. Or else those get a pass of their own, in which every sum has one order.
+that it meets, in whatever order the blocks come. Or else those get a pass of their own, where each sum has one order.
 """
 
 import math
@@ -10,19 +10,20 @@ from typing import NamedTuple
 
 import tmajit as tj
 from tmajit.language.core.host_values import host_values
-from tmajit.language.derivatives import differentiate
 from tmajit.language.launch_values import traced_target
 from tmajit.ops._arguments import LibraryKernel
 from tmajit.ops._attention_dropout import Dropout
 from tmajit.ops._attention_scores import Band, Mask, Score, ScoreArgument, Sequences, Window, as_scores
-from tmajit.ops._copy import copy
+from tmajit.ops._copy import _copy
 from tmajit.ops._running_softmax import padded_width
 
-_ROWS = 64  # of a tile in the passes without dots
+_ROWS = 32  # of a tile in the passes without dots
 _FEW_KEYS = 256  # with no more than these, two more dots cost less than clearing, summing and rounding in memory
 _FULL_WAVES = 0.85  # the least share of the SMs' time that tiles of keys must fill, or each query head gets its own
 _LARGE_SHARED_BYTES = 200_000
 _HARMLESS = 2.0**-14  # a rounding error in a log-sum-exp
+
+_Corner = tuple[tj.Scalar, tj.Scalar, tj.Index, tj.Index]  # a sequence, a head, and the first query and key
 
 
 class _Tiles(NamedTuple):
@@ -32,15 +33,16 @@ class _Tiles(NamedTuple):
     by_queries: tuple[int, int]
 
 
-def _tiles_for(q: tj.Tensor, widest: int, *, is_plain: bool) -> _Tiles:
-    if q.dtype.bits > 16:
+def _tiles_for(dtype: tj.DType, widest: int, *, is_one_pass: bool, is_crowded: bool) -> _Tiles:
+    """The largest whose loops do not spill. `is_crowded` says that options need registers of their own."""
+    if dtype.bits > 16:
         return _Tiles((16, 32), (32, 16)) if widest <= 128 else _Tiles((16, 16), (16, 16))
     if traced_target().shared_bytes < _LARGE_SHARED_BYTES:
         return _Tiles((32, 64), (64, 32)) if widest <= 128 else _Tiles((16, 32), (32, 16))
-    import os
-    if "TT" in os.environ: return eval(os.environ["TT"])
     if widest > 128:
-        return _Tiles((64, 64), (64, 64))
+        return _Tiles((32 if is_crowded else 64, 64), (128, 32))
+    if widest > 64 and is_crowded:
+        return _Tiles((48 if is_one_pass else 32, 128), (128, 64))
     return _Tiles((64, 128), (128, 64))
 
 
@@ -62,7 +64,7 @@ class _Rows:
         if self.sequences.offsets is None:
             return workspace[b, h], m
         first = (self.sequences.start(b, self.q.shape[2]) // self.step + b) * self.step + m
-        return workspace[0, h], tj.clip(first, 0, workspace.shape[2]) // 4 * 4
+        return workspace[0, h], tj.clip(first, 0, workspace.shape[2]) // 4 * 4  # changes nothing, but lets TMA serve
 
 
 class _Block(NamedTuple):
@@ -96,20 +98,20 @@ class _Problem:
     def band(self, b: tj.Scalar) -> Band:
         return Band(self.window, self.by_query.of(self.q, b).shape[1], self.by_key.of(self.k, b).shape[1])
 
-    def of_queries(self, b: tj.Scalar, h: tj.Scalar, m: tj.Scalar, count: int) -> list[tj.Tile]:
+    def of_queries(self, b: tj.Scalar, h: tj.Scalar, m: tj.Index, count: int) -> list[tj.Tile]:
         """The queries, their results' gradients, and as columns their log-sum-exps and means."""
         wide = zip((self.q, self.d_out), self.widths, strict=True)
         tiles = [tj.load(self.by_query.of(each, b)[h], (m, 0), (count, width)) for each, width in wide]
         return tiles + [tj.load(*self.rows.at(each, b, h, m), count)[:, None] for each in (self.log_sums, self.means)]
 
-    def of_keys(self, b: tj.Scalar, shared: tj.Scalar, n: tj.Scalar, count: int) -> list[tj.Tile]:
+    def of_keys(self, b: tj.Scalar, shared: tj.Scalar, n: tj.Index, count: int) -> list[tj.Tile]:
         wide = zip((self.k, self.v), self.widths, strict=True)
         return [tj.load(self.by_key.of(each, b)[shared], (n, 0), (count, width)) for each, width in wide]
 
-    def in_mask(self, b: tj.Scalar, h: tj.Scalar, m: tj.Scalar, n: tj.Scalar) -> tuple[tj.Index, ...]:
+    def in_mask(self, b: tj.Scalar, h: tj.Scalar, m: tj.Index, n: tj.Index) -> tuple[tj.Index, ...]:
         return b, h, self.by_query.start(b, self.q.shape[2]) + m, self.by_key.start(b, self.k.shape[2]) + n
 
-    def block(self, corner: tuple[tj.Scalar, ...], of_queries: list[tj.Tile], of_keys: list[tj.Tile]) -> _Block:
+    def block(self, corner: _Corner, of_queries: list[tj.Tile], of_keys: list[tj.Tile]) -> _Block:
         (b, h, m, n), (queries, gradients, log_sum, mean), (keys, values) = corner, of_queries, of_keys
         scores, slopes, band = queries @ keys.T * self.scale, None, self.band(b)
         BM, BN = scores.shape
@@ -117,7 +119,9 @@ class _Problem:
         visible = band.sees(numbers, n, BN)
         if score := self.score:
             indices = b, tj.broadcast_to(h, (1, 1)), band.earlier + numbers, (n + tj.arange(BN))[None, :]
-            scores, slopes = differentiate(lambda s: as_scores(score(s, *indices, *self.score_args), s.shape), scores)
+            scores, slopes = tj.differentiate(
+                lambda s: as_scores(score(s, *indices, *self.score_args), s.shape), scores
+            )
         if self.mask:
             scores = self.mask.applied(scores, self.in_mask(*corner))
         if self.score or (self.mask and self.by_query.offsets is not None):  # past the last query, these may be NaN
@@ -145,29 +149,30 @@ def _prepare(
 ) -> None:
     """Fills the problem's workspaces, and clears the sums. A query's mean is that of its weights' gradients."""
     (out, log_sums, remainders), part, rows = results, problem.by_query.of, problem.rows
-    height, width = rows.step, problem.widths[1]
-    for origin in tj.tiles(problem.by_query.extents(out), (1, 1, height)):
-        b, h, m = problem.by_query.located(origin)
-        gradients = tj.zeros((height, width), out.dtype)
-        if d_out is not None:
-            gradients = tj.load(part(d_out, b)[h], (m, 0), (height, width))
-        share: tj.TileLike = 1.0
-        if remainders is not None:  # all of a row's weights will be too large by one factor
-            remainder = tj.load(part(remainders, b)[h], m, height)
-            share = tj.where(tj.abs(remainder) < _HARMLESS, 1, tj.exp(-remainder))
-            gradients = (gradients * share[:, None]).astype(out.dtype)
-        if problem.d_out is not d_out:
-            tj.store(part(problem.d_out, b)[h], (m, 0), gradients)
-        mean = (tj.load(part(out, b)[h], (m, 0), (height, width)).astype(tj.float32) * gradients).sum(1)
-        if d_log_sums is not None:
-            mean = mean - share * tj.load(part(d_log_sums, b)[h], m, height)
-        log_sum = tj.load(part(log_sums, b)[h], m, height, fill=-math.inf)
-        is_empty = log_sum == -math.inf
-        tj.store(*rows.at(problem.log_sums, b, h, m), tj.where(is_empty, math.inf, log_sum))
-        tj.store(*rows.at(problem.means, b, h, m), tj.where(is_empty, 0, mean))
-        if sums is not None:
-            own, first = rows.at(sums, b, h, m)
-            tj.store(own, (first, 0), tj.zeros((height, problem.widths[0])))
+    width = problem.widths[1]
+    for origin in tj.tiles(problem.by_query.extents(out), (1, 1, rows.step)):
+        b, h, first = problem.by_query.located(origin)
+        for m in range(first, first + rows.step, _ROWS):
+            gradients = tj.zeros((_ROWS, width), out.dtype)
+            if d_out is not None:
+                gradients = tj.load(part(d_out, b)[h], (m, 0), (_ROWS, width))
+            share: tj.TileLike = 1.0
+            if remainders is not None:  # all of a row's weights will be too large by one factor
+                remainder = tj.load(part(remainders, b)[h], m, _ROWS)
+                share = tj.where(tj.abs(remainder) < _HARMLESS, 1, tj.exp(-remainder))
+                gradients = (gradients * share[:, None]).astype(out.dtype)
+            if problem.d_out is not d_out:
+                tj.store(part(problem.d_out, b)[h], (m, 0), gradients)
+            mean = (tj.load(part(out, b)[h], (m, 0), (_ROWS, width)).astype(tj.float32) * gradients).sum(1)
+            if d_log_sums is not None:
+                mean = mean - share * tj.load(part(d_log_sums, b)[h], m, _ROWS)
+            log_sum = tj.load(part(log_sums, b)[h], m, _ROWS, fill=-math.inf)
+            is_empty = log_sum == -math.inf
+            tj.store(*rows.at(problem.log_sums, b, h, m), tj.where(is_empty, math.inf, log_sum))
+            tj.store(*rows.at(problem.means, b, h, m), tj.where(is_empty, 0, mean))
+            if sums is not None:
+                own, row = rows.at(sums, b, h, m)
+                tj.store(own, (row, 0), tj.zeros((_ROWS, problem.widths[0])))
 
 
 @tj.function
@@ -232,11 +237,10 @@ def _by_queries(problem: _Problem, tile: tuple[int, int], dq: tj.Tensor, *, grou
 
 @tj.function
 def _round_sums(problem: _Problem, sums: tj.Tensor, dq: tj.Tensor) -> None:
-    height = problem.rows.step
-    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, height)):
+    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, _ROWS)):
         b, h, m = problem.by_query.located(origin)
         own, first = problem.rows.at(sums, b, h, m)
-        tile = tj.load(own, (first, 0), (height, problem.widths[0]))
+        tile = tj.load(own, (first, 0), (_ROWS, problem.widths[0]))
         tj.store(problem.by_query.of(dq, b)[h], (m, 0), tile * problem.scale)
 
 
@@ -277,15 +281,26 @@ def attention_gradients(
     """Writes `dq`, `dk` and `dv`, and adds to `d_mask`. That needs `dk` and `dv`, which come together."""
     host_values().become_whole()
     widths, group = (padded_width(q.shape[3]), padded_width(v.shape[3])), max(tj.static(q.shape[1] // k.shape[1]), 1)
-    tiles = _tiles_for(q, max(widths), is_plain=score is None and mask is None and words is None)
     is_one_pass = dq is not None and dk is not None and not deterministic and bool(k.shape[2] > _FEW_KEYS)
+    is_crowded = q_offsets is not None or (max(widths) <= 128 and any(x is not None for x in (score, words, d_mask)))
+    tiles = _tiles_for(q.dtype, max(widths), is_one_pass=is_one_pass, is_crowded=is_crowded)
     by_query, usual_scale = Sequences(q_offsets), max(tj.static(q.shape[3]), 1) ** -0.5
     is_usual = bool(scale.astype(tj.float32) == usual_scale)  # as a constant, it spares the loop a register
-    rows = _Rows(by_query, q, math.lcm(tiles.by_keys[0], 32 if is_one_pass else tiles.by_queries[0]))
+    rows = _Rows(by_query, q, math.lcm(_ROWS, tiles.by_keys[0], 1 if is_one_pass else tiles.by_queries[0]))
     problem = _Problem(
-        *(q, k, v, d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype)),
-        usual_scale if is_usual else scale,
-        *(by_query, Sequences(k_offsets), rows, rows.allocate(), rows.allocate(), widths, window, score),
+        q,
+        k,
+        v,
+        d_out=d_out if d_out is not None and remainders is None else tj.allocate(out.shape, out.dtype),
+        scale=usual_scale if is_usual else scale,
+        by_query=by_query,
+        by_key=Sequences(k_offsets),
+        rows=rows,
+        log_sums=rows.allocate(),
+        means=rows.allocate(),
+        widths=widths,
+        window=window,
+        score=score,
         score_args=[each for each in (score_arg_0, score_arg_1, score_arg_2) if each is not None],
         mask=None if mask is None else Mask.of(mask),
         words=words,
@@ -300,8 +315,8 @@ def attention_gradients(
         else:
             key_sums, value_sums = (tj.allocate(each.shape, tj.float32, fill=0) for each in (dk, dv))
             _by_keys(problem, tiles.by_keys, key_sums, value_sums, sums, summed_mask, group=group, heads=1)
-            copy(key_sums, dk)
-            copy(value_sums, dv)
+            _copy(key_sums, dk)
+            _copy(value_sums, dv)
     if dq is not None and sums is not None:
         _round_sums(problem, sums, dq)
     elif dq is not None:
