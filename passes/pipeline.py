@@ -7,7 +7,7 @@ from tmajit.ir.core import Kernel
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.text.parser import parse_kernel
+from tmajit.ir.text.parser import parse_kernels
 from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
 from tmajit.passes.choices import DoesNotFit, note, with_attrs, with_plan
@@ -106,15 +106,23 @@ PASSES = {each.__name__: each for each in (*BEFORE_PLANNING, plan, *UNDER_A_PLAN
 
 def run(passes: Iterable[Pass], stages: dict[str, Kernel]) -> dict[str, Kernel]:
     """Runs passes on the last of the stages, and adds one for each. A pass's second run is called `name-2`."""
-    stages, runs = dict(stages), Counter(name.partition("-")[0] for name in stages)
-    for each in passes:
-        before, name = next(reversed(stages.values())), each.__name__
-        after = each(before)
-        if after.body is not before.body:
-            verify(after, name)
-        runs[name] += 1
-        stages[name if runs[name] == 1 else f"{name}-{runs[name]}"] = after
+    stages, runs, first = dict(stages), Counter(name.partition("-")[0] for name in stages), len(stages)
+    try:
+        for each in passes:
+            after, name = each(next(reversed(stages.values()))), each.__name__
+            runs[name] += 1
+            stages[name if runs[name] == 1 else f"{name}-{runs[name]}"] = after
+        verify(next(reversed(stages.values())), "the last pass")
+    except (*_UNMET_ASSUMPTIONS, CompileError) as error:
+        if not isinstance(error, DoesNotFit):  # verifying every stage is slow, so it is done only to find the culprit
+            verify_stages(dict(list(stages.items())[first:]))
+        raise
     return stages
+
+
+def verify_stages(stages: dict[str, Kernel]) -> None:
+    for name, kernel in stages.items():
+        verify(kernel, name)
 
 
 def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int | None = None) -> dict[str, Kernel]:
@@ -138,7 +146,10 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
 
 def optimize_text(text: str, names: Sequence[str], target: str | None = None, source: str = "<ir>") -> str:
     """IR text after the passes of these names. `source` names the text in errors."""
-    kernel = parse_kernel(text, source)
+    return "\n".join(print_kernel(_optimized(kernel, names, target)) for kernel in parse_kernels(text, source))
+
+
+def _optimized(kernel: Kernel, names: Sequence[str], target: str | None) -> Kernel:
     verify(kernel, "parsing")
     chosen = target_named(target or kernel.attrs.get("target", DEFAULT_TARGET))
     kernel = with_attrs(kernel, target=chosen.name)
@@ -152,4 +163,4 @@ def optimize_text(text: str, names: Sequence[str], target: str | None = None, so
                 f"the pass {name!r} cannot run on this text ({error!r})",
                 fix=f"first run those before it, in the order {', '.join(PASSES)}",
             ) from None
-    return print_kernel(kernel)
+    return kernel
