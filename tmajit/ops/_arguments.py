@@ -13,7 +13,13 @@ from tmajit.language.core.context import is_tracing
 from tmajit.language.core.host_values import host_values
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import ArrayLike, as_dtype
-from tmajit.runtime.arrays.frameworks import NotAnArray, is_being_compiled, outside_the_graph, read_array
+from tmajit.runtime.arrays.frameworks import (
+    NotAnArray,
+    is_being_compiled,
+    may_need_gradient,
+    outside_the_graph,
+    read_array,
+)
 from tmajit.runtime.launch.allocations import announce_writes
 from tmajit.tracing.kernel_calls import share_elements
 from tmajit.tracing.traced import Request, Traced
@@ -79,6 +85,8 @@ def hashable(setting: Any) -> object:
 def with_number(op: str, name: str, value: Any, run: Callable[[Any], Any]) -> Any:
     """For a number that is not a Python float. An array of one element passes for one, and the result depends on it."""
     if is_being_compiled():
+        if isinstance(value, int | float):
+            return run(float(value))
         return outside_the_graph(with_number)(op, name, value, run)
     if isinstance(value, tj.Tile):
         return run(value)
@@ -89,8 +97,10 @@ def with_number(op: str, name: str, value: Any, run: Callable[[Any], Any]) -> An
     except ArgumentError as error:
         raise ArgumentError(f"ops.{op}, argument `{name}`: {error.rule}", fix=error.fix) from None
     result = run(float(value))
-    if array is not None and not isinstance(result, tj.Tensor):
-        announce_writes(f"ops.{op}", ("out", name), (read_array(result), array), [0])
+    for each in result if isinstance(result, tuple) else [result]:
+        keeps_its_gradient = may_need_gradient(each) and not may_need_gradient(value)
+        if array is not None and not isinstance(each, tj.Tensor) and not keeps_its_gradient:
+            announce_writes(f"ops.{op}", ("out", name), (read_array(each), array), [0])
     return result
 
 

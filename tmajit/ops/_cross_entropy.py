@@ -18,7 +18,7 @@ from tmajit.ops._softmax import LOWEST
 from tmajit.ops._sums import summed_to, times
 from tmajit.ops._views import allocate_aligned, strided
 from tmajit.runtime.arrays import ArrayLike
-from tmajit.runtime.arrays.frameworks import needs_gradient
+from tmajit.runtime.arrays.frameworks import may_need_gradient
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -254,8 +254,9 @@ def linear_cross_entropy(
     third more time, and nothing is kept for them but the arguments.
     """
     early: tuple[str, ...] = ()
-    if not recompute and reduction != "none" and out is None:
-        early = ("x",) * needs_gradient(x) + ("w",) * needs_gradient(w)
+    if not recompute and reduction != "none" and out is None and may_need_gradient(x, w):
+        # JAX does not say, and would pay for gradients in every loss that it only evaluates.
+        early = tuple(name for name, each in (("x", x), ("w", w)) if getattr(each, "requires_grad", False))
     returned = _linear_cross_entropy(
         x, w, targets, out, ignore_index=hashable(ignore_index), reduction=reduction, early=early, schedule=schedule
     )

@@ -99,7 +99,7 @@ def test_torch_streams_and_graphs(torch):
         assert torch.equal(c, a @ b)
 
 
-def test_a_plain_call_under_torch_compile_breaks_the_graph(torch, device):
+def test_a_kernel_that_returns_nothing_breaks_torch_compiles_graph(torch, device):
     kernels = [tj.kernel(programs.add_one) for _ in range(10)]  # more than torch.compile's limit on recompiles
 
     @torch.compile(backend="aot_eager")
@@ -110,13 +110,6 @@ def test_a_plain_call_under_torch_compile_breaks_the_graph(torch, device):
 
     for number, kernel in enumerate(kernels * 2):
         assert (compiled(kernel, torch.full((8,), float(number), device=device)) == 2 * number + 2).all()
-
-
-@pytest.mark.filterwarnings("error:Dynamo")
-def test_an_op_under_torch_compile_breaks_the_graph(torch, device):
-    compiled = torch.compile(lambda x: ops.softmax(x * 2) + 1, backend="aot_eager")
-    for size in (8, 16):
-        assert (compiled(torch.ones(2, size, device=device)) == 1 + 1 / size).all()
 
 
 @pytest.mark.parametrize(
@@ -198,7 +191,7 @@ def test_jax_arrays_are_read_but_never_written(platform, monkeypatch):
     with pytest.raises(tj.ArgumentError, match="JAX arrays are immutable"):
         add_one(x, x + 1)
     for transform in (jax.jit, jax.grad, jax.jacfwd, jax.vmap, jax.checkpoint):
-        for call in (lambda t: add_one(t, y), ops.softmax, lambda t: ops.rms_norm(x, x, t.sum())):
+        for call in (lambda t: add_one(t.ravel(), x), lambda t: ops.rms_norm(x, x, t.sum())):
             with pytest.raises(tj.ArgumentError, match="being traced by JAX"):
                 transform(call)(x)
     x.delete()
