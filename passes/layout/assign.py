@@ -182,7 +182,9 @@ class _Layouts(Rewriter):
     def access(self, op: Op) -> Replacement:
         tile = Access.of(op).tile
         layout = self.layouts.get(tile)
-        if layout is None or not (op.get("tma") or coalesces(layout, tile, op.get("minor"))):
+        # Threads store a few tiles at a view's edge, but scatter them all, so there half sectors would count.
+        in_sectors = op.name == "scatter"
+        if layout is None or not (op.get("tma") or coalesces(layout, tile, op.get("minor"), in_sectors=in_sectors)):
             layout = memory_layout(op, tile, self.threads)
         fixed = demands(op, self.threads)
         operands = [

@@ -58,12 +58,12 @@ def memory_layout(op: Op, tile: Value, threads: int) -> Layout:
     return natural_layout(tile, threads, *_direction(op, tile))
 
 
-def coalesces(layout: Layout, tile: Value, minor: int | None) -> bool:
-    """Whether a warp touches at least 16 neighbouring bytes at a time."""
+def coalesces(layout: Layout, tile: Value, minor: int | None, *, in_sectors: bool = False) -> bool:
+    """Whether a warp touches at least 16 neighbouring bytes at a time, or else whole sectors."""
     if minor is None or layout.register_count(tile.shape) <= _FEW_REGISTERS:
         return True
-    extent = tile.shape[minor]
-    return layout.covered(minor, extent) >= min(extent, VECTOR_BYTES // tile.dtype.itemsize)
+    extent, least = tile.shape[minor], _SECTOR_BYTES if in_sectors else VECTOR_BYTES
+    return layout.covered(minor, extent) >= min(extent, least // tile.dtype.itemsize)
 
 
 def _transposing_layouts(op: Op, tile: Value, threads: int, other_vector: int) -> Iterator[Layout]:

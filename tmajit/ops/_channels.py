@@ -13,6 +13,11 @@ class Groups(NamedTuple):
     inputs: int
     outputs: int
 
+    @staticmethod
+    def of(inputs: tj.Index, outputs: tj.Index, count: int) -> "Groups | None":
+        """From the channels of all. None if they need not be told apart."""
+        return None if count == 1 or inputs == 0 else Groups(tj.static(inputs // count), tj.static(outputs // count))
+
     @property
     def are_narrow(self) -> bool:
         """Whether they are too small for the tensor cores."""
@@ -72,7 +77,7 @@ class WideGroups(Ungrouped):
 
 
 class NarrowGroups(Ungrouped):
-    """A tile holds several whole ones, and multiplies element by element."""
+    """A tile holds several whole ones, and multiplies element by element. Its weights are never transposed."""
 
     def __init__(self, count: tj.Index, groups: Groups, width: int, depth: int, transposed: bool) -> None:
         self.groups = groups
@@ -85,10 +90,6 @@ class NarrowGroups(Ungrouped):
         first, count = column // self.width * (self.width // outputs), self.width // outputs
         values = _patch(patches, (p, first * inputs), (pixels, count * inputs)).astype(acc.dtype)
         for i in range(inputs):
-            if self.transposed:
-                weights = tj.load(w[i::inputs], (first, 0), (count, outputs)).reshape(-1)
-            else:
-                weights = tj.load(w[:, i], column, self.width)
             repeated = tj.broadcast_to(values[:, i::inputs, None], (pixels, count, outputs))
-            acc += repeated.reshape(acc.shape) * weights
+            acc += repeated.reshape(acc.shape) * tj.load(w[:, i], column, self.width)
         return acc

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import tmajit as tj
 from tmajit.ops._arguments import REAL, Arguments, ArrayT, OpKernel, hashable, runs, shown
-from tmajit.ops._convolutions import convolve, filter_gradient
+from tmajit.ops._convolutions import convolve
 from tmajit.ops._copy import _copy, dense
 from tmajit.ops._epilogue import Activation, activation_named, relu
+from tmajit.ops._filter_gradient import filter_gradient
 from tmajit.ops._schedules import UNSCHEDULED
 from tmajit.ops._sums import summed_to, times
 from tmajit.ops._views import merged

@@ -1,4 +1,4 @@
-"""The kernels behind conv, conv_transpose and their gradients: products of im2col tiles."""
+"""The kernel behind conv and conv_transpose: a product of im2col tiles and filters."""
 
 import math
 from typing import TypedDict
@@ -6,7 +6,7 @@ from typing import TypedDict
 import tmajit as tj
 from tmajit.ops._arguments import LibraryKernel
 from tmajit.ops._channels import Groups, NarrowGroups, Ungrouped, WideGroups
-from tmajit.ops._copy import _copy, as_rows
+from tmajit.ops._copy import _copy
 from tmajit.ops._epilogue import TileFunction
 from tmajit.ops._schedules import UNSCHEDULED
 from tmajit.ops._stem import Stem
@@ -22,13 +22,6 @@ class _Tiles(TypedDict, total=False):
     PIXELS: int
     FILTERS: int
     BK: int
-
-
-class _FilterTiles(TypedDict):
-    together: int
-    WIDTH: int
-    PANELS: int
-    FILTERS: int
 
 
 def _at_tap(w: tj.Tensor, place: list[tj.Index]) -> tj.Tensor:
@@ -72,10 +65,6 @@ def conv_kernel(
         windows.store(rows, phase, (p, first), activation(acc) if activation else acc)
 
 
-def _groups(inputs: tj.Index, outputs: tj.Index, count: int) -> Groups | None:
-    return None if count == 1 or inputs == 0 else Groups(tj.static(inputs // count), tj.static(outputs // count))
-
-
 def _tiles(x: tj.Tensor, groups: Groups | None) -> _Tiles:
     if groups is None:
         return {"BK": power_of_2(x.shape[-1], 16, 32) if x.shape[-1] <= 32 else tj.auto}
@@ -100,6 +89,15 @@ def _with_aligned_channels(w: tj.Tensor) -> tj.Tensor:
     return _copy(w, allocate_aligned(w.shape, w.dtype), schedule=UNSCHEDULED)
 
 
+def _with_outputs_contiguous(w: tj.Tensor, count: int, transposed: bool) -> tj.Tensor:
+    """A copy as [outputs, *window, inputs of a group], in which a thread loads its outputs' weights at once."""
+    (rows, *window, columns), axes = w.shape, range(2, w.ndim)
+    by_group = w.reshape(count, rows // count, *window, columns)
+    source = by_group.transpose(*axes, *((1, 0, w.ndim) if transposed else (w.ndim, 0, 1)))
+    copy = _copy(source, tj.allocate(source.shape, w.dtype), schedule=UNSCHEDULED)
+    return copy.reshape(*copy.shape[:-2], -1).transpose(w.ndim - 1, *range(w.ndim - 1))
+
+
 def convolve(
     x: tj.Tensor,
     w: tj.Tensor,
@@ -114,11 +112,14 @@ def convolve(
     """The pixels of `y` are evenly spaced."""
     if y.size == 0:
         return y
-    groups, spare, target = _groups(x.shape[-1], y.shape[-1], group_count), None, y
+    groups, spare, target = Groups.of(x.shape[-1], y.shape[-1], group_count), None, y
+    if groups and groups.are_narrow:
+        w = _with_outputs_contiguous(w, group_count, transposed)
+    elif transposed:
+        w = _with_aligned_channels(w)
     if transposed:
         axes = zip(y.shape[1:-1], settings.strides, x.shape[1:-1], strict=True)
         spare = tuple(tj.static(tj.cdiv(size, stride) - given) for size, stride, given in axes)
-        w = w if groups and groups.are_narrow else _with_aligned_channels(w)
     else:
         (target,) = merged([y], keep=1)
         if groups is None and (stem := Stem.of(x, settings, y)):
@@ -126,75 +127,3 @@ def convolve(
     sizes, tiles = groups and tuple(groups), _tiles(x, groups)
     conv_kernel(x, w, target, bias, settings=tuple(settings), activation=activation, spare=spare, groups=sizes, **tiles)
     return y
-
-
-@LibraryKernel
-def filter_gradient_kernel(
-    x: tj.Tensor,
-    dy: tj.Tensor,
-    dw: tj.Tensor,
-    *,
-    settings: PlainSettings,
-    groups: tuple[int, int] | None,
-    together: int,
-    WIDTH: int,
-    PANELS: int,
-    FILTERS: int,
-    PIXELS: int = tj.auto,
-) -> None:
-    """`dy.T @ patches` for each tap. A tile has several panels of channels, of any taps, which share its `dy`.
-
-    With groups, it takes so many `together`. What it sums across them is dropped.
-    """
-    patches = tj.im2col(x, *settings)
-    taps, (inputs, outputs) = patches.shape[0], groups or (x.shape[-1], dy.shape[1])
-    per_tap = tj.cdiv(together * inputs, WIDTH)
-    extents = (*([tj.cdiv(dy.shape[1], together * outputs)] if groups else []), together * outputs, taps * per_tap)
-    for *block, f, first in tj.tiles(extents, (1, FILTERS, PANELS)[-len(extents) :]):
-        group = block[0] * together if block else 0
-        row = group * outputs + f
-        panels = [((first + i) // per_tap, group * inputs + (first + i) % per_tap * WIDTH) for i in range(PANELS)]
-        acc = tj.zeros((FILTERS, PANELS * WIDTH))
-        for p in range(0, dy.shape[0], PIXELS):
-            seen = [
-                tj.load(patches[tj.minimum(tap, taps - 1)], (p, c), (PIXELS, WIDTH), l2_promotion=128)
-                for tap, c in panels
-            ]
-            acc += tj.load(dy, (p, row), (PIXELS, FILTERS)).T @ tj.concatenate(seen, 1)
-        for i, (tap, c) in enumerate(panels):
-            sums = acc[:, i * WIDTH : (i + 1) * WIDTH]
-            if groups:
-                rows = row + tj.arange(FILTERS)[:, None]
-                own = dw[: (group + together) * outputs, tap]
-                tj.put(own, (rows, c + tj.arange(WIDTH) - rows // outputs * inputs), sums)
-            else:
-                tj.store(dw[:, tap], (row, c), sums)
-
-
-def _filter_tiles(x: tj.Tensor, groups: Groups | None) -> _FilterTiles:
-    has_tensor_cores = x.dtype.bits == 16
-    panels = tj.auto(1, 2, 3, 4) if has_tensor_cores else 1
-    if groups is None:
-        return {"together": 1, "WIDTH": power_of_2(x.shape[-1], 16, _PANEL), "PANELS": panels, "FILTERS": tj.auto}
-    together = max((_PANEL if has_tensor_cores else 16) // tj.next_power_of_2(max(groups)), 1)
-    width, filters = (power_of_2(together * each, 16, _PANEL) for each in groups)
-    return {"together": together, "WIDTH": width, "PANELS": panels, "FILTERS": _PANEL if has_tensor_cores else filters}
-
-
-def filter_gradient(x: tj.Tensor, dy: tj.Tensor, w: tj.Tensor, settings: Settings, group_count: int) -> tj.Tensor:
-    """Of the convolution of `x` with `w` whose result has the gradient `dy`."""
-    if w.size == 0 or dy.size == 0:
-        return tj.allocate(w.shape, w.dtype, fill=0)
-    groups, dw = _groups(x.shape[-1], dy.shape[-1], group_count), tj.allocate(w.shape, w.dtype)
-    if groups is None and (stem := Stem.of(x, settings, dy)):
-        padded = tj.allocate((*w.shape[:-1], stem.channels), w.dtype)
-        _sum_filters(stem.image(x), dy, padded, stem.settings, groups)
-        return _copy(padded[..., : w.shape[-1]], dw)
-    _sum_filters(x, dy, dw, settings, groups)
-    return dw
-
-
-def _sum_filters(x: tj.Tensor, dy: tj.Tensor, dw: tj.Tensor, settings: Settings, groups: Groups | None) -> None:
-    by_tap = dw.reshape(dw.shape[0], math.prod(settings.window), -1)
-    sizes, tiles = groups and tuple(groups), _filter_tiles(x, groups)
-    filter_gradient_kernel(x, as_rows(dy), by_tap, settings=tuple(settings), groups=sizes, **tiles)

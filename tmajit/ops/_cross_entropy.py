@@ -27,6 +27,10 @@ _SLICE_STEP, _LONG_SLICE = 128, 2048  # tokens
 _TOP, _TOTAL, _PICKED = range(3)  # what is known of each token's logits in each block of words
 
 
+def _is_target(targets: tj.Tile, word: tj.Scalar, count: int) -> tj.Tile:
+    return tj.arange(count) == tj.clip(targets.astype(tj.int64) - word, -1, count).astype(tj.int32)
+
+
 @LibraryKernel
 def logits_kernel(
     x: tj.Tensor,
@@ -44,9 +48,9 @@ def logits_kernel(
         logits = tj.zeros((TOKENS, WORDS))
         for k in range(0, x.shape[1], BK):
             logits += tj.load(x, (token, k), (TOKENS, BK)) @ tj.load(w, (word, k), (WORDS, BK)).T
-        place = tj.clip(tj.load(targets, token, TOKENS) - word, -1, WORDS).astype(tj.int32)
-        picked = tj.where(tj.arange(WORDS) == place[:, None], logits, 0).sum(1)
-        logits = tj.where(word + tj.arange(WORDS) < w.shape[0], logits, -math.inf)
+        picked = tj.where(_is_target(tj.load(targets, token, TOKENS)[:, None], word, WORDS), logits, 0).sum(1)
+        if word + WORDS > w.shape[0]:
+            logits = tj.where(word + tj.arange(WORDS) < w.shape[0], logits, -math.inf)
         top = tj.maximum(logits.max(1), LOWEST)
         exponentials = tj.exp(logits - top[:, None])
         for part, summary in ((_TOP, top), (_TOTAL, exponentials.sum(1)), (_PICKED, picked)):
@@ -106,7 +110,7 @@ def logit_gradients_kernel(
         target, factor = column(targets).astype(tj.int64), 1 if upstream is None else column(upstream)
         share = tj.exp(column(tops[word // WORDS]) - column(overall[_TOP])) / column(overall[_TOTAL])
         others = tj.load(weights, (token, word), (TOKENS, WORDS)) * (share * factor)
-        gradients = tj.where(tj.arange(WORDS) == target - word, (tj.exp(-column(losses)) - 1) * factor, others)
+        gradients = tj.where(_is_target(target, word, WORDS), (tj.exp(-column(losses)) - 1) * factor, others)
         tj.store(weights, (token, word), tj.where(target == ignored, 0, gradients))
 
 

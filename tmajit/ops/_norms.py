@@ -3,18 +3,17 @@
 import tmajit as tj
 from tmajit.ops._arguments import REAL, Arguments, ArrayT, LibraryKernel, OpKernel, runs, with_number
 from tmajit.ops._copy import as_rows
-from tmajit.ops._rows import RANKS, Chunks, Rows, tiling_of
+from tmajit.ops._rows import RANKS, Chunks, Rows, only_chunk, tiling_of
 from tmajit.ops._sums import summed_to
 from tmajit.ops._views import merged
 from tmajit.runtime.arrays import ArrayLike
 
-_ELEMENTS_PER_THREAD = 8  # in the gradient, which holds five tiles
-_ELEMENTS_PER_SM = 16384
+_GRADIENT_WARPS = 16  # their tiles fill an SM's registers
 
 
-def _deviations(rows: Rows, x: tj.Tensor, eps: tj.Scalar, centred: bool) -> tuple[Chunks, tj.Tile]:
+def _deviations(rows: Rows, values: Chunks, eps: tj.Scalar, centred: bool) -> tuple[Chunks, tj.Tile]:
     """From the mean or from 0, and the factor that normalises them."""
-    deviations = values = rows.of(x)
+    deviations = values
     if centred:
         mean = rows.sum(values) / rows.width
         deviations = rows.kept(lambda at: tj.where(at + tj.arange(rows.tile[1]) < rows.width, values(at) - mean, 0))
@@ -43,7 +42,7 @@ def norm_kernel(
 ) -> None:
     for *leading, row in tj.tiles(x.shape[:-1], (1,) * (x.ndim - 2) + tile[:1]):
         rows = Rows(leading, row, x.shape[-1], tile, whole)
-        deviations, scale = _deviations(rows, x, eps, centred)
+        deviations, scale = _deviations(rows, rows.of(x), eps, centred)
 
         def normed(column: tj.Index) -> tj.Tile:
             values = _weighted(deviations(column) * scale, weight, column)
@@ -53,11 +52,11 @@ def norm_kernel(
 
 
 def _row_gradients(
-    rows: Rows, dy: tj.Tensor, x: tj.Tensor, weight: tj.Tensor | None, dx: tj.Tensor, eps: tj.Scalar, centred: bool
+    rows: Rows, upstream: Chunks, x: Chunks, weight: tj.Tensor | None, dx: tj.Tensor, eps: tj.Scalar, centred: bool
 ) -> dict[str, Chunks]:
     """Writes that of `x`, and returns the terms that these rows add to the others."""
-    upstream, (deviations, scale) = rows.of(dy), _deviations(rows, x, eps, centred)
-    scale = tj.where(rows.first + tj.arange(rows.tile[0])[:, None] < x.shape[0], scale, 0)  # `eps` may be 0
+    deviations, scale = _deviations(rows, x, eps, centred)
+    scale = tj.where(rows.first + tj.arange(rows.tile[0])[:, None] < dx.shape[0], scale, 0)  # `eps` may be 0
     normed = rows.kept(lambda column: deviations(column) * scale)
     inner = rows.kept(lambda column: _weighted(upstream(column), weight, column))
     along = rows.sum(lambda column: inner(column) * normed(column)) / rows.width
@@ -81,12 +80,16 @@ def norm_gradient_kernel(
     whole: bool,
 ) -> None:
     """Each part of the rows leaves its share of the gradients that are `summed` over all rows."""
-    parts = shares.shape[1]
+    parts, step = shares.shape[1], shares.shape[1] * tile[0]
     for part in tj.tiles(parts, 1):
         totals = [tj.zeros(tile) for _ in summed]
-        for row in range(part * tile[0], x.shape[0], parts * tile[0]):
+        # With one block to an SM, nothing else would hide the wait for the next rows.
+        ahead = [tj.load(each, (part * tile[0], 0), tile) for each in (dy, x) if whole]
+        for row in range(part * tile[0], x.shape[0], step):
             rows = Rows((), row, x.shape[1], tile, whole)
-            terms = _row_gradients(rows, dy, x, weight, dx, eps, centred)
+            upstream, values = map(only_chunk, ahead) if whole else map(rows.of, (dy, x))
+            ahead = [tj.load(each, (row + step, 0), tile) for each in (dy, x) if whole]
+            terms = _row_gradients(rows, upstream, values, weight, dx, eps, centred)
             for i, name in enumerate(summed):
                 if whole:
                     totals[i] += terms[name](0)
@@ -121,10 +124,7 @@ def _gradients(
 ) -> dict[str, tj.Tensor]:
     summed = {name: vector for name, vector in vectors.items() if vector is not None and name in wanted}
     dx, rows, tiling = tj.allocate(x.shape, x.dtype), as_rows(x), tiling_of(x, held=4)
-    height, width = tiling["tile"]
-    parts = tj.cdiv(rows.shape[0], height)
-    if summed:  # then only as many as the GPU runs at once
-        parts = tj.minimum(parts, _ELEMENTS_PER_SM // (height * width) * tj.num_sms())
+    parts = tj.minimum(tj.cdiv(rows.shape[0], tiling["tile"][0]), tj.num_sms())
     shares = tj.allocate((len(summed), parts, x.shape[-1]), tj.float32, fill=None if tiling["whole"] else 0)
     norm_gradient_kernel(
         as_rows(dy),
@@ -136,7 +136,7 @@ def _gradients(
         summed=tuple(summed),
         centred="bias" in vectors,
         **tiling,
-        schedule=tj.Schedule(warps=max(4, height * width // (32 * _ELEMENTS_PER_THREAD))),
+        schedule=tj.Schedule(warps=_GRADIENT_WARPS),
     )
     sums = {name: summed_to(shares[i], each.shape, each.dtype) for i, (name, each) in enumerate(summed.items())}
     return {"x": dx, **sums}

@@ -28,6 +28,11 @@ def tiling_of(x: tj.Tensor, held: int = 1) -> Tiling:
     return {"tile": (min(max(1, TILE // width), 256), width), "whole": True}
 
 
+def only_chunk(tile: tj.Tile) -> Chunks:
+    widened = tile.astype(tj.float32)
+    return lambda _: widened
+
+
 @dataclass(frozen=True)
 class Rows:
     """Those of one tile, from `first`. If they are `whole`, they have only one chunk."""
@@ -44,10 +49,7 @@ class Rows:
 
     def kept(self, chunks: Chunks) -> Chunks:
         """Computed only once, if the registers hold it."""
-        if not self.whole:
-            return chunks
-        only = chunks(0)
-        return lambda _: only
+        return only_chunk(chunks(0)) if self.whole else chunks
 
     @tj.function
     def sum(self, chunks: Chunks) -> tj.Tile:

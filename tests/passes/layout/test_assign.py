@@ -27,3 +27,15 @@ def copy(x, y, *, flip):
 def test_only_layouts_that_disagree_meet_in_shared_memory():
     straight, flipped = (counts(around("layout", copy, MATRIX, MATRIX, flip=flip)[1]) for flip in (False, True))
     assert not straight["shared_store"] and flipped["shared_store"] and flipped["shared_load"]
+
+
+@tj.kernel
+def scattered_product(x, y):
+    for m in tj.tiles(x.shape[0], 64):
+        tile = tj.load(x, (m, 0), (64, 64))
+        tj.scatter(y, 2 * (m + tj.arange(64)), 0, tile @ tile)
+
+
+def test_a_dots_result_is_scattered_in_whole_sectors():
+    (scatter,) = around("layout", scattered_product, MATRIX, MATRIX)[1].find("scatter")
+    assert scatter.operands[1].layout.covered(1, 64) == 64
