@@ -2,6 +2,7 @@ import pytest
 from harness import run_on_gpu
 
 import tmajit as tj
+from tmajit.ops._arguments import OpKernel
 
 
 @pytest.fixture
@@ -28,3 +29,17 @@ def trial(run):
     from ops.against_torch import Trial  # only these tests need PyTorch
 
     return Trial(run)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """A call of an op only compiles, and adds what it built to this list."""
+    found, call = [], tj.Kernel.__call__
+
+    def compile_the_op(kernel, *args, **options):
+        if not isinstance(kernel, OpKernel) or isinstance(args[0], tj.Tensor):
+            return call(kernel, *args, **options)
+        found.append(kernel.compile(*args, **options))
+
+    monkeypatch.setattr(tj.Kernel, "__call__", compile_the_op)
+    return found

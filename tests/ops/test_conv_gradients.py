@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 from ops.against_torch import randn, torch
 
@@ -107,3 +108,26 @@ def test_a_nan_stays_in_its_group(trial, channels):
     y, gradients = trial(lambda x, w: ops.conv(x, w, groups=2), {"x": x, "w": w}, upstream=upstream)
     for each in (y, gradients["x"], gradients["w"].movedim(0, -1)):
         assert each[..., :channels].isfinite().all() and each[..., channels:].isnan().all()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(150))
+def test_the_phases_of_a_random_transpose(seed):
+    """Through `reference`, which is quick. The integers make it exact."""
+    rng = np.random.default_rng(seed)
+    count, groups = rng.integers(1, 3), int(rng.choice([1, 2]))
+    sizes, window, stride, dilation = (tuple(rng.integers(1, 5, count).tolist()) for _ in range(4))
+    reaches = [
+        (size - 1) * step + gap * (taps - 1)
+        for size, taps, step, gap in zip(sizes, window, stride, dilation, strict=True)
+    ]
+    settings = {
+        "stride": stride,
+        "dilation": dilation,
+        "padding": tuple(int(rng.integers(reach // 2 + 1)) for reach in reaches),
+        "output_padding": tuple(int(rng.integers(max(pair))) for pair in zip(stride, dilation, strict=True)),
+        "groups": groups,
+    }
+    x, w = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((2, *sizes, 4), (4, *window, 3)))
+    expected = conv_transpose(torch.tensor(x).double(), torch.tensor(w).double(), **settings)
+    np.testing.assert_array_equal(ops.conv_transpose.kernel.reference(x, w, **settings), expected)

@@ -5,7 +5,6 @@ import pytest
 
 import tmajit as tj
 from tmajit import ops
-from tmajit.ops._arguments import OpKernel
 
 pytestmark = [pytest.mark.sampled, pytest.mark.filterwarnings("error::tmajit.PerformanceWarning")]
 
@@ -43,15 +42,7 @@ CALLS = {
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("name", CALLS)
-def test_an_op_keeps_to_its_registers(name, target, monkeypatch):
-    builds, call = [], tj.Kernel.__call__
-
-    def compile_the_op(kernel, *args, **options):
-        if not isinstance(kernel, OpKernel):
-            return call(kernel, *args, **options)
-        builds.append(kernel.compile(*args, **options))
-
-    monkeypatch.setattr(tj.Kernel, "__call__", compile_the_op)
+def test_an_op_keeps_to_its_registers(name, target, builds):
     with tj.simulate(target=target, sms=132):
         CALLS[name]()
     assert builds and max(built.resources.spill_bytes for built in builds) <= 64
