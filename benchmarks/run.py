@@ -17,16 +17,18 @@ import library
 import programs
 import report
 import torch
+import training
 import user_kernels
 from cases import measure
 
 # These only show how the choices carry over to other cases, and skip the sustained samples.
 BURST_ONLY = [programs.split_k, *library.OTHER_SUITES, user_kernels.user_kernels]
-SUSTAINED = [*library.SUITES, *attention_variants.SUITES, programs.hand_scheduled]
+SUSTAINED = [*library.SUITES, *attention_variants.SUITES, *training.SUITES, programs.hand_scheduled]
 SUITES = {suite.__name__: suite for suite in [*SUSTAINED, *BURST_ONLY]}
 # Each of these needs a process of its own.
 SCRIPTS = {
     "models": ["models.py", "--compile"],
+    "loss_step": ["training.py"],
     "checks": ["user_kernels.py"],
     "host_costs": ["host_costs.py"],
     "compile_cost": ["compile_cost.py"],
