@@ -37,7 +37,7 @@ class Trial:
     """Runs ops on PyTorch's tensors, where the `run` fixture runs kernels."""
 
     def __init__(self, run):
-        self.run, self.counts = run, None
+        self.run = run
 
     def placed(self, tensor):
         """A copy with the same strides."""
@@ -48,11 +48,10 @@ class Trial:
         """The result and the gradients, on the host."""
         leaves = {name: self.placed(each) for name, each in inputs.items()}
         wanted = [name for name, each in inputs.items() if each.is_floating_point() and name not in frozen]
-        with nullcontext() if self.run.on_gpu else tj.simulate(target=self.run.target, sms=2) as simulation:
+        with nullcontext() if self.run.on_gpu else tj.simulate(target=self.run.target, sms=2):
             y = function(**{name: each.requires_grad_(name in wanted) for name, each in leaves.items()})
             upstream = self.placed(randn(*y.shape, dtype=y.dtype, seed=9) if upstream is None else upstream)
             gradients = torch.autograd.grad(y, [leaves[name] for name in wanted], upstream) if wanted else ()
-        self.counts = simulation and simulation.counts
         return y.detach().cpu(), {name: each.cpu() for name, each in zip(wanted, gradients, strict=True)}
 
     def check(self, ours, theirs, frozen=(), tolerance=None, **inputs):

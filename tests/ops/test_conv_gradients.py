@@ -41,6 +41,7 @@ LAYERS = {
     "depthwise": ((2, 7, 6, 72), (72, 3, 3, 1), {"padding": 1, "groups": 72}),
     "depthwise, strided and doubled": ((1, 7, 6, 12), (24, 3, 3, 1), {"stride": 2, "groups": 12}),
     "narrow groups": ((1, 6, 6, 80), (80, 3, 3, 4), {"padding": 1, "groups": 20}),
+    "one output to a group": ((1, 9, 48), (3, 2, 16), {"groups": 3}),
     "odd narrow groups": ((2, 9, 9), (15, 2, 3), {"stride": 2, "groups": 3}),
     "wide groups": ((1, 6, 6, 64), (32, 3, 3, 32), {"stride": 2, "padding": 1, "groups": 2}),
     "odd wide groups": ((2, 9, 60), (216, 2, 20), {"groups": 3}),
@@ -87,7 +88,7 @@ TRANSPOSED = {
 }
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", TRANSPOSED)
 def test_conv_transpose(trial, name):
     x, w, settings = TRANSPOSED[name]

@@ -31,7 +31,7 @@ def test_layer_norm(trial, shape, dtype):
     )
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", SHAPES)
 def test_rms_norm_with_no_epsilon(trial, shape):
     trial.check(

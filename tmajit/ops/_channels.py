@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tmajit as tj
 
-_MOST_NARROW = 64  # weights of one tap of a group
+_FEW_INPUTS, _FEW_WEIGHTS = 8, 64  # of one tap of a group
 
 
 class Groups(NamedTuple):
@@ -16,12 +16,14 @@ class Groups(NamedTuple):
     @staticmethod
     def of(inputs: tj.Index, outputs: tj.Index, count: int) -> "Groups | None":
         """From the channels of all. None if they need not be told apart."""
-        return None if count == 1 or inputs == 0 else Groups(tj.static(inputs // count), tj.static(outputs // count))
+        if count == 1 or inputs == 0 or outputs == 0:
+            return None
+        return Groups(tj.static(inputs // count), tj.static(outputs // count))
 
     @property
     def are_narrow(self) -> bool:
         """Whether they are too small for the tensor cores."""
-        return self.inputs * self.outputs <= _MOST_NARROW
+        return self.inputs <= _FEW_INPUTS and self.inputs * self.outputs <= _FEW_WEIGHTS
 
 
 def _patch(patches: tj.Tensor, at: tuple[tj.Scalar, tj.Index], shape: tuple[int, int]) -> tj.Tile:

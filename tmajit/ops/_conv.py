@@ -102,7 +102,7 @@ def _layer(
     if type(groups) is not int or groups < 1:
         raise arguments.refuse(f"`groups` is an int of at least 1, got {groups!r}", "correct it")
     channels, window = x.shape[-1], tj.static(w.shape[1:-1])
-    if channels % groups != 0 or w.shape[0] % groups != 0:
+    if groups > 1 and (channels % groups != 0 or w.shape[0] % groups != 0):
         rule = f"{groups} groups do not divide the channels of `x` {shown(x)} and the first axis of `w` {shown(w)}"
         raise arguments.refuse(rule, "check `groups`")
     if (w.shape[0] if transposed else w.shape[-1] * groups) != channels or 0 in window:

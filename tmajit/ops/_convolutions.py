@@ -110,7 +110,7 @@ def convolve(
     transposed: bool,
 ) -> tj.Tensor:
     """The pixels of `y` are evenly spaced."""
-    if y.size == 0:
+    if transposed and y.size == 0:
         return y
     groups, spare, target = Groups.of(x.shape[-1], y.shape[-1], group_count), None, y
     if groups and groups.are_narrow:
