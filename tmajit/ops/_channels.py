@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tmajit as tj
 
-_MOST_NARROW = 64  # weights of one tap of a group
+_FEW_INPUTS, _FEW_WEIGHTS = 8, 64  # of one tap of a group
 
 
 class Groups(NamedTuple):
@@ -13,10 +13,17 @@ class Groups(NamedTuple):
     inputs: int
     outputs: int
 
+    @staticmethod
+    def of(inputs: tj.Index, outputs: tj.Index, count: int) -> "Groups | None":
+        """From the channels of all. None if they need not be told apart."""
+        if count == 1 or inputs == 0 or outputs == 0:
+            return None
+        return Groups(tj.static(inputs // count), tj.static(outputs // count))
+
     @property
     def are_narrow(self) -> bool:
         """Whether they are too small for the tensor cores."""
-        return self.inputs * self.outputs <= _MOST_NARROW
+        return self.inputs <= _FEW_INPUTS and self.inputs * self.outputs <= _FEW_WEIGHTS
 
 
 def _patch(patches: tj.Tensor, at: tuple[tj.Scalar, tj.Index], shape: tuple[int, int]) -> tj.Tile:
@@ -72,7 +79,7 @@ class WideGroups(Ungrouped):
 
 
 class NarrowGroups(Ungrouped):
-    """A tile holds several whole ones, and multiplies element by element."""
+    """A tile holds several whole ones, and multiplies element by element. Its weights are never transposed."""
 
     def __init__(self, count: tj.Index, groups: Groups, width: int, depth: int, transposed: bool) -> None:
         self.groups = groups
@@ -85,10 +92,6 @@ class NarrowGroups(Ungrouped):
         first, count = column // self.width * (self.width // outputs), self.width // outputs
         values = _patch(patches, (p, first * inputs), (pixels, count * inputs)).astype(acc.dtype)
         for i in range(inputs):
-            if self.transposed:
-                weights = tj.load(w[i::inputs], (first, 0), (count, outputs)).reshape(-1)
-            else:
-                weights = tj.load(w[:, i], column, self.width)
             repeated = tj.broadcast_to(values[:, i::inputs, None], (pixels, count, outputs))
-            acc += repeated.reshape(acc.shape) * weights
+            acc += repeated.reshape(acc.shape) * tj.load(w[:, i], column, self.width)
         return acc

@@ -18,13 +18,17 @@ from tmajit.ops._softmax import LOWEST
 from tmajit.ops._sums import summed_to, times
 from tmajit.ops._views import allocate_aligned, strided
 from tmajit.runtime.arrays import ArrayLike
-from tmajit.runtime.arrays.frameworks import needs_gradient
+from tmajit.runtime.arrays.frameworks import may_need_gradient
 
 Reduction = Literal["mean", "sum", "none"]
 
 _FEW_SLICES, _MOST_SLICES = 4, 16
 _SLICE_STEP, _LONG_SLICE = 128, 2048  # tokens
 _TOP, _TOTAL, _PICKED = range(3)  # what is known of each token's logits in each block of words
+
+
+def _is_target(targets: tj.Tile, word: tj.Scalar, count: int) -> tj.Tile:
+    return tj.arange(count) == tj.clip(targets.astype(tj.int64) - word, -1, count).astype(tj.int32)
 
 
 @LibraryKernel
@@ -44,9 +48,9 @@ def logits_kernel(
         logits = tj.zeros((TOKENS, WORDS))
         for k in range(0, x.shape[1], BK):
             logits += tj.load(x, (token, k), (TOKENS, BK)) @ tj.load(w, (word, k), (WORDS, BK)).T
-        place = tj.clip(tj.load(targets, token, TOKENS) - word, -1, WORDS).astype(tj.int32)
-        picked = tj.where(tj.arange(WORDS) == place[:, None], logits, 0).sum(1)
-        logits = tj.where(word + tj.arange(WORDS) < w.shape[0], logits, -math.inf)
+        picked = tj.where(_is_target(tj.load(targets, token, TOKENS)[:, None], word, WORDS), logits, 0).sum(1)
+        if word + WORDS > w.shape[0]:
+            logits = tj.where(word + tj.arange(WORDS) < w.shape[0], logits, -math.inf)
         top = tj.maximum(logits.max(1), LOWEST)
         exponentials = tj.exp(logits - top[:, None])
         for part, summary in ((_TOP, top), (_TOTAL, exponentials.sum(1)), (_PICKED, picked)):
@@ -106,7 +110,7 @@ def logit_gradients_kernel(
         target, factor = column(targets).astype(tj.int64), 1 if upstream is None else column(upstream)
         share = tj.exp(column(tops[word // WORDS]) - column(overall[_TOP])) / column(overall[_TOTAL])
         others = tj.load(weights, (token, word), (TOKENS, WORDS)) * (share * factor)
-        gradients = tj.where(tj.arange(WORDS) == target - word, (tj.exp(-column(losses)) - 1) * factor, others)
+        gradients = tj.where(_is_target(target, word, WORDS), (tj.exp(-column(losses)) - 1) * factor, others)
         tj.store(weights, (token, word), tj.where(target == ignored, 0, gradients))
 
 
@@ -254,8 +258,9 @@ def linear_cross_entropy(
     third more time, and nothing is kept for them but the arguments.
     """
     early: tuple[str, ...] = ()
-    if not recompute and reduction != "none" and out is None:
-        early = ("x",) * needs_gradient(x) + ("w",) * needs_gradient(w)
+    if not recompute and reduction != "none" and out is None and may_need_gradient(x, w):
+        # JAX does not say, and would pay for gradients in every loss that it only evaluates.
+        early = tuple(name for name, each in (("x", x), ("w", w)) if getattr(each, "requires_grad", False))
     returned = _linear_cross_entropy(
         x, w, targets, out, ignore_index=hashable(ignore_index), reduction=reduction, early=early, schedule=schedule
     )
