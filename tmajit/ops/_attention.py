@@ -114,6 +114,7 @@ def _attention(
     window: object = None,
     score: Score | None = None,
     return_lse: bool = False,
+    like_q: bool = False,
     for_gradient: bool = False,
 ) -> tj.Tensor | tuple[tj.Tensor, ...]:
     """With `for_gradient`, what the backward pass would otherwise compute again follows the results."""
@@ -130,7 +131,8 @@ def _attention(
         _check_offsets(arguments, q, q_offsets, k_offsets)
     factor, widths = scale_for(arguments, scale, dim), (padded_width(dim), padded_width(v.shape[3]))
     rate, band = _rate_for(arguments, dropout, seed), _window_for(arguments, window, q, causal=causal)
-    o = arguments.output(out, (batch, heads, length, v.shape[3]), q.dtype)
+    shape = batch, heads, length, v.shape[3]
+    o = _laid_out_like(q, shape) if like_q and out is None else arguments.output(out, shape, q.dtype)
     log_sums = tj.allocate(o.shape[:3], tj.float32) if return_lse or for_gradient else None
     remainders = tj.allocate(o.shape[:3], tj.float32) if for_gradient and _adds_to_scores(mask, score) else None
     if out is None:
@@ -156,10 +158,14 @@ def _adds_to_scores(mask: tj.Tensor | None, score: Score | None) -> bool:
     return score is not None or (mask is not None and mask.dtype.is_float)
 
 
-def _gradient_like(operand: tj.Tensor, offsets: tj.Tensor | None) -> tj.Tensor:
-    """Its heads lie as the operand's do, so that it reaches the projection before it with no copy."""
+def _laid_out_like(operand: tj.Tensor, shape: Sequence[tj.Index]) -> tj.Tensor:
+    """Its heads lie as the operand's do, so that it reaches a projection with no copy."""
     order = _AS_MODELS_KEEP_THEM if operand.strides[1] < operand.strides[2] else (0, 1, 2, 3)
-    gradient = tj.allocate(operand.transpose(order).shape, operand.dtype).transpose(order)
+    return tj.allocate([shape[axis] for axis in order], operand.dtype).transpose(order)
+
+
+def _gradient_like(operand: tj.Tensor, offsets: tj.Tensor | None) -> tj.Tensor:
+    gradient = _laid_out_like(operand, operand.shape)
     fill_outside(gradient, offsets, 0)
     return gradient
 
@@ -267,6 +273,7 @@ class _Options(TypedDict, total=False):
     dropout: float
     seed: ArrayLike | int | None
     offsets: tuple[ArrayLike, ArrayLike] | None
+    like_q: bool
     schedule: tj.Schedule | None
 
 
@@ -306,6 +313,7 @@ def attention(
     seed: ArrayLike | int | None = None,
     offsets: tuple[ArrayLike, ArrayLike] | None = None,
     return_lse: bool = False,
+    like_q: bool = False,
     out: ArrayT | None = None,
     schedule: tj.Schedule | None = None,
 ) -> Any:
@@ -315,16 +323,17 @@ def attention(
     `window` is how many keys a query sees to its left and to its right. `score(s, b, h, i, j, *score_args)` changes a
     tile of scaled scores. `mask` is then added to them or, if it is bool, says which keys are seen. `offsets` bounds
     the queries and keys of sequences that are packed into a batch of one. `return_lse` adds each row's log-sum-exp.
+    With `like_q`, the result's heads and queries lie in memory in the order of `q`'s.
     """
     causal = bool(causal)
-    is_plain = window is None and mask is None and score is None and offsets is None and not return_lse
+    is_plain = window is None and mask is None and score is None and offsets is None and not (return_lse or like_q)
     is_plain = is_plain and type(dropout) is float and dropout == 0 and type(score_args) is tuple and not score_args
     if is_plain and (scale is None or type(scale) is float) and not may_need_gradient(q, k, v):
         return _attention(  # the quickest call has no constants, and unpacks nothing
             q, k, v, scale, out, causal, None, None, None, None, None, None, None, None, schedule=schedule
         )
     rest = causal, mask, *_dropout_and_seed(dropout, seed, q), *_pair(offsets), *_slots(score_args, score)
-    options: dict[str, Any] = {"window": hashable(window), "score": score, "schedule": schedule}
+    options: dict[str, Any] = {"window": hashable(window), "score": score, "like_q": bool(like_q), "schedule": schedule}
     options |= {"return_lse": bool(return_lse), "for_gradient": out is None and may_need_gradient(q, k, v, mask)}
     results = _with_scale(scale, (q, k, v), (out, *rest), options)
     return results if type(results) is not tuple else results[:2] if return_lse else results[0]

@@ -24,13 +24,14 @@ from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Argument, Array, GradientError, stand_in
 from tmajit.runtime.arrays.array import dense_strides
 from tmajit.runtime.bounded_table import BoundedTable
-from tmajit.runtime.kernel import MAX_VARIANTS, Kernel
+from tmajit.runtime.kernel import Kernel
 from tmajit.runtime.launch.dispatch import Dispatcher
 from tmajit.runtime.launch.executable import Executable
 from tmajit.runtime.launch.outline import Outline
 from tmajit.tracing.cutting import accessed
 from tmajit.tracing.traced import Request, Traced
 
+_MAX_PLANS = 4096  # per kernel. There is one for each set of shapes, and it takes milliseconds to make
 _STAND_INS = "_stand_ins"  # a constant with their positions, so that no launcher for other calls takes one
 
 
@@ -137,7 +138,6 @@ class Plan(NamedTuple):
     wanted: frozenset[str]
     saved: tuple[int, ...]  # the kept arrays whose elements are needed
     unsaved: tuple[int, ...]
-    guards: tuple[Callable[[], bool], ...]
 
     def options(self, forward_options: Mapping[str, object], *, deterministic: bool) -> dict[str, object]:
         """Of the backward call. A schedule is meant for the forward kernel's loops alone."""
@@ -153,13 +153,18 @@ class Plan(NamedTuple):
         return options | {"wanted": self.wanted, _STAND_INS: stand_ins, "target": forward_options.get("target")}
 
 
+class _Known(NamedTuple):
+    plan: Plan | None
+    guards: tuple[Callable[[], bool], ...]
+
+
 class Gradient:
     """What is known of one kernel's backward function."""
 
     def __init__(self, fn: Callable[..., object]) -> None:
         self.fn = fn
         self._kernels: dict[tuple[int, bool], Backward] = {}
-        self._plans = BoundedTable[Plan](MAX_VARIANTS)
+        self._plans = BoundedTable[_Known](_MAX_PLANS)
         self._deciding: frozenset[int] = frozenset()  # the numbers whose values have made a difference
 
     @staticmethod
@@ -181,53 +186,52 @@ class Gradient:
         """None for a call that has no gradient, since it writes an argument or returns nothing."""
         constants = ConstantsKey.of(checked_options(kernel._parameters.kernel, options)[0])
         family = constants.key, options.get("schedule"), options.get("target"), wanted, deterministic
-        plan = self._plans.get((family, self._key(arguments)))
-        if plan and all(guard() for guard in plan.guards):
-            return plan
-        outline = kernel._outline(arguments, options)
-        if outline.traced.written or not outline.host.results:
-            return None
-        plan = self._planned(kernel._parameters, outline, options, wanted, deterministic)
-        self._plans.put((family, self._key(arguments)), plan, constants.held)
-        return plan
+        known = self._plans.get((family, self._key(arguments)))
+        if known is None or not all(guard() for guard in known.guards):
+            known = self._looked_at(
+                kernel._parameters, kernel._outline(arguments, options), options, wanted, deterministic
+            )
+            self._plans.put((family, self._key(arguments)), known, constants.held)
+        return known.plan
 
     def _key(self, arguments: Sequence[Argument]) -> tuple[object, ...]:
         kinds = [each[1] if type(each) is Array else type(each) for each in arguments]
         return *kinds, *[(index, arguments[index]) for index in self._deciding if type(arguments[index]) is not Array]
 
-    def _planned(
+    def _looked_at(
         self,
         forward: Parameters,
         outline: Outline,
         options: Mapping[str, object],
         wanted: frozenset[str],
         deterministic: bool,
-    ) -> Plan:
+    ) -> _Known:
+        self._deciding |= outline.deciding_numbers()
+        guards = outline.traced.guards
+        if outline.traced.written or not outline.host.results:
+            return _Known(None, (guards,))
         results, form = outline.results(), (len(outline.host.results), outline.host.returns_tuple)
         if form not in self._kernels:
             self._kernels[form] = Backward(self.fn, forward, *form)
         kept = [*results, *outline.call.arguments]
         arrays = tuple(index for index, each in enumerate(kept) if isinstance(each, Array))
-        plan = Plan(self._kernels[form], wanted, arrays, (), (outline.traced.guards,))
+        plan = Plan(self._kernels[form], wanted, arrays, ())
         gradients = [
             stand_in(each.shape, dense_strides(each.shape), each.dtype, each.device, -1 - index)
             if each.dtype.is_float
             else None
             for index, each in enumerate(results)
         ]
-        self._deciding |= outline.deciding_numbers()
         try:
             backward = plan.backward._outline([*gradients, *kept], plan.options(options, deterministic=deterministic))
         except Error:  # the gradient may never be asked for, or not that of every result
-            return plan
+            return _Known(plan, (guards,))
         assert isinstance(backward.traced, Traced)
         self._deciding |= {index - 2 * len(results) for index in backward.deciding_numbers()}
         touched = {index - len(results) for index in _touched(backward.traced)}
-        return plan._replace(
-            saved=tuple(index for index in arrays if index in touched),
-            unsaved=tuple(index for index in arrays if index not in touched),
-            guards=(*plan.guards, backward.traced.guards),
-        )
+        saved = tuple(index for index in arrays if index in touched)
+        unsaved = tuple(index for index in arrays if index not in touched)
+        return _Known(plan._replace(saved=saved, unsaved=unsaved), (guards, backward.traced.guards))
 
 
 _gradients: weakref.WeakKeyDictionary[Dispatcher, Gradient] = weakref.WeakKeyDictionary()

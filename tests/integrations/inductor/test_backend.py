@@ -11,6 +11,7 @@ import pytest
 torch = pytest.importorskip("torch")
 F, nn = torch.nn.functional, torch.nn
 
+from tmajit import ops  # noqa: E402
 from tmajit.integrations.inductor import backend  # noqa: E402
 from tmajit.integrations.inductor.nodes import name_of  # noqa: E402
 
@@ -166,6 +167,14 @@ def test_attention(device, queries, keys, options):
         return F.scaled_dot_product_attention(*heads, enable_gqa=True, **options).transpose(1, 2).flatten(2)
 
     check(function, (q, k, v), expected="ATTENTION")
+
+
+@pytest.mark.thorough
+def test_attention_reaches_the_next_projection_with_no_copy(device):
+    q = normal(device, 1, 8, 2, 32).transpose(1, 2)
+    result = ops.attention(q, q, q, like_q=True)
+    assert result.transpose(1, 2).is_contiguous()
+    torch.testing.assert_close(result, ops.attention(q, q, q))
 
 
 @pytest.mark.thorough

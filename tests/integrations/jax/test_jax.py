@@ -32,6 +32,7 @@ def assert_equal(found, expected):
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), found, expected)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("jit", [jax.jit, lambda function: function], ids=["jit", "eager"])
 def test_values_and_gradients(array, jit):
     def loss(multiply):
@@ -67,6 +68,7 @@ def test_the_gradient_of_an_unused_result_is_none(array):
         assert_equal(jax.jit(jax.grad(lambda x: several(x)[index].sum()))(x), jnp.full_like(x, slope))
 
 
+@pytest.mark.thorough
 def test_vmap_scan_and_checkpoint(array):
     def loss(exp):
         def step(carried, row):

@@ -12,6 +12,7 @@ from tmajit import ops
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("error:Dynamo")
+centred = tj.kernel(whole_programs.centred)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -54,6 +55,7 @@ def test_one_graph_serves_every_size_with_gradients(device):
     assert len(graphs) == 1
 
 
+@pytest.mark.thorough
 def test_only_what_the_backward_function_reads_is_saved(device):
     a, b, saved = leaf(device, 4, 8), leaf(device, 4, 8).detach(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
@@ -96,6 +98,7 @@ def test_functions_as_constants(device):
     assert call(layers[0], x)[0] == 10
 
 
+@pytest.mark.thorough
 def test_results_of_every_form(device):
     halves, by_length = tj.kernel(whole_programs.halves), tj.kernel(whole_programs.by_length)
 
@@ -111,6 +114,7 @@ def test_results_of_every_form(device):
     assert len(graphs) == 2
 
 
+@pytest.mark.thorough
 def test_a_static_size_is_guarded(device):
     @tj.kernel
     def sevens(x):
@@ -120,6 +124,7 @@ def test_a_static_size_is_guarded(device):
     assert [ours(torch.zeros(size, device=device)) for size in (4, 6)] == [35, 49]
 
 
+@pytest.mark.thorough
 def test_an_op_needs_no_new_graph_for_other_tiles(device):
     ours = compiled(lambda x: ops.rms_norm(ops.softmax(x), x[0], 0), device, graphs := [])
     for shape in [(3, 8), (2, 40)]:
@@ -128,10 +133,11 @@ def test_an_op_needs_no_new_graph_for_other_tiles(device):
     assert len(graphs) == 1
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: tj_centred(x)[0],
+        lambda x: centred(x)[0],
         lambda x: mapped(x, function=abs),
         lambda x: mapped(x, out=torch.empty_like(x)),
     ],
@@ -145,9 +151,7 @@ def test_a_missing_gradient_raises_only_when_it_is_asked_for(device, call):
         y.sum().backward()
 
 
-tj_centred = tj.kernel(whole_programs.centred)
-
-
+@pytest.mark.thorough
 def test_what_a_graph_cannot_hold_breaks_it(device):
     class Unknown:
         def __call__(self, tile):

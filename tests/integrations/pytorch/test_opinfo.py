@@ -34,7 +34,9 @@ def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
         reaches = [gap * (taps - 1) for gap, taps in zip(dilation, weight.shape[2:], strict=True)]
         padding = [(each // 2, each - each // 2) for each in reaches]
     padding = per_axis(0 if padding == "valid" else padding, weight)
-    return channels_last(ops.conv, x, weight, bias=bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    return channels_last(
+        ops.conv, x, weight, bias=bias, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
 
 
 def conv_transpose(x, weight, bias=None, groups=1, **settings):
@@ -72,7 +74,9 @@ def rms_norm(x, shape, weight=None, eps=None):
 def index_select(table, dim, index):
     rows = torch.atleast_1d(table).movedim(dim, 0)
     selected = ops.gather_rows(rows.reshape(len(rows), rows[0].numel()), index.flatten())
-    return selected.reshape(index.numel(), *rows.shape[1:]).movedim(0, dim).reshape(table.index_select(dim, index).shape)
+    return (
+        selected.reshape(index.numel(), *rows.shape[1:]).movedim(0, dim).reshape(table.index_select(dim, index).shape)
+    )
 
 
 OURS = {
@@ -87,7 +91,7 @@ OURS = {
     "index_select": index_select,
 }
 # What the manual lists as refused.
-REFUSED = {}
+REFUSED = {attention: "do not agree", softmax: "must have rank 1"}
 
 
 @cache
@@ -124,7 +128,7 @@ def test_samples(name, device):
         try:
             found = with_gradients(OURS[name], moved, torch.float32)
         except tj.ArgumentError as error:
-            print("REFUSED", name, error.rule)
+            assert OURS[name] in REFUSED and REFUSED[OURS[name]] in error.rule
             outcomes["refused"] += 1
             continue
         for ours, theirs in zip(found, expected, strict=True):
@@ -132,5 +136,4 @@ def test_samples(name, device):
             if not is_random and ours.numel():
                 assert (ours.cpu() - theirs).abs().max() <= 1e-3 * max(1, theirs.abs().max()), sample.summary()
         outcomes["right"] += 1
-    print(name, dict(outcomes))
-    assert outcomes["right"]
+    assert outcomes["right"] > 2 * outcomes["refused"]

@@ -30,8 +30,8 @@ def attention(
             k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
         elif surplus < 0:
             is_causal, window = False, (None, int(-surplus))
-    factor = None if scale is None else float(scale)
-    y = ops.attention(q, k, v, causal=is_causal, window=window, mask=mask, dropout=float(dropout), scale=factor)
+    factor, rate, like_q = None if scale is None else float(scale), float(dropout), order.index(2) < order.index(1)
+    y = ops.attention(q, k, v, causal=is_causal, window=window, mask=mask, dropout=rate, scale=factor, like_q=like_q)
     return in_order(y, order)
 
 
