@@ -22,7 +22,10 @@ def gpt_in_pytorch(model, tokens, targets):
 
 @pytest.mark.parametrize(
     ("device", "steps", "width", "layers", "batch", "length", "least_gain", "tolerance"),
-    [("cpu", 12, 64, 1, 2, 24, 0.5, 0.002), pytest.param("cuda", 200, 128, 2, 16, 128, 2.5, 0.02, marks=pytest.mark.gpu)],
+    [
+        ("cpu", 12, 64, 1, 2, 24, 0.5, 0.002),
+        pytest.param("cuda", 200, 128, 2, 16, 128, 2.5, 0.02, marks=pytest.mark.gpu),
+    ],
 )
 def test_a_gpts_loss_follows_pytorchs(device, steps, width, layers, batch, length, least_gain, tolerance):
     from train_gpt import GPT, train
