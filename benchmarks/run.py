@@ -12,19 +12,23 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
+import attention_variants
 import library
 import programs
 import report
 import torch
+import training
 import user_kernels
 from cases import measure
 
 # These only show how the choices carry over to other cases, and skip the sustained samples.
 BURST_ONLY = [programs.split_k, *library.OTHER_SUITES, user_kernels.user_kernels]
-SUITES = {suite.__name__: suite for suite in [*library.SUITES, programs.hand_scheduled, *BURST_ONLY]}
+SUSTAINED = [*library.SUITES, *attention_variants.SUITES, *training.SUITES, programs.hand_scheduled]
+SUITES = {suite.__name__: suite for suite in [*SUSTAINED, *BURST_ONLY]}
 # Each of these needs a process of its own.
 SCRIPTS = {
     "models": ["models.py", "--compile"],
+    "loss_step": ["training.py"],
     "checks": ["user_kernels.py"],
     "host_costs": ["host_costs.py"],
     "compile_cost": ["compile_cost.py"],

@@ -8,12 +8,18 @@ import tmajit as tj
 from tmajit import tracing
 from tmajit.ir import dtypes as dt
 from tmajit.ir.errors import ArgumentError
-from tmajit.language.core.code_origin import is_within
+from tmajit.language.core.code_origin import is_the_users
 from tmajit.language.core.context import is_tracing
 from tmajit.language.core.host_values import host_values
 from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import ArrayLike, as_dtype
-from tmajit.runtime.arrays.frameworks import NotAnArray, is_being_compiled, outside_the_graph, read_array
+from tmajit.runtime.arrays.frameworks import (
+    NotAnArray,
+    is_being_compiled,
+    may_need_gradient,
+    outside_the_graph,
+    read_array,
+)
 from tmajit.runtime.launch.allocations import announce_writes
 from tmajit.tracing.kernel_calls import share_elements
 from tmajit.tracing.traced import Request, Traced
@@ -25,16 +31,11 @@ ArrayT = TypeVar("ArrayT", bound=ArrayLike)  # an op's result is of its first ar
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def _is_the_users(constant: object) -> bool:
-    is_function = callable(constant) and not isinstance(constant, type)
-    return is_function and not is_within(getattr(constant, "__module__", None), ("tmajit.ops",))
-
-
 class LibraryKernel(tj.Kernel):
     """The library's code does not change, so only a trace that may run the user's is watched for changes."""
 
     def _trace(self, request: Request) -> Traced:
-        return tracing.trace(self.fn, *request, is_watched=any(map(_is_the_users, request.constants.values())))
+        return tracing.trace(self.fn, *request, is_watched=any(map(is_the_users, request.constants.values())))
 
 
 class _OpParameters(Parameters):
@@ -59,8 +60,12 @@ class OpKernel(tj.Kernel):
             raise ArgumentError(error.rule, fix=error.fix) from None
 
 
-def runs(kernel: tj.Kernel) -> Callable[[_Function], _Function]:
-    """For an op's public function, which gives the kernel its typed signature and hashable constants."""
+def runs(kernel: tj.Kernel, *, autocast: tuple[str, ...] = ()) -> Callable[[_Function], _Function]:
+    """For an op's public function, which gives the kernel its typed signature and hashable constants.
+
+    `autocast` names the operands that take the dtype of `torch.autocast`.
+    """
+    kernel._autocast = autocast
 
     def with_kernel(function: _Function) -> _Function:
         vars(function)["kernel"] = kernel
@@ -84,6 +89,8 @@ def hashable(setting: Any) -> object:
 def with_number(op: str, name: str, value: Any, run: Callable[[Any], Any]) -> Any:
     """For a number that is not a Python float. An array of one element passes for one, and the result depends on it."""
     if is_being_compiled():
+        if isinstance(value, int | float):
+            return run(float(value))
         return outside_the_graph(with_number)(op, name, value, run)
     if isinstance(value, tj.Tile):
         return run(value)
@@ -94,8 +101,10 @@ def with_number(op: str, name: str, value: Any, run: Callable[[Any], Any]) -> An
     except ArgumentError as error:
         raise ArgumentError(f"ops.{op}, argument `{name}`: {error.rule}", fix=error.fix) from None
     result = run(float(value))
-    if array is not None and not isinstance(result, tj.Tensor):
-        announce_writes(f"ops.{op}", ("out", name), (read_array(result), array), [0])
+    for each in result if isinstance(result, tuple) else [result]:
+        keeps_its_gradient = may_need_gradient(each) and not may_need_gradient(value)
+        if array is not None and not isinstance(each, tj.Tensor) and not keeps_its_gradient:
+            announce_writes(f"ops.{op}", ("out", name), (read_array(each), array), [0])
     return result
 
 
