@@ -12,8 +12,6 @@ from pass_harness import chain
 
 import tmajit as tj
 from tmajit import ops
-from tmajit.ops._attention import attention_kernel
-from tmajit.ops._matmul import matmul_kernel
 
 WHOLE = tj.Schedule(split=1)
 
@@ -167,12 +165,11 @@ def innermost_loop(built):
 @pytest.mark.thorough
 def test_the_inner_loops_are_lean():
     square, heads = tj.TensorSpec((4096, 4096), tj.bfloat16), tj.TensorSpec((4, 16, 4096, 128), tj.bfloat16)
-    built = matmul_kernel.compile(*[square] * 3, *[None] * 4, activation=None, target="sm_80")
+    built = ops.matmul.kernel.compile(square, square, target="sm_80")
     loop = innermost_loop(built)
     assert not built.resources.spill_bytes and loop["BAR"] == 1
     assert loop["HMMA"] == 4 * loop["LDSM"] and loop.total() <= 2 * loop["HMMA"]
-    options = {"causal": False, "widths": (128, 128), "BM": tj.auto(128, 64), "BN": tj.auto(128, 64, 32)}
-    built = attention_kernel.compile(*[heads] * 4, 0.1, **options, target="sm_80")
+    built = ops.attention.kernel.compile(heads, heads, heads, target="sm_80")
     loop = innermost_loop(built)
     assert not built.resources.spill_bytes and loop["BAR"] == 1 and not loop["STS"]
     assert loop["HMMA"] > 2 * loop["LDSM"]
