@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import ptxas_logs
+from harness import BY_WARPS, FEW_SPILLS, ptxas_logs
 
 import tmajit as tj
 from tmajit import ops
@@ -49,7 +49,7 @@ CALLS = {
 def test_an_op_keeps_to_its_registers(name, target, builds):
     with tj.simulate(target=target, sms=132):
         CALLS[name]()
-    assert builds and max(built.resources.spill_bytes for built in builds) <= 64
+    assert builds and max(built.resources.spill_bytes for built in builds) <= (FEW_SPILLS if target in BY_WARPS else 64)
 
 
 def soft_cap(s, *_):
