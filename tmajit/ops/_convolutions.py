@@ -125,5 +125,7 @@ def convolve(
         if groups is None and (stem := Stem.of(x, settings, y)):
             x, w, settings = stem.image(x), stem.filters(w), stem.settings
     sizes, tiles = groups and tuple(groups), _tiles(x, groups)
+    if groups is None and not transposed and math.prod(settings.strides) > 1:
+        tiles["PIXELS"] = tj.auto(128, 64, 32)  # the pixels that more would skip over crowd the rest out of the L2
     conv_kernel(x, w, target, bias, settings=tuple(settings), activation=activation, spare=spare, groups=sizes, **tiles)
     return y
