@@ -10,6 +10,7 @@ from collections import defaultdict
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32
+from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import VECTOR_BYTES, dense
 from tmajit.ir.ops import OPS
@@ -17,9 +18,9 @@ from tmajit.ir.types import CHANNEL, Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.views import is_view, view_of
-from tmajit.passes.choices import LOAD, note
+from tmajit.passes.choices import LOAD, atom_of, is_asynchronous, note
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.select.feeds import Feed, FeedPlanner, name_of
+from tmajit.passes.select.feeds import LEAST_ASYNC_BYTES, Feed, FeedPlanner, name_of
 from tmajit.passes.select.operands import is_aligned, operand_buffer, reads_in_place, takes_order
 from tmajit.passes.select.producer import Producer
 from tmajit.passes.select.rings import Ring, RingPlanner
@@ -41,7 +42,7 @@ class Selector(Rewriter):
         self.ring_planner = RingPlanner(self.planner)
         self.rings = self.ring_planner.rings(list(self.feeds.values()))
         loads = [load for feed in self.feeds.values() for load in feed.loads]
-        self.relayed = self.planner.steering.private_inputs(loads)
+        self.relayed = self.planner.steering.private_inputs(loads) if self.plan.producer else set()
         self.skipped = {*loads, *(tile.source for tile in self.feeds)}  # and the ops that were emitted early
         self.channels: dict[Ring, Value] = {}
         self.signallers: dict[Ring, str] = {}  # who releases its slots
@@ -96,7 +97,7 @@ class Selector(Rewriter):
 
     def signaller(self, ring: Ring) -> str:
         """One thread can speak for its warpgroup only after a wgmma that is sure to have run."""
-        by_threads = any(feed.users for feed in ring.feeds) or not all(dot.get("tensor_cores") for dot in ring.dots)
+        by_threads = any(feed.users for feed in ring.feeds) or not all(map(is_asynchronous, ring.dots))
         is_direct = all(self.structure.block[dot] is self.structure.block[ring.last] for dot in ring.dots)
         return "warpgroup" if is_direct and not by_threads else "warp"
 
@@ -211,6 +212,19 @@ class Selector(Rewriter):
         self.b.op("if", [usable], [], [fast, general])
         return None
 
+    def visit_thread_copy(self, op: Op) -> Replacement:
+        """One from `hw`, which has no other path to fall back to."""
+        access, panels = Access.of(op), op.operands[1].shared.layout
+        vector = math.gcd(access.vector(self.facts), panels.width)
+        is_wide = vector * access.dtype.itemsize >= LEAST_ASYNC_BYTES
+        if not (is_wide and access.minor == panels.minor and self.planner.suits_cp_async(access)):
+            raise CompileError(
+                "cp.async takes rows that are contiguous in the tensor and in the buffer, and that start on 4 bytes",
+                fix="pad the rows and align the coordinates, or use buffer.store(tj.load(...))",
+                loc=op.loc,
+            )
+        return self.copy(op, vector=vector, ragged=access.splits_vectors(self.facts))
+
     def by_threads(self, access: Access) -> list[Value]:
         ragged = access.splits_vectors(self.facts) or None
         return self.copy(access.op, minor=access.minor, vector=access.vector(self.facts), ragged=ragged)
@@ -289,10 +303,12 @@ class Selector(Rewriter):
     def visit_dot(self, op: Op) -> Replacement:
         a, b = self.operand(op, 0), self.operand(op, 1)
         if not op.get("tensor_cores"):
-            return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type)
-        assert self.target.mma
+            return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type, rare=op.get("rare"))
         if a.is_tile:
-            note(self.output, op, f"A from {self.target.mma.home}")
+            note(self.output, op, f"A from {atom_of(op, self.target).home}")
+        if op.get("by_warps"):
+            attrs = {"split": op.get("split"), "subtracts": op.get("subtracts")}
+            return self.b.value("mma", [a, b, self[op.operands[2]]], op.result.type, **attrs)
         return self.multiply(op, a, b)
 
     def multiply(self, op: Op, a: Value, b: Value) -> Replacement:
