@@ -3,7 +3,7 @@ import os
 import sys
 
 import pytest
-from harness import GPU, Runner
+from harness import BY_WARPS, GPU, SIMULATED, Runner
 
 from tmajit.backends import cuda
 from tmajit.ir.hardware.targets import TARGETS
@@ -37,7 +37,7 @@ def private_cache(tmp_path_factory):
     os.environ["TMAJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=["sm_90a", "sm_100a", *(_ON_GPU if HAS_GPU else [])])
+@pytest.fixture(params=[*SIMULATED, *(_ON_GPU if HAS_GPU else [])])
 def run(request):
     """Runs kernels on host arrays: in the simulator for each target, and on the GPU if there is one."""
     return Runner(request.param)
@@ -49,6 +49,15 @@ def hopper(request):
     runner = Runner(request.param)
     if runner.target != "sm_90a":
         pytest.skip("needs a Hopper GPU")
+    return runner
+
+
+@pytest.fixture(params=["sm_80", "sm_120a", *(_ON_GPU if HAS_GPU else [])])
+def by_warps(request):
+    """The same, for kernels whose dots run on mma.sync. On other GPUs, set TMAJIT_TARGET=sm_80."""
+    runner = Runner(request.param)
+    if runner.target not in BY_WARPS:
+        pytest.skip("needs a target whose dots run on mma.sync")
     return runner
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir.errors import ArgumentError, CompileError, Error
-from tmajit.ir.hardware.targets import DEFAULT_TARGET, Target, target_named
+from tmajit.ir.hardware.targets import Target, default_target, target_named
 from tmajit.ir.schedule import Schedule
 from tmajit.language import Tensor, Tile
 from tmajit.language.core.context import active
@@ -59,7 +59,7 @@ class Dispatcher:
 
     def _default_target(self) -> str:
         """What the simulator runs outside `simulate`."""
-        return DEFAULT_TARGET
+        return default_target().name
 
     def _outline(self, arguments: Sequence[object], options: Mapping[str, object]) -> Outline:
         """What this call would do. Its arrays may be stand-ins."""
