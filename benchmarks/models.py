@@ -1,9 +1,9 @@
-"""Two real models in bfloat16, with every matmul, convolution and attention through `tmajit.ops`. Needs PyTorch.
+"""Two real models in bfloat16, with every matmul, convolution, attention and norm through `tmajit.ops`. Needs PyTorch.
 
 python benchmarks/models.py [MODEL ...] [--weights FOLDER] [--batch N] [--compile] [--json FILE]
 python benchmarks/models.py --save FOLDER
 
-Each forward pass is written once, over a table of ops. Norms, pooling and residual sums are PyTorch's in both tables.
+Each forward pass is written once, over a table of ops. Pooling and ResNet's residual sums are PyTorch's in both tables.
 Errors are against the same pass in float32. The published weights come from Hugging Face, unless FOLDER holds them as
 MODEL.safetensors; `--save` writes such files, in bfloat16 and with only what is used, for a machine with no network.
 """
@@ -39,8 +39,12 @@ class TorchOps:
     attention = staticmethod(F.scaled_dot_product_attention)
 
     @staticmethod
-    def linear(x, w, bias, activation=None):
-        y = F.linear(x, w, bias)
+    def norm(x, weight, bias, eps):
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+    @staticmethod
+    def linear(x, w, bias, activation=None, residual=None):
+        y = F.linear(x, w, bias) if residual is None else residual + F.linear(x, w, bias)
         return getattr(F, activation)(y) if activation else y
 
     @staticmethod
@@ -50,14 +54,16 @@ class TorchOps:
 
 
 class TmajitOps:
+    norm = staticmethod(ops.layer_norm)
+
     @staticmethod
     def attention(q, k, v):
         """Writes [batch, length, heads, dim], as PyTorch does, so that joining the heads copies nothing."""
         return ops.attention(q, k, v, out=q.new_empty(q.transpose(1, 2).shape).transpose(1, 2))
 
     @staticmethod
-    def linear(x, w, bias, activation=None):
-        return ops.matmul(x, w.T, bias=bias, activation=activation)
+    def linear(x, w, bias, activation=None, residual=None):
+        return ops.matmul(x, w.T, bias=bias, activation=activation, residual=residual)
 
     @staticmethod
     def conv(x, w, bias, stride, activation=None):
@@ -113,17 +119,17 @@ def minilm(table, weights, tokens):
     batch, length = tokens.shape
 
     def norm(x, name):
-        return F.layer_norm(x, x.shape[-1:], *layer(weights, f"{name}.LayerNorm"), 1e-12)
+        return table.norm(x, *layer(weights, f"{name}.LayerNorm"), 1e-12)
 
     x = weights[WORD_TABLE][tokens] + weights["embeddings.position_embeddings.weight"][:length]
     x = norm(x + weights["embeddings.token_type_embeddings.weight"][0], "embeddings").flatten(0, 1)
     for block in blocks(weights, ".intermediate.dense.weight"):
         projected = table.linear(x, *layer(weights, f"{block}.attention.self"))
         heads = table.attention(*projected.reshape(batch, length, 3, -1, HEAD_DIM).permute(2, 0, 3, 1, 4))
-        y = table.linear(heads.transpose(1, 2).reshape(x.shape), *layer(weights, f"{block}.attention.output.dense"))
-        x = norm(x + y, f"{block}.attention.output")
+        joined, name = heads.transpose(1, 2).reshape(x.shape), f"{block}.attention.output"
+        x = norm(table.linear(joined, *layer(weights, f"{name}.dense"), residual=x), name)
         y = table.linear(x, *layer(weights, f"{block}.intermediate.dense"), "gelu")
-        x = norm(x + table.linear(y, *layer(weights, f"{block}.output.dense")), f"{block}.output")
+        x = norm(table.linear(y, *layer(weights, f"{block}.output.dense"), residual=x), f"{block}.output")
     return F.normalize(x.reshape(batch, length, -1).mean(1))
 
 
