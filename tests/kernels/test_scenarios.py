@@ -237,7 +237,7 @@ def test_condition_inside_a_pipelined_loop(run, stages):
         mask, c = np.array([bit == "1" for bit in bits]), poisoned((128, 128))
         run(masked_matmul, a, b, mask, c, schedule=staged(stages))
         assert_array_equal(c, product(a * mask.repeat(64), b))
-        assert run.ran(run.load_ahead)
+        assert ("role load" if run.has_tma else "cp.async") in run.built.explain()
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3])
