@@ -76,6 +76,17 @@ def test_one_graph_serves_several_sizes(device, name):
             assert_same(with_gradients(compiled, args), with_gradients(call, args))
 
 
+def test_the_ops_with_no_gradient_stay_in_the_graph(device):
+    def step(q, pages, table, lengths, rows):
+        ops.scatter_rows(pages[0, 0], lengths - 1, rows)
+        return ops.copy(ops.paged_attention(q, pages, pages, table, lengths), torch.empty_like(q))
+
+    q, pages, rows = (torch.randn(each).to(device, torch.float16) for each in [(1, 2, 1, 32), (3, 1, 16, 32), (1, 32)])
+    table, lengths = (torch.tensor(each, dtype=torch.int32, device=device) for each in ([[0, 2]], [9]))
+    compiled, copy = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True), pages.clone()
+    assert_same((compiled(q, pages, table, lengths, rows), pages), (step(q, copy, table, lengths, rows), copy))
+
+
 @pytest.mark.parametrize("name", ["matmul", "grouped_matmul", "conv", "attention", "linear_cross_entropy"])
 def test_autocast(device, name):
     call, args = CASES[name][0], arguments(name, 5, device, torch.float32)

@@ -76,7 +76,7 @@ def runs(kernel: tj.Kernel, *, autocast: tuple[str, ...] = ()) -> Callable[[_Fun
 
 def hashable(setting: Any) -> object:
     """Sequences as tuples, and whatever stands for an int as one."""
-    if type(setting) is int or isinstance(setting, bool):
+    if setting is None or type(setting) is int or isinstance(setting, bool):
         return setting
     if isinstance(setting, tuple | list):
         return tuple(map(hashable, setting))

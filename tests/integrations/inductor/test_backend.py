@@ -13,7 +13,7 @@ F, nn = torch.nn.functional, torch.nn
 
 from tmajit import ops  # noqa: E402
 from tmajit.integrations.inductor import backend  # noqa: E402
-from tmajit.integrations.inductor.nodes import name_of  # noqa: E402
+from tmajit.integrations.inductor.nodes import example, name_of  # noqa: E402
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -32,6 +32,7 @@ def normal(device, *shape, scale=1.0):
 def outline(module):
     """Our calls in capitals, and what is left for Inductor."""
     calls = [node for node in module.graph.nodes if node.op.startswith("call") and name_of(node) != "getitem"]
+    calls = [node for node in calls if isinstance(example(node), torch.Tensor)]
     return " ".join(name_of(node) or node.target.__name__.upper() for node in calls)
 
 
@@ -89,6 +90,7 @@ _PRODUCTS = {
     "alpha": (lambda x, w, b: torch.addmm(b, x, w, alpha=2), "addmm"),
     "narrow": (lambda x, w, b: x @ w[:, :8], "matmul"),
     "unaligned": (lambda x, w, b: x @ F.pad(w, (0, 1)), "pad matmul"),
+    "data dependent": (lambda x, w, b: x[x[:, 0] > 0] @ w, "gt matmul"),
     "float32": (lambda x, w, b: x.float() @ w.float(), "float float matmul"),
 }
 
@@ -141,7 +143,7 @@ _MUTATING = ("into the input", "mutated between")
 
 
 def test_a_layer_trains_under_autocast(device):
-    layer = nn.Linear(64, 64, device=device)
+    layer = nn.Linear(64, 64).to(device)
     with torch.autocast(device, torch.bfloat16):
         x = normal(device, 2, 4, 64).float()
         check(lambda x: F.relu(layer(x)), (x,), [layer.weight], expected="PRODUCT", dynamic=True)

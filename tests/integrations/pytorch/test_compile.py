@@ -152,6 +152,30 @@ def test_a_missing_gradient_raises_only_when_it_is_asked_for(device, call):
 
 
 @pytest.mark.thorough
+def test_a_size_that_depends_on_data(device):
+    def model(x):
+        return ops.softmax(x[x[:, 0] > 0]).sum(0)
+
+    x = leaf(device, 6, 8).detach()
+    torch.testing.assert_close(compiled(model, device)(x), model(x))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_dropout_is_drawn_anew_and_its_gradient_follows(device, checkpoints):
+    def attend(v):
+        return ops.attention(torch.zeros_like(v), torch.zeros_like(v), v, dropout=0.5)
+
+    def model(v):
+        return torch.utils.checkpoint.checkpoint(attend, v, use_reentrant=False) if checkpoints else attend(v)
+
+    ours, v = compiled(model, device), torch.eye(16, dtype=torch.float16, device=device)[None, None].requires_grad_()
+    first, weights = ours(v), ours(v)
+    assert not torch.equal(first, weights)
+    torch.testing.assert_close(torch.autograd.grad(weights, v, v)[0], weights.mT)
+
+
+@pytest.mark.thorough
 def test_what_a_graph_cannot_hold_breaks_it(device):
     class Unknown:
         def __call__(self, tile):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from tmajit.integrations.pytorch.results import hint
 
@@ -42,10 +43,10 @@ def bound(node: fx.Node, signature: Callable[..., object]) -> dict[str, Any] | N
 
 
 def are_plain(*values: object) -> bool:
-    """Each is None, or a dense tensor that is no subclass's and has elements."""
+    """Each is None, or a dense tensor that is no subclass's, and has elements whose number does not depend on data."""
     tensors = [example(each) for each in values if each is not None]
     is_plain = all(type(each) is torch._subclasses.FakeTensor and each.layout == torch.strided for each in tensors)
-    return is_plain and not any(0 in sizes(each) for each in tensors)
+    return is_plain and not any(0 in sizes(each) or has_free_unbacked_symbols(each) for each in tensors)
 
 
 def suits_tma(value: object, unit_axes: Sequence[int]) -> bool:
