@@ -5,14 +5,26 @@ from collections import Counter
 from functools import cache
 
 import numpy as np
+import pytest
 from accuracy import DOT_ERROR, FLOAT8_DOT_ERROR
 from numpy.lib.array_utils import byte_bounds
 
 import tmajit as tj
+from tmajit.backends import cuda
 from tmajit.backends.cuda import toolkit
+from tmajit.ir.hardware.targets import TARGETS, forced_target
 
 GPU = "gpu"
+SIMULATED = [forced.name] if (forced := forced_target()) else ["sm_90a", "sm_100a"]
+BY_WARPS = ["sm_80", "sm_86", "sm_89", "sm_120a", "sm_121a"]  # the targets whose dots run on mma.sync
+_EVERYWHERE = [
+    *SIMULATED,
+    *(pytest.param(target, marks=pytest.mark.thorough) for target in BY_WARPS if not forced),
+    *[pytest.param(GPU, marks=pytest.mark.gpu)] * cuda.available(),
+]
+FEW_SPILLS = 256  # bytes
 _ALIGNMENT = 256
+_OF_TMA = re.compile("bulk|tensor|im2col|gather4|scatter4|multicast|cta_group|proxy")
 
 
 @cache
@@ -31,8 +43,12 @@ def assert_clean_log(log):
 
 
 def assert_clean(built):
+    """Where the tiles were written for Hopper, fragments of both operands may push a few registers out."""
     for log in ptxas_logs(built):
-        assert_clean_log(log)
+        if built.target in BY_WARPS:
+            assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= FEW_SPILLS, log
+        else:
+            assert_clean_log(log)
 
 
 def normal(shape, dtype=tj.bfloat16, seed=0):
@@ -87,7 +103,12 @@ class Runner:
         self.built = None
 
     def __call__(self, kernel, *args, sms=4, **options):
-        self.built = kernel.compile(*args, target=self.target, **options)
+        try:
+            self.built = kernel.compile(*args, target=self.target, **options)
+        except tj.CompileError as error:
+            if forced and error.rule.startswith(f"{forced.name} has no "):
+                pytest.skip(error.rule)
+            raise
         if self.on_gpu:
             run_on_gpu(kernel, *args, **options)
             self.counts = Counter(re.findall(r"^\s*(?:@!?\S+\s+)?([a-z][\w.:]+)[\s;]", self.built.ptx, re.MULTILINE))
@@ -99,7 +120,9 @@ class Runner:
         return self
 
     def ran(self, *parts):
-        """How many instructions had all these parts in their opcode."""
+        """How many instructions had all these parts in their opcode. Ask about TMA last: without it, that skips."""
+        if not self.has_tma and any(_OF_TMA.search(part) for part in parts):
+            pytest.skip(f"the rest is about TMA, which {self.target} lacks")
         return sum(count for opcode, count in self.counts.items() if all(part in opcode for part in parts))
 
     def dot_error(self, dtype):
@@ -107,9 +130,24 @@ class Runner:
 
     @property
     def mma(self):
-        return "wgmma.mma_async" if self.target == "sm_90a" else "tcgen05.mma"
+        name = TARGETS[self.target].mma.name
+        return {"wgmma": "wgmma.mma_async", "tcgen05": "tcgen05.mma"}.get(name, name)
+
+    @property
+    def load_ahead(self):
+        return "cp.async.bulk.tensor" if self.has_tma else "cp.async.cg"
+
+    @property
+    def has_tma(self):
+        return TARGETS[self.target].has_tma
 
 
 @tj.kernel
 def _nothing(x):
     x[0] = 0
+
+
+@pytest.fixture(name="run", params=_EVERYWHERE)
+def run_everywhere(request):
+    """In place of `run`, for a folder whose tests a thorough run repeats on every target."""
+    return Runner(request.param)

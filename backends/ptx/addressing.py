@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, emits
 from tmajit.ir.core import Op, Value
+from tmajit.ir.dtypes import int32
 from tmajit.ir.layouts import Index, Layout, Shape
 
 
@@ -30,6 +31,14 @@ class Place(NamedTuple):
     valid: Reg
 
 
+def _short(e: Emitter, value: Value) -> Reg | None:
+    """An index in 32 bits, if `narrow` has found that they hold it."""
+    if value.constant is not None:
+        return integer("i32", value.constant) if abs(value.constant) < 2**31 else None
+    widened = value.made_by("cast")
+    return e[widened.operands[0]] if widened and widened.operands[0].dtype is int32 else None
+
+
 @emits("tensor")
 def tensor(e: Emitter, op: Op) -> Tensor:
     itemsize = op.result.dtype.itemsize
@@ -51,6 +60,11 @@ def view(e: Emitter, op: Op) -> View:
     return View(e[op.operands[0]], bounds[: len(bounds) // 2], bounds[len(bounds) // 2 :])
 
 
+def is_beside_dots(op: Op) -> bool:
+    """Whether the threads that compute make a copy on every trip, so that each instruction and register counts."""
+    return op.name == "thread_copy" and not op.get("side")
+
+
 class Addresses:
     """Where the elements of a tile lie. `thread` is this thread's offset along each axis of the tile."""
 
@@ -60,6 +74,8 @@ class Addresses:
         self.at: list[Value] = op.operands[len(op.operands) - len(self.view.lo) :]
         self.tile_axis = {axis: position for position, axis in enumerate(op.get("axes", ()))}
         self.by_rows = "axes" in op.attrs
+        self.is_beside_dots = is_beside_dots(op)
+        self.bounds = op.operands[0].source.operands[1:]
 
     @staticmethod
     def in_layout(e: Emitter, op: Op, shape: Shape, layout: Layout | None) -> "Addresses":
@@ -76,6 +92,14 @@ class Addresses:
         first = clamped(self.view.lo[axis], integer("i64", 0))
         last = clamped(self.view.hi[axis], first)  # near -2**63, the distance to this bound alone wraps
         return code.resize(first, "i32"), code.resize(last, "i32")
+
+    def short_test(self, axis: int, step: int) -> Reg | None:
+        """Whether the view holds an element along an axis, in 32 bits. A negative index then passes for a large one."""
+        at, hi = _short(self.e, self.at[axis]), _short(self.e, self.bounds[len(self.at) + axis])
+        if not (self.is_beside_dots and at and hi and self.view.lo[axis].number == 0):
+            return None
+        first = self.code.op("add", at, self.thread[self.tile_axis[axis]])
+        return self.code.op("icmp ult", self.code.op("add", first, step), hi)
 
     def __call__(self, register: Index) -> Place:
         code, view = self.code, self.view
@@ -95,7 +119,9 @@ class Addresses:
                 first, last = self.window(axis)
                 start = code.op("add", self.e.index(at, "i64"), code.resize(self.thread[position], "i64", False))
                 past_first = code.op("add", code.op("sub", self.thread[position], first), register[position])
-                inside = code.op("icmp ult", past_first, code.op("sub", last, first))
+                inside = self.short_test(axis, register[position]) or code.op(
+                    "icmp ult", past_first, code.op("sub", last, first)
+                )
                 steps.append(register[position])
             starts.append(start)
             valid = code.all(valid, inside)
