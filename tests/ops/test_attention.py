@@ -73,6 +73,7 @@ def formula(q, k, v, mask=None, *, offsets=None, **options):
         places = [(b, slice(None), slice(None)) for b in range(len(q))]
     else:
         places = [(0, slice(*x), slice(*y)) for x, y in zip(*map(pairwise, offsets), strict=True)]
+    out += 0 * q[:0].sum()  # so that an empty batch has gradients
     for number, (b, rows, columns) in enumerate(places):
         parts = q[b, :, rows], k[b, :, columns], v[b, :, columns], mask[b, :, rows, columns]
         out[b, :, rows], lse[b, :, rows] = one_sequence(number, *parts, **options)
@@ -298,24 +299,24 @@ def test_the_kernel_by_itself_has_a_gradient_and_a_scale_may_be_a_tensor():
 def test_deterministic_gradients_use_no_reducing_store_and_repeat(device):
     inputs = [each.to(device).requires_grad_() for each in operands(70, 520, heads=(2, 1))]
 
-    def gradients(sms):
-        with nullcontext() if device == "cuda" else tj.simulate(sms=sms) as simulation:
-            found = torch.autograd.grad(ops.attention(*inputs, schedule=tj.Schedule(split=1)).sum(), inputs)
-        return found, simulation and any("red" in opcode for opcode in simulation.counts)
+    def gradients():
+        with nullcontext() if device == "cuda" else tj.simulate(sms=2) as simulation:
+            found = torch.autograd.grad(ops.attention(*inputs).sum(), inputs)
+        return found, simulation and any(opcode.startswith(("red.", "cp.reduce.")) for opcode in simulation.counts)
 
     with determinism():
-        (first, reduces), (second, _) = gradients(2), gradients(2)
+        (first, reduces), (second, _) = gradients(), gradients()
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert device == "cuda" or (not reduces and gradients(2)[1])
+    assert device == "cuda" or (not reduces and gradients()[1])
 
 
 @pytest.mark.thorough
 def test_hidden_blocks_are_not_computed():
     def dots(**options):
         inputs = [each.requires_grad_() for each in operands(1024, 1024, dims=(16, 16))]
-        with tj.simulate(sms=1) as forward:
+        with tj.simulate(sms=2) as forward:
             out = ops.attention(*inputs, **options)
-        with tj.simulate(sms=1) as backward:
+        with tj.simulate(sms=2) as backward:
             out.sum().backward()
         return np.array([sum(n for name, n in x.counts.items() if "mma_async" in name) for x in (forward, backward)])
 
