@@ -1,4 +1,4 @@
-"""A call has no derivative, and PyTorch's autograd must never take that for a derivative of zero."""
+"""Where a call has no derivative, PyTorch's autograd must never take that for a derivative of zero."""
 
 import gc
 import weakref
@@ -82,7 +82,7 @@ def test_warm_calls_do_the_same(device):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: ops.matmul(torch.ones(8, 8), torch.ones(8, 8), bias=x),
+        lambda x: ops.matmul(torch.ones(8, 8), torch.ones(8, 8), bias=x, out=torch.empty(8, 8)),
         lambda x: ops.matmul(torch.ones(8, 8), x.expand(8, 8), out=torch.empty(8, 8)),
         lambda x: ops.rms_norm(torch.ones(2, 8), torch.ones(8), x[0]),
         lambda x: ops.attention(*[torch.ones(1, 1, 4, 16)] * 3, scale=x[0]),
@@ -146,7 +146,7 @@ def test_checkpointing(reentrant):
 
     x = leaf()
     with pytest.raises(tj.GradientError):
-        checkpoint(lambda x: ops.softmax(x) * x, x, use_reentrant=reentrant).sum().backward()
+        checkpoint(lambda x: ops.softmax(x, out=torch.empty(8)) * x, x, use_reentrant=reentrant).sum().backward()
 
 
 @pytest.mark.parametrize(
