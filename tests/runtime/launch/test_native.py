@@ -240,7 +240,7 @@ def test_the_code_needs_no_linker_on_any_host(stub, monkeypatch, cold_cache, tri
     monkeypatch.setattr(machine_code, "compiled", lambda source: sources.append(source) or compiled(source))
     gc.collect()  # the launchers of earlier tests
     stub.state.executes = False
-    tj.kernel(whole_programs.widest_fitting)(tj.to_device(np.ones(8, np.float32)))
+    tj.kernel(whole_programs.chosen_width)(tj.to_device(np.ones(8, np.float32)))
     tj.kernel(whole_programs.matmul)(*map(tj.to_device, programs.matmul_operands()[:2]))
     found = [set(compiled(source, triple).offsets) for source in sources]
     assert {"select", "enter"} in found and found.count({"admit", "launch"}) == 2
