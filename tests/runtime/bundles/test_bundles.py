@@ -281,11 +281,13 @@ def test_attention_from_c(both_launchers):
     q = np.random.default_rng(0).standard_normal((1, 2, 24, 32)).astype(np.float16)
     from_python, from_c = both_launchers(tj.ops.attention.kernel.compile(q, q.copy(), q.copy(), causal=True))
     on_gpu = tj.to_device(q)
-    (result,), _ = from_c.returning(1, on_gpu, on_gpu, on_gpu)
+    (result,), _ = from_c.returning(1, on_gpu, on_gpu, on_gpu, True)
     np.testing.assert_allclose(result, tj.ops.attention.kernel.reference(q, q, q, causal=True), atol=4e-3)
-    np.testing.assert_array_equal(result, from_python(on_gpu, on_gpu, on_gpu, None, None).to_host())
+    np.testing.assert_array_equal(result, from_python(on_gpu, on_gpu, on_gpu, None, None, True).to_host())
     with pytest.raises(tj.ArgumentError, match="sizes or strides are wrong"):
-        from_python(on_gpu, on_gpu[:, :, :16], on_gpu, None, None)
+        from_python(on_gpu, on_gpu[:, :, :16], on_gpu, None, None, True)
+    with pytest.raises(tj.ArgumentError):
+        from_python(on_gpu, on_gpu, on_gpu, None, None, False)
 
 
 def test_the_first_build_that_accepts_a_call_runs_whatever_came_before(stub, tmp_path):

@@ -82,13 +82,17 @@ def _annotation(argument: ArgumentClass) -> object:
 
 
 class Bundle(Dispatcher):
-    """A kernel from a bundle. It is called like the kernel, without constants."""
+    """A kernel from a bundle. It is called like the kernel, without constants, or the last arguments if they are None."""
 
     def __init__(self, contents: Manifest) -> None:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = zip(contents.parameters, map(_annotation, contents.builds[0].classes), strict=True)
-        signature = inspect.Signature([inspect.Parameter(name, kind, annotation=hint) for name, hint in parameters])
-        super().__init__(Parameters(contents.name, signature))
+        listed = [inspect.Parameter(name, kind, annotation=hint) for name, hint in parameters]
+        for index in reversed(range(len(listed))):
+            if any(build.classes[index] is not None for build in contents.builds):
+                break
+            listed[index] = listed[index].replace(default=None)
+        super().__init__(Parameters(contents.name, inspect.Signature(listed)))
         self.name = contents.name
         self._result_count = len(contents.builds[0].host.results)
         self._builds = [_LoadedBuild(build, contents.parameters) for build in contents.builds]
