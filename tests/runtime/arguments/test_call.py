@@ -124,7 +124,7 @@ X = np.zeros(8, np.float32)
         ((X,), {"BLOCK": [4]}, "'BLOCK' must be hashable"),
         ((X,), {"BLOCK": X}, "'BLOCK' is an array"),
         ((X,), {"schedule": {"stages": 2}}, "schedule is a tj.Schedule"),
-        ((X,), {"target": "sm_80"}, "no target 'sm_80'"),
+        ((X,), {"target": "sm_70"}, "no target 'sm_70'"),
         ((np.broadcast_to(X, (8,)),), {}, "writes 'y', which is read-only"),
         ((np.lib.stride_tricks.as_strided(X, (8,), (0,)),), {}, "writes 'y', whose elements overlap"),
     ],
