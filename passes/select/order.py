@@ -1,5 +1,7 @@
 """Rule 1: accesses to global memory that may overlap, unless both read, complete in program order."""
 
+from typing import NamedTuple
+
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.access import Access
@@ -12,6 +14,22 @@ Outstanding = frozenset[tuple[Op, Op | None]]
 _MOST_OUTSTANDING = 64  # past this a drain is cheap beside the accesses, and it keeps the pass linear
 
 
+class _Span(NamedTuple):
+    """What a tile covers along one axis: from `base + start` up to `base + stop`. No base stands for 0."""
+
+    base: Value | None
+    start: int
+    stop: int
+
+
+class _Footprint(NamedTuple):
+    """An access, with a span for each axis that no tile of indices addresses."""
+
+    op: Op
+    tensor: Op
+    spans: dict[int, _Span]
+
+
 def order(kernel: Kernel) -> Kernel:
     return _Orderer(kernel).run()
 
@@ -22,7 +40,7 @@ class _Orderer(Rewriter):
         self.drain_before: set[Op] = set()
         written = {group_of(op) for op in kernel.walk() if writes_global(op)}
         accesses = kernel.find(*GLOBAL_READS, *GLOBAL_WRITES)
-        self.accesses = {op: Access.of(op) for op in accesses if group_of(op) in written}
+        self.accesses = {op: _footprint(Access.of(op)) for op in accesses if group_of(op) in written}
         self.has_tma_stores = any(op.get("tma") for op in kernel.find("store", "scatter"))
         self.leftovers: dict[Op, Outstanding] = {}
         # What one round finds at the end of a loop, the next brings to its start.
@@ -66,7 +84,7 @@ class _Orderer(Rewriter):
         return self.copy(op)
 
 
-def _conflict(first: Access, loop: Op | None, second: Access) -> bool:
+def _conflict(first: _Footprint, loop: Op | None, second: _Footprint) -> bool:
     earlier, later = first.op, second.op
     if any(op.name == "atomic" and not op.get("relaxed") for op in (earlier, later)):
         return True
@@ -77,24 +95,32 @@ def _conflict(first: Access, loop: Op | None, second: Access) -> bool:
     return not _apart(first, second, loop)
 
 
-def _apart(earlier: Access, later: Access, loop: Op | None) -> bool:
+def _apart(earlier: _Footprint, later: _Footprint, loop: Op | None) -> bool:
     """Whether two tiles of one tensor provably miss each other along some axis."""
-    if earlier.tensor is not later.tensor or earlier.im2col or later.im2col:
+    if earlier.tensor is not later.tensor:
         return False
-    for first, first_extent, second, second_extent in zip(
-        earlier.at, earlier.extents, later.at, later.extents, strict=True
-    ):
-        (base, start), (other_base, other_start) = _split(first), _split(second)
-        if first.is_tile or second.is_tile or base is not other_base:
+    for axis, first in earlier.spans.items():
+        second = later.spans.get(axis)
+        if second is None or first.base is not second.base:
             continue
-        if loop is None or base is None:
-            if start + first_extent <= other_start or other_start + second_extent <= start:
+        if loop is None or first.base is None:
+            if first.stop <= second.start or second.stop <= first.start:
                 return True
-        elif loop.name == "for" and base is loop.blocks[0].args[0]:
+        elif loop.name == "for" and first.base is loop.blocks[0].args[0]:
             step = loop.operands[2].constant
-            if step is not None and start + first_extent <= other_start + step:
+            if step is not None and first.stop <= second.start + step:
                 return True
     return False
+
+
+def _footprint(access: Access) -> _Footprint:
+    spans = {}
+    if not access.im2col:
+        for axis, (coordinate, extent) in enumerate(zip(access.at, access.extents, strict=True)):
+            if not coordinate.is_tile:
+                base, start = _split(coordinate)
+                spans[axis] = _Span(base, start, start + extent)
+    return _Footprint(access.op, access.tensor, spans)
 
 
 def _split(value: Value) -> tuple[Value | None, int]:

@@ -82,7 +82,7 @@ def _annotation(argument: ArgumentClass) -> object:
 
 
 class Bundle(Dispatcher):
-    """A kernel from a bundle. It is called like the kernel, without constants, or the last arguments if they are None."""
+    """A kernel from a bundle. It is called like the kernel, without constants. A `None` at the end may be left out."""
 
     def __init__(self, contents: Manifest) -> None:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
