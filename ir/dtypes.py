@@ -18,6 +18,7 @@ class DType:
 
     @property
     def itemsize(self) -> int:
+        """In bytes. A 4-bit value takes a whole one, as in numpy, until it is packed."""
         return self.dtype.itemsize
 
     @property
@@ -44,9 +45,9 @@ class DType:
         return dtype_named, (self.name,)  # types are compared by identity
 
 
-def _define(name: str, short: str, kind: str) -> DType:
+def _define(name: str, short: str, kind: str, bits: int | None = None) -> DType:
     dtype = np.dtype(getattr(ml_dtypes, name, name))
-    return DType(name, short, kind, 8 * dtype.itemsize, dtype)
+    return DType(name, short, kind, bits or 8 * dtype.itemsize, dtype)
 
 
 bool_ = _define("bool", "bool", "bool")
@@ -56,11 +57,17 @@ float16, float32, float64 = (_define(f"float{bits}", f"f{bits}", "float") for bi
 bfloat16 = _define("bfloat16", "bf16", "float")
 float8_e4m3fn = _define("float8_e4m3fn", "e4m3", "float")
 float8_e5m2 = _define("float8_e5m2", "e5m2", "float")
+float8_e8m0fnu = _define("float8_e8m0fnu", "e8m0", "float")  # a power of two or NaN: no sign, and no zero
+float4_e2m1fn = _define("float4_e2m1fn", "e2m1", "float", bits=4)
+int4, uint4 = _define("int4", "i4", "int", bits=4), _define("uint4", "u4", "uint", bits=4)
 
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
 FLOATS = (float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64)
-ALL = (bool_, *INTEGERS, *FLOATS)
-BY_NAME = {spelling: dtype for dtype in ALL for spelling in (dtype.name, dtype.short)}
+ALL = (bool_, *INTEGERS, *FLOATS)  # that have arithmetic
+NIBBLES = (int4, uint4, float4_e2m1fn)  # two to a byte in memory, the low nibble first, so no array has these types
+CODES = (*NIBBLES, float8_e8m0fnu)  # they are moved and cast, and become a wider type for arithmetic
+OF_ARRAYS = (*ALL, float8_e8m0fnu)
+BY_NAME = {spelling: dtype for dtype in (*ALL, *CODES) for spelling in (dtype.name, dtype.short)}
 
 
 def dtype_named(name: str) -> DType:

@@ -68,7 +68,8 @@ def as_dtype(spelling: object) -> DType:
         name = str(spelling).removeprefix("torch.")
     if name not in dtypes.BY_NAME:
         raise CompileError(
-            f"expected a dtype, got {spelling!r}", fix=f"use one of {', '.join(f'tj.{each}' for each in dtypes.ALL)}"
+            f"expected a dtype, got {spelling!r}",
+            fix=f"use one of {', '.join(f'tj.{each}' for each in (*dtypes.ALL, *dtypes.CODES))}",
         )
     return dtypes.BY_NAME[name]
 

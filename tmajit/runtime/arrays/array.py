@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from tmajit.backends.host.door import Library
 
-_BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in dt.ALL}
+_BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in (*dt.ALL, *dt.CODES)}
 _BEYOND_MEMORY, _LARGEST_ARRAY = 2**60, 2**48  # bytes
 
 Argument: TypeAlias = "Array | int | float | bool | None"  # a run-time argument, once it has been read
@@ -224,16 +224,21 @@ def fixed_stream(handle: int) -> StreamSource:
 
 def as_dtype(dtype: object) -> dt.DType:
     """Takes a tmajit, numpy or PyTorch dtype, or a name."""
-    if isinstance(dtype, dt.DType):
-        return dtype
     found = _BY_NUMPY_DTYPE.get(dtype) if isinstance(dtype, np.dtype) else None
+    if isinstance(dtype, dt.DType):
+        found = dtype
     if found is None and isinstance(dtype, type) and issubclass(dtype, np.generic):
         found = _BY_NUMPY_DTYPE.get(np.dtype(dtype))
     if found is None and not isinstance(dtype, np.dtype):
         found = dt.BY_NAME.get(str(dtype).removeprefix("torch."))
     if found is None:
         raise ArgumentError(
-            f"the dtype {dtype} is not supported", fix=f"use one of {', '.join(known.name for known in dt.ALL)}"
+            f"the dtype {dtype} is not supported", fix=f"use one of {', '.join(known.name for known in dt.OF_ARRAYS)}"
+        )
+    if found in dt.NIBBLES:
+        raise ArgumentError(
+            f"an array cannot have the dtype {found}",
+            fix=f"pack two to a byte, the low nibble first, and take .view(tj.{found}) of the bytes in the kernel",
         )
     return found
 

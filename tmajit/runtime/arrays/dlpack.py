@@ -19,6 +19,7 @@ _CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in dt.ALL} | {
     dt.bfloat16: 4,
     dt.float8_e4m3fn: 10,
     dt.float8_e5m2: 12,
+    dt.float8_e8m0fnu: 14,
 }
 _DTYPES = {(code, dtype.bits, 1): dtype for dtype, code in _CODES.items()}
 
