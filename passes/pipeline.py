@@ -48,6 +48,7 @@ from tmajit.passes.simplify.guard_masks import guard_masks
 from tmajit.passes.simplify.induction import count_loops
 from tmajit.passes.simplify.join_guards import join_guards
 from tmajit.passes.simplify.join_scales import join_scales
+from tmajit.passes.simplify.low_precision import low_precision
 from tmajit.passes.simplify.rounding import round_products
 
 Pass = Callable[[Kernel], Kernel]
@@ -59,6 +60,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     check_target,
     simplify,
     count_loops,
+    low_precision,
     accumulate,
     guard_masks,
     exponentials,

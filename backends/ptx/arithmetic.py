@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tmajit.backends.ptx import float8
+from tmajit.backends.ptx import codes, float8
 from tmajit.backends.ptx.code import TRUE, Code, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, in_pairs, literal, storage
 from tmajit.ir import dtypes as dt
@@ -168,6 +168,10 @@ def cast(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) ->
     code = e.code
     if source is target:
         return elements
+    if source in dt.CODES:
+        return _from_codes(e, elements, source, target)
+    if target in dt.CODES:
+        return [_to_code(e, x, source, target) for x in elements]
     if source in _PAIR_CONVERSIONS:
         widened = _widened if source.bits == 16 or e.target.has_float8_casts else float8.widened
         return cast(e, [widened(code, x, source) for x in elements], dt.float32, target)
@@ -190,6 +194,27 @@ def cast(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) ->
         word = code.asm(text, [pair[0], pair[-1]], [f"i{2 * target.bits}"], pure=True)
         narrow += e.unpack(word, target, len(pair))
     return narrow
+
+
+def _from_codes(e: Emitter, elements: list[Reg], source: dt.DType, target: dt.DType) -> list[Reg]:
+    if source.is_float:
+        half = target if target is dt.float16 and source is dt.float4_e2m1fn else dt.bfloat16
+        return cast(e, codes.widened(e, elements, source, half), half, target)
+    if source.kind == "int":
+        elements = [e.code.op("ashr", e.code.op("shl", x, 4), 4) for x in elements]
+    return cast(e, elements, dt.int8, target)
+
+
+def _to_code(e: Emitter, x: Reg, source: dt.DType, target: dt.DType) -> Reg:
+    code = e.code
+    if target.is_float:
+        single = _sticky_float32(code, x, source) if source in _BEYOND_FLOAT32 else cast(e, [x], source, dt.float32)[0]
+        return codes.narrowed(code, single, target)
+    (whole,) = cast(e, [x], source, dt.int32)
+    if source.is_float:
+        for name, limit in zip(("max", "min"), target.limits, strict=True):
+            whole = apply(code, name, dt.int32, whole, integer("i32", limit))
+    return code.op("and", code.resize(whole, "i8"), codes.NIBBLE)
 
 
 def _sticky_float32(code: Code, x: Reg, source: dt.DType) -> Reg:

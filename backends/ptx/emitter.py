@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,8 +36,8 @@ def emits(*names: str) -> Callable[[Rule], Rule]:
 
 
 def storage(dtype: dt.DType) -> str:
-    """Floats narrower than 32 bits are kept as their bits."""
-    return {dt.bool_: "i1", dt.float32: "float", dt.float64: "double"}.get(dtype, f"i{dtype.bits}")
+    """Floats narrower than 32 bits are kept as their bits, and a nibble takes a byte."""
+    return {dt.bool_: "i1", dt.float32: "float", dt.float64: "double"}.get(dtype, f"i{8 * dtype.itemsize}")
 
 
 def bits_of(number: float, dtype: dt.DType) -> int:
@@ -48,7 +48,7 @@ def bits_of(number: float, dtype: dt.DType) -> int:
 def literal(number: float, dtype: dt.DType) -> Reg:
     type_ = storage(dtype)
     if type_[0] == "i":
-        return integer(type_, bits_of(number, dtype) if dtype.is_float else int(number))
+        return integer(type_, bits_of(number, dtype) if dtype.is_float or dtype in dt.NIBBLES else int(number))
     with np.errstate(over="ignore"):
         return Reg(type_, "0x" + struct.pack(">d", float(dtype.dtype.type(number))).hex())
 
@@ -65,6 +65,13 @@ def cache_policy(e: "Emitter", op: Op) -> tuple[str, list[Reg]]:
 
 def placeholders(first: int, count: int) -> str:
     return ", ".join(f"${position}" for position in range(first, first + count))
+
+
+class Field(NamedTuple):
+    """Where in a word some bits lie."""
+
+    word: Reg
+    offset: int
 
 
 @dataclass
@@ -87,6 +94,7 @@ class Emitter:
         self.values: dict[Value, Any] = {}
         self.locations: dict[Location, int] = {}
         self.packed: dict[tuple[Reg, ...], Reg] = {}
+        self.fields: dict[Reg, Field] = {}  # the bytes and nibbles that were cut from words
         thread = code.call("i32", "nvvm.read.ptx.sreg.tid.x")
         # The shuffle tells ptxas that the warp's number is uniform, which keeps descriptors in uniform registers.
         shuffle = f"i32 -1, {code.op('lshr', thread, LANE_BITS)}, i32 0, i32 31"
@@ -182,14 +190,19 @@ class Emitter:
         return words
 
     def unpack(self, words: Sequence[Reg], dtype: dt.DType, count: int) -> list[Reg]:
-        code, elements = self.code, []
+        code, bits, elements = self.code, 8 * dtype.itemsize, []
         for word in words:
-            shifts = range(0, min(int(word.type[1:]), count * dtype.bits), dtype.bits)
-            parts = tuple(code.resize(code.op("lshr", word, shift), f"i{dtype.bits}") for shift in shifts)
+            shifts = range(0, min(int(word.type[1:]), count * bits), bits)
+            parts = tuple(code.resize(code.op("lshr", word, shift), f"i{bits}") for shift in shifts)
             if len(parts) > 1:
                 self.packed[parts] = word
+            if bits == 8:
+                self.fields.update((part, Field(word, shift)) for part, shift in zip(parts, shifts, strict=True))
             elements += [self.from_bits(part, dtype) for part in parts]
         return elements
+
+    def field_of(self, element: Reg) -> Field:
+        return self.fields.get(element) or Field(element, 0)
 
 
 def lines_of(e: Emitter, tiles: Sequence[Value], axis: int) -> dict[Index, dict[int, State]]:

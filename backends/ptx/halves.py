@@ -8,31 +8,31 @@ from tmajit.ir.core import Op
 from tmajit.ir.dtypes import DType, bfloat16
 from tmajit.ir.layouts import Index
 
-_TWICE = 0x10001
+TWICE = 0x10001
 
 
-def _pairs(op: Op) -> Iterator[tuple[Index, Index]]:
+def pairs_of(op: Op) -> Iterator[tuple[Index, Index]]:
     order = in_pairs(op.result)
     return zip(order[::2], order[1::2] + order[-1:], strict=False)
 
 
-def _apply(e: Emitter, name: str, dtype: DType, x: Reg, y: Reg) -> Reg:
+def apply_to_pair(e: Emitter, name: str, dtype: DType, x: Reg, y: Reg) -> Reg:
     if dtype is bfloat16 and not e.target.has_hopper_instructions:
-        forms = {"add": [x, _twice(1, dtype), y], "sub": [y, _twice(-1, dtype), x], "mul": [x, y, _twice(-0.0, dtype)]}
+        forms = {"add": [x, twice(1, dtype), y], "sub": [y, twice(-1, dtype), x], "mul": [x, y, twice(-0.0, dtype)]}
         return e.code.asm("fma.rn.bf16x2 $0, $1, $2, $3;", forms[name], ["i32"], pure=True)[0]
     return e.code.asm(f"{name}.rn.{dtype.short}x2 $0, $1, $2;", [x, y], ["i32"], pure=True)[0]
 
 
-def _twice(number: float, dtype: DType) -> Reg:
-    return integer("i32", bits_of(number, dtype) * _TWICE)
+def twice(number: float, dtype: DType) -> Reg:
+    return integer("i32", bits_of(number, dtype) * TWICE)
 
 
 @emits("halves")
 def halves(e: Emitter, op: Op) -> Registers:
     dtype, result = op.result.dtype, Registers()
-    for pair in _pairs(op):
+    for pair in pairs_of(op):
         x, y = (e.pack([e[operand][at] for at in pair])[0] for operand in op.operands)
-        result.update(zip(pair, e.unpack([_apply(e, op["op"], dtype, x, y)], dtype, 2), strict=True))
+        result.update(zip(pair, e.unpack([apply_to_pair(e, op["op"], dtype, x, y)], dtype, 2), strict=True))
     return result
 
 
@@ -41,26 +41,26 @@ def small_to_halves(e: Emitter, op: Op) -> Registers:
     """An integer in the mantissa of a power of two counts up from that power, which a subtraction takes away."""
     code, (source,), dtype, result = e.code, op.operands, op.result.dtype, Registers()
     power, lo = 2 ** op["mantissa"], op["lo"]
-    magic = _twice(power, dtype)
+    magic = twice(power, dtype)
 
     def low_bits(word: Reg, mask: int) -> Reg:
-        operands = [word, integer("i32", mask * _TWICE), magic]
+        operands = [word, integer("i32", mask * TWICE), magic]
         return code.asm("lop3.b32 $0, $1, $2, $3, 0xEA;", operands, ["i32"], pure=True)[0]  # word & mask | magic
 
-    for pair in _pairs(op):
+    for pair in pairs_of(op):
         elements = tuple(e[source][at] for at in pair)
         if source.dtype.bits == 8 and (packed := _spread_bytes(e, elements)) and op["hi"] - lo == 255:
-            word = code.op("xor", packed, 0x80 * _TWICE * (lo < 0))
+            word = code.op("xor", packed, 0x80 * TWICE * (lo < 0))
         else:
             low, high = (code.resize(x, "i32", source.dtype.kind == "int") for x in elements)
-            word = code.op("add", code.op("add", low, code.op("shl", high, 16)), -lo * _TWICE)
+            word = code.op("add", code.op("add", low, code.op("shl", high, 16)), -lo * TWICE)
         if op["hi"] - lo < power:
             counted = low_bits(word, 0xFF) if source.dtype.bits == 8 else code.op("add", word, magic)
-            value = _apply(e, "sub", dtype, counted, _twice(power - lo, dtype))
+            value = apply_to_pair(e, "sub", dtype, counted, twice(power - lo, dtype))
         else:  # one bit too many: without it, the lower half of the range is a further power below
-            flipped = code.op("xor", word, power * _TWICE)
-            value = _apply(e, "sub", dtype, low_bits(flipped, power - 1), low_bits(flipped, power))
-            value = _apply(e, "add", dtype, value, _twice(lo + power, dtype)) if lo + power else value
+            flipped = code.op("xor", word, power * TWICE)
+            value = apply_to_pair(e, "sub", dtype, low_bits(flipped, power - 1), low_bits(flipped, power))
+            value = apply_to_pair(e, "add", dtype, value, twice(lo + power, dtype)) if lo + power else value
         result.update(zip(pair, e.unpack([value], dtype, 2), strict=True))
     return result
 

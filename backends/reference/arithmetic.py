@@ -7,7 +7,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
-from tmajit.ir.dtypes import DType, bool_, float8_e5m2
+from tmajit.ir.dtypes import NIBBLES, DType, bool_, float4_e2m1fn, float8_e5m2, float8_e8m0fnu, int8
 from tmajit.ir.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
 
 Array = np.ndarray
@@ -18,19 +18,28 @@ def is_float(x: Array) -> bool:
 
 
 def cast(x: Array, dtype: DType) -> Array:
-    """Floats become integers by truncating and saturating, NaN giving 0; casts to float8 saturate too."""
+    """Floats become integers by truncating and saturating, NaN giving 0; casts to 8 and 4 bits saturate too."""
     if x.dtype == dtype.dtype:
         return x
     with np.errstate(all="ignore"):
         if is_float(x) and x.itemsize < 4:
             x = x.astype(np.float32)
+        elif x.dtype.name in ("int4", "uint4"):
+            x = x.astype(np.int8)
         if dtype is bool_:
             return np.asarray(x != 0)
+        if dtype.is_integer and dtype in NIBBLES:
+            whole = np.clip(cast(x, int8), *dtype.limits) if is_float(x) else x.astype(np.uint8)
+            return np.asarray(whole & 0xF, np.uint8).view(dtype.dtype)
         if dtype.is_integer:
             return _saturated(x, dtype) if is_float(x) else x.astype(dtype.dtype)
         if dtype.bits < 32 and x.dtype != np.float32:
             x = _sticky_float32(x)
-        if dtype.bits == 8:
+        if dtype is float4_e2m1fn:
+            x = np.where(np.isnan(x), np.float32(-0.0), x)
+        if dtype is float8_e8m0fnu:
+            x = np.where(x > 0, x, np.float32(np.nan))
+        if dtype.bits <= 8:
             largest = float(ml_dtypes.finfo(dtype.dtype).max)
             x = np.asarray(np.clip(x, -largest, largest))
         return x.astype(dtype.dtype)

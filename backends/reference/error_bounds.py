@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from tmajit.backends.reference.arithmetic import ELEMENTWISE, Array, is_float
-from tmajit.backends.reference.evaluator import OBSERVER, Concrete, contents, evaluate
+from tmajit.backends.reference.evaluator import OBSERVER, Concrete, contents, evaluate, with_scales
 from tmajit.backends.reference.memory import Patches, Pointer, Strided, View, tile_coordinates
 from tmajit.ir.builder import Operand
 from tmajit.ir.core import Op
@@ -85,7 +85,10 @@ class ErrorBounds:
         if name in ("reduce", "scan") and is_float(inputs[0]):
             return evaluate(name, [errors[0] + self._own_error(inputs[0])], op.attrs, type_)
         if name == "dot" and is_float(inputs[2]):
-            (a, b), (a_error, b_error, acc_error) = map(_magnitude, inputs[:2]), errors
+            if any(error.any() for error in errors[3:]):
+                return np.asarray(np.inf)
+            a, b = map(_magnitude, with_scales(inputs[0], inputs[1], inputs[3:], op.attrs))
+            (a_error, b_error), acc_error = with_scales(errors[0], errors[1], inputs[3:], op.attrs), errors[2]
             spread = (a_error + self.tolerance * a) @ b + (a + a_error) @ b_error
             return spread + acc_error + self._own_error(inputs[2]) + self._own_error(contents(op.result))
         if not any(error.any() for error in errors):

@@ -143,13 +143,33 @@ def _tile(name: str, inputs: Sequence[Any], attrs: dict[str, Any], type_: Tile) 
             return np.bincount(x[(x >= 0) & (x < shape[0])], minlength=shape[0])
         case "lookup", [table, indices]:
             return table[np.minimum(indices.astype(np.uint32), len(table) - 1)]
-        case "dot", [a, b, acc]:
+        case "unpack", [words]:
+            along = np.ascontiguousarray(np.moveaxis(words, attrs["axis"], -1)).view(np.uint8)
+            codes = np.stack([along & 0xF, along >> 4], -1).reshape(*along.shape[:-1], -1)
+            return np.moveaxis(codes, -1, attrs["axis"]).view(dtype)
+        case "pack", [nibbles]:
+            codes = np.moveaxis(nibbles.view(np.uint8), attrs["axis"], -1)
+            return np.moveaxis(codes[..., ::2] | codes[..., 1::2] << 4, -1, attrs["axis"])
+        case "halve", [x]:
+            if x % 2:
+                raise CompileError(f"a tile of 4-bit values must start on a byte, got {x}", fix="use an even position")
+            return x // 2
+        case "dot", [a, b, acc, *scales]:
+            a, b = with_scales(a, b, scales, attrs)
             return acc + _widest(a) @ _widest(b)
         case (("load" | "gather" | "take"), [view, *at]):
             return view.read(tile_coordinates(at, attrs.get("axes", ()), shape), np.full(shape, attrs["fill"], dtype))
         case "atomic", [view, value, *at]:
             return view.write(at, value, attrs["op"])
     raise _unsupported(name)
+
+
+def with_scales(a: Array, b: Array, scales: Sequence[Array], attrs: dict[str, Any]) -> tuple[Array, Array]:
+    """A dot's operands, each times its scales if it has any."""
+    for side, factors in zip(attrs.get("scaled") or "", scales, strict=True):
+        spread = _widest(factors).repeat(len(b) // factors.shape[1], axis=1)
+        a, b = (_widest(a) * spread, b) if side == "a" else (a, _widest(b) * spread.T)
+    return a, b
 
 
 def _widest(x: Array) -> Array:

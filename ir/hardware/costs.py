@@ -28,7 +28,7 @@ _MATH = {
     **dict.fromkeys(("log", "log2", "log1p"), (28, 0)),
     **dict.fromkeys(("sin", "cos"), (77, 0)),
     **dict.fromkeys(("fast_exp2", "fast_log2", "fast_rcp", "fast_rsqrt", "fast_tanh"), (1, 1)),
-    **dict.fromkeys(("assume", "bitcast"), (0, 0)),
+    **dict.fromkeys(("assume", "bitcast", "bit_field"), (0, 0)),
 }
 
 

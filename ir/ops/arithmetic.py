@@ -112,5 +112,8 @@ _arithmetic(
     "halves", "that op on 16-bit floats, rounded once", 2, (dt.float16, dt.bfloat16), op=one_of("add", "sub", "mul")
 )
 _elementwise("small_to_halves", "a cast of integers in this range to a 16-bit float", 1, lo=INT, hi=INT, mantissa=INT)
+_elementwise("biased_halves", "x - the least of its 4-bit type + 2 ** the bits of the 16-bit result's mantissa", 1)
+_elementwise("bit_field", "(x, shift): the bits of x from `shift` on, as a type of 4 or 8 bits", 2)
+_arithmetic("halve", "x / 2; `low_precision` refuses an x that is not known to be even", 1, (dt.int64,))
 _arithmetic("fmod", "the exact remainder, with the sign of x; `expand_math` rewrites it", 2, _FLOATS)
 _arithmetic(" ".join(MATH), "within the manual's bounds; `expand_math` rewrites it into arithmetic", 1, _FLOATS)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tmajit.ir import dtypes as dt
-from tmajit.ir.core import Op
-from tmajit.ir.layouts import Shape
+from tmajit.ir.core import Op, Value
+from tmajit.ir.layouts import Shape, with_axis
 from tmajit.ir.ops.declaration import declare
 from tmajit.ir.ops.kinds import (
     COUNT,
@@ -27,6 +27,10 @@ from tmajit.ir.ops.kinds import (
 )
 
 _REDUCTION = {"op": one_of("add", "min", "max"), "axis": COUNT}
+
+SCALE_BLOCKS = (16, 32)  # elements along K that share a scale
+SCALE_TYPES = (dt.float8_e8m0fnu, dt.float8_e4m3fn)
+SCALED_TYPES = (dt.float4_e2m1fn, dt.float8_e4m3fn, dt.float8_e5m2, dt.bfloat16)  # of a scaled dot's operands
 
 
 @declare("const", "a scalar, or a tile full of the value", [], [TILE], attrs={"value": NUMBER})
@@ -98,6 +102,24 @@ def _pad(op: Op) -> None:
     need(len(old) == len(new) and all(map(int.__le__, old, new)), "padding cannot shrink a tile")
 
 
+def _check_packing(words: Value, nibbles: Value, axis: int) -> None:
+    need(words.dtype.kind == "uint" and words.dtype.bits >= 8, "the words must be unsigned integers")
+    need(nibbles.dtype in dt.NIBBLES and axis < len(words.shape), "expected a 4-bit type, and an axis of the words")
+    extent = words.shape[axis] * words.dtype.bits // nibbles.dtype.bits
+    need(nibbles.shape == with_axis(words.shape, axis, extent), "both tiles must hold the same bits")
+
+
+@declare("unpack", "each word's nibbles, the lowest first, along that axis", [TILE], [TILE], attrs={"axis": COUNT})
+def _unpack(op: Op) -> None:
+    _check_packing(op.operands[0], op.result, op["axis"])
+
+
+@declare("pack", "the reverse of unpack, into bytes", [TILE], [TILE], attrs={"axis": COUNT})
+def _pack(op: Op) -> None:
+    need(op.result.dtype is dt.uint8, "the result must be uint8")
+    _check_packing(op.result, op.operands[0], op["axis"])
+
+
 def _along_axis(op: Op) -> tuple[Shape, Shape]:
     need(op["axis"] < len(op.operands[0].shape), "the axis must be one of the operand's")
     need(op.result.dtype.bits >= 32, "reductions and scans work on 32 or 64 bits")
@@ -156,8 +178,9 @@ def check_lookup(op: Op) -> None:
 @declare(
     "dot",
     "acc + a @ b, or acc - a @ b if it `subtracts`; once it has a shape for the `tensor_cores`, `split` is the "
-    "accumulator's, `staged` keeps a computed `a` out of registers, and `by_warps` asks for an `mma`",
-    [MATRIX, MATRIX, MATRIX],
+    "accumulator's, `staged` keeps a computed `a` out of registers, and `by_warps` asks for an `mma`; "
+    "`scaled` names the operands whose scales follow, as [M, K / block] and [N, K / block]",
+    [MATRIX, MATRIX, MATRIX, many(MATRIX)],
     [MATRIX],
     attrs={
         "precision": optional(one_of("tf32")),
@@ -167,14 +190,39 @@ def check_lookup(op: Op) -> None:
         "by_warps": FLAG,
         "rare": FLAG,  # it runs only where a quicker form of it fails
         "subtracts": FLAG,
+        "scaled": optional(one_of("a", "b", "ab")),
     },
 )
 def check_dot(op: Op) -> None:
     a, b, acc = op.operands[:3]
     fits = len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and acc.shape == (a.shape[0], b.shape[1])
     need(fits, "expected shapes (M, K), (K, N) and (M, N)")
-    need(a.dtype is b.dtype or a.dtype.bits == b.dtype.bits == 8, "operands must have one dtype")
+    if op.name == "dot":
+        need(len(op.operands) == 3 + len(op.get("scaled", "")), "expected a tile of scales for each `scaled` operand")
+    if op.get("scaled"):
+        _check_scales(op)
+    else:
+        need(a.dtype is b.dtype or a.dtype.bits == b.dtype.bits == 8, "operands must have one dtype")
+        need(a.dtype not in dt.CODES and b.dtype not in dt.CODES, "operands of these types need scales, or a cast")
     same_types(op.results, [acc], "a result")
+
+
+def scales_of(dot: Op) -> tuple[Value | None, Value | None]:
+    """Those of its left and of its right operand."""
+    given = dict(zip(dot.get("scaled", ""), dot.operands[3:], strict=True))
+    return given.get("a"), given.get("b")
+
+
+def _check_scales(op: Op) -> None:
+    a, b, acc = op.operands[:3]
+    need(a.dtype in SCALED_TYPES and b.dtype in SCALED_TYPES, "a scaled dot takes floats of 4 or 8 bits, or bfloat16")
+    need(acc.dtype is dt.float32, "a scaled dot sums in float32")
+    for operand, scales, lines in zip((a, b), scales_of(op), acc.shape, strict=True):
+        if scales:
+            need(operand.dtype.bits <= 8, "an operand with scales has 4 or 8 bits")
+            need(scales.dtype in SCALE_TYPES, "scales are float8_e8m0fnu or float8_e4m3fn")
+            fits = scales.shape[0] == lines and any(scales.shape[1] * block == a.shape[1] for block in SCALE_BLOCKS)
+            need(fits, "expected a scale for each 16 or 32 elements along K")
 
 
 @declare(

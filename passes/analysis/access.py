@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tmajit.ir.core import Op, Value
-from tmajit.ir.dtypes import DType
+from tmajit.ir.dtypes import DType, float8_e8m0fnu
 from tmajit.ir.layouts import VECTOR_BYTES, Shape
 from tmajit.passes.analysis.facts import Facts
 
@@ -57,6 +57,8 @@ class Access:
     @property
     def fills_zero(self) -> bool:
         fill = self.op.get("fill", 0)
+        if self.dtype is float8_e8m0fnu:  # it has no 0, and no bit is set in its least value
+            return fill == 2.0**-127
         return fill == 0 and math.copysign(1, fill) > 0
 
     @property

@@ -94,6 +94,8 @@ class Facts:
         facts = [self[operand] for operand in op.operands]
         if name in _MOVES:
             return None if name == "cast" and op.result.dtype.kind == "bool" else facts[0]
+        if name == "halve":
+            return _binary("floordiv", facts[0], Fact(2, 2, 2))
         if name == "select":
             return _union(facts[1:])
         if name == "concat":

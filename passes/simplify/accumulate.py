@@ -48,10 +48,10 @@ class _Accumulator(Rewriter):
         return self.terms.get(value) if is_own else None
 
     def visit_dot(self, op: Op) -> Replacement:
-        left, _, acc = op.operands
+        left, _, acc = op.operands[:3]
         earlier = [] if acc.constant == 0 else self.terms_of(acc, op)
         # The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one.
-        if earlier is not None and not (left.dtype.is_float and left.dtype.bits <= 8):
+        if earlier is not None and not (left.dtype.is_float and left.dtype.bits <= 8) and not op.get("scaled"):
             self.terms[op.result] = [*earlier, _Term(op, negative=bool(op.get("subtracts")))]
         return self.copy(op)
 

@@ -69,5 +69,5 @@ def _adds_to(structure: Structure, value: Value, total: Value) -> bool:
             (initial, yielded), (inner, _) = carried(op)[op.results.index(value)]
             pending += [initial] * _adds_to(structure, yielded, inner)
         else:
-            pending += {"add": op.operands, "sub": op.operands[:1], "dot": op.operands[2:]}.get(op.name, [])
+            pending += {"add": op.operands, "sub": op.operands[:1], "dot": op.operands[2:3]}.get(op.name, [])
     return False

@@ -51,8 +51,9 @@ from tmajit.language.elementwise import (
 from tmajit.language.iteration import tiles, unroll
 from tmajit.language.launch_values import num_sms, require, static
 from tmajit.language.memory import Reduction, atomic, gather, load, put, scatter, store, take
+from tmajit.language.products import dot
 from tmajit.language.ragged_extents import ragged
-from tmajit.language.reductions import bincount, dot
+from tmajit.language.reductions import bincount
 from tmajit.language.reshaped_views import im2col
 from tmajit.language.shapes import arange, broadcast_to, concatenate, full, stack, zeros
 from tmajit.language.sorting import argsort, sort, topk

@@ -7,6 +7,7 @@ import numpy as np
 from tmajit.backends.reference import Evaluator
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Block, Op, Value
+from tmajit.ir.dtypes import NIBBLES
 from tmajit.ir.errors import ArgumentError, CompileError
 from tmajit.ir.host_program import Allocation
 from tmajit.ir.types import Global, scalar
@@ -80,6 +81,11 @@ def allocate(shape: Index | Sequence[Index], dtype: DTypeLike, *, fill: TileLike
     workspace of this call alone.
     """
     sizes, element_type = [as_index(size, "a size") for size in as_tuple(shape)], as_dtype(dtype)
+    if element_type in NIBBLES:
+        raise CompileError(
+            f"a tensor cannot be allocated as {element_type}",
+            fix=f"allocate uint8 with half of the last size, and write to its .view(tj.{element_type})",
+        )
     if isinstance(fill, Tile) and fill.shape:
         raise CompileError(f"`fill` is a number or a scalar, got {describe(fill)}", fix="store the tile in a loop")
     b = builder()

@@ -105,6 +105,7 @@ def _compared_in(name: str, x: Operand, y: Operand) -> Kind:
     kind = common_kind([x, y])
     if kind == BOOL:
         return kind if name in ("eq", "ne") else WEAK_INT
+    kind = as_numeric_kind(kind)
     # Wrapping a size or an `arange` into a narrow type would make `labels == arange(512)` true twice.
     unbounded = any(kind_of(item).weak and (isinstance(item, Tile) or not is_tracing()) for item in (x, y))
     return WEAK_INT if unbounded and kind.dtype.is_integer and kind.dtype is not uint64 else kind
@@ -181,7 +182,7 @@ def signed(name: str, x: Tile) -> Tile:
 def invert(x: Tile) -> Tile:
     if x.dtype.is_float:
         raise CompileError(f"`~` takes integers or bools, got {describe(x)}", fix="reach a float's bits with .view")
-    return _computed("not", partial(_apply, "not", x.kind), x)
+    return _computed("not", partial(_apply, "not", x.kind if x.dtype is bool_ else as_numeric_kind(x.kind)), x)
 
 
 @unobserved

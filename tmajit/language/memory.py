@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tmajit.ir.core import Value
-from tmajit.ir.dtypes import bool_, int64
+from tmajit.ir.dtypes import CODES, bool_, int64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.ops import EVICTIONS, L2_PROMOTIONS, REDUCE_OPS
+from tmajit.language.byte_views import ByteView
 from tmajit.language.core import padding
 from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.operands import (
@@ -129,6 +130,8 @@ def _stored(t: Tensor, value: Operand, shape: Shape) -> Value:
 
 def _reduction(t: Tensor, op: str | None, what: str, allowed: Sequence[str] = REDUCE_OPS) -> str | None:
     one_of(op, what, allowed)
+    if op and t.dtype in CODES:
+        raise CompileError(f"{what}={op!r} does not apply to {t!r}", fix="reduce into a tensor of a wider type")
     needs_integers = op in ("inc", "dec", "and", "or", "xor")
     if (needs_integers and t.dtype.is_float) or (t.dtype is bool_ and op in ("add", "min", "max", "inc", "dec")):
         raise CompileError(
@@ -139,7 +142,7 @@ def _reduction(t: Tensor, op: str | None, what: str, allowed: Sequence[str] = RE
 
 
 def load(
-    t: Tensor,
+    t: Tensor | ByteView,
     at: Position,
     shape: ShapeLike,
     *,
@@ -148,6 +151,9 @@ def load(
     l2_promotion: int | None = None,
 ) -> Tile:
     """The tile of that shape whose first element is `t[at]`. Outside the view it reads `fill`, or padding."""
+    if isinstance(t, ByteView):
+        at, shape, fill = t.position(at), t.extents(shape), t.filler(fill)
+        return t.decoded(load(t.bytes, at, shape, fill=fill, evict=evict, l2_promotion=l2_promotion))
     t = as_tensor(t, "load")
     origin, extents = _origin(t, at), constant_shape(shape)
     _check_rank(t, len(extents), f"the shape {extents}", "give one extent per axis, or index the tensor first")
@@ -156,12 +162,19 @@ def load(
 
 @unobserved
 def store(
-    t: Tensor, at: Position, tile: TileLike, *, reduce: Reduction | None = None, evict: Eviction | None = None
+    t: Tensor | ByteView,
+    at: Position,
+    tile: TileLike,
+    *,
+    reduce: Reduction | None = None,
+    evict: Eviction | None = None,
 ) -> None:
     """Writes the tile, cast to `t.dtype`, from `t[at]` on. Nothing outside the view changes.
 
     With `reduce`, each element is combined atomically with the one in memory.
     """
+    if isinstance(t, ByteView):
+        at, tile, t = t.position(at), t.encoded(tile, reduce), t.bytes
     t = as_tensor(t, "store")
     origin, value = _origin(t, at), as_operand(tile)
     fix = "match the ranks with tile[None], .reshape or t[i]; write one element with t[i, j] = x"
@@ -172,7 +185,7 @@ def store(
 
 
 def gather(
-    t: Tensor,
+    t: Tensor | ByteView,
     rows: Tile,
     col: Index,
     width: int,
@@ -182,6 +195,10 @@ def gather(
     l2_promotion: int | None = None,
 ) -> Tile:
     """`t[rows, col:col + width]` for a 1-D tile of rows. Outside the view it reads `fill`, or padding."""
+    if isinstance(t, ByteView):
+        t.check_has_rows("gather")
+        col, width, fill = t.position((0, col))[1], t.extents((1, width))[1], t.filler(fill)
+        return t.decoded(gather(t.bytes, rows, col, width, fill=fill, evict=evict, l2_promotion=l2_promotion))
     t = as_tensor(t, "gather")
     origin = _row_origin(t, rows, col, "gather")
     shape = (origin[0].size, constant_int(width, "gather's width", least=1))
@@ -190,9 +207,18 @@ def gather(
 
 @unobserved
 def scatter(
-    t: Tensor, rows: Tile, col: Index, tile: Tile, *, reduce: Reduction | None = None, evict: Eviction | None = None
+    t: Tensor | ByteView,
+    rows: Tile,
+    col: Index,
+    tile: Tile,
+    *,
+    reduce: Reduction | None = None,
+    evict: Eviction | None = None,
 ) -> None:
     """Writes row i of the tile to row `rows[i]`, from column `col` on. Rows outside the view are skipped."""
+    if isinstance(t, ByteView):
+        t.check_has_rows("scatter")
+        col, tile, t = t.position((0, col))[1], t.encoded(tile, reduce), t.bytes
     t = as_tensor(t, "scatter")
     origin, value = _row_origin(t, rows, col, "scatter"), as_tile(tile)
     if value.ndim != 2 or value.shape[0] != origin[0].size:
@@ -205,13 +231,15 @@ def scatter(
     builder().op("scatter", operands, axes=t.axes, reduce=_reduction(t, reduce, "reduce"), evict=evict)
 
 
-def take(t: Tensor | Tile, indices: Position, *, fill: TileLike | None = None) -> Tile:
+def take(t: Tensor | ByteView | Tile, indices: Position, *, fill: TileLike | None = None) -> Tile:
     """`t[indices]`, with one tile of indices per axis; they broadcast together. `fill` is as in `load`.
 
     `t` may be a 1-D tile. Such a table is kept in shared memory.
     """
     if isinstance(t, Tile):
         return look_up(t, indices, fill)
+    if isinstance(t, ByteView):
+        return t.picked(take(t.bytes, t.holders(indices), fill=t.filler(fill)), indices)
     if not isinstance(t, Tensor):
         raise CompileError(
             f"take looks up in a tensor or a 1-D tile, got {describe(t)}",

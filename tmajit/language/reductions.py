@@ -1,13 +1,12 @@
-"""Reductions, running sums, counts and the matrix product."""
+"""Reductions, running sums and counts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 from tmajit.ir.core import Value
-from tmajit.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint32
+from tmajit.ir.dtypes import float32, int32, int64, uint32
 from tmajit.ir.errors import CompileError
 from tmajit.language import combining
 from tmajit.language.core import padding, widening
@@ -15,19 +14,14 @@ from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.lazy import Lazy
 from tmajit.language.core.operands import (
     as_indices,
-    as_operand,
     as_tile,
     as_tuple,
-    common_kind,
     constant_axis,
     constant_int,
     convert,
-    kind_of,
-    one_of,
-    shape_of,
     tile_type,
 )
-from tmajit.language.core.tile import TILE_RULES, Axes, Tile, TileLike, describe
+from tmajit.language.core.tile import TILE_RULES, Axes, Tile, describe
 from tmajit.language.elementwise import isnan, where
 from tmajit.language.shapes import arange, reshape
 
@@ -137,48 +131,6 @@ def bincount(x: Tile, length: int) -> Tile:
     return Tile(builder().value("bincount", [convert(x, int32, x.shape or (1,))], type_))
 
 
-@unobserved
-def dot(a: Tile, b: Tile, acc: TileLike | None = None, *, precision: Literal["tf32"] | None = None) -> Tile:
-    """`acc + a @ b` for 2-D tiles of one dtype, summed in float32, int32 or float64.
-
-    With `precision="tf32"`, float32 operands keep only 10 bits of mantissa, which is much faster.
-    """
-    a, b = as_tile(a), as_tile(b)
-    one_of(precision, "precision", ("tf32",))
-    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
-        raise CompileError(
-            f"dot takes tiles of shapes (M, K) and (K, N), got {a.shape} and {b.shape}",
-            fix="load tiles that agree on K, or transpose one with .T",
-        )
-    if a.weak or b.weak:
-        dtype = common_kind([a, b]).dtype
-        a, b = a.astype(dtype), b.astype(dtype)
-    type_ = tile_type((a.shape[0], b.shape[1]), _accumulator_dtype(a.dtype, b.dtype))
-    start = as_operand(0 if acc is None else acc)
-    kind = kind_of(start)
-    dtype_fits = kind.dtype is type_.dtype or (kind.weak and (type_.dtype.is_float or not kind.dtype.is_float))
-    if not dtype_fits or shape_of(start) not in (type_.shape, ()):
-        raise CompileError(
-            f"this dot accumulates into a {type_.dtype} tile of shape {type_.shape}, got {describe(start)}",
-            fix=f"start from tj.zeros({type_.shape}, tj.{type_.dtype})",
-        )
-    operands = [a.value, b.value, convert(start, type_.dtype, type_.shape)]
-    return Tile(builder().value("dot", operands, type_, precision=precision if a.dtype is float32 else None))
-
-
-def _accumulator_dtype(a: DType, b: DType) -> DType:
-    both_float8 = a.is_float and b.is_float and a.bits == b.bits == 8
-    if a is not b and not both_float8:
-        raise CompileError(f"dot takes operands of one dtype, got {a} and {b}", fix="cast one of them with .astype")
-    if a is bool_ or (a.is_integer and a.bits == 64):
-        raise CompileError(
-            f"dot takes floats or integers of up to 32 bits, got {a}", fix="cast the operands with .astype"
-        )
-    if a.is_integer:
-        return int32
-    return float64 if a is float64 else float32
-
-
 TILE_RULES.total = total
 TILE_RULES.product = product
 TILE_RULES.mean = mean
@@ -186,4 +138,3 @@ TILE_RULES.extreme = extreme
 TILE_RULES.position_of_extreme = position_of_extreme
 TILE_RULES.running_total = partial(_running, "sum")
 TILE_RULES.running_product = partial(_running, "mul")
-TILE_RULES.dot = dot

@@ -9,6 +9,7 @@ from tmajit.ir import dtypes
 from tmajit.ir.core import Value
 from tmajit.ir.dtypes import DType, bool_, float32, int64
 from tmajit.ir.errors import CompileError
+from tmajit.ir.layouts import with_axis
 from tmajit.language.core import padding, widening
 from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.lazy import Lazy
@@ -198,6 +199,18 @@ def _unsigned(bits: int) -> DType:
     return dtypes.BY_NAME[f"uint{bits}"]
 
 
+def nibbles_of(words: Tile, dtype: DType, axis: int) -> Tile:
+    b, shape = builder(), with_axis(words.shape, axis, words.shape[axis] * words.dtype.bits // dtype.bits)
+    return Tile(
+        b.value("unpack", [b.bitcast(words.value, _unsigned(words.dtype.bits))], tile_type(shape, dtype), axis=axis)
+    )
+
+
+def bytes_of_nibbles(x: Tile, axis: int) -> Tile:
+    shape = with_axis(x.shape, axis, x.shape[axis] // 2)
+    return Tile(builder().value("pack", [x.value], tile_type(shape, dtypes.uint8), axis=axis))
+
+
 def reinterpret(x: Tile, dtype: DType) -> Tile:
     if dtype is bool_:
         raise CompileError("bits cannot be viewed as bool", fix="compare with 0")
@@ -211,6 +224,10 @@ def reinterpret(x: Tile, dtype: DType) -> Tile:
             f"{describe(x)} cannot be viewed as {dtype}: its last axis must hold a whole number of them",
             fix="reshape it first",
         )
+    if dtype in dtypes.NIBBLES:
+        return nibbles_of(x, dtype, x.ndim - 1)
+    if x.dtype in dtypes.NIBBLES:
+        return reinterpret(bytes_of_nibbles(x, x.ndim - 1), dtype)
     words = reinterpret(x, _unsigned(old))
     if new < old:  # little-endian, as in memory
         column = reshape(words, (-1, x.shape[-1], 1))

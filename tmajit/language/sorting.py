@@ -8,6 +8,7 @@ from tmajit.ir.errors import CompileError
 from tmajit.language.core import widening
 from tmajit.language.core.context import builder, unobserved
 from tmajit.language.core.operands import constant_axis, constant_flag, constant_int, convert
+from tmajit.language.core.promotion import as_numeric_kind
 from tmajit.language.core.tile import Tile, describe
 from tmajit.language.elementwise import isnan, where
 from tmajit.language.shapes import arange, broadcast_to, concatenate, reshape
@@ -78,7 +79,7 @@ class _Keys:
                 f"{name} takes a tile with at least one axis, got {describe(x)}",
                 fix="read one with tj.load, or make one of scalars with tj.stack",
             )
-        self.x = widening.as_ordered(x)
+        self.x = widening.as_ordered(x.astype(as_numeric_kind(x.kind).dtype) if x.dtype in dtypes.CODES else x)
         if axis is None:
             self.x, axis = reshape(self.x, (-1,)), 0
         self.axis, self.descending = constant_axis(axis, self.x.ndim), constant_flag(descending, "descending")

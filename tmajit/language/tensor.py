@@ -14,6 +14,7 @@ from tmajit.ir.types import Global
 from tmajit.language.core.argument_classes import ALIGNMENT, SMALL
 from tmajit.language.core.context import builder, is_tracing, unobserved
 from tmajit.language.core.operands import as_index, constant_int, expanded_key, index_value, permutation
+from tmajit.language.core.promotion import DTypeLike, as_dtype
 from tmajit.language.core.tile import Index, Scalar, ShapeLike, Tile, TileLike, describe, unpacked
 from tmajit.language.elementwise import cdiv, clip, maximum
 from tmajit.language.launch_values import assume
@@ -31,6 +32,7 @@ class TensorRules:
     load: Callable[[Tensor, tuple[()], tuple[()]], Tile]
     store: Callable[[Tensor, tuple[()], TileLike], None]
     reshape: Callable[[Tensor, Sequence[object]], Tensor]
+    view: Callable[[Tensor, DType], Any]
 
 
 TENSOR_RULES = TensorRules()
@@ -127,6 +129,10 @@ class Tensor:
     def reshape(self, *shape: Index | Sequence[Index]) -> Tensor:
         """The same elements in another shape, without a copy. One size may be -1."""
         return TENSOR_RULES.reshape(self, unpacked(shape))
+
+    def view(self, dtype: DTypeLike) -> Any:
+        """Its bytes as another type. A byte holds two 4-bit values, the low nibble first, so the last axis doubles."""
+        return TENSOR_RULES.view(self, as_dtype(dtype))
 
     @overload
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Any: ...

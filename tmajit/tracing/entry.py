@@ -9,7 +9,7 @@ import numpy as np
 
 from tmajit.backends.reference import Evaluator
 from tmajit.ir.core import Kernel
-from tmajit.ir.dtypes import BY_NAME, float32, float64
+from tmajit.ir.dtypes import BY_NAME, OF_ARRAYS, float32, float64
 from tmajit.ir.errors import ArgumentError, CompileError, Error, KernelFault, Location
 from tmajit.ir.hardware.targets import Target, default_target
 from tmajit.ir.host_program import LOG, HostProgram, Launch
@@ -175,7 +175,7 @@ def _parameter_names(function: FunctionType, count: int) -> list[str]:
 def _general_class(argument: object, name: str) -> ArgumentClass:
     if argument is None:
         return None
-    if isinstance(argument, np.ndarray) and argument.dtype.name in BY_NAME:
+    if isinstance(argument, np.ndarray) and BY_NAME.get(argument.dtype.name) in OF_ARRAYS:
         if any(stride % argument.itemsize for stride in argument.strides):
             raise ArgumentError(f"the strides of `{name}` are not multiples of its item size", fix="pass a copy")
         return general_class(BY_NAME[argument.dtype.name], argument.ndim)

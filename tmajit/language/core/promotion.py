@@ -14,6 +14,8 @@ from tmajit.language.core.context import is_tracing
 
 Number = bool | int | float
 
+_WITHOUT_INFINITY = (dtypes.float4_e2m1fn, dtypes.float8_e4m3fn, dtypes.float8_e8m0fnu)
+
 
 class _TorchDType(Protocol):
     @property
@@ -84,7 +86,8 @@ def promote(first: Kind, second: Kind) -> Kind:
     if first.weak or second.weak:
         weak, typed = (first, second) if first.weak else (second, first)
         return Kind(float32) if weak.dtype.is_float and not typed.dtype.is_float else typed
-    return Kind(_common_dtype(first.dtype, second.dtype))
+    first, second = as_numeric_kind(first), as_numeric_kind(second)
+    return first if first == second else Kind(_common_dtype(first.dtype, second.dtype))
 
 
 def _common_dtype(first: DType, second: DType) -> DType:
@@ -101,11 +104,13 @@ def _common_dtype(first: DType, second: DType) -> DType:
 
 
 def as_float_kind(kind: Kind) -> Kind:
-    return kind if kind.dtype.is_float else Kind(float32, kind.weak)
+    return as_numeric_kind(kind) if kind.dtype.is_float else Kind(float32, kind.weak)
 
 
 def as_numeric_kind(kind: Kind) -> Kind:
-    """Arithmetic on bools counts, as Python's does."""
+    """Arithmetic on bools counts, as Python's does. A type that has none gives way to one that holds its values."""
+    if kind.dtype in dtypes.CODES:
+        return Kind(dtypes.bfloat16 if kind.dtype.is_float else dtypes.int8)
     return WEAK_INT if kind == BOOL else kind
 
 
@@ -131,7 +136,9 @@ def cast_number(number: float, dtype: DType) -> Number:
 
 
 def _rounded(number: Number, dtype: DType) -> float:
-    if dtype is float64 or number == 0 or (math.isinf(number) and dtype is not dtypes.float8_e4m3fn):
+    if dtype is dtypes.float8_e8m0fnu and number == 0:  # as in numpy's zeros, no bit is set
+        return 2.0**-127
+    if dtype is float64 or number == 0 or (math.isinf(number) and dtype not in _WITHOUT_INFINITY):
         return float(number)
     double = np.asarray(_sticky(number) if isinstance(number, int) else number)
     if math.isinf(cast(double, float32)) and math.isfinite(number):

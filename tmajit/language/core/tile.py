@@ -105,7 +105,7 @@ class Tile:
         return self.transpose()
 
     def astype(self, dtype: DTypeLike) -> Tile:
-        """A cast. One from float to integer truncates and saturates, and one to float8 saturates."""
+        """A cast. One from float to integer truncates and saturates, and one to a float of 8 or 4 bits saturates."""
         return TILE_RULES.astype(self, as_dtype(dtype))
 
     def view(self, dtype: DTypeLike) -> Tile:
@@ -291,8 +291,10 @@ def unpacked(arguments: tuple[object, ...]) -> tuple[object, ...]:
 
 def format_array(array: np.ndarray, spec: str) -> str:
     """How a tile prints, in the reference and from the GPU alike."""
-    if array.dtype.name.startswith(("bfloat16", "float8", "float16")):
+    if array.dtype.name.startswith(("bfloat16", "float4", "float8", "float16")):
         array = array.astype(np.float32)
+    elif array.dtype.name in ("int4", "uint4"):
+        array = array.astype(np.int8)
     if not spec:
         return str(array)
     if not array.ndim:
@@ -309,4 +311,5 @@ def describe(x: object) -> str:
         return repr(x)
     if isinstance(x, tuple | list):
         return f"{type(x).__name__} of length {len(x)}"
-    return repr(x) if type(x).__module__ == "tmajit.language.tensor" else type(x).__name__
+    is_in_memory = type(x).__module__ in ("tmajit.language.tensor", "tmajit.language.byte_views")
+    return repr(x) if is_in_memory else type(x).__name__

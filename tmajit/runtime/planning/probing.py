@@ -22,6 +22,7 @@ from tmajit.passes.simplify.accumulate import accumulate
 from tmajit.passes.simplify.dead_code import remove_dead_code
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.induction import count_loops
+from tmajit.passes.simplify.low_precision import low_precision
 from tmajit.passes.split.loops import Divisible, divisible_loop
 from tmajit.tracing.traced import Traced
 
@@ -49,7 +50,7 @@ class Look:
         # Only simplified does a `while` show that it counts. That would drop a fold's combiner, which never runs.
         has_fold = any(loop.get("combines") for loop in kernel.find("for"))
         kernel = simplify(kernel) if kernel.find("while") and not has_fold else remove_dead_code(Rewriter(kernel).run())
-        self.kernel = remove_dead_code(accumulate(count_loops(kernel)))
+        self.kernel = remove_dead_code(accumulate(low_precision(count_loops(kernel))))
         self.arguments = traced.host.launches[number].arguments
         self.terms = steps.include(traced.host.steps, lambda step, given: given[0] if step.op in CONDITIONS else None)
         found = divisible_loop(self.kernel)
