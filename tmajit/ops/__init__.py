@@ -12,9 +12,11 @@ from tmajit.ops._indexing import gather_rows, scatter_rows
 from tmajit.ops._matmul import matmul
 from tmajit.ops._norms import layer_norm, rms_norm
 from tmajit.ops._paged_attention import paged_attention
+from tmajit.ops._quantized import Quantized, quantize
 from tmajit.ops._softmax import softmax
 
 __all__ = [
+    "Quantized",
     "attention",
     "conv",
     "conv_transpose",
@@ -25,6 +27,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "paged_attention",
+    "quantize",
     "rms_norm",
     "scatter_rows",
     "softmax",

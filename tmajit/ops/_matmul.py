@@ -7,19 +7,33 @@ from tmajit.ir import dtypes as dt
 from tmajit.language.core.promotion import DTypeLike
 from tmajit.language.tensor import product
 from tmajit.ops._arguments import REAL, Arguments, ArrayT, OpKernel, are_equal, runs, shown
-from tmajit.ops._copy import as_rows, converted
+from tmajit.ops._copy import _copy, as_rows, converted
 from tmajit.ops._epilogue import Activation, activation_named, relu
+from tmajit.ops._formats import FP8_BLOCK, Encoding
 from tmajit.ops._products import (
+    FLOAT8,
     Scales,
     accumulator_type,
     check_has_gradient,
     check_operands,
+    for_tma,
     has_fractions,
     multiply,
     result_type,
 )
+from tmajit.ops._quantize import _dequantize
+from tmajit.ops._quantized import Quantized, as_left_operand, as_right_operand
+from tmajit.ops._quantized_products import (
+    Left,
+    check_has_gradient_beside_weights,
+    check_left,
+    quantized_kernel,
+    reordered_kernel,
+    tiles_for,
+)
+from tmajit.ops._schedules import UNSCHEDULED
 from tmajit.ops._sums import summed_to, times
-from tmajit.ops._views import is_column_major, real, stretched, strided, swapped
+from tmajit.ops._views import is_column_major, merged, real, stretched, strided, swapped
 from tmajit.runtime.arrays import ArrayLike, as_dtype
 
 _RANKS = range(1, 6)
@@ -60,9 +74,9 @@ def _scale(
     return value if value.ndim == 1 else strided(value, (length,), (value.strides[axis],)), real(1)
 
 
-def _scales(arguments: Arguments, left: tj.Tensor, right: tj.Tensor, scale_a: _Scale, scale_b: _Scale) -> Scales:
-    rows, row_number = _scale(arguments, "scale_a", scale_a, left.shape[-2], axis=0)
-    columns, column_number = _scale(arguments, "scale_b", scale_b, right.shape[-1], axis=1)
+def _scales(arguments: Arguments, height: tj.Index, width: tj.Index, scale_a: _Scale, scale_b: _Scale) -> Scales:
+    rows, row_number = _scale(arguments, "scale_a", scale_a, height, axis=0)
+    columns, column_number = _scale(arguments, "scale_b", scale_b, width, axis=1)
     return Scales(rows, columns, row_number * column_number)
 
 
@@ -71,6 +85,23 @@ def _check_broadcasts(arguments: Arguments, residual: tj.Tensor, shape: Sequence
     if residual.ndim > len(shape) or any((size != 1) & (size != wanted) for size, wanted in pairs):
         rule = f"`residual` must broadcast to {tj.static(tuple(shape))}, got {shown(residual)}"
         raise arguments.refuse(rule, "check its shape")
+
+
+def _output(
+    arguments: Arguments,
+    shape: Sequence[tj.Index],
+    residual: tj.Tensor | None,
+    out: tj.Tensor | None,
+    out_dtype: DTypeLike | None,
+    usual: tj.DType,
+) -> tj.Tensor:
+    if residual is not None:
+        _check_broadcasts(arguments, residual, shape)
+    c = arguments.output(out, shape, out_dtype or usual, in_place="residual")
+    if out_dtype is not None and c.dtype is not as_dtype(out_dtype):
+        rule = f"`out` is {shown(c)}, but `out_dtype` is {as_dtype(out_dtype)}"
+        raise arguments.refuse(rule, "pass only one of them")
+    return c
 
 
 @OpKernel
@@ -90,16 +121,13 @@ def _matmul(
     check_operands(arguments, ("a", "b"), a, b, (_RANKS, _RANKS))
     left, right = _as_matrices(a, b)
     shape = (*_batch_shape(arguments, left, right), *a.shape[-2:-1], *b.shape[1:][-1:])
-    scales = _scales(arguments, left, right, scale_a, scale_b)
+    scales = _scales(arguments, left.shape[-2], right.shape[-1], scale_a, scale_b)
     if bias is not None:
         arguments.shaped("bias", bias, right.shape[-1:])
     if residual is not None:
-        _check_broadcasts(arguments, arguments.check("residual", residual), shape)
+        arguments.check("residual", residual)
     is_fractional = has_fractions((scale_a, scale_b), (bias, residual), activation)
-    c = arguments.output(out, shape, out_dtype or result_type(a.dtype, is_fractional), in_place="residual")
-    if out_dtype is not None and c.dtype is not as_dtype(out_dtype):
-        rule = f"`out` is {shown(c)}, but `out_dtype` is {as_dtype(out_dtype)}"
-        raise arguments.refuse(rule, "pass only one of them")
+    c = _output(arguments, shape, residual, out, out_dtype, result_type(a.dtype, is_fractional))
     function = activation_named(arguments, activation, c.dtype)
     # Even a scale of 1 makes an integer sum a float, which saturates where an integer would wrap.
     if not (a.dtype.is_integer and is_fractional) and scales.number == 1:
@@ -137,7 +165,6 @@ def _scale_gradient(scale: tj.Tensor, axis: int, dz: tj.Tensor, unscaled: tj.Ten
     return summed_to(times(unscaled, dz, unscaled.dtype), shape, scale.dtype).reshape(scale.shape)
 
 
-@_matmul.gradient
 def _matmul_gradient(
     dy: tj.Tensor,
     y: tj.Tensor,
@@ -158,7 +185,7 @@ def _matmul_gradient(
         return gradients
     (left, right), dz = _as_matrices(a, b), _as_their_product(dy, a, b)
     scales, function = (
-        _scales(arguments, left, right, scale_a, scale_b),
+        _scales(arguments, left.shape[-2], right.shape[-1], scale_a, scale_b),
         activation_named(arguments, activation, y.dtype),
     )
     if scales.number == 1:
@@ -185,10 +212,98 @@ def _matmul_gradient(
     return gradients
 
 
+_matmul.gradient(_matmul_gradient)
+
+
+def _has_block_scales(a: tj.Tensor, scale_a: _Scale) -> bool:
+    if a.dtype not in FLOAT8 or not isinstance(scale_a, tj.Tensor) or a.ndim != 2:
+        return False
+    return are_equal(scale_a.shape, (a.shape[0], tj.cdiv(a.shape[1], FP8_BLOCK)))
+
+
+@OpKernel
+def _quantized_matmul(
+    a: tj.Tensor,
+    a_scales: tj.Tensor | None,
+    a_matrix_scale: tj.Tensor | None,
+    codes: tj.Tensor,
+    scales: tj.Tensor,
+    zeros: tj.Tensor | None,
+    order: tj.Tensor | None,
+    matrix_scale: tj.Tensor | None,
+    depth: tj.Index,
+    bias: tj.Tensor | None,
+    scale_a: tj.Tensor | tj.Scalar | None,
+    scale_b: tj.Tensor | tj.Scalar | None,
+    out: tj.Tensor | None,
+    residual: tj.Tensor | None,
+    *,
+    a_encoding: Encoding | None,
+    encoding: Encoding,
+    activation: Activation | None,
+    out_dtype: DTypeLike | None,
+) -> tj.Tensor:
+    arguments = Arguments("matmul")
+    check_left(arguments, "a", Left(a, a_scales, a_encoding), depth, encoding, _RANKS)
+    if a_encoding is None and _has_block_scales(a, scale_a):
+        a_scales, scale_a = arguments.check("scale_a", scale_a, dtypes=REAL).T, None
+        a_encoding = Encoding("fp8", 1, FP8_BLOCK)
+    width = arguments.check("b", codes).shape[0]
+    shape = (*a.shape[:-1], width)
+    row_scale, column_scale, number = _scales(arguments, a.shape[-2] if a.ndim > 1 else 1, width, scale_a, scale_b)
+    if bias is not None:
+        arguments.shaped("bias", bias, (width,))
+    if residual is not None:
+        arguments.check("residual", residual)
+    c = _output(arguments, shape, residual, out, out_dtype, a.dtype if a.dtype in REAL else tj.bfloat16)
+    # All rows of a batch meet the same weights, which are then read and widened once.
+    rows, (target,) = as_rows(a), merged([c], keep=1)
+    if row_scale is not None and row_scale.ndim == 1:
+        row_scale = as_rows(stretched(row_scale[:, None], (*shape[:-1], 1)))[:, 0]
+    left = Left(for_tma(rows, width) if order is None else reordered_kernel(rows, order), a_scales, a_encoding)
+    result = target if target.ndim == 2 else tj.allocate((rows.shape[0], width), c.dtype)
+    quantized_kernel(
+        *(left.x, a_scales, a_matrix_scale, codes, scales, zeros, matrix_scale, result),
+        *(bias, row_scale, column_scale, None if number == 1 else number),
+        None if residual is None else as_rows(stretched(residual, shape)),
+        a_encoding=a_encoding,
+        encoding=encoding,
+        activation=activation_named(arguments, activation, c.dtype),
+        **tiles_for(left, rows.shape[0], encoding),
+    )
+    return c if result is target else _copy(result.reshape(shape), c, schedule=UNSCHEDULED)
+
+
+@_quantized_matmul.gradient
+def _quantized_matmul_gradient(
+    dy: tj.Tensor,
+    y: tj.Tensor,
+    a: tj.Tensor,
+    codes: tj.Tensor,
+    scales: tj.Tensor,
+    zeros: tj.Tensor | None,
+    order: tj.Tensor | None,
+    matrix_scale: tj.Tensor | None,
+    bias: tj.Tensor | None,
+    scale_a: tj.Tensor | tj.Scalar | None,
+    scale_b: tj.Tensor | tj.Scalar | None,
+    residual: tj.Tensor | None,
+    *,
+    encoding: Encoding,
+    activation: Activation | None,
+    wanted: frozenset[str],
+) -> dict[str, tj.Tensor]:
+    """That of a plain product, with weights that last only as long as it does."""
+    check_has_gradient_beside_weights("matmul", a, wanted)
+    b = _dequantize(codes, scales, zeros, order, matrix_scale, a.shape[-1], encoding=encoding, dtype=a.dtype).T
+    return _matmul_gradient(dy, y, a, b, bias, scale_a, scale_b, residual, activation=activation, wanted=wanted)
+
+
 @runs(_matmul, autocast=("a", "b"))
+@runs(_quantized_matmul, autocast=("a",))
 def matmul(
-    a: ArrayT,
-    b: ArrayLike,
+    a: ArrayT | Quantized,
+    b: ArrayLike | Quantized,
     *,
     bias: ArrayLike | None = None,
     activation: Activation | None = None,
@@ -201,8 +316,20 @@ def matmul(
 ) -> ArrayT:
     """`activation((a @ b) * scale_a * scale_b + bias) + residual`, with vectors and batch axes as in numpy.
 
-    A scale is a number, an array of one element, or one per row of `a` or column of `b`.
+    A scale is a number, an array of one element, or one per row of `a` or column of `b`. `b` may be the `.T` of
+    `Quantized` weights, and `a` may then be quantised too.
     """
+    if isinstance(b, Quantized) or isinstance(a, Quantized):
+        *left, a_encoding = as_left_operand("matmul", "a", a, b)
+        right = as_right_operand("matmul", "b", b, rank=2)
+        return _quantized_matmul(
+            *(*left, *right.parts, bias, scale_a, scale_b, out, residual),
+            a_encoding=a_encoding,
+            encoding=right.encoding,
+            activation=activation,
+            out_dtype=out_dtype,
+            schedule=schedule,
+        )
     if activation is None and out_dtype is None:  # each constant costs a warm call a little
         return _matmul(a, b, bias, scale_a, scale_b, out, residual, schedule=schedule)
     return _matmul(

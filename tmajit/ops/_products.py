@@ -11,8 +11,8 @@ from tmajit.ops._epilogue import Activation, TileFunction, relu, through
 from tmajit.ops._schedules import UNSCHEDULED
 from tmajit.ops._views import with_aligned_rows
 
-_FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
-_OPERAND_TYPES = (*REAL, *_FLOAT8, dt.float64, dt.int8, dt.uint8)
+FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
+_OPERAND_TYPES = (*REAL, *FLOAT8, dt.float64, dt.int8, dt.uint8)
 _LEAST_READERS, _LEAST_REPACKED = 64, 2**16
 
 
@@ -31,12 +31,12 @@ def accumulator_type(dtype: dt.DType) -> dt.DType:
 def result_type(operand: dt.DType, has_fractions: bool = False) -> dt.DType:
     if operand.is_integer:
         return dt.float32 if has_fractions else dt.int32
-    return dt.bfloat16 if operand in _FLOAT8 else operand
+    return dt.bfloat16 if operand in FLOAT8 else operand
 
 
 def depth_for(dtype: dt.DType) -> int:
     """The tensor cores sum float8 products coarsely, so only this many are summed before each goes to the total."""
-    return 128 if dtype in _FLOAT8 else tj.auto
+    return 128 if dtype in FLOAT8 else tj.auto
 
 
 def has_fractions(scales: Sequence[object], addends: Sequence[tj.Tensor | None], activation: Activation | None) -> bool:
@@ -50,7 +50,7 @@ def check_operands(
     arguments: Arguments, names: tuple[str, str], left: tj.Tensor, right: tj.Tensor, ranks: Sequence[Sequence[int]]
 ) -> None:
     arguments.check(names[0], left, ranks[0], _OPERAND_TYPES)
-    arguments.check(names[1], right, ranks[1], _FLOAT8 if left.dtype in _FLOAT8 else (left.dtype,))
+    arguments.check(names[1], right, ranks[1], FLOAT8 if left.dtype in FLOAT8 else (left.dtype,))
     if left.shape[-1] != right.shape[-min(right.ndim, 2)]:
         raise arguments.refuse(
             f"the inner sizes differ: `{names[0]}` is {shown(left)} and `{names[1]}` is {shown(right)}",
@@ -59,7 +59,7 @@ def check_operands(
 
 
 def check_has_gradient(op: str, name: str, operand: tj.Tensor) -> None:
-    if operand.dtype in _FLOAT8:
+    if operand.dtype in FLOAT8:
         raise tj.GradientError(
             f"ops.{op} has no derivative with respect to `{name}`, which is {operand.dtype}",
             fix="call it in an autograd function of your own, which chooses how gradients are scaled",
@@ -71,6 +71,39 @@ def _matrix(operand: tj.Tensor, batch: list[tj.Scalar]) -> tj.Tensor:
     for index in batch[len(batch) - (operand.ndim - 2) :]:
         operand = operand[tj.minimum(index, operand.shape[0] - 1)]
     return operand
+
+
+def finish(
+    acc: tj.Tile,
+    c: tj.Tensor,
+    batch: list[tj.Scalar],
+    m: tj.Index,
+    n: tj.Index,
+    scales: Scales,
+    bias: tj.Tensor | None,
+    activation: TileFunction | None,
+    residual: tj.Tensor | None,
+    upstream: tj.Tensor | None = None,
+    reduce: tj.Reduction | None = None,
+) -> None:
+    """Takes a tile of a product through the epilogue, and writes it."""
+    height, width = acc.shape
+    if scales.number is not None:
+        acc = acc * scales.number
+    if scales.rows is not None:
+        acc = acc * (tj.load(scales.rows, m, height)[:, None] if scales.rows.ndim == 1 else scales.rows[0, 0])
+    if scales.columns is not None:
+        acc = acc * (tj.load(scales.columns, n, width) if scales.columns.ndim == 1 else scales.columns[0, 0])
+    if bias is not None:
+        acc = acc + tj.load(bias, n, width)
+    target = _matrix(c, batch)
+    if activation and upstream is not None:
+        acc = through(activation, acc, tj.load(_matrix(upstream, batch), (m, n), acc.shape))
+    elif activation:
+        acc = activation(acc)
+    if residual is not None:
+        acc = acc + tj.load(_matrix(residual, batch), (m, n), acc.shape)
+    tj.store(target, (m, n), acc, reduce=reduce)
 
 
 @LibraryKernel
@@ -100,22 +133,9 @@ def matmul_kernel(
             (scale, row_scale, column_scale), (bias, residual, upstream), activation
         ):
             acc = acc.astype(tj.float64 if c.dtype == tj.float64 else tj.float32)
-        if scale is not None:
-            acc = acc * scale
-        if row_scale is not None:
-            acc = acc * (tj.load(row_scale, m, BM)[:, None] if row_scale.ndim == 1 else row_scale[0, 0])
-        if column_scale is not None:
-            acc = acc * (tj.load(column_scale, n, BN) if column_scale.ndim == 1 else column_scale[0, 0])
-        if bias is not None:
-            acc = acc + tj.load(bias, n, BN)
-        target = _matrix(c, batch)
-        if activation and upstream is not None:
-            acc = through(activation, acc, tj.load(_matrix(upstream, batch), (m, n), (BM, BN)))
-        elif activation:
-            acc = activation(acc)
-        if residual is not None:
-            acc = acc + tj.load(_matrix(residual, batch), (m, n), (BM, BN))
-        tj.store(target, (m, n), acc, reduce=reduce)
+        finish(
+            acc, c, batch, m, n, Scales(row_scale, column_scale, scale), bias, activation, residual, upstream, reduce
+        )
 
 
 def for_tma(operand: tj.Tensor, readers: tj.Index) -> tj.Tensor:

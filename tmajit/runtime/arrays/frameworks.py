@@ -98,6 +98,14 @@ def read_array(value: object) -> Array | None:
     return argument if isinstance(argument, Array) else None
 
 
+def on_host(value: object, what: str) -> np.ndarray:
+    """An array's values. For one on a GPU, this waits for the work that is queued."""
+    array = read_array(value)
+    if array is None:
+        raise ArgumentError(f"{what} must be an array, got {type(value).__name__}", fix="pass a host or GPU array")
+    return array.as_numpy() if array.device is None else DeviceArray(array).to_host()
+
+
 def _reader_for(kind: type) -> Reader:
     def is_from(module: str, name: str) -> bool:
         return issubclass(kind, getattr(sys.modules.get(module), name, ()))

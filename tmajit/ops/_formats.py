@@ -1,0 +1,112 @@
+"""How each quantised format lies in memory, and the tiles that are read from it and written to it.
+
+Codes are `[..., N, K]`, with K padded to a multiple of 32. Scales and zero points are `[..., groups along K, N]`, so
+that those of one step of a product are neighbours, which TMA needs.
+"""
+
+from typing import Literal, NamedTuple
+
+import tmajit as tj
+from tmajit.ops._views import allocate_aligned
+
+FormatName = Literal["int4", "fp8", "mxfp8", "mxfp4", "nvfp4"]
+
+SPAN = 32  # codes along K that are rearranged among themselves
+FP8_BLOCK = 128
+_ZERO_BITS = 31  # GPTQ's zero points reach 16
+
+
+class Format(NamedTuple):
+    element: tj.DType
+    group: int  # the usual number of elements along K that share a scale
+    is_arranged: bool
+
+
+FORMATS: dict[str, Format] = {
+    "int4": Format(tj.int4, 128, True),
+    "fp8": Format(tj.float8_e4m3fn, FP8_BLOCK, False),
+    "mxfp8": Format(tj.float8_e4m3fn, 32, True),
+    "mxfp4": Format(tj.float4_e2m1fn, 32, True),
+    "nvfp4": Format(tj.float4_e2m1fn, 16, False),  # a span would mix two groups
+}
+
+
+class Encoding(NamedTuple):
+    """A format, and the rows and columns that share a scale."""
+
+    format: FormatName
+    rows: int
+    group: int
+
+
+def arranged(codes: tj.Tile) -> tj.Tile:
+    """Puts side by side the 8 codes of a span that one thread gives to the tensor cores.
+
+    The two that share a register lie four places apart. For nibbles that is half a word, so one mask takes both.
+    """
+    rows, width = codes.shape
+    return codes.reshape(rows, width // SPAN, 4, 4, 2).transpose(0, 1, 3, 4, 2).reshape(rows, width)
+
+
+def in_order(codes: tj.Tile) -> tj.Tile:
+    """The reverse of `arranged`."""
+    rows, width = codes.shape
+    return codes.reshape(rows, width // SPAN, 4, 2, 4).transpose(0, 1, 4, 2, 3).reshape(rows, width)
+
+
+def store_codes(target: tj.Tensor, n: tj.Index, k: tj.Index, codes: tj.Tile, encoding: Encoding) -> None:
+    ordered = arranged(codes) if FORMATS[encoding.format].is_arranged else codes
+    tj.store(target.view(codes.dtype) if codes.dtype.bits == 4 else target, (n, k), ordered)
+
+
+def allocate_codes(shape: tuple[tj.Index, ...], format: FormatName) -> tj.Tensor:
+    element, width = FORMATS[format].element, tj.cdiv(shape[-1], SPAN) * SPAN
+    is_packed = element.bits == 4
+    return tj.allocate((*shape[:-1], width // 2 if is_packed else width), tj.uint8 if is_packed else element)
+
+
+def allocate_scales(shape: tuple[tj.Index, ...], encoding: Encoding, dtype: tj.DType) -> tj.Tensor:
+    *batch, rows, depth = shape
+    return allocate_aligned((*batch, tj.cdiv(depth, encoding.group), tj.cdiv(rows, encoding.rows)), dtype)
+
+
+class Encoded(NamedTuple):
+    """A quantised matrix, or a batch of them, inside a kernel."""
+
+    codes: tj.Tensor
+    scales: tj.Tensor
+    zeros: tj.Tensor | None
+    encoding: Encoding
+
+    def matrix(self, index: tj.Index) -> "Encoded":
+        zeros = None if self.zeros is None else self.zeros[index]
+        return Encoded(self.codes[index], self.scales[index], zeros, self.encoding)
+
+    def stored(self, n: tj.Index, k: tj.Index, shape: tuple[int, int]) -> tj.Tile:
+        """Codes, in the order of memory."""
+        element = FORMATS[self.encoding.format].element if self.zeros is None else tj.uint4
+        return tj.load(self.codes.view(element) if element.bits == 4 else self.codes, (n, k), shape)
+
+    def per_group(self, tensor: tj.Tensor, n: tj.Index, k: tj.Index, shape: tuple[int, int]) -> tj.Tile:
+        """Of scales or zero points, as `[rows, groups]`. A tile covers whole blocks, or lies within one."""
+        _, rows, group = self.encoding
+        at, extents = (k // group, n // rows), (tj.cdiv(shape[1], group), tj.cdiv(shape[0], rows))
+        return tj.broadcast_to(tensor[at], extents) if extents == (1, 1) else tj.load(tensor, at, extents).T
+
+    def factors(self, n: tj.Index, k: tj.Index, shape: tuple[int, int]) -> tj.Tile:
+        scales = self.per_group(self.scales, n, k, shape)
+        return scales.view(tj.float8_e8m0fnu) if scales.dtype == tj.uint8 else scales
+
+    def values(self, n: tj.Index, k: tj.Index, shape: tuple[int, int], dtype: tj.DType) -> tj.Tile:
+        """Each is the product of a level and its scale, in float32 or better, rounded to `dtype`."""
+        levels, scales = self.stored(n, k, shape), self.factors(n, k, shape)
+        if FORMATS[self.encoding.format].is_arranged:
+            levels = in_order(levels)
+        levels = levels.reshape(shape[0], scales.shape[1], -1)
+        if self.zeros is not None:
+            levels = levels - (self.per_group(self.zeros, n, k, shape) & _ZERO_BITS)[:, :, None]
+        # Where they give the same bits, 16-bit floats are quicker, as they go in pairs.
+        holds_scales = scales.dtype == dtype or (scales.dtype.bits == 8 and dtype == tj.bfloat16)
+        is_exact = self.encoding.format == "nvfp4" and dtype == tj.float16
+        wide = dtype if holds_scales or is_exact or dtype == tj.float64 else tj.float32
+        return (levels.astype(wide) * scales.astype(wide)[:, :, None]).astype(dtype).reshape(shape)
