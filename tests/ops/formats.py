@@ -22,9 +22,9 @@ def rounded(w, format, group=None):
     with np.errstate(all="ignore"):
         if format == "int4":
             scales = (largest / np.float32(7.5)).astype(w.dtype).astype(np.float32)
-            values = np.rint(blocks * (1 / scales)).clip(-8, 7) * scales
+            values = np.rint(blocks.astype(np.float64) * (1 / scales)).clip(-8, 7) * scales
         elif format == "fp8":
-            values = saturated(blocks / (largest / 448), E4M3) * (largest / 448)
+            values = saturated(blocks * (1 / (largest / 448)), E4M3) * (largest / 448)
         elif format == "nvfp4":
             overall = np.abs(blocks[np.isfinite(blocks)]).max() / np.float32(6 * 448)
             scales = saturated(largest / 6 / overall, E4M3)

@@ -59,7 +59,9 @@ def product(x, w):
 
 
 @pytest.mark.sampled(5)
-@pytest.mark.parametrize(("rows", "dtype"), [(1, tj.bfloat16), (19, tj.float16), (70, tj.bfloat16), (5, tj.float32)], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, tj.bfloat16), (19, tj.float16), (70, tj.bfloat16), (5, tj.float32)], ids=str
+)
 @pytest.mark.parametrize(("format", "group"), FORMATS)
 def test_matmul_multiplies_by_the_dequantised_weights(place, format, group, rows, dtype):
     x, w = normal((rows, 296), dtype), weights((136, 296), dtype)
@@ -69,7 +71,13 @@ def test_matmul_multiplies_by_the_dequantised_weights(place, format, group, rows
     assert_close(y, exact(x) @ values.T if format == "nvfp4" else product(x, values))
 
 
-PAIRS = [("fp8", 128, "fp8"), ("fp8", None, "fp8"), ("mxfp8", None, "mxfp4"), ("mxfp4", None, "mxfp4"), ("nvfp4", None, "nvfp4")]
+PAIRS = [
+    ("fp8", 128, "fp8"),
+    ("fp8", None, "fp8"),
+    ("mxfp8", None, "mxfp4"),
+    ("mxfp4", None, "mxfp4"),
+    ("nvfp4", None, "nvfp4"),
+]
 
 
 @pytest.mark.sampled(2)
@@ -96,7 +104,11 @@ def test_float8_activations_take_a_scale_for_each_128(place):
 @pytest.mark.sampled(1)
 def test_batches_vectors_and_the_epilogue(place):
     x, w, bias, skip = normal((2, 3, 64)), weights((24, 64)), normal(24), normal((3, 24))
-    quantized, values, factors = ops.quantize(place(w), "int4", group=32).T, rounded(w, "int4", 32), normal(3, tj.float32)
+    quantized, values, factors = (
+        ops.quantize(place(w), "int4", group=32).T,
+        rounded(w, "int4", 32),
+        normal(3, tj.float32),
+    )
     out = place(np.zeros((2, 4, 24), np.float32))[:, :3]
     options = {"bias": place(bias), "scale_a": place(factors), "residual": place(skip), "scale_b": 0.5, "out": out}
     assert ops.matmul(place(x), quantized, activation="relu", **options) is out
@@ -154,7 +166,9 @@ def test_awq(place):
 def test_mxfp4_with_every_exponent(place, shape):
     codes = np.random.default_rng(0).integers(0, 16, (2, 20, 13 * 32), np.uint8)
     exponents = np.resize(np.arange(256, dtype=np.uint8), (2, 20, 13))
-    quantized = ops.Quantized.from_mxfp4(place((codes[..., ::2] | codes[..., 1::2] << 4).reshape(shape)), place(exponents))
+    quantized = ops.Quantized.from_mxfp4(
+        place((codes[..., ::2] | codes[..., 1::2] << 4).reshape(shape)), place(exponents)
+    )
     scales = exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float64).repeat(32, -1)
     assert_array_equal(np.asarray(quantized.dequantize(tj.float64)), codes.view(E2M1).astype(np.float64) * scales)
 
@@ -222,7 +236,9 @@ def test_gradients_pass_the_weights_by(is_grouped):
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("target", ["sm_90a", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("sm_100a", *BY_WARPS))])
+@pytest.mark.parametrize(
+    "target", ["sm_90a", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("sm_100a", *BY_WARPS))]
+)
 @pytest.mark.parametrize("rows", [1, 16, 2048])
 @pytest.mark.parametrize("format", ["int4", "mxfp4"])
 def test_a_large_layer_takes_the_fast_path(builds, format, rows, target, monkeypatch):

@@ -7,7 +7,7 @@ that those of one step of a product are neighbours, which TMA needs.
 from typing import Literal, NamedTuple
 
 import tmajit as tj
-from tmajit.ops._views import allocate_aligned
+from tmajit.ops._views import allocate_aligned, swapped
 
 FormatName = Literal["int4", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 
@@ -67,7 +67,10 @@ def allocate_codes(shape: tuple[tj.Index, ...], format: FormatName) -> tj.Tensor
 
 def allocate_scales(shape: tuple[tj.Index, ...], encoding: Encoding, dtype: tj.DType) -> tj.Tensor:
     *batch, rows, depth = shape
-    return allocate_aligned((*batch, tj.cdiv(depth, encoding.group), tj.cdiv(rows, encoding.rows)), dtype)
+    groups, lines = tj.cdiv(depth, encoding.group), tj.cdiv(rows, encoding.rows)
+    if encoding.rows > 1:  # a tile reads one scale a step, so those of its next steps should come in the same line
+        return swapped(tj.allocate((*batch, lines, groups), dtype))
+    return allocate_aligned((*batch, groups, lines), dtype)
 
 
 class Encoded(NamedTuple):

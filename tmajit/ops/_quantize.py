@@ -6,6 +6,7 @@ import ml_dtypes
 
 import tmajit as tj
 from tmajit.ops._arguments import REAL, Arguments, LibraryKernel, OpKernel
+from tmajit.ops._copy import _copy
 from tmajit.ops._formats import (
     FORMATS,
     FP8_BLOCK,
@@ -17,14 +18,17 @@ from tmajit.ops._formats import (
     allocate_scales,
     store_codes,
 )
-from tmajit.ops._schedules import UNSCHEDULED
-from tmajit.ops._views import swapped
+from tmajit.ops._schedules import UNSCHEDULED, unless_given
+from tmajit.ops._views import strided, swapped
 
 _TILE_ELEMENTS, _WIDTH = 8192, 256
 _LARGEST_E4M3, _LARGEST_E2M1 = 448.0, 6.0
 _LARGEST_FLOAT32 = float(ml_dtypes.finfo(tj.float32.dtype).max)
 _LEAST_NORMAL = 2.0**-126
 _MANTISSA, _BIAS, _NAN_EXPONENT = 23, 127, 255  # of float32
+# A sum with this is rounded to an integer, which its low bits hold. A cast would take two of the slowest instructions.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**_MANTISSA, 0x4B400000
+_VECTOR = 8
 INT4_GROUPS = tuple(2**power for power in range(4, 11))
 
 
@@ -43,12 +47,13 @@ def _to_int4(groups: tj.Tile, largest: tj.Tile, dtype: tj.DType) -> tuple[tj.Til
     limits = ml_dtypes.finfo(dtype.dtype)
     scales = tj.clip(largest / 7.5, float(limits.smallest_subnormal) if dtype == tj.float16 else _LEAST_NORMAL)
     scales = _finite_or_nan(tj.minimum(scales, float(limits.max) / 8), largest).astype(dtype)
-    return tj.rint(groups * _reciprocal(scales)), scales
+    levels = tj.fma(groups, _reciprocal(scales), _ROUNDER).view(tj.int32) - _ROUNDER_BITS
+    return tj.clip(levels, *tj.int4.limits), scales
 
 
 def _to_fp8(groups: tj.Tile, largest: tj.Tile) -> tuple[tj.Tile, tj.Tile]:
     scales = _finite_or_nan(tj.maximum(largest / _LARGEST_E4M3, _LEAST_NORMAL), largest)
-    return groups / scales, scales
+    return groups * _reciprocal(scales), scales
 
 
 def _to_mx(groups: tj.Tile, largest: tj.Tile, element: tj.DType) -> tuple[tj.Tile, tj.Tile]:
@@ -75,6 +80,15 @@ def matrix_scale_kernel(w: tj.Tensor, *, ROWS: int = 64, WIDTH: int = 256) -> tj
     return scales
 
 
+def _in_spans(w: tj.Tensor) -> tj.Tensor:
+    """`[matrices, N, K / 32, 32]`. It is a copy, padded with zeros, if K is no multiple of that."""
+    spans = tj.cdiv(w.shape[2], SPAN)
+    if w.shape[2] % SPAN:
+        padded = tj.allocate((*w.shape[:2], spans * SPAN), w.dtype, fill=0)
+        w = strided(_copy(w, padded[:, :, : w.shape[2]], schedule=UNSCHEDULED), padded.shape, padded.strides)
+    return strided(w, (*w.shape[:2], spans, SPAN), (*w.strides[:2], SPAN * w.strides[2], w.strides[2]))
+
+
 @LibraryKernel
 def quantize_kernel(
     w: tj.Tensor, codes: tj.Tensor, scales: tj.Tensor, matrix_scales: tj.Tensor | None, *, encoding: Encoding
@@ -82,8 +96,12 @@ def quantize_kernel(
     format, rows, group = encoding
     width, element = group if rows > 1 else max(group, _WIDTH), FORMATS[format].element
     height = max(rows, _TILE_ELEMENTS // width)
-    for matrix, n, k in tj.tiles(w.shape, (1, height, width)):
-        groups = tj.load(w[matrix], (n, k), (height, width)).astype(tj.float32).reshape(height, -1, group)
+    # Loaded a vector at a time, a span lies in one thread, which can then arrange and pack it by itself.
+    vector = SPAN if format == "fp8" else _VECTOR
+    for matrix, n, k in tj.tiles((*w.shape[:2], w.shape[2] * SPAN), (1, height, width)):
+        shape = height, width // SPAN, vector
+        vectors = [tj.load(w[matrix], (n, k // SPAN, first), shape) for first in range(0, SPAN, vector)]
+        groups = tj.concatenate(vectors, 2).astype(tj.float32).reshape(height, -1, group)
         largest = tj.abs(groups).max((0, 2) if rows > 1 else 2, keepdims=True)
         if format == "int4":
             levels, factors = _to_int4(groups, largest, w.dtype)
@@ -122,7 +140,10 @@ def _quantize(w: tj.Tensor, *, format: FormatName, group: int | None = None) -> 
     dtype = {"int4": w.dtype, "fp8": tj.float32, "nvfp4": tj.float8_e4m3fn}.get(format, tj.uint8)
     codes, scales = allocate_codes(w.shape, format), allocate_scales(w.shape, encoding, dtype)
     matrix_scales = matrix_scale_kernel(as_batch(w), schedule=UNSCHEDULED) if format == "nvfp4" else None
-    quantize_kernel(as_batch(w), as_batch(codes), as_batch(scales), matrix_scales, encoding=encoding)
+    arrays = _in_spans(as_batch(w)), as_batch(codes), as_batch(scales), matrix_scales
+    quantize_kernel(
+        *arrays, encoding=encoding, schedule=unless_given(tj.Schedule(warps=4 if encoding.rows == 1 else 8))
+    )
     return (codes, scales) if matrix_scales is None else (codes, scales, matrix_scales)
 
 
