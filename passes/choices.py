@@ -34,6 +34,7 @@ class Plan:
     overlap: bool = True  # dots may stay in flight, which costs registers and a second stage
     feeds_all: bool = False  # the producer loads every tile of a loop of dots, and not only what their operands need
     parks_operands: bool = False  # a computed operand that a loop holds throughout waits in shared memory
+    loads_parked: bool = False  # the threads load what it is computed from, which saves that a ring
     pingpong: bool = False  # two teams of `threads` take tiles in turn
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
     recasts: bool = False  # dots of a type that the tensor cores lack are computed from dots of another

@@ -42,13 +42,17 @@ from tmajit.passes.select.instructions import select
 from tmajit.passes.select.order import order
 from tmajit.passes.select.specialize import specialize
 from tmajit.passes.simplify.accumulate import accumulate
+from tmajit.passes.simplify.clip_loads import clip_loads
 from tmajit.passes.simplify.exponentials import exponentials
+from tmajit.passes.simplify.factor_sums import factor_sums
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.guard_masks import guard_masks
 from tmajit.passes.simplify.induction import count_loops
 from tmajit.passes.simplify.join_guards import join_guards
 from tmajit.passes.simplify.join_scales import join_scales
+from tmajit.passes.simplify.load_in_place import load_in_place
 from tmajit.passes.simplify.rounding import round_products
+from tmajit.passes.simplify.skip_trips import skip_trips
 
 Pass = Callable[[Kernel], Kernel]
 
@@ -59,6 +63,10 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     check_target,
     simplify,
     count_loops,
+    skip_trips,
+    clip_loads,
+    load_in_place,
+    factor_sums,
     accumulate,
     guard_masks,
     exponentials,

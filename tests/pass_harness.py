@@ -20,6 +20,8 @@ _ON_INTEGERS = {
     "min": min,
     "max": max,
     "select": lambda condition, x, y: x if condition else y,
+    "neg": operator.neg,
+    "not": operator.not_,
     "cast": int,
     "assume": int,
 }

@@ -79,6 +79,8 @@ class Speller:
             ([], f"for trip in range(tj.cdiv({stop}, {step})):", [f"i = trip * {step}"], []),
             (["i = 0"], f"while i < {stop}:", [], [f"i += {step}"]),
             (["i = 0"], f"for _ in range(tj.cdiv({stop}, {step})):", [], [f"i = i + {step}"]),
+            ([], f"for i in range(0, 4 * ({stop}), {step}):", [f"if i >= {stop}: break"], []),
+            ([], f"for i in range(-{step}, {stop} + 999, {step}):", [f"if i < 0 or i >= {stop}: continue"], []),
         )
 
     def source(self):
@@ -95,11 +97,16 @@ class Speller:
         return "\n".join([*self.helpers, *lines, ""])
 
 
-def spelled(family, seed):
-    """A kernel, and its source."""
-    source = Speller(family, seed).source()
+def function_from(source):
+    """The function called `spelled` in a text."""
     name = f"<spelling {hash(source):x}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     namespace = {"tj": tj, "math": math}
     exec(compile(source, name, "exec"), namespace)
-    return tj.kernel(namespace["spelled"]), source
+    return namespace["spelled"]
+
+
+def spelled(family, seed):
+    """A kernel, and its source."""
+    source = Speller(family, seed).source()
+    return tj.kernel(function_from(source)), source

@@ -52,6 +52,10 @@ def group_of(access: Op) -> int:
     return pointer_of(next(value for value in access.operands if isinstance(value.type, Global)))["group"]
 
 
+def has_effect(op: Op) -> bool:
+    return any(not OPS[inner.name].removable for inner in op.walk())
+
+
 def writes_global(op: Op) -> bool:
     return OPS[op.name].writes == "global"
 
@@ -102,6 +106,10 @@ class Structure:
         while parent := self.parent[op]:
             chain.append(op := parent)
         return chain
+
+    def is_inside(self, value: Value, op: Op) -> bool:
+        """Whether a value is made in one of the op's blocks."""
+        return self.owner.get(value) is op or op in self.ancestors(value.op or self.owner[value])
 
     def loops_around(self, op: Op) -> list[Op]:
         return [ancestor for ancestor in self.ancestors(op) if ancestor.name in LOOPS]

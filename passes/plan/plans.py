@@ -78,6 +78,8 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
         for each in dict.fromkeys((_advised(kernel, tuned, schedule), tuned)):
             if can_park:
                 yield replace(each, feeds_all=feeds_more, parks_operands=True)
+                if not schedule.strict:
+                    yield replace(each, feeds_all=feeds_more, parks_operands=True, loads_parked=True)
             if feeds_more:
                 yield replace(each, feeds_all=True)
             yield each

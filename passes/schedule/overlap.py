@@ -49,6 +49,11 @@ def _has_dots(op: Op) -> bool:
     return any(inner.name in ISSUES for inner in op.walk())
 
 
+def _issues_outside_loops(block: Block) -> bool:
+    arms = [arm for op in block.ops if op.name == "if" for arm in op.blocks]
+    return any(op.name in ISSUES for op in block.ops) or any(map(_issues_outside_loops, arms))
+
+
 class _Scheduler:
     """Works in place, on its own copy of the kernel."""
 
@@ -132,7 +137,7 @@ class _Scheduler:
             return
         for op in loop.blocks[0].ops:
             is_written = op.name == "if" and not op.operands[0].made_by("any")
-            if is_written and any(inner.name in ISSUES for block in op.blocks for inner in block.ops):
+            if is_written and any(map(_issues_outside_loops, op.blocks)):
                 text = "no dot overlaps the next trip, because of this branch; loop over just the trips that take it"
                 note(self.kernel, op, text)
 

@@ -11,6 +11,7 @@ from tmajit.ir.types import Shared
 from tmajit.passes.analysis.access import Access, tensor_parts
 from tmajit.passes.analysis.dot_loads import operand_loads, other_loads
 from tmajit.passes.analysis.facts import Facts
+from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import Structure, group_of, writes_global
 from tmajit.passes.analysis.views import is_view, view_of
@@ -98,6 +99,8 @@ class FeedPlanner:
         if self.kernel.find("dot"):
             wanted = self.optional.union(operand_loads(self.kernel, self.structure))
             loads = [op for op in loads if op in wanted]
+        if self.plan.loads_parked:
+            loads = self.without_parked(loads)
         # A ring has one consumer, so what tells the producer where or whether to load must not come through one.
         steering = self.steering.of(loads).ops
         for load in loads:
@@ -108,6 +111,13 @@ class FeedPlanner:
         feeds += [self.feed(tile, [Copy(access, (0,) * len(tile.shape))]) for tile, access in ahead.items()]
         feeds.sort(key=lambda feed: self.structure.position[feed.tile.source])
         return [feed for feed in feeds if all(self.find_boxes(feed, copy) for copy in feed.copies)]
+
+    def without_parked(self, loads: list[Op]) -> list[Op]:
+        dots = dots_with_held_operands(self.kernel, self.structure, self.plan.threads)
+        sources = self.structure.slice(values=[dot.operands[0] for dot in dots]).ops
+        for load in filter(sources.__contains__, loads):
+            self.fall_back(load, "its ring would not fit beside the operand that is computed from it")
+        return [load for load in loads if load not in sources]
 
     def can_be_fed(self, load: Op) -> bool:
         access = Access.of(load)

@@ -48,6 +48,7 @@ class _Simplifier(Rewriter):
         self.open_blocks = [self.output.body]
         self.floor = 0  # the outermost of `open_blocks` that an op may be hoisted to
         self.depth: dict[Value, int] = {}
+        self.truths: dict[Value, bool] = {}  # of the enclosing branches' conditions, which `continue` tests again
         self.own_loads: set[Value] = set()  # old values that stand for a load which nothing else uses
 
     def visit(self, op: Op) -> Replacement:
@@ -198,8 +199,8 @@ class _Simplifier(Rewriter):
 
     def control(self, op: Op) -> list[Value]:
         operands = self.operands(op)
-        if op.name == "if" and operands[0].constant is not None:
-            return self.inline(op.blocks[0 if operands[0].constant else 1])
+        if op.name == "if" and (truth := self.truths.get(operands[0], operands[0].constant)) is not None:
+            return self.inline(op.blocks[0 if truth else 1])
         if op.name == "while" and operands[0].constant is False:
             return operands[1:]
         if op.name == "for" and not op.get("parallel"):
@@ -225,12 +226,14 @@ class _Simplifier(Rewriter):
 
     def nested(self, op: Op, operands: list[Value], block: Block) -> Block:
         new = Block([Value(arg.type) for arg in block.args])
-        outer = self.seen, self.floor
+        outer = self.seen, self.floor, self.truths
         self.open_blocks.append(new)
         # A role shares no values but those that it names: the same op means something else among its threads.
         self.seen = ChainMap({}, *({} for _ in self.seen.maps)) if op.name == "role" else self.seen.new_child()
         if op.name != "for" or op.get("parallel"):
             self.floor = len(self.open_blocks) - 1
+        if op.name == "if":
+            self.truths = self.truths | {operands[0]: block is op.blocks[0]}
         self.bind(block.args, self.placed(new.args))
         for (initial, yielded), (arg, *_) in carried(op):
             if yielded is arg:
@@ -239,5 +242,5 @@ class _Simplifier(Rewriter):
         with self.b.inside(new):
             self.emit_all(block.ops)
         self.open_blocks.pop()
-        self.seen, self.floor = outer
+        self.seen, self.floor, self.truths = outer
         return new

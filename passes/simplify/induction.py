@@ -3,19 +3,23 @@
 Only then are the counter's range and alignment known, which TMA and the scheduler need.
 """
 
+from functools import partial, reduce
+
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.facts import Facts
-from tmajit.passes.analysis.structure import carried
+from tmajit.passes.analysis.linear import Clause, Linear, clauses
+from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.rewriter import Replacement, Rewriter
+from tmajit.passes.simplify.dead_code import remove_dead_code
 
 _SAFE = 2**62  # below this, no counter wraps
 
 
 def count_loops(kernel: Kernel) -> Kernel:
     has_counter = any(_steps(op) for op in kernel.find("for", "while"))
-    return _Counter(kernel).run() if has_counter else kernel
+    return remove_dead_code(_Counter(kernel).run()) if has_counter else kernel
 
 
 def _steps(loop: Op) -> dict[Value, int]:
@@ -31,7 +35,7 @@ def _steps(loop: Op) -> dict[Value, int]:
 class _Counter(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.facts = Facts(kernel)
+        self.facts, self.structure = Facts(kernel), Structure(kernel)
 
     def visit_for(self, op: Op) -> Replacement:
         start, stop, step = self.operands(op)[:3]
@@ -41,32 +45,49 @@ class _Counter(Rewriter):
         return self.counted(op, start, stop, step)
 
     def visit_while(self, op: Op) -> Replacement:
-        for (first, following), (arg, _) in carried(op):
-            if arg in _steps(op) and (trips := self.trips(op, first, following, _steps(op)[arg])):
-                return self.counted(op, self.b.const(0), trips, self.b.const(1))
-        return self.copy(op)
+        tests = clauses(op.blocks[0].yielded[0])
+        # The tracer carries a flag for `break`, which is true for as long as the loop runs.
+        flags = [
+            Clause(arg, True)
+            for (first, following), (arg, _) in carried(op)
+            if first.constant is True and set(clauses(following)) <= set(tests)
+        ]
+        tests = [test for test in tests if test not in flags]
+        distances = [found for test in tests if (found := self.distance(op, test))]
+        if not tests or len(distances) < len(tests):
+            return self.copy(op)
+        b, entry = self.b, op.operands[0]
+        counts = [b.cdiv(distance.emit(b, self.__getitem__), speed) for distance, speed in distances]
+        trips = reduce(partial(b.apply, "min"), counts)
+        if list(map(self.gap, clauses(entry))) != [distance for distance, _ in distances]:
+            trips = b.select(self[entry], b.apply("max", trips, 1), 0)
+        return self.counted(op, b.const(0), trips, b.const(1))
 
-    def trips(self, loop: Op, first: Value, following: Value, step: int) -> Value | None:
-        """If the loop runs until this counter passes a bound."""
-        test, side = loop.blocks[0].yielded[0].made_by("lt", "le"), int(step < 0)
-        if not test or test.operands[side] is not following:
+    def gap(self, test: Clause) -> Linear | None:
+        """It is positive just when the test holds."""
+        sides = test.sides()
+        return sides[1].plus(sides[0], -1) if sides and all(x.is_small(self.facts) for x in sides) else None
+
+    def distance(self, loop: Op, test: Clause) -> tuple[Linear, int] | None:
+        """If counters run towards a bound: how far it is before the first trip, and how much nearer after each."""
+        sides, steps = test.sides(), _steps(loop)
+        if sides is None:
             return None
-        bound, entry = test.operands[1 - side], loop.operands[0]
-        is_inside = bound in loop.blocks[0].args or any(bound.op is op for op in loop.walk())
-        if is_inside or any(max(-self.facts[x].lo, self.facts[x].hi, abs(step)) >= _SAFE for x in (first, bound)):
+        starts = {arg: Linear.of(first) for (first, _), (arg, _) in carried(loop) if arg in steps}
+        rise, fall = (sum(count * steps.get(x, 0) for x, count in side.terms.items()) for side in sides)
+        lesser, greater = (side.at(starts) for side in sides)
+        is_fixed = not any(self.structure.is_inside(x, loop) for x in lesser.terms | greater.terms)
+        is_small = lesser.plus(rise).is_small(self.facts) and greater.plus(fall).is_small(self.facts)
+        if not (is_fixed and is_small and rise >= 0 >= fall and 0 < rise - fall < _SAFE):
             return None
-        lower, upper = (bound, first) if side else (first, bound)
-        is_sure = entry.constant is True and self.facts[lower].hi < self.facts[upper].lo + (test.name == "le")
-        if not is_sure and not (entry.made_by(test.name) and entry.source.operands == [lower, upper]):
-            return None
-        return self.b.cdiv(self.b.add(self.b.sub(self[upper], self[lower]), int(test.name == "le")), abs(step))
+        return greater.plus(lesser, -1).plus(rise - fall), rise - fall
 
     def counted(self, loop: Op, start: Value, stop: Value, step: Value) -> list[Value]:
         b, body, steps = self.b, loop.blocks[0], _steps(loop)
         initial = [self[sources[0]] for sources, _ in carried(loop)]
         with b.inside(Block([Value(value.type) for value in (start, *initial)])) as block:
             index, *args = block.args
-            trip = b.apply("floordiv", b.sub(index, start), step)
+            trip = b.sub(index, start) if step.constant == 1 else b.apply("floordiv", b.sub(index, start), step)
             for position, (_, (old, _)) in enumerate(carried(loop)):
                 if old in steps:
                     args[position] = b.add(initial[position], b.mul(trip, steps[old]))

@@ -8,9 +8,9 @@ from tmajit.ir.core import Op, Value
 from tmajit.ir.layouts import with_axis
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
-from tmajit.passes.analysis.structure import Structure, group_of
+from tmajit.passes.analysis.structure import Structure, group_of, has_effect
 from tmajit.passes.rewriter import Rewriter
-from tmajit.passes.split.loops import Divisible, has_effect
+from tmajit.passes.split.loops import Divisible
 
 BAND_ELEMENTS = 1024
 

@@ -14,11 +14,11 @@ from tmajit.ir.dtypes import int64
 from tmajit.ir.layouts import VECTOR_BYTES, round_up
 from tmajit.ir.schedule import MOST_PARTS
 from tmajit.ir.types import Global, Tile, scalar
-from tmajit.passes.analysis.structure import Structure
+from tmajit.passes.analysis.structure import Structure, has_effect
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
 from tmajit.passes.split.bands import Bands, band_count, cuts_of, epilogue_of
-from tmajit.passes.split.loops import Divisible, has_effect
+from tmajit.passes.split.loops import Divisible
 
 _INDEX = scalar(int64)
 _RECORD_ALIGNMENT = 128

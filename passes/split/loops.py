@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.facts import Facts
-from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.analysis.structure import Structure, carried, has_effect
 
 _FARTHEST = 2**61  # within this, a part's bounds do not wrap
 
@@ -45,10 +45,6 @@ def divisible_loop(kernel: Kernel) -> Divisible | str:
     elif not all(_adds_to(structure, yielded, total) for (_, yielded), (total, _) in carried(loop)):
         return "its loop carries more than sums of 32 bits or more; give it a combiner with tj.fold"
     return Divisible(tiles, loop, combiner)
-
-
-def has_effect(op: Op) -> bool:
-    return any(not OPS[inner.name].removable for inner in op.walk())
 
 
 def _loads_tiles(loop: Op) -> bool:
