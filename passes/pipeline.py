@@ -47,6 +47,7 @@ from tmajit.passes.simplify.exponentials import exponentials
 from tmajit.passes.simplify.factor_sums import factor_sums
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.guard_masks import guard_masks
+from tmajit.passes.simplify.hoist_operands import hoist_operands
 from tmajit.passes.simplify.induction import count_loops
 from tmajit.passes.simplify.join_guards import join_guards
 from tmajit.passes.simplify.join_scales import join_scales
@@ -66,6 +67,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     skip_trips,
     clip_loads,
     load_in_place,
+    hoist_operands,
     factor_sums,
     accumulate,
     guard_masks,

@@ -13,6 +13,7 @@ LOOPS = ("for", "while", "tiles")
 DECLARATIONS = ("shared", "barrier", "channel", "tmem")
 GLOBAL_READS = ("load", "gather", "take")
 GLOBAL_WRITES = ("store", "scatter", "put", "atomic")
+_MOST_DEPTH = 8
 
 
 def carried(op: Op) -> list[tuple[list[Value], list[Value]]]:
@@ -110,6 +111,15 @@ class Structure:
     def is_inside(self, value: Value, op: Op) -> bool:
         """Whether a value is made in one of the op's blocks."""
         return self.owner.get(value) is op or op in self.ancestors(value.op or self.owner[value])
+
+    def is_fixed(self, value: Value, loop: Op, depth: int = _MOST_DEPTH) -> bool:
+        """Whether it is the same in every trip, and could be computed outside the loop."""
+        if not self.is_inside(value, loop):
+            return True
+        op = value.op
+        if not op or not depth or op.blocks or not (OPS[op.name].pure or (op.name == "load" and self.is_read_only(op))):
+            return False
+        return all(self.is_fixed(operand, loop, depth - 1) for operand in op.operands)
 
     def loops_around(self, op: Op) -> list[Op]:
         return [ancestor for ancestor in self.ancestors(op) if ancestor.name in LOOPS]

@@ -7,13 +7,10 @@ from typing import NamedTuple
 
 from tmajit.ir.builder import with_dtype
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
 from tmajit.passes.simplify.scores import scores_of
-
-_MOST_DEPTH = 6
 
 
 class _Sum(NamedTuple):
@@ -68,21 +65,13 @@ class _Factorer(Rewriter):
         while len(users[term]) == 1 and (scaling := term.made_by("mul", "div")):
             x, y = scaling.operands
             term, factor = (y, x) if scaling.name == "mul" and y in self.scores else (x, y)
-            if not self.is_fixed(loop, factor):
+            if not self.structure.is_fixed(factor, loop):
                 return None
             scalings.insert(0, scaling)
         # A float8 product keeps its own add, and so gains nothing.
         is_product = term in self.scores and term.made_by("dot") and term.source.operands[0].dtype.bits > 8
         is_added = update.name == "add" or first is total
         return _Sum(update, term, scalings) if scalings and is_product and is_added else None
-
-    def is_fixed(self, loop: Op, value: Value, depth: int = _MOST_DEPTH) -> bool:
-        if not self.structure.is_inside(value, loop):
-            return True
-        op = value.op
-        if not op or not depth or op.blocks or not OPS[op.name].pure:
-            return False
-        return all(self.is_fixed(loop, operand, depth - 1) for operand in op.operands)
 
     def after(self, loop: Op, fixed: Value) -> Value:
         """The value, computed again where the loop has ended."""

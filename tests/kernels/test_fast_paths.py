@@ -236,16 +236,22 @@ def test_a_residual_costs_the_loop_neither_stages_nor_its_overlap(run, is_first)
 
 
 @tj.kernel
-def attend(q, k, v, y, *, scales_queries):
+def attend(q, k, v, y, *, scales_queries, reloads=False):
+    width = tj.static(q.shape[1])
     for m in tj.tiles(q.shape[0], 128):
-        queries = tj.load(q, (m, 0), (128, 128)) * (0.125 if scales_queries else 1)
-        top, total, acc = tj.full((128, 1), -math.inf), tj.zeros((128, 1)), tj.zeros((128, 128))
-        for n in range(0, k.shape[0], 128):
-            scores = queries @ tj.load(k, (n, 0), (128, 128)).T * (1 if scales_queries else 0.125)
+
+        def load_queries():
+            return tj.load(q, (m, 0), (128, width)) * (0.125 if scales_queries else 1)
+
+        queries, step = load_queries(), 2**14 // width
+        top, total, acc = tj.full((128, 1), -math.inf), tj.zeros((128, 1)), tj.zeros((128, width))
+        for n in range(0, k.shape[0], step):
+            keys = tj.load(k, (n, 0), (step, width))
+            scores = (load_queries() if reloads else queries) @ keys.T * (1 if scales_queries else 0.125)
             last, top = top, tj.maximum(top, scores.max(1, keepdims=True))
             weights, decay = tj.exp(scores - top), tj.exp(last - top)
             total = total * decay + weights.sum(1, keepdims=True)
-            acc = acc * decay + weights.astype(v.dtype) @ tj.load(v, (n, 0), (128, 128))
+            acc = acc * decay + weights.astype(v.dtype) @ tj.load(v, (n, 0), (step, width))
         tj.store(y, (m, 0), acc / total)
 
 
@@ -257,6 +263,15 @@ def test_softmax_runs_under_a_dot_whichever_side_is_scaled(run, scales_queries):
     trip = re.search("each trip: (.*)", run.built.explain())[1]
     assert re.search(r"compute, await dot \d'", trip), trip
     assert run.target != "sm_90a" or "take turns" in run.built.explain()
+
+
+def test_wide_scaled_queries_that_every_trip_loads_wait_in_shared_memory(hopper):
+    q, (k, v), y = normal((130, 256)), normal((2, 128, 256)), poisoned((130, 256), tj.bfloat16)
+    hopper(attend, q, k, v, y, scales_queries=True, reloads=True, sms=1)
+    assert_close(y, attention(q, k, v, 0.125))
+    assert_clean(hopper.built)
+    assert "the loop is rotated" in hopper.built.explain()
+    assert stages(hopper.built) == {"k": 2, "v": 2}
 
 
 @tj.kernel
