@@ -13,6 +13,7 @@ LOOPS = ("for", "while", "tiles")
 DECLARATIONS = ("shared", "barrier", "channel", "tmem")
 GLOBAL_READS = ("load", "gather", "take")
 GLOBAL_WRITES = ("store", "scatter", "put", "atomic")
+_MOST_DEPTH = 8
 
 
 def carried(op: Op) -> list[tuple[list[Value], list[Value]]]:
@@ -50,6 +51,10 @@ def declaration_of(value: Value) -> Op | None:
 def group_of(access: Op) -> int:
     """Accesses in different groups cannot overlap."""
     return pointer_of(next(value for value in access.operands if isinstance(value.type, Global)))["group"]
+
+
+def has_effect(op: Op) -> bool:
+    return any(not OPS[inner.name].removable for inner in op.walk())
 
 
 def writes_global(op: Op) -> bool:
@@ -102,6 +107,19 @@ class Structure:
         while parent := self.parent[op]:
             chain.append(op := parent)
         return chain
+
+    def is_inside(self, value: Value, op: Op) -> bool:
+        """Whether a value is made in one of the op's blocks."""
+        return self.owner.get(value) is op or op in self.ancestors(value.op or self.owner[value])
+
+    def is_fixed(self, value: Value, loop: Op, depth: int = _MOST_DEPTH) -> bool:
+        """Whether it is the same in every trip, and could be computed outside the loop."""
+        if not self.is_inside(value, loop):
+            return True
+        op = value.op
+        if not op or not depth or op.blocks or not (OPS[op.name].pure or (op.name == "load" and self.is_read_only(op))):
+            return False
+        return all(self.is_fixed(operand, loop, depth - 1) for operand in op.operands)
 
     def loops_around(self, op: Op) -> list[Op]:
         return [ancestor for ancestor in self.ancestors(op) if ancestor.name in LOOPS]
