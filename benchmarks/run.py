@@ -15,6 +15,7 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import attention_variants
 import library
 import programs
+import quantized
 import report
 import torch
 import training
@@ -23,7 +24,7 @@ from cases import measure
 
 # These only show how the choices carry over to other cases, and skip the sustained samples.
 BURST_ONLY = [programs.split_k, *library.OTHER_SUITES, user_kernels.user_kernels]
-SUSTAINED = [*library.SUITES, *attention_variants.SUITES, *training.SUITES, programs.hand_scheduled]
+SUSTAINED = [*library.SUITES, *attention_variants.SUITES, *training.SUITES, *quantized.SUITES, programs.hand_scheduled]
 SUITES = {suite.__name__: suite for suite in [*SUSTAINED, *BURST_ONLY]}
 # Each of these needs a process of its own.
 SCRIPTS = {

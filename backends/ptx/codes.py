@@ -31,12 +31,13 @@ def bit_field(e: Emitter, op: Op) -> Registers:
 
 
 def _spread(e: Emitter, low: Reg, high: Reg) -> Field:
-    """A word with one nibble at the offset, and the other 16 bits above it. Its other bits may be anything."""
+    """A word with one nibble in its first byte, and the other 16 bits above that. Its other bits may be anything."""
     code, (word, offset), other = e.code, e.field_of(low), e.field_of(high)
     if other == (word, offset + 16):
-        return Field(word, offset)
+        within_byte = offset % 8
+        return Field(code.resize(code.op("lshr", word, offset - within_byte), "i32", False), within_byte)
     if other == (word, offset + 4):
-        byte = code.op("and", code.op("lshr", code.resize(word, "i32", False), offset), 0xFF)
+        byte = code.op("and", code.resize(code.op("lshr", word, offset), "i32", False), 0xFF)
         return Field(_times(code, byte, 1 + (1 << 12)), 0)
     low, high = (code.resize(x, "i32", False) for x in (low, high))
     return Field(code.op("or", low, code.op("shl", high, 16)), 0)
@@ -77,8 +78,8 @@ def widened(e: Emitter, elements: list[Reg], source: DType, half: DType) -> list
 def _from_e2m1(e: Emitter, spread: Field, half: DType) -> Reg:
     """At the foot of a wider exponent, subnormals line up. A product then makes up for the difference of the biases."""
     code, info = e.code, ml_dtypes.finfo(half.dtype)
-    magnitude_at, sign_at, offset = int(info.nmant) - 1, 12, spread.offset % 8
-    nibbles = code.op("and", code.op("lshr", spread.word, spread.offset - offset), NIBBLE * TWICE << offset)
+    magnitude_at, sign_at, offset = int(info.nmant) - 1, 12, spread.offset
+    nibbles = code.op("and", spread.word, NIBBLE * TWICE << offset)
     if magnitude_at + 4 <= sign_at:
         copies = _times(code, nibbles, (1 << magnitude_at) + (1 << sign_at) >> offset)
     else:  # the copies overlap, so their sum would carry

@@ -181,3 +181,37 @@ def test_refusals(use, message):
 def test_an_array_of_unpacked_nibbles_is_refused():
     with pytest.raises(tj.ArgumentError, match="pack two to a byte"):
         narrow(np.zeros(8, ml_dtypes.int4), np.zeros(4, np.uint8), dtype=tj.int4)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 2), (3, 1, 2, 0)])
+@pytest.mark.parametrize("word", [np.uint8, np.int16, np.uint32, np.int64])
+@pytest.mark.parametrize(
+    ("dtype", "half"),
+    [(tj.int4, tj.float16), (tj.uint4, tj.bfloat16), (E2M1, tj.float16), (E2M1, tj.bfloat16)],
+    ids=str,
+)
+def test_any_two_nibbles_widen_as_a_pair(hopper, dtype, half, word, order):
+    @tj.kernel
+    def shuffled(words, y):
+        nibbles = tj.load(words, (0, 0), (128, 16 // words.dtype.itemsize)).view(dtype)
+        tj.store(y, (0, 0), nibbles.reshape(128, 4, 2, 4).transpose(order).reshape(-1, 32).astype(half))
+
+    raw, y = np.random.default_rng(0).integers(0, 256, (128, 16), np.uint8), np.zeros((128, 32), half)
+    hopper(shuffled, raw.view(word), y)
+    assert_same_floats(y, decoded(raw, dtype).reshape(128, 4, 2, 4).transpose(order).reshape(-1, 32))
+
+
+def test_nibbles_pass_through_loops_and_tables(launch, capsys):
+    @tj.kernel
+    def walk(raw, y, steps):
+        table, position = tj.load(raw.view(tj.uint4), 0, 16), tj.arange(16, dtype=tj.uint4)
+        for _ in range(steps):
+            position = tj.take(table, position)
+        tj.store(y, 0, position)
+        print(position[:2].view(tj.int4), position.max().view(E2M1))
+
+    table, y = (np.arange(16, dtype=np.uint8) + 5) % 16, np.zeros(16, int)
+    launch(walk, table[::2] | table[1::2] << 4, y, 2)
+    assert_array_equal(y, table[table])
+    assert capsys.readouterr().out == "[-6 -5] -6.0\n"
