@@ -140,3 +140,15 @@ def test_an_eager_training_step_in_a_cuda_graph(name):
         args[0].mul_(-1)
     graph.replay()
     assert_same(captured, with_gradients(call, [each.detach().requires_grad_() for each in args]))
+
+
+def test_one_graph_serves_layers_of_one_quantised_format(device):
+    def layer(x, w):
+        return ops.matmul(ops.quantize(x, "fp8", group=128), w.T)
+
+    graphs, x = [], torch.randn(4, 64, device=device)
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for group in (None, None, 128):
+        w = ops.quantize(torch.randn(16, 64, device=device), "fp8", group=group)
+        assert torch.equal(compiled(x, w), layer(x, w))
+    assert len(graphs) == 2

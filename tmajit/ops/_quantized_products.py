@@ -146,4 +146,4 @@ def tiles_for(left: Left, rows: tj.Index, encoding: Encoding) -> dict[str, Any]:
         return {"BM": height, "BN": 128, "BK": 128}
     if rows <= _FEW_ROWS:
         return {"BM": power_of_2(rows, 8, _FEW_ROWS), "BN": 128, "BK": tj.auto(256, 128)}
-    return {"BM": tj.auto(128, 256, 192), "BN": 128, "BK": tj.auto(64, 128)}
+    return {"BM": tj.auto(128, 256, 192), "BN": 128, "BK": 64}

@@ -71,6 +71,9 @@ def _value(frame: Any, variable: Any) -> Any:
         return variable.evaluate_expr()
     if isinstance(variable, variables.TupleVariable) and variable.python_type() is tuple:
         return tuple(map(value, variable.items))
+    is_record = isinstance(variable, variables.TupleVariable | variables.UserDefinedObjectVariable)
+    if is_record and issubclass(kind := variable.python_type(), tuple) and hasattr(kind, "_fields"):
+        return kind._make(value(variable.var_getattr(frame, name)) for name in kind._fields)
     if isinstance(variable, variables.NestedUserFunctionVariable):
         return _nested_function(frame, variable)
     if isinstance(variable, variables.UserMethodVariable):
