@@ -184,7 +184,8 @@ class _Layouts(Rewriter):
         layout = self.layouts.get(tile)
         # Threads store a few tiles at a view's edge, but scatter them all, so there half sectors would count.
         in_sectors = op.name == "scatter"
-        if layout is None or not (op.get("tma") or coalesces(layout, tile, op.get("minor"), in_sectors=in_sectors)):
+        is_staged = op.get("tma") or op.get("narrow")
+        if layout is None or not (is_staged or coalesces(layout, tile, op.get("minor"), in_sectors=in_sectors)):
             layout = memory_layout(op, tile, self.threads)
         fixed = demands(op, self.threads)
         operands = [

@@ -1,7 +1,8 @@
 """Sends a TMA store through a small staging ring, chunk by chunk, and computes each chunk just before it goes.
 
 Staging a whole 128x256 tile would cost a pipeline stage, and finishing the whole tile first would cost registers. Where
-each warp holds whole boxes, it stages and sends them itself, and waits for no other.
+each warp holds whole boxes, it stages and sends them itself, and waits for no other. Where rows are too
+poorly aligned for TMA, each chunk changes its layout instead, so that a warp's stores fill whole sectors.
 """
 
 import itertools
@@ -9,17 +10,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tmajit.ir.builder import Builder, Operand
-from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.builder import Operand
+from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.hardware.targets import TMA_SHARED_ALIGN
-from tmajit.ir.layouts import WARP, Index, Layout, Shape, paneled
+from tmajit.ir.layouts import WARP, Index, Layout, Shape, blocked, paneled
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.choices import TEAMS, DoesNotFit, note, plan_of
+from tmajit.passes.layout.exchange import Exchange
 from tmajit.passes.layout.placement import Placement
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import name_of
@@ -29,12 +31,13 @@ from tmajit.passes.simplify.dead_code import remove_dead_code
 _STAGING_BYTES = 32768
 _ENOUGH_STAGES = 5
 _LEAST_ROW_BYTES = 64  # of a box that one warp sends
+_SECTOR_BYTES = 32
 _MATRIX_ROWS = 16  # that one stmatrix or tcgen05.ld moves
 _LONGEST_CHAIN = 128  # chunks are computed recursively
 
 
 def subtile(kernel: Kernel) -> Kernel:
-    if not any(op.get("tma") or op.name == "tmem_load" for op in kernel.walk()):
+    if not any(op.get("tma") or op.get("narrow") or op.name == "tmem_load" for op in kernel.walk()):
         return kernel
     return remove_dead_code(_Subtiler(kernel, _staging_bytes(kernel)).run())
 
@@ -75,7 +78,8 @@ class _Subtiler(Rewriter):
         kinds = {_share_of_warp(op) is None for op in kernel.find("store") if op.get("tma")}
         self.slot_bytes = (staging_bytes or _STAGING_BYTES // 2) // (2 * TEAMS if plan.pingpong else 2)
         self.slot_bytes //= max(1, len(kinds))
-        self.declare = Builder(Block())
+        self.exchange = Exchange(self.b, self.slot_bytes * (1 if kinds else 2))
+        self.declare = self.exchange.declare
         self.rings: dict[str, Value] = {}  # of the role being rewritten, by who issues the copies
         self.sends: dict[Value, list[Op]] = {}
         self.sinkable: dict[Value, int] = {}  # with the length of the longest chain to a store
@@ -167,6 +171,9 @@ class _Subtiler(Rewriter):
                 op,
                 f"store of {name_of(Access.of(op))}: by threads, as the rings leave no room to stage it",
             )
+        if op.get("narrow") and self.has_room and not _fills_sectors(tile, minor, op["vector"]):
+            self.store_along_rows(op, minor)
+            return None
         if tile not in self.sinkable:
             return self.copy(op, tma=None)
         shape = _chunk_shape(Tile(tile.shape, tile.dtype, tile.layout), minor, op["vector"], self.slot_bytes)
@@ -174,6 +181,14 @@ class _Subtiler(Rewriter):
             part = _Chunk(start, shape, tile.layout, [0] * len(shape))
             self.copy(op, [self[view], self.chunk(tile, part, {}), *self.moved(op, part)], tma=None)
         return None
+
+    def store_along_rows(self, op: Op, minor: int) -> None:
+        view, tile, *_ = op.operands
+        shape = _chunk_shape(Tile(tile.shape, tile.dtype, tile.layout), minor, WARP * op["vector"], self.exchange.limit)
+        rows = blocked(shape, tile.layout.threads, minor, math.gcd(op["vector"], shape[minor]))
+        for start in _starts(tile, shape):
+            part = _Chunk(start, shape, tile.layout, [0] * len(shape))
+            self.copy(op, [self[view], self.exchange.convert(self.chunk(tile, part, {}), rows), *self.moved(op, part)])
 
     def store_by_tma(self, op: Op, minor: int) -> None:
         access, share = Access.of(op), _share_of_warp(op)
@@ -227,6 +242,12 @@ class _Subtiler(Rewriter):
         operands = [self.b.value("advance", [self.rings[by], 0], buffer), chunk, *target]
         send = self.b.op("send", operands, by=by, reduce=op.get("reduce"), evict=op.get("evict"), **attrs)
         self.sends.setdefault(self.rings[by], []).append(send)
+
+
+def _fills_sectors(tile: Value, minor: int, vector: int) -> bool:
+    """Whether each of a warp's instructions writes whole runs of a sector's length, as it stands."""
+    layout, extent = tile.layout, tile.shape[minor]
+    return layout.run(minor, extent) <= vector and layout.covered(minor, extent) * tile.dtype.itemsize >= _SECTOR_BYTES
 
 
 def _starts(tile: Value, chunk: Shape) -> list[Index]:

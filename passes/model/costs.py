@@ -89,7 +89,10 @@ class Pricing(NamedTuple):
         for transfer, is_straddling in zip(region.transfers, straddles, strict=True):
             nbytes = transfer.rows * np.maximum(transfer.row_bytes, _LEAST_ROW_BYTES * transfer.is_aligned)
             if not transfer.is_load:
-                storing += nbytes / rates.stored
+                if transfer.is_aligned or not any(dot.on_tensor_cores for dot in workload.dots):
+                    storing += nbytes / rates.stored
+                else:  # the threads cannot start on their next dots meanwhile
+                    arithmetic = arithmetic + nbytes / rates.by_threads
                 continue
             sharers = math.prod(size**shares for size, shares in zip(style.cluster, transfer.shared_along, strict=True))
             is_merged = any(transfer.shared_along[-2:]) and sharers == 1 and not is_straddling

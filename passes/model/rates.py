@@ -37,7 +37,7 @@ class Rates(NamedTuple):
     tensor_cores: float = 0.89  # their time over the nominal one, at the boost clock
     power: float = 0.04  # under a lasting load the card is power-bound, so any traffic slows the clock
     straddling: float = 0.45  # what it adds that a row lies across two cache lines; a fit misses how steep that is
-    by_threads: float = 16  # bytes a cycle into one SM, without TMA
+    by_threads: float = 16  # bytes a cycle into or out of one SM, without TMA
     lanes: float = 100  # elements a cycle, for each instruction
     exposed_arithmetic: float = 0.3  # the share that a loop's dots do not hide
     next_dot: float = 250  # what each further dot of a loop adds to a trip

@@ -197,7 +197,7 @@ class Selector(Rewriter):
             return super().visit(op)
         access = Access.of(op)
         if op.results or not self.stores_by_tma(access):
-            return self.by_threads(access)
+            return self.by_threads(access, narrow=self.is_narrow_store(access) or None)
         conditions = TmaAccess(self, access, self.facts).conditions()
         text = f"{op.name} of {name_of(access)}: TMA" + (f" (reduce {op['reduce']})" if op.get("reduce") else "")
         edges = "; threads write a tile that crosses the view's edge or starts off 16 bytes" if conditions else ""
@@ -225,15 +225,25 @@ class Selector(Rewriter):
             )
         return self.copy(op, vector=vector, ragged=access.splits_vectors(self.facts))
 
-    def by_threads(self, access: Access) -> list[Value]:
+    def by_threads(self, access: Access, **attrs: object) -> list[Value]:
         ragged = access.splits_vectors(self.facts) or None
-        return self.copy(access.op, minor=access.minor, vector=access.vector(self.facts), ragged=ragged)
+        return self.copy(access.op, minor=access.minor, vector=access.vector(self.facts), ragged=ragged, **attrs)
 
-    def stores_by_tma(self, access: Access) -> bool:
+    def is_worth_staging(self, access: Access) -> bool:
         op, tile = access.op, access.tile
         wanted = self.plan.tma_stores == "all" or (self.plan.tma_stores == "reduce" and op.get("reduce"))
         small = math.prod(tile.shape) * tile.dtype.itemsize < _SMALL_STORE_BYTES
-        if not wanted or not tile.is_tile or (small and self.kernel.find("dot")):
+        return bool(wanted) and tile.is_tile and not (small and self.kernel.find("dot"))
+
+    def is_narrow_store(self, access: Access) -> bool:
+        """Whether the rows' alignment keeps threads from storing whole vectors."""
+        if access.op.name != "store" or access.minor is None or not self.plan.producer:
+            return False
+        return self.is_worth_staging(access) and access.vector(self.facts) * access.dtype.itemsize < VECTOR_BYTES
+
+    def stores_by_tma(self, access: Access) -> bool:
+        op, tile = access.op, access.tile
+        if not self.is_worth_staging(access):
             return False
         reason = self.planner.why_not_tma(access)
         if not reason:

@@ -286,3 +286,21 @@ def test_a_norm_of_whole_rows_follows_a_product(run):
     run_fast(run, residual_and_norm, x, w, residual, y)
     total = product(x, w.T) + exact(residual)
     assert_close(y, total / np.sqrt((total * total).mean(1, keepdims=True)))
+
+
+@tj.kernel
+def plain_product(x, w, y):
+    for m in tj.tiles(y.shape[0], 128):
+        tj.store(y, (m, 0), accumulated(tj.zeros((128, 128)), x, w, m, 0))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("pingpong", [False, True])
+@pytest.mark.parametrize(("width", "dtype"), [(125, tj.bfloat16), (122, tj.bfloat16), (125, tj.float32)])
+def test_rows_too_poorly_aligned_for_tma_are_stored_by_lanes_side_by_side(run, width, dtype, pingpong):
+    x, w, y = normal((300, 64)), normal((width, 64)), poisoned((300, width), dtype)
+    run(plain_product, x, w, y, schedule=tj.Schedule(pingpong=pingpong, split=1), sms=1)
+    assert_close(y, product(x, w.T))
+    assert_clean(run.built)
+    for store in parse_kernel(run.built.ir("subtile")).find("store"):
+        assert store.operands[1].layout.covered(1, 128) == 32 * store["vector"]
