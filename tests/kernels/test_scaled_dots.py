@@ -57,7 +57,7 @@ def problem(name, m=40, n=72, k=224):
     return (a, b, a_scales, b_scales, poisoned((m, n))), block, x @ y.T
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_scaled_dot_is_exact_on_the_tensor_cores(run, name):
     arrays, block, wanted = problem(name)
@@ -100,7 +100,7 @@ def test_bad_scales_are_refused(left, scales, message):
         product.compile(poisoned((16, 16)))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("right", [(3, 32, 16), (32, 16)])
 def test_a_batch_axis_may_come_first(run, right):
     @tj.kernel

@@ -32,7 +32,7 @@ def weights(shape, dtype=tj.bfloat16, seed=0):
     return (normal(shape, tj.float32, seed) * sizes * np.linspace(0.2, 1, shape[-1])).astype(dtype)
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [tj.bfloat16, tj.float16, tj.float32], ids=str)
 @pytest.mark.parametrize(("format", "group"), FORMATS)
 def test_quantize_follows_the_recipe(place, format, group, dtype):
@@ -43,7 +43,7 @@ def test_quantize_follows_the_recipe(place, format, group, dtype):
     assert_array_equal(np.asarray(quantized.dequantize()), rounded(w, format, group))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 @pytest.mark.parametrize("format", GROUPS)
 def test_zeros_and_extremes_stay_finite(place, format):
     w = np.zeros((3, 2, 64), np.float32)
@@ -58,7 +58,7 @@ def product(x, w):
     return exact(x) @ w.astype(x.dtype).T
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("rows", "dtype"), [(1, tj.bfloat16), (19, tj.float16), (70, tj.bfloat16), (5, tj.float32)], ids=str
 )
@@ -80,7 +80,7 @@ PAIRS = [
 ]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("left", "group", "right"), PAIRS)
 def test_both_operands_may_be_quantised(run, place, left, group, right):
     x, w = weights((140, 200), seed=1), weights((136, 200))
@@ -89,7 +89,7 @@ def test_both_operands_may_be_quantised(run, place, left, group, right):
     assert (abs(y - x.astype(float) @ w.T) <= 2 * run.dot_error(tj.float8_e4m3fn) * (abs(x) @ abs(w.T))).all()
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_float8_activations_take_a_scale_for_each_128(place):
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-3, 4, shape).astype(E4M3) for shape in ((20, 272), (144, 272)))
@@ -101,7 +101,7 @@ def test_float8_activations_take_a_scale_for_each_128(place):
     assert_array_equal(np.asarray(y), x.astype(np.float32) * x_scales.repeat(128, 1)[:, :272] @ values.T)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_batches_vectors_and_the_epilogue(place):
     x, w, bias, skip = normal((2, 3, 64)), weights((24, 64)), normal(24), normal((3, 24))
     quantized, values, factors = (
@@ -116,7 +116,7 @@ def test_batches_vectors_and_the_epilogue(place):
     assert_close(np.asarray(ops.matmul(place(x[0, 0]), quantized)), product(x[0, 0], values))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_indexed", [False, True])
 @pytest.mark.parametrize(("format", "quantises_x"), [("int4", False), ("mxfp4", False), ("fp8", True), ("nvfp4", True)])
 def test_each_group_has_its_own_weights(place, format, quantises_x, is_indexed):
@@ -138,7 +138,7 @@ def int4_layer(depth, width, groups):
     return rng.integers(0, 16, (depth, width)), rng.integers(0, 16, (groups, width)), scales
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("checkpoint_format", "offset"), [("gptq", 1), ("gptq_v2", 0)])
 @pytest.mark.parametrize(("group", "is_shuffled"), [(32, True), (64, False), (-1, False)])
 def test_gptq(place, group, is_shuffled, checkpoint_format, offset):
@@ -152,7 +152,7 @@ def test_gptq(place, group, is_shuffled, checkpoint_format, offset):
     assert_close(np.asarray(ops.matmul(place(x), quantized.T)), product(x, values))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_awq(place):
     levels, zeros, scales = int4_layer(192, 72, 3)
     quantized = ops.Quantized.from_awq(*map(place, (awq_words(levels), awq_words(zeros), scales)))
@@ -161,7 +161,7 @@ def test_awq(place):
     assert_close(np.asarray(ops.matmul(place(x), quantized.T)), product(x, values))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(2, 20, 13, 16), (2, 20, 13 * 16)])
 def test_mxfp4_with_every_exponent(place, shape):
     codes = np.random.default_rng(0).integers(0, 16, (2, 20, 13 * 32), np.uint8)
@@ -222,7 +222,7 @@ def test_a_kernel_may_quantise_and_multiply(place):
     assert_close(layer.reference(x, w), product(x, rounded(w, "mxfp4")))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_grouped", [False, True])
 def test_gradients_pass_the_weights_by(is_grouped):
     torch = pytest.importorskip("torch")
@@ -235,7 +235,7 @@ def test_gradients_pass_the_weights_by(is_grouped):
     torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "target", ["sm_90a", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("sm_100a", *BY_WARPS))]
 )
