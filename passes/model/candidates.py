@@ -71,7 +71,12 @@ def styles(workload: Workload, schedule: Schedule, target: Target, most_axes: in
     parts = 1 if workload.divisible is None else schedule.split
     splits = [False, True] if parts is None else [parts > 1]
     for is_split, pingpong, cluster in itertools.product(splits, turns, clusters):
-        if not (is_split and pingpong and schedule.pingpong is None):
+        is_in_line = (
+            is_split
+            and schedule.split is None
+            and any(size > 1 for size in itertools.compress(cluster, workload.uneven))
+        )
+        if not (is_in_line or (is_split and pingpong and schedule.pingpong is None)):
             yield Style(cluster, pingpong, is_split)
 
 

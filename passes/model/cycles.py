@@ -13,10 +13,12 @@ from tmajit.ir.steps import Steps, Term
 from tmajit.passes.model.costs import FINE, UNIT, Costs
 from tmajit.passes.model.sizes import Sizes
 from tmajit.passes.model.workload import Workload
+from tmajit.passes.split.shares import TILES_AT_ONCE
 
 Number = Any  # an array or a term
 
 _MOST_TILES, _MOST_TRIPS = 2**24, 2**18
+_SWEEP_CYCLES = 1000  # to add up the lengths of some tiles
 
 
 def _most(x: Number, y: Number) -> Number:
@@ -50,10 +52,12 @@ def in_terms(costs: Costs, steps: Steps) -> Costs:
 def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Number | None) -> tuple[Number, Number]:
     """The cycles, and the number of parts. That is given as 1 for no split, or as None to leave it to the model."""
     tiles: Number = 1
+    in_line: Number = 1  # the tiles along the uneven axes
     requests = costs.l2
     for axis, (extent, step) in enumerate(zip(sizes.extents, costs.tile_steps, strict=True)):
         along = _cdiv(extent * FINE, step)
         tiles = _least(along * tiles, _MOST_TILES)
+        in_line = _least(along * in_line, _MOST_TILES) if any(workload.uneven[axis : axis + 1]) else in_line
         covered = along * step
         past_the_end = covered - extent * FINE
         requests = [l2 + past_the_end * zeros[axis] // covered for l2, zeros in zip(requests, costs.zeros, strict=True)]
@@ -61,11 +65,15 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
     slots = _most(sizes.sms * costs.slots // UNIT, 1)
     memory = sizes.kibibytes * costs.kibibyte // UNIT
 
-    def cycles(items: Number, trips: list[Number]) -> Number:
+    def tile_cycles(items: Number, trips: list[Number]) -> Number:
         active, tile = _least(items, slots), 0
         for region, bound, l2, added in zip(workload.regions, costs.bound, requests, costs.added, strict=True):
             repeats = reduce(lambda total, loop: _least(trips[loop] * total, _MOST_TRIPS), region.loops, 1)
             tile = (_beside(l2 * active // slots, bound, costs.crowding) + added) * repeats + tile
+        return tile
+
+    def cycles(items: Number, trips: list[Number]) -> Number:
+        tile = tile_cycles(items, trips)
         waves, wave = (
             _least(_cdiv(items, slots), _MOST_TILES),
             _most(tile + costs.exposed, tile // 2 + costs.handed_over),
@@ -82,7 +90,22 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
         time = cycles(tiles * count, [*trips[:loop], length, *trips[loop + 1 :]])
         return time + (tiles * costs.part + costs.joining) * count, count
 
+    def in_shares() -> tuple[Number, Number]:
+        loop, rows = workload.divisible, _most(tiles // in_line, 1)
+        assert loop is not None
+        count = _least(_most(slots // rows, 1), MOST_PARTS)
+        length = _cdiv((trips[loop] + 1) * in_line, count)
+        time = cycles(rows * count, [*trips[:loop], length, *trips[loop + 1 :]])
+        time += _cdiv(in_line, TILES_AT_ONCE) * _SWEEP_CYCLES + _cdiv(in_line, count) * costs.exposed
+        return time + rows * (in_line + count) * costs.part + costs.joining * (count // in_line + 2), count
+
+    if isinstance(parts, int) and parts == 1:
+        whole = cycles(tiles, trips)
+        # Where lengths come from memory, the longest tile is taken to outlast the others by half of its time.
+        return whole + tile_cycles(tiles, trips) // 2 if any(workload.uneven) else whole, 1
     if parts is not None:
-        return (cycles(tiles, trips), 1) if isinstance(parts, int) and parts == 1 else in_parts(parts)
+        return in_parts(parts)
+    if any(workload.uneven):
+        return in_shares()
     (one, few), (two, more) = (in_parts(_least(_most(slots * waves // tiles, 2), MOST_PARTS)) for waves in (1, 2))
     return _least(one, two), _where(one <= two, few, more)

@@ -1,7 +1,8 @@
 """The sizes that a kernel's time depends on, as the launcher can estimate them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import compress
 from typing import Generic, NamedTuple, TypeVar
 
 from tmajit.ir.core import Op, Value
@@ -99,10 +100,11 @@ class SizeReader:
         stride = self.estimate(strides[-2 if access.im2col else axes[-1]]) if axes else None
         return None if stride is None else stride * access.dtype.itemsize
 
-    def tile_count(self) -> Term | None:
-        """Exactly, and at least 1. None if the launcher cannot tell."""
+    def tile_count(self, axes: Sequence[bool] | None = None) -> Term | None:
+        """Exactly, and at least 1; along just the axes that are true, if given. None if the launcher cannot tell."""
         total, tiles = self.steps.term(1), self.survey.tiles
-        for extent, step in zip(tiles.operands, tiles["steps"], strict=True):
+        along = list(zip(tiles.operands, tiles["steps"], strict=True))
+        for extent, step in along if axes is None else compress(along, axes):
             if (term := self.exact(extent)) is None:
                 return None
             total = (total * ((term + (step - 1)) // step).max(1).min(MAX_TILES)).min(MAX_TILES)

@@ -66,6 +66,7 @@ class Workload(NamedTuple):
     divisible: int | None  # the loop that may be split
     state_bytes: Amount
     has_bands: bool
+    uneven: tuple[bool, ...]  # the axes of `tiles` along which memory sets that loop's length
 
     @property
     def dots(self) -> list[Dot]:
@@ -97,6 +98,7 @@ class Survey:
             divisible=self.loops.index(divisible.loop) if divisible and divisible.loop in self.loops else None,
             state_bytes=sum((_size(value) * value.dtype.itemsize for value in state), 0.0),
             has_bands=bool(divisible and cuts_of(divisible, self.structure)),
+            uneven=divisible.uneven if divisible else (),
         )
 
     def region(self, nest: tuple[Op, ...], ops: list[Op]) -> Region:

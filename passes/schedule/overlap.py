@@ -27,6 +27,7 @@ from tmajit.passes.simplify.dead_code import remove_dead_code
 SPARE_REGISTERS = 16  # addresses, cursors, loop counters and the temporaries of arithmetic
 _TURNS_FROM = 0.25  # the arithmetic, as a share of the dots' time, that is worth taking turns for
 _CROWDED = 160  # registers in tiles, beside which ptxas is short of some for the arithmetic
+_KEPT, _MOST_LENT = 48, 24  # registers of a thread beside its tiles, and of the rest those for a producer that copies
 _LEAST_REGISTERS = 24
 _NEED_REGISTERS = ("thread_copy", "tma_gather", "load")
 _RING_FILLS = ("tma_load", "tma_gather", "thread_copy")
@@ -75,9 +76,11 @@ class _Scheduler:
 
     def run(self) -> Kernel:
         body, warpgroups = self.role.blocks[0], self.machine.warpgroups
-        self.schedule(body, self.machine)
+        peak = self.schedule(body, self.machine)
         if self.is_crowded:
-            self.borrow_registers()
+            self.move_registers(self.borrowable())
+        elif self.role.get("registers") and self.others_need_registers():
+            self.move_registers(-min(max(self.role["registers"] - _KEPT - peak, 0) // 8 * 8, _MOST_LENT))
         if self.takes_turns:
             prologue, epilogue = Builder(Block()), Builder(Block())
             start_turns(prologue, warpgroups)
@@ -85,15 +88,18 @@ class _Scheduler:
             body.ops = prologue.block.ops + body.ops[:-1] + epilogue.block.ops + body.ops[-1:]
         return self.kernel
 
+    def others_need_registers(self) -> bool:
+        return any(op.name in _NEED_REGISTERS for role in self.others for op in role.walk())
+
     def borrowable(self) -> int:
         """Registers for each thread. A producer that only counts and issues copies can do with the least."""
-        ops = [op for role in self.others for op in role.walk()]
-        if not self.role.get("registers") or any(op.name in _NEED_REGISTERS for op in ops):
+        if not self.role.get("registers") or self.others_need_registers():
             return 0
         return (self.others[0]["registers"] - _LEAST_REGISTERS) // self.plan.consumers // 8 * 8
 
-    def borrow_registers(self) -> None:
-        if each := self.borrowable():
+    def move_registers(self, each: int) -> None:
+        """To each thread that computes, from the other roles."""
+        if each:
             self.role.attrs["registers"] += each
             for role in self.others:
                 role.attrs["registers"] -= each * self.plan.consumers

@@ -4,8 +4,9 @@ No block waits for another, and parts are joined in the order of their ranges, s
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 from tmajit.ir.builder import Operand
@@ -20,7 +21,7 @@ from tmajit.passes.simplify.dead_code import remove_dead_code
 from tmajit.passes.split.bands import Bands, band_count, cuts_of, epilogue_of
 from tmajit.passes.split.loops import Divisible
 
-_INDEX = scalar(int64)
+INDEX = scalar(int64)
 _RECORD_ALIGNMENT = 128
 ELEMENTS_AT_ONCE = 8192  # of the parts that a block loads before it needs the first
 MOST_AT_ONCE = 8
@@ -29,7 +30,7 @@ MOST_AT_ONCE = 8
 class Split(NamedTuple):
     """Both kernels take more arguments: the number of parts, and for each carried value a view of the workspace.
 
-    That holds a record for each part of each tile, tile by tile.
+    That holds rows of records: here a row for each tile, and a record for each part.
     """
 
     parts: Kernel
@@ -46,95 +47,124 @@ class _Piece(NamedTuple):
 
 
 def split(kernel: Kernel, found: Divisible, first_argument: int) -> Split:
-    state = [Tile(value.shape, value.dtype) for value in found.loop.results]
-    offsets = [0]
-    for each in state:
-        offsets.append(offsets[-1] + round_up(each.size * each.dtype.itemsize, _RECORD_ALIGNMENT))
-    kernels = (remove_dead_code(kind(kernel, found, first_argument, offsets[-1]).run()) for kind in (_Parts, _Joining))
-    return Split(next(kernels), next(kernels), state, offsets)
+    return made_by((_Parts, Joining), kernel, found, first_argument)
+
+
+def made_by(kinds: Sequence[type["Half"]], kernel: Kernel, found: Divisible, first_argument: int) -> Split:
+    halves = [kind(kernel, found, first_argument) for kind in kinds]
+    parts, joining = (remove_dead_code(half.run()) for half in halves)
+    return Split(parts, joining, halves[0].state, halves[0].offsets)
 
 
 def parts_at_once(elements: int) -> int:
     return max(1, min(MOST_AT_ONCE, ELEMENTS_AT_ONCE // elements))
 
 
-class _Half(Rewriter):
-    def __init__(self, kernel: Kernel, found: Divisible, first_argument: int, record_bytes: int) -> None:
+class Half(Rewriter):
+    notes = 0  # numbers that a record holds after the carried values
+
+    def __init__(self, kernel: Kernel, found: Divisible, first_argument: int) -> None:
         super().__init__(kernel)
-        self.found, self.first_argument, self.record_bytes = found, first_argument, record_bytes
-        self.body = found.tiles.blocks[0]
-        self.prologue = self.body.ops[: self.body.ops.index(found.loop)]
-        self.count = self.b.value("arg", [], _INDEX, index=first_argument, field="value", lo=1, hi=MOST_PARTS)
+        self.found, self.first_argument, self.body = found, first_argument, found.tiles.blocks[0]
+        self.fields = [*found.loop.results, *(Value(INDEX) for _ in range(self.notes))]
+        self.state = [Tile(value.shape, value.dtype) for value in self.fields]
+        sizes = (round_up(each.size * each.dtype.itemsize, _RECORD_ALIGNMENT) for each in self.state)
+        self.offsets = list(accumulate(sizes, initial=0))
+        self.count = self.b.value("arg", [], INDEX, index=first_argument, field="value", lo=1, hi=MOST_PARTS)
         self.views: dict[Value, Value] = {}
 
-    def begin(self, tiles: Op) -> list[Value]:
-        """Declares the workspace, and returns the number of tiles along each axis."""
-        b, steps = self.b, tiles["steps"]
-        counts = [b.apply("max", b.cdiv(self[x], step), 1) for x, step in zip(tiles.operands, steps, strict=True)]
-        total = b.value("arg", [], _INDEX, index=self.first_argument + 1, field="size", axis=0, lo=1, hi=2**30)
-        for index, value in enumerate(self.found.loop.results, self.first_argument + 1):
-            dtype, rank, record = value.dtype, 2 + len(value.shape), self.record_bytes // value.dtype.itemsize
+    def tile_counts(self) -> list[Value]:
+        """Along each axis."""
+        b, tiles = self.b, self.found.tiles
+        return [
+            b.apply("max", b.cdiv(self[x], step), 1) for x, step in zip(tiles.operands, tiles["steps"], strict=True)
+        ]
+
+    def declare_workspace(self, records: Value) -> None:
+        """It has this many records in each row."""
+        b = self.b
+        rows = b.value("arg", [], INDEX, index=self.first_argument + 1, field="size", axis=0, lo=1, hi=2**30)
+        for index, value in enumerate(self.fields, self.first_argument + 1):
+            dtype, rank, record = value.dtype, 2 + len(value.shape), self.offsets[-1] // value.dtype.itemsize
             attrs = {"index": index, "name": "parts", "align": VECTOR_BYTES, "group": index}
             pointer = b.value("pointer", [], Global("pointer", dtype), **attrs)
-            sizes: list[Operand] = [total, self.count, *value.shape]
+            sizes: list[Operand] = [rows, records, *value.shape]
             inner = [math.prod(value.shape[axis + 1 :]) for axis in range(len(value.shape))]
-            operands = [pointer, 0, *sizes, b.mul(self.count, record), record, *inner]
+            operands = [pointer, 0, *sizes, b.mul(records, record), record, *inner]
             tensor = b.value("tensor", operands, Global("tensor", dtype, rank))
             self.views[value] = b.value("view", [tensor, *[0] * rank, *sizes], Global("view", dtype, rank))
-        return counts
 
-    def tile_number(self, counts: Sequence[Value]) -> Value:
+    def tile_number(self, counts: Sequence[Value], axes: Iterable[int] | None = None) -> Value:
+        """Counting along just these axes, if any are given."""
         b, number = self.b, self.b.const(0)
-        for origin, step, count in zip(self.body.args, self.found.tiles["steps"], counts, strict=True):
-            number = b.add(b.mul(number, count), b.apply("floordiv", self[origin], step))
+        for axis in range(len(counts)) if axes is None else axes:
+            index = b.apply("floordiv", self[self.body.args[axis]], self.found.tiles["steps"][axis])
+            number = b.add(b.mul(number, counts[axis]), index)
         return number
+
+    def trips(self) -> Value:
+        b, (start, stop, step) = self.b, (self[value] for value in self.found.loop.operands[:3])
+        return b.cdiv(b.apply("max", b.sub(stop, start), 0), step)
+
+    def run_part(self, first: Value, last: Value, row: Value, record: Value) -> None:
+        """Makes the trips from one number up to another, and leaves the state in a record."""
+        b, loop = self.b, self.found.loop
+        start, stop, step = (self[value] for value in loop.operands[:3])
+        bounds = b.add(start, b.mul(first, step)), b.apply("min", b.add(start, b.mul(last, step)), stop), step
+        # A sum's first value is added when the parts are joined.
+        initial = [self[x] if self.found.combiner else b.const(0, x.type) for x in loop.operands[3:]]
+        for old, new in zip(loop.results, self.copy(loop, [*bounds, *initial]), strict=True):
+            self.store(old, new, row, record)
+
+    def store(self, field: Value, value: Value, row: Value, record: Value) -> None:
+        self.b.op("store", [self.views[field], value, row, record, *[0] * len(field.shape)], axes=_axes(field))
 
 
 def _axes(value: Value) -> tuple[int, ...]:
     return tuple(range(2, 2 + len(value.shape)))
 
 
-class _Parts(_Half):
+class _Parts(Half):
     def visit_tiles(self, op: Op) -> None:
-        b, counts = self.b, self.begin(op)
-        with b.inside(Block([Value(_INDEX) for _ in range(len(counts) + 1)])) as block:
+        b, counts = self.b, self.tile_counts()
+        self.declare_workspace(self.count)
+        with b.inside(Block([Value(INDEX) for _ in range(len(counts) + 1)])) as block:
             part, *origins = block.args
             self.bind(self.body.args, origins)
-            self.emit_all(self.prologue)
-            b.loc, loop = self.found.loop.loc, self.found.loop
-            state = self.copy(loop, [*self.range_of(part), *map(self.start_of, loop.operands[3:])])
-            for old, new in zip(loop.results, state, strict=True):
-                at: list[Operand] = [self.tile_number(counts), part, *[0] * len(old.shape)]
-                b.op("store", [self.views[old], new, *at], axes=_axes(old))
+            self.emit_all(self.found.prologue)
+            b.loc, trips = self.found.loop.loc, self.trips()
+            each = b.cdiv(trips, self.count)
+            first, last = (b.apply("min", b.mul(number, each), trips) for number in (part, b.add(part, 1)))
+            self.run_part(first, last, self.tile_number(counts), part)
             b.op("yield")
         b.op("tiles", [self.count, *self.operands(op)], [], [block], steps=(1, *op["steps"]), parts=True)
 
-    def start_of(self, initial: Value) -> Value:
-        """A sum's first value is added when the parts are joined."""
-        return self[initial] if self.found.combiner else self.b.const(0, initial.type)
 
-    def range_of(self, part: Value) -> list[Value]:
-        b = self.b
-        start, stop, step = (self[value] for value in self.found.loop.operands[:3])
-        trips = b.cdiv(b.apply("max", b.sub(stop, start), 0), step)
-        each = b.cdiv(trips, self.count)
-        first, last = (b.apply("min", b.mul(number, each), trips) for number in (part, b.add(part, 1)))
-        return [b.add(start, b.mul(first, step)), b.apply("min", b.add(start, b.mul(last, step)), stop), step]
+class Joining(Half):
+    row: Value  # of the workspace
+    parts: Value  # of this tile
 
+    def records(self, counts: Sequence[Value]) -> Value:
+        return self.count
 
-class _Joining(_Half):
-    number: Value  # of the tile
+    def find_parts(self, counts: Sequence[Value]) -> None:
+        self.row, self.parts = self.tile_number(counts), self.count
+
+    def record_of(self, part: Value) -> Value:
+        """One outside the workspace for a part past the last."""
+        return part
 
     def visit_tiles(self, op: Op) -> None:
-        b, counts = self.b, self.begin(op)
+        b, counts = self.b, self.tile_counts()
+        self.declare_workspace(self.records(counts))
         cuts = cuts_of(self.found, Structure(self.kernel)) or {}
         rows = reduce(math.gcd, (value.shape[axis] for value, axis in cuts.items()), 0)
         bands = band_count(rows, max(math.prod(value.shape) for value in self.found.loop.results)) if cuts else 1
-        with b.inside(Block([Value(_INDEX) for _ in range(len(counts) + 1)])) as block:
+        with b.inside(Block([Value(INDEX) for _ in range(len(counts) + 1)])) as block:
             *origins, band = block.args
             self.bind(self.body.args, origins)
-            self.emit_all(self.prologue)
-            self.number = self.tile_number(counts)
+            self.emit_all(self.found.prologue)
+            self.find_parts(counts)
             if bands > 1:
                 self.emit_band(Bands(self, cuts, bands, band, self.band_of_sum))
             else:
@@ -152,7 +182,7 @@ class _Joining(_Half):
 
     def emit_band(self, bands: Bands) -> None:
         from_sums = set(self.found.loop.results)
-        for op in (*self.kernel.body.ops, *self.prologue, self.found.loop):
+        for op in (*self.kernel.body.ops, *self.found.prologue, self.found.loop):
             bands.emit(op)
         for op in epilogue_of(self.found):
             if any(not from_sums.isdisjoint(inner.operands) for inner in op.walk()):
@@ -169,19 +199,18 @@ class _Joining(_Half):
         """The state after all parts. Several are loaded at once, and those past the last read as 0."""
         b, types = self.b, [value.type for value in initial]
         b.loc, at_once = self.found.loop.loc, parts_at_once(sum(piece.type.size for piece in pieces.values()))
-        with b.inside(Block([Value(_INDEX), *map(Value, types)])) as block:
+        with b.inside(Block([Value(INDEX), *map(Value, types)])) as block:
             first, *state = block.args
             numbers = [b.add(first, more) for more in range(at_once)]
             parts = [[self.load(old, piece, number) for old, piece in pieces.items()] for number in numbers]
             for number, part in zip(numbers, parts, strict=True):
                 state = self.combined(state, part, number)
             b.op("yield", state)
-        return b.op("for", [0, self.count, at_once, *initial], types, [block]).results
+        return b.op("for", [0, self.parts, at_once, *initial], types, [block]).results
 
     def load(self, old: Value, piece: _Piece, part: Value) -> Value:
-        return self.b.value(
-            "load", [self.views[old], self.number, part, *piece.at], piece.type, axes=_axes(old), fill=0
-        )
+        at = [self.row, self.record_of(part), *piece.at]
+        return self.b.value("load", [self.views[old], *at], piece.type, axes=_axes(old), fill=0)
 
     def combined(self, state: list[Value], part: list[Value], number: Value) -> list[Value]:
         b, combiner = self.b, self.found.combiner
@@ -192,4 +221,4 @@ class _Joining(_Half):
             b.op("yield", self.inline(combiner.blocks[0], [number, *state]))
         with b.inside(Block()) as past_the_last:
             b.op("yield", state)
-        return b.op("if", [b.apply("lt", number, self.count)], [x.type for x in state], [real, past_the_last]).results
+        return b.op("if", [b.apply("lt", number, self.parts)], [x.type for x in state], [real, past_the_last]).results

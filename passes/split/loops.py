@@ -14,6 +14,12 @@ class Divisible(NamedTuple):
     tiles: Op
     loop: Op
     combiner: Op | None  # a fold's; sums have none
+    uneven: tuple[bool, ...]  # for each axis of `tiles`, whether a length from memory differs along it
+
+    @property
+    def prologue(self) -> list[Op]:
+        ops = self.tiles.blocks[0].ops
+        return ops[: ops.index(self.loop)]
 
     @property
     def last(self) -> Op:
@@ -44,7 +50,22 @@ def divisible_loop(kernel: Kernel) -> Divisible | str:
             return "the fold's body changes more than its state"
     elif not all(_adds_to(structure, yielded, total) for (_, yielded), (total, _) in carried(loop)):
         return "its loop carries more than sums of 32 bits or more; give it a combiner with tj.fold"
-    return Divisible(tiles, loop, combiner)
+    return Divisible(tiles, loop, combiner, _uneven_axes(tiles, loop, structure))
+
+
+def _uneven_axes(tiles: Op, loop: Op, structure: Structure) -> tuple[bool, ...]:
+    """None is, unless the loop's bounds can be computed for many tiles at once."""
+    origins = tiles.blocks[0].args
+    needed = structure.slice(values=loop.operands[:2])
+    varying, reads = set(origins), False
+    for op in (op for op in tiles.blocks[0].ops if op in needed.ops):
+        varies = not varying.isdisjoint(op.operands)
+        is_lookup = op.name == "load" and op.operands[0] not in varying
+        if op.blocks or (varies and not ((is_lookup or OPS[op.name].elementwise) and not op.result.is_tile)):
+            return (False,) * len(origins)
+        varying.update(op.results if varies else ())
+        reads |= varies and is_lookup
+    return tuple(reads and origin in needed.values for origin in origins)
 
 
 def _loads_tiles(loop: Op) -> bool:

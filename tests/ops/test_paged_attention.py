@@ -45,6 +45,16 @@ def test_uneven_lengths(call, size, parts, heads, queries):
     check(out, q, keys, [-each for each in keys])
 
 
+@pytest.mark.parametrize(("heads", "queries"), [(8, 1), pytest.param(2, 70, marks=pytest.mark.thorough)])
+def test_one_long_sequence_among_short_ones_is_shared_by_all_blocks(call, heads, queries):
+    lengths = [90, 0, 1100, 2, 128]
+    (pages, table, keys), q = cache(lengths, 64, 2, 32), normal((5, heads, queries, 32))
+    arrays = q, pages, -pages, np.pad(table, ((0, 0), (0, 2000))), np.array(lengths, np.int32)
+    out = call(ops.paged_attention, *arrays, poisoned(q.shape), names=["out"])
+    check(out, q, keys, [-each for each in keys])
+    assert "equal shares" in ops.paged_attention.kernel.compile(*arrays).explain()
+
+
 def alibi(s, b, h, i, j):
     return s - abs(i - j) * (h + b + 1) / 64
 

@@ -16,6 +16,7 @@ from tmajit.ir.types import Tile
 from tmajit.passes.choices import note, with_attrs
 from tmajit.passes.model.capacity import Style
 from tmajit.passes.split.launches import split
+from tmajit.passes.split.shares import split_into_shares
 from tmajit.runtime.launch.evaluation import source_of
 from tmajit.runtime.planning.contest import Contest, Entrant
 from tmajit.runtime.planning.openness import is_open
@@ -73,9 +74,10 @@ class Planner:
         for number in self.launches()[:1]:
             for (constants, style, *_), _, parts in self.contest(number).quickest(count):
                 (split,) = values_of([parts], self.source)
-                has_pieces = any(dot.in_pieces for dot in self.look(number, self.values).survey.workload.dots)
-                schedule = self.request.schedule  # a split of 1 would rule pieces out
-                schedule = schedule if split == 1 and has_pieces else dataclasses.replace(schedule, split=split)
+                schedule, workload = self.request.schedule, self.look(number, self.values).survey.workload
+                # No number stands for shares, and a split of 1 would rule pieces out.
+                stays_open = any(workload.uneven) if style.is_split else any(dot.in_pieces for dot in workload.dots)
+                schedule = schedule if stays_open else dataclasses.replace(schedule, split=split)
                 if self.request.target.has_wgmma and self.look(number, self.values).kernel.find("dot"):
                     schedule = dataclasses.replace(schedule, cluster=style.cluster, pingpong=style.pingpong)
                 options.append({**constants, "schedule": schedule})
@@ -122,15 +124,19 @@ class Planner:
                     raise CompileError(f"the kernel cannot be split: {look.why_whole}", fix="leave out `split`")
                 note(kernel, None, f"no split: {look.why_whole}")
             return [each._replace(kernel=kernel)]
-        halves = split(look.kernel, look.divisible, len(launch.arguments))
-        tiles = look.reader.tile_count()
-        assert tiles is not None
-        parts = host.term(winner.parts)
-        views = host.workspace(host.term(tiles), parts, halves.state, halves.offsets)
+        found, parts = look.divisible, host.term(winner.parts)
+        in_shares = any(found.uneven) and schedule.split is None
+        halves = (split_into_shares if in_shares else split)(look.kernel, found, len(launch.arguments))
+        rows = look.reader.tile_count([not each for each in found.uneven] if in_shares else None)
+        in_line = look.reader.tile_count(found.uneven)
+        assert rows is not None and in_line is not None
+        records = parts + host.term(in_line) if in_shares else parts
+        views = host.workspace(host.term(rows), records, halves.state, halves.offsets)
         names = (*launch.names, *["the parts of a split loop"] * (1 + len(views)))
         host.launches += [Launch(names, (*launch.arguments, parts.position, *views))] * 2
         first = _advised(halves.parts, style._replace(cluster=(1, *style.cluster)), schedule)
-        note(first, look.divisible.loop, "the loop is split over several blocks, and the next launch joins the parts")
+        how = "into equal shares of all tiles' trips" if in_shares else "over several blocks"
+        note(first, found.loop, f"the loop is split {how}, and the next launch joins the parts")
         joining = with_attrs(halves.joining, planned=True)
         return [each._replace(kernel=first), each._replace(kernel=joining, schedule=Schedule())]
 
@@ -169,7 +175,7 @@ class _Host:
                 self.copies[position] = self.steps.add(step.op, *(self.copies[x] for x in step.operands), **step.attrs)
         return self.copies[term.position]
 
-    def workspace(self, tiles: Term, parts: Term, state: Sequence[Tile], offsets: Sequence[int]) -> list[View]:
+    def workspace(self, rows: Term, records: Term, state: Sequence[Tile], offsets: Sequence[int]) -> list[View]:
         buffer, record = self.program.arity + len(self.allocations), offsets[-1]
 
         def positions(numbers: Sequence[Term | int]) -> tuple[int, ...]:
@@ -178,7 +184,7 @@ class _Host:
         def view(dtype: DType, offset: int, shape: Sequence[int]) -> View:
             apart, inner = record // dtype.itemsize, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
             (first,) = positions([offset // dtype.itemsize])
-            sizes, strides = positions([tiles, parts, *shape]), positions([parts * apart, apart, *inner])
+            sizes, strides = positions([rows, records, *shape]), positions([records * apart, apart, *inner])
             return View(buffer, dtype.name, first, sizes, strides)
 
         self.allocations.append(Allocation("parts of a split loop", view(uint8, 0, [record])))
