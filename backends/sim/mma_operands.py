@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+import ml_dtypes
 import numpy as np
 
 from tmajit.ir.errors import KernelFault
@@ -12,7 +13,15 @@ from .tensor_map import swizzled
 
 K_BYTES = 32  # the depth of every dense MMA
 _ALL_BYTES = np.arange(256, dtype=np.uint8)
-_FLOAT8_VALUES = {name: _ALL_BYTES.view(FLOATS[name].dtype).astype(np.float32) for name in ("e4m3", "e5m2")}
+_NIBBLE_VALUES = _ALL_BYTES[:16].view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+# Three ways to hold e2m1 (PTX ISA, "Packing formats of elements in Tensor and Shared memory").
+PACKED_E2M1 = "e2m1"  # two to a byte
+PADDED_E2M1 = "e2m1 in half of a cell"  # sixteen in 8 bytes, and then 8 bytes that do not count
+WIDENED_E2M1 = "e2m1 in a byte"  # in bits 2 to 5
+_BYTE_VALUES = {name: _ALL_BYTES.view(FLOATS[name].dtype).astype(np.float32) for name in ("e4m3", "e5m2")}
+_BYTE_VALUES["ue4m3"] = _BYTE_VALUES["e4m3"][_ALL_BYTES & 0x7F]
+_BYTE_VALUES["ue8m0"] = _ALL_BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+_BYTE_VALUES[WIDENED_E2M1] = _NIBBLE_VALUES[_ALL_BYTES >> 2 & 15]
 
 
 def _field(descriptor: int, low: int) -> int:
@@ -48,10 +57,21 @@ def wide_atom_cells(descriptor: int, rows: int) -> np.ndarray:
     return addresses ^ (addresses >> 2 & 0x60)
 
 
+def size_of(type_name: str) -> int:
+    """In bytes, where layouts treat e2m1 as they do the 8-bit types."""
+    return 1 if type_name.startswith(PACKED_E2M1) else STORAGE[type_name].itemsize
+
+
 def values_of(data: np.ndarray, type_name: str) -> np.ndarray:
     """Raw operand data as float64, which holds every input type and every int8 dot product exactly."""
-    if type_name in _FLOAT8_VALUES:
-        return _FLOAT8_VALUES[type_name].take(data.view(np.uint8)).astype(np.float64)
+    if type_name in _BYTE_VALUES:
+        return _BYTE_VALUES[type_name].take(data.view(np.uint8)).astype(np.float64)
+    if type_name in (PACKED_E2M1, PADDED_E2M1):
+        pairs = data.view(np.uint8)
+        if type_name == PADDED_E2M1:
+            pairs = pairs.reshape(-1, CELL)[:, : CELL // 2]
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*data.shape[:-1], -1)
+        return _NIBBLE_VALUES.take(codes).astype(np.float64)
     if type_name == "tf32":
         return (data.view(np.uint32) & 0xFFFF_E000).view(np.float32).astype(np.float64)  # the low bits are ignored
     if type_name in FLOATS:

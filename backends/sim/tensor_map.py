@@ -19,7 +19,11 @@ ALIGNMENT = 16
 SWIZZLES = (0, 32, 64, 128)
 CORNER_BITS = {3: 16, 4: 8, 5: 5}  # by rank; filter offsets have as many, unsigned
 # The PTX type of each of the driver's dtype codes.
-ELEMENT_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")
+ELEMENT_TYPES = dict(enumerate(("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")))
+# Both have two values to a byte in global memory. In shared memory, the second has 8 bytes of padding after each 8.
+NIBBLE_CODES = {"packed": 13, "padded": 14}
+ELEMENT_TYPES |= dict.fromkeys(NIBBLE_CODES.values(), "b4")
+PADDED_ROW = 128  # values: the width of a padded box, and the unit of its tensor's width and of its first coordinate
 _CODES = {
     "uint8": 0, "uint16": 1, "uint32": 2, "int32": 3, "uint64": 4, "int64": 5,
     "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9,
@@ -50,8 +54,17 @@ class Geometry(NamedTuple):
         return ELEMENT_TYPES[self.dtype_code]
 
     @property
-    def element_size(self) -> int:
-        return int(self.element_type.lstrip("usbf")) // 8
+    def element_bits(self) -> int:
+        return int(self.element_type.lstrip("usbf"))
+
+    @property
+    def is_padded(self) -> bool:
+        return self.dtype_code == NIBBLE_CODES["padded"]
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a box in shared memory."""
+        return self.box[0] * self.element_bits // 8 * (1 + self.is_padded)
 
     def tiled_rows(self, origin: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The address of each row of the box, in shared-memory order, and whether the row is inside the tensor."""
@@ -140,7 +153,7 @@ class TensorMap:
     def __post_init__(self) -> None:
         rank, dims, strides, steps = len(self.dims), self.dims, self.strides, self.element_strides
         _require(isinstance(self.array, np.ndarray), "a numpy array", type(self.array).__name__)
-        _require(self.dtype_code in range(len(ELEMENT_TYPES)), "a dtype code from 0 to 9", self.dtype_code)
+        _require(self.dtype_code in ELEMENT_TYPES, "a dtype code from 0 to 9, 13 or 14", self.dtype_code)
         _require(1 <= rank <= MAX_RANK, f"a rank from 1 to {MAX_RANK}", rank)
         _require(len(strides) == rank - 1, f"{rank - 1} strides at rank {rank}", len(strides))
         _require(len(steps) == rank, f"{rank} element strides", len(steps))
@@ -158,9 +171,20 @@ class TensorMap:
             _require(all(1 <= size <= MAX_BOX for size in self.box), f"box sizes from 1 to {MAX_BOX}", self.box)
         else:
             self._check_im2col()
-        row = self.box[0] * decode_map(self.encode()).element_size
+        if element_type == "b4":
+            self._check_nibbles()
+        row = decode_map(self.encode()).row_bytes
         _require(row % ALIGNMENT == 0, f"box rows in multiples of {ALIGNMENT} bytes", row)
         _require(not self.swizzle or row <= self.swizzle, f"box rows within the swizzle's {self.swizzle} bytes", row)
+
+    def _check_nibbles(self) -> None:
+        _require(self.dims[0] % 2 == self.box[0] % 2 == 0, "whole bytes of 4-bit values", (self.dims[0], self.box[0]))
+        if self.dtype_code == NIBBLE_CODES["padded"]:
+            places = self.address % 32, *self.strides
+            _require(all(place % 32 == 0 for place in places), "an address and strides on 32 bytes to pad", places)
+            _require(self.dims[0] % PADDED_ROW == 0, f"rows in multiples of {PADDED_ROW} values to pad", self.dims[0])
+            _require(self.box[0] == PADDED_ROW, f"box rows of {PADDED_ROW} values to pad", self.box[0])
+            _require(self.swizzle in (0, 128), "a swizzle of 0 or 128 to pad", self.swizzle)
 
     def _check_im2col(self) -> None:
         rank = len(self.dims)
@@ -202,12 +226,15 @@ def _map_of(
     fill_nan: bool = False,
     lower: Sequence[int] | None = None,
     upper: Sequence[int] | None = None,
+    nibbles: str | None = None,
 ) -> TensorMap:
     """Every sequence is in array order."""
     _require(isinstance(array, np.ndarray), "a numpy array", type(array).__name__)
     _require(array.ndim > 0, f"a rank from 1 to {MAX_RANK}", 0)
     _require(array.itemsize in _CODE_BY_SIZE, "elements of 1, 2, 4 or 8 bytes", array.dtype)
     _require(array.shape[-1] == 1 or array.strides[-1] == array.itemsize, "a dense last axis", array.strides)
+    _require(nibbles in (None, *NIBBLE_CODES), f"`nibbles` among {tuple(NIBBLE_CODES)}", nibbles)
+    _require(not nibbles or array.itemsize == 1, "an array of bytes for 4-bit values", array.dtype)
     # A store writes whole 16-byte chunks, so past a ragged row it reaches into the array that this one is a view of.
     owner = array
     if array.shape[-1] * array.itemsize % ALIGNMENT and array.flags.writeable and isinstance(array.base, np.ndarray):
@@ -215,9 +242,9 @@ def _map_of(
     strides = [stride if size > 1 else 0 for size, stride in zip(array.shape[:-1], array.strides, strict=False)]
     return TensorMap(
         array=owner,
-        dtype_code=_CODES.get(array.dtype.name, _CODE_BY_SIZE[array.itemsize]),
+        dtype_code=NIBBLE_CODES[nibbles] if nibbles else _CODES.get(array.dtype.name, _CODE_BY_SIZE[array.itemsize]),
         address=array.ctypes.data,
-        dims=array.shape[::-1],
+        dims=(array.shape[-1] * (2 if nibbles else 1), *array.shape[-2::-1]),
         strides=tuple(strides[::-1]),
         element_strides=(1,) * array.ndim if element_strides is None else tuple(element_strides)[::-1],
         box=tuple(box)[::-1],
@@ -234,6 +261,7 @@ def tiled_map(
     swizzle: int = 0,
     element_strides: Sequence[int] | None = None,
     fill_nan: bool = False,
+    nibbles: str | None = None,
 ) -> TensorMap:
     """A tensor map that copies boxes of `array`, to pass to `run_ptx`.
 
@@ -243,11 +271,13 @@ def tiled_map(
         swizzle: The span of the shared-memory swizzle in bytes: 0, 32, 64 or 128.
         element_strides: The step between copied elements along each axis, in array order.
         fill_nan: Elements outside the array read as NaN, and not as zero.
+        nibbles: Each byte of `array` is two 4-bit values, which the box and the coordinates count. They lie "packed"
+            in shared memory too, or "padded", with 8 unused bytes after each 8.
 
     Raises:
         ArgumentError: The driver's encoder would refuse the map.
     """
-    return _map_of(array, box, swizzle, element_strides, fill_nan)
+    return _map_of(array, box, swizzle, element_strides, fill_nan, nibbles=nibbles)
 
 
 def im2col_map(

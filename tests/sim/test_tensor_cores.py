@@ -8,7 +8,7 @@ import pytest
 from sim.cases import pair_gemm, small_integers
 from sim.snippets import copy_in, init, run, vector, wait
 
-from tmajit.backends.sim.instructions.tcgen05 import decode_shape
+from tmajit.backends.sim.instructions.instruction_descriptor import decode_shape
 from tmajit.ir.errors import DeadlockError, KernelFault, RaceError
 
 DTYPES = {

@@ -41,8 +41,15 @@ def compile_case(kernel, arch, signature, constants, grid, prepare, **options):
         for kind, value in zip(signature.values(), values, strict=True):
             if kind.startswith("tensordesc"):
                 layout = next(layouts)
-                args.append(sim.tiled_map(value, layout["block_size"], SWIZZLE_SPANS[layout["swizzle"]]))
-                args += [*value.shape, *(stride // value.itemsize for stride in value.strides)]
+                nibbles = "padded" if layout["fp4_padded"] else None
+                args.append(
+                    sim.tiled_map(value, layout["block_size"], SWIZZLE_SPANS[layout["swizzle"]], nibbles=nibbles)
+                )
+                args += [
+                    *value.shape[:-1],
+                    value.shape[-1] * (2 if nibbles else 1),
+                    *(stride // value.itemsize for stride in value.strides),
+                ]
             else:
                 args.append(value)
         return [*args, 0, 0], check  # two scratch pointers that these kernels leave unused

@@ -20,7 +20,7 @@ from ..machine import Cta, Run, Warp
 from ..memory import PIECES, Memory, check_alignment
 from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Operand
-from ..tensor_map import MAP_BYTES, Geometry, decode_map, swizzled
+from ..tensor_map import MAP_BYTES, PADDED_ROW, Geometry, decode_map, swizzled
 from ..vector_clocks import AGENT_BITS, ANY_PROXY, NOTHING, Clock, CommitGroups, advanced
 from .atomics import REDUCTIONS, rounds_without_repeats
 from .mbarriers import Mbarrier, find_mbarrier, mbarrier_in
@@ -47,13 +47,21 @@ class Box:
     fill: int = 0
     element_type: str = "u8"
     alignment: int = CELL
+    is_padded: bool = False  # each chunk becomes two in shared memory, both half empty
 
     def places(self, cta: Cta, offset: int) -> np.ndarray:
         """Where the chunks lie in shared memory."""
         check_alignment(np.array([offset]), self.alignment, "shared")
-        places = swizzled(offset + CELL * np.arange(len(self.addresses)), self.swizzle)
+        places = swizzled(offset + CELL * np.arange(len(self.addresses) << self.is_padded), self.swizzle)
         cta.shared.check(places, CELL, True)
         return places
+
+    def in_shared(self, data: np.ndarray) -> np.ndarray:
+        """The chunks as a load leaves them. Padding is undefined, so here it is all ones."""
+        if not self.is_padded:
+            return data
+        halves = data.view(np.uint64)
+        return np.stack([halves, ~np.zeros_like(halves)], axis=1).ravel().view(PIECES[CELL])
 
 
 class BulkStores:
@@ -90,10 +98,11 @@ def _tensor_box(geometry: Geometry, mode: str, rank: int, origin: list[int], off
         raise KernelFault(f"a .{mode} copy was given {'a tiled' if geometry.lower is None else 'an im2col'} tensor map")
     if stores and min(origin) < 0:
         raise KernelFault(f"a TMA store cannot start at a negative coordinate, got {origin[::-1]}")
-    size = geometry.element_size
-    row_bytes = geometry.box[0] * size
-    if origin[0] * size % CELL:
-        raise KernelFault(f"a TMA box must start on {CELL} bytes along the last axis, got byte {origin[0] * size}")
+    bits, row_bytes = geometry.element_bits, geometry.row_bytes
+    if origin[0] * bits % (8 * CELL):
+        raise KernelFault(f"a TMA box must start on {CELL} bytes along the last axis, got byte {origin[0] * bits // 8}")
+    if geometry.is_padded and (stores or origin[0] % PADDED_ROW):
+        raise KernelFault(f"a map that pads 4-bit values serves only loads that start on a multiple of {PADDED_ROW}")
     if geometry.swizzle not in (0, row_bytes):
         raise KernelFault(
             f"the simulator does not model box rows ({row_bytes} bytes) narrower than the swizzle ({geometry.swizzle})",
@@ -109,8 +118,8 @@ def _tensor_box(geometry: Geometry, mode: str, rank: int, origin: list[int], off
         rows, inside = geometry.listed_rows([np.array(origin[1:])])
     else:
         raise KernelFault(f"a .{mode} copy needs a box of one row, got {geometry.box[1]}")
-    columns = origin[0] * size + np.arange(0, row_bytes, CELL)
-    valid_bytes = np.minimum(np.maximum(geometry.dims[0] * size - columns, 0), CELL) * (columns >= 0)
+    columns = origin[0] * bits // 8 + np.arange(0, geometry.box[0] * bits // 8, CELL)
+    valid_bytes = np.minimum(np.maximum(geometry.dims[0] * bits // 8 - columns, 0), CELL) * (columns >= 0)
     return Box(
         addresses=(rows[:, None] + columns).ravel(),
         valid_bytes=(inside[:, None] * valid_bytes).ravel(),
@@ -118,6 +127,7 @@ def _tensor_box(geometry: Geometry, mode: str, rank: int, origin: list[int], off
         fill=NAN_FILL * geometry.fill_nan,
         element_type=geometry.element_type,
         alignment=TENSOR_ALIGNMENT,
+        is_padded=geometry.is_padded,
     )
 
 
@@ -225,9 +235,18 @@ def _decode_load(
                 reach(warp, warp.cta, clock, time << AGENT_BITS | witness.agent)
             for cta, barrier in receivers:
                 reach(warp, cta, clock, time << AGENT_BITS | barrier.agent)
-                barrier.start_copy(warp, time, data.nbytes, clock)
+                barrier.start_copy(warp, time, data.nbytes, clock)  # padding does not count
                 reduction = (op, box.element_type) if op else None
-                _deposit(warp, cta.shared, box.places(cta, offset), data, time, barrier.agent, clock, reduction)
+                _deposit(
+                    warp,
+                    cta.shared,
+                    box.places(cta, offset),
+                    box.in_shared(data),
+                    time,
+                    barrier.agent,
+                    clock,
+                    reduction,
+                )
 
     return run
 

@@ -1,7 +1,6 @@
 """Blackwell's asynchronous MMA and copy into tensor memory, and the commit that signals their end."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +10,29 @@ from tmajit.ir.errors import KernelFault
 from .. import reports
 from ..accesses import async_access, reach, shared_owner, track
 from ..decode import Form, decodes
-from ..formats import STORAGE
 from ..lanes import Lanes, lanes_of
 from ..machine import Cta, Run, Warp
-from ..mma_operands import K_BYTES, operand_cells, operand_matrix, product, rounded, values_of, wide_atom_cells
+from ..mma_operands import (
+    K_BYTES,
+    PADDED_E2M1,
+    WIDENED_E2M1,
+    operand_cells,
+    operand_matrix,
+    product,
+    rounded,
+    size_of,
+    values_of,
+    wide_atom_cells,
+)
 from ..shadow_memory import CELL, Kind
 from ..syntax import Address, Group
 from ..vector_clocks import AGENT_BITS, EVERY_ROW, NOTHING, ORDERED, Clock, advanced, knows, meet
+from .block_scales import SCALED_KINDS, scaled, scales_in, take_scale_count
+from .instruction_descriptor import KINDS, Scaling, Shape, decode_shape
 from .mbarriers import Mbarrier, mbarrier_in
 from .tensor_memory import (
     BAND,
+    COLUMNS,
     LANES,
     UNDEFINED_HALF,
     TensorMemory,
@@ -31,69 +43,10 @@ from .tensor_memory import (
     tensor_access,
 )
 
-# For each kind, the input types and the accumulator types by their codes in the instruction descriptor.
-_KINDS: dict[str, tuple[dict[int, str], dict[int, str]]] = {
-    "kind::f16": ({0: "f16", 1: "bf16"}, {0: "f16", 1: "f32"}),
-    "kind::tf32": ({2: "tf32"}, {1: "f32"}),
-    "kind::f8f6f4": ({0: "e4m3", 1: "e5m2"}, {0: "f16", 1: "f32"}),
-    "kind::i8": ({0: "u8", 1: "s8"}, {2: "s32"}),
-}
 _SWIZZLE_SPANS = {0: 0, 2: 128, 4: 64, 6: 32}
 _WIDE_ATOM = 1
-_UNMODELLED_BITS = 0xE080_0047  # sparsity, the .ws shift and the reserved bits
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A decoded instruction descriptor (PTX ISA, "Instruction descriptor"). M and N are those of the whole pair."""
-
-    m: int
-    n: int
-    a_type: str
-    b_type: str
-    d_type: str
-    a_transposed: bool
-    b_transposed: bool
-    negates: bool
-    saturates: bool
-
-
-@lru_cache(maxsize=256)
-def decode_shape(descriptor: int, kind: str, is_paired: bool) -> Shape:
-    def field(low: int, width: int = 1) -> int:
-        return descriptor >> low & (1 << width) - 1
-
-    def fault(problem: str) -> KernelFault:
-        return KernelFault(f"the instruction descriptor {descriptor:#010x} of a .{kind} MMA {problem}")
-
-    inputs, outputs = _KINDS[kind]
-    if descriptor & _UNMODELLED_BITS:
-        raise fault("sets bits that are reserved, or that ask for sparsity, which is not modelled")
-    if field(7, 3) not in inputs or field(10, 3) not in inputs or field(4, 2) not in outputs:
-        raise fault(f"must multiply {' or '.join(inputs.values())} into {' or '.join(outputs.values())}")
-    shape = Shape(
-        m=field(24, 5) << 4,
-        n=field(17, 6) << 3,
-        a_type=inputs[field(7, 3)],
-        b_type=inputs[field(10, 3)],
-        d_type=outputs[field(4, 2)],
-        a_transposed=bool(field(15)),
-        b_transposed=bool(field(16)),
-        negates=field(13) != field(14),
-        saturates=bool(field(3)),
-    )
-    if "bf16" in (shape.a_type, shape.b_type) and (shape.a_type != shape.b_type or shape.d_type != "f32"):
-        raise fault("can multiply bf16 only with bf16, into f32")
-    if field(13, 2) if kind == "kind::i8" else shape.saturates:
-        raise fault("can negate only floats, and saturate only integers")
-    ctas = 1 + is_paired
-    is_coarse = kind == "kind::i8" and (is_paired or shape.n > 24)
-    step = (16 if is_coarse or (shape.b_transposed and STORAGE[shape.b_type].itemsize == 1) else 8) * ctas
-    if shape.m not in (64 * ctas, 128 * ctas) or shape.n not in range(step, 257, step):
-        raise fault(
-            f"needs M of {64 * ctas} or {128 * ctas} and N up to 256 in steps of {step}, got {shape.m} by {shape.n}"
-        )
-    return shape
+_QUADRANT = 32  # lanes
+_LANE_NUMBERS = np.arange(LANES)
 
 
 def _cells(descriptor: int, rows: int, element_size: int, transposed: bool) -> np.ndarray:
@@ -124,6 +77,11 @@ def _writers(cta: Cta) -> dict[int, Pipeline | None]:
     return {}
 
 
+def _read_as_scales(cta: Cta) -> np.ndarray:
+    """For each column, whether an MMA has read it as scales since a copy last wrote it."""
+    return np.zeros(COLUMNS, bool)
+
+
 @dataclass
 class Issue:
     """One thread's issue of an MMA or a copy."""
@@ -134,6 +92,7 @@ class Issue:
     agent: int
     known: Clock
     queued: Clock
+    replaces_scales: bool = False
 
     def read_shared(self, cta: Cta, cells: np.ndarray) -> np.ndarray:
         reach(self.warp, cta, self.known, self.time << AGENT_BITS | self.agent)
@@ -151,6 +110,21 @@ class Issue:
             track(self.warp, memory, access, entries, CELL)
         return memory
 
+    def read_scales(self, cta: Cta, address: int, rows: int, scaling: Scaling, position: int) -> np.ndarray:
+        """Row r has its word in column r // 32, in lane r % 32 of every quadrant (PTX ISA, "Scale Factor A ID")."""
+        if address >> 16:
+            raise KernelFault(f"an MMA's scales must start at lane 0, got lane {address >> 16}")
+        width = -(-rows // _QUADRANT)
+        cells = self.touch(cta, _LANE_NUMBERS, address, width, Kind.READ).cells[:, address : address + width]
+        cta.state(_read_as_scales)[address : address + width] = True
+        words = cells.reshape(-1, _QUADRANT, width).transpose(0, 2, 1).reshape(-1, _QUADRANT * width)[:, :rows]
+        if (words != words[0]).any():
+            raise KernelFault(
+                f"the scales of an MMA's {'AB'[position]} differ between the four quadrants of tensor memory",
+                fix="copy them with tcgen05.cp.32x128b.warpx4, or store them from all four warps",
+            )
+        return scales_in(words[0], scaling.first_bytes[position], scaling.per_row, scaling.type_name)
+
     def _check_pipeline(self, memory: TensorMemory, entries: np.ndarray, writes: bool) -> None:
         """Of the unfinished writers, an MMA runs after any copy, and after the MMAs that it is pipelined with."""
         launch, writers = self.warp.launch, memory.cta.state(_writers)
@@ -160,6 +134,8 @@ class Issue:
                 continue
             earlier = writers[stamp >> AGENT_BITS]
             if self.pipeline and (earlier is None or (writes and earlier == self.pipeline)):
+                continue
+            if self.replaces_scales and earlier is None:
                 continue
             waited = knows(self.known, stamp)
             raise reports.unordered_pair(
@@ -176,13 +152,17 @@ class Issue:
             writers[self.time] = self.pipeline
 
 
-def _issue(warp: Warp, lane: int, pipeline: Pipeline | None) -> Issue:
-    """An MMA queues behind the thread's earlier MMAs and copies, as far as `Issue` finds them pipelined."""
+def _issue(warp: Warp, lane: int, pipeline: Pipeline | None, replaces_scales: bool = False) -> Issue:
+    """An MMA queues behind the thread's earlier MMAs and copies, as far as `Issue` finds them pipelined.
+
+    So does a copy over scales that an MMA has read. The ISA does not list that pair, but CUTLASS relies on it.
+    """
     streams = warp.state(TensorStreams)
     time = streams.last_issue = warp.tick()
-    agents = np.array([streams.first_mma, streams.first_copy] if pipeline else [streams.first_copy]) + lane
+    own, other = (streams.first_mma, streams.first_copy)[:: 1 if pipeline else -1]
+    agents = np.array([own, other] if pipeline or replaces_scales else [own]) + lane
     known = warp.knowledge.of_any(lanes_of(1 << lane))
-    return Issue(warp, pipeline, time, int(agents[0]), known, advanced(NOTHING, agents, time))
+    return Issue(warp, pipeline, time, int(agents[0]), known, advanced(NOTHING, agents, time), replaces_scales)
 
 
 def _blocks(shape: Shape, is_paired: bool, first_lane: int) -> list[tuple[np.ndarray, slice]]:
@@ -199,10 +179,18 @@ def _blocks(shape: Shape, is_paired: bool, first_lane: int) -> list[tuple[np.nda
 
 
 def _multiply(
-    issue: Issue, shape: Shape, is_paired: bool, d: int, a: int, a_in_tensor_memory: bool, b: int, keep: float
+    issue: Issue,
+    shape: Shape,
+    is_paired: bool,
+    d: int,
+    a: int,
+    a_in_tensor_memory: bool,
+    b: int,
+    keep: float,
+    scales: list[int],
 ) -> None:
     ctas = pair_of(issue.warp.cta) if is_paired else [issue.warp.cta]
-    size = STORAGE[shape.a_type].itemsize
+    size = size_of(shape.a_type)
 
     def operand(cta: Cta, descriptor: int, type_name: str, rows: int, transposed: bool) -> np.ndarray:
         data = issue.read_shared(cta, _cells(descriptor, rows, size, transposed))
@@ -215,10 +203,15 @@ def _multiply(
         for lanes, columns in _blocks(shape, is_paired, d >> 16):
             if a_in_tensor_memory:
                 cells = issue.touch(cta, lanes, a & 0xFFFF, K_BYTES // 4, Kind.READ).cells
-                left = values_of(cells[lanes, a & 0xFFFF : (a & 0xFFFF) + K_BYTES // 4].copy(), shape.a_type)
+                held_as = WIDENED_E2M1 if shape.a_type == PADDED_E2M1 else shape.a_type
+                left = values_of(cells[lanes, a & 0xFFFF : (a & 0xFFFF) + K_BYTES // 4].copy(), held_as)
             else:
                 left = operand(cta, a, shape.a_type, len(lanes), shape.a_transposed)
-            total = product(-left if shape.negates else left, right[columns])
+            own_right = right[columns]
+            if shape.scaling:  # each CTA of a pair has the scales of its own rows, and of all columns
+                left = scaled(left, issue.read_scales(cta, scales[0], len(left), shape.scaling, 0))
+                own_right = scaled(own_right, issue.read_scales(cta, scales[1], shape.n, shape.scaling, 1))
+            total = product(-left if shape.negates else left, own_right)
             kinds = (Kind.READ, Kind.WRITE) if keep else (Kind.WRITE,)
             cells = issue.touch(cta, lanes, d & 0xFFFF, total.shape[1], *kinds).cells
             place = (lanes, slice(d & 0xFFFF, (d & 0xFFFF) + total.shape[1]))
@@ -232,9 +225,11 @@ def _multiply(
 @decodes("tcgen05.mma")
 def _mma(form: Form) -> Run:
     needs_blackwell(form)
-    is_paired, kind = take_cta_group(form), form.need(*_KINDS)
-    d, a, b, shape, *rest = form.operands(5, 6, 7)
-    masks = form.items(rest.pop(0), 4 << is_paired) if isinstance(rest[0], Group) else ()
+    is_paired, kind = take_cta_group(form), form.need(*KINDS)
+    scale_count = take_scale_count(form, kind) if kind in SCALED_KINDS else 0
+    d, a, b, shape, *rest = form.operands(7) if scale_count else form.operands(5, 6, 7)
+    scale_addresses = [form.address(rest.pop(0), "tensor") for _ in range(2 if scale_count else 0)]
+    masks = form.items(rest.pop(0), 4 << is_paired) if isinstance(rest[0], Group) and not scale_count else ()
     if len(rest) not in ((1, 2) if kind in ("kind::f16", "kind::tf32") else (1,)):
         raise form.error("tcgen05.mma ends with a predicate and, for f16 and tf32, an optional scale")
     scale = 2.0 ** -min(form.count(rest[1]), 15) if rest[1:] else 1.0
@@ -253,15 +248,15 @@ def _mma(form: Form) -> Run:
             d, a, b, descriptor, accumulates, *disabled = (read(warp.registers).item(lane) for read in readers)
             if any(disabled):
                 raise KernelFault("the simulator does not model tcgen05.mma with disabled output lanes")
-            shape, keep = decode_shape(descriptor, kind, is_paired), scale * accumulates
+            shape, keep = decode_shape(descriptor, kind, is_paired, scale_count), scale * accumulates
             issue = _issue(warp, lane, Pipeline(d, shape.m, shape.n, kind))
-            _multiply(issue, shape, is_paired, d, a, a_in_tensor_memory, b, keep)
+            scales = [read(warp.registers).item(lane) for read in scale_addresses]
+            _multiply(issue, shape, is_paired, d, a, a_in_tensor_memory, b, keep, scales)
 
     return run
 
 
 # For each shape of tcgen05.cp: the source row of each lane, by the modifier that says how rows are repeated.
-_LANE_NUMBERS = np.arange(LANES)
 _COPY_ROWS: dict[str, dict[str, np.ndarray]] = {
     "128x256b": {},
     "128x128b": {},
@@ -281,13 +276,14 @@ def _copy(form: Form) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for lane in lanes.members:
-            column, issue = address(warp.registers).item(lane), _issue(warp, lane, None)
+            column = address(warp.registers).item(lane)
+            columns = slice(column, column + width)
+            issue = _issue(warp, lane, None, replaces_scales=bool(warp.cta.state(_read_as_scales)[columns].any()))
             cells = _cells(read_descriptor(warp.registers).item(lane), height, 1, False).reshape(height, 2)
             for cta in pair_of(warp.cta) if is_paired else [warp.cta]:
                 data = issue.read_shared(cta, cells[:, : width // 4].ravel()).view(np.uint32).reshape(height, width)
-                issue.touch(cta, _LANE_NUMBERS, column, width, Kind.WRITE).cells[:, column : column + width] = data[
-                    rows
-                ]
+                issue.touch(cta, _LANE_NUMBERS, column, width, Kind.WRITE).cells[:, columns] = data[rows]
+                cta.state(_read_as_scales)[columns] = False
 
     return run
 
