@@ -28,6 +28,8 @@ LANE_BITS = 5
 WARPGROUP = 128
 VECTOR_BYTES = 16
 SWIZZLES = (128, 64, 32)
+SCALES_PER_WORD = 4
+SCALE_BLOCK_BYTES = 512  # a word of scales for each of 128 rows, which is what one tcgen05.cp moves
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -255,6 +257,15 @@ def operand_fragment(accumulator: Layout, position: int, bits: int) -> Layout:
     """
     lanes = fragment(WARP, 32 // bits or 2)
     return Layout((*(lanes.transposed((1, 0)) if position else lanes).lanes, *accumulator.without(1 - position).warps))
+
+
+def scale_fragment(accumulator: Layout, position: int) -> Layout:
+    """The scales of that operand, as (M or N, K / block) (PTX ISA, "Block Scaling for mma.sync").
+
+    The instruction reads the first two of each four lanes for A, and the first for B. The others hold copies.
+    """
+    rows = accumulator.without(0).transposed((1, 0)) if position else accumulator.without(1)
+    return Layout((Digit(2) if position else Digit(2, 0, 8), Digit(2), *_down_rows([2, 2, 2], stride=1), *rows.warps))
 
 
 def tensor_memory_fragment(threads: int, shape: Shape = (128, 16)) -> Layout:

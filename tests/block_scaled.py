@@ -31,6 +31,14 @@ def aligned(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def arranged(scales: np.ndarray) -> np.ndarray:
+    """In blocks of 128 rows by 4, as cuBLAS takes them, each as two rows of 256 bytes."""
+    scales = np.pad(scales, [(0, -extent % unit) for extent, unit in zip(scales.shape, (128, 4), strict=True)], "edge")
+    rows, columns = scales.shape
+    blocks = scales.reshape(rows // 128, 4, 32, columns // 4, 4).transpose(0, 3, 2, 1, 4)
+    return np.ascontiguousarray(blocks).reshape(rows // 128, columns // 4, 2, 256)
+
+
 @dataclass
 class Operand:
     """`rows` x K. Every product and every sum of a few thousand is exact in float32."""

@@ -6,7 +6,8 @@ from tmajit.backends.ptx.shared_memory import addresses_from_origin, load_vector
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
-from tmajit.ir.layouts import VECTOR_BYTES, Digit, Index, Layout
+from tmajit.ir.hardware.atoms import E2M1_PAIRS, scaling_of
+from tmajit.ir.layouts import SCALES_PER_WORD, VECTOR_BYTES, Digit, Index, Layout
 
 _MATRIX = 8  # rows, of 16 bytes each
 
@@ -23,25 +24,51 @@ def _words(e: Emitter, tile: Value, position: int, lines: list[int]) -> list[Reg
     ]
 
 
+def _scale_word(e: Emitter, tile: Value, line: int) -> Reg:
+    """Bytes beyond the tile's are not selected."""
+    return e.pack([e[tile][line, number % tile.shape[1]] for number in range(SCALES_PER_WORD)])[0]
+
+
+def _scaled_instruction(e: Emitter, op: Op, left: list[Reg], right: list[Reg], sums: list[Reg], at: Index) -> list[Reg]:
+    """`at` is its first row and column."""
+    a, b, _, *scales = op.operands
+    scaling = scaling_of(a.dtype, b.dtype, scales[0].dtype)
+    assert scaling
+    types = ".".join("e2m1" if x.dtype is E2M1_PAIRS else x.dtype.short for x in (a, b))
+    shape, selector = f"m16n8k{scaling.block * scaling.per_instruction}", f"{{{op.get('first_scale', 0)}, 0}}"
+    groups, count = _operand_groups(sums, left, right, sums)
+    text = f"mma.sync.aligned.{shape}.row.col.{scaling.qualifiers}.f32.{types}.f32.u{scaling.scale.short} {groups}, "
+    words = [_scale_word(e, tile, line) for tile, line in zip(scales, at, strict=True)]
+    text += f"${count}, {selector}, ${count + 1}, {selector};"
+    return e.code.asm(text, [*left, *right, *sums, *words], [each.type for each in sums])
+
+
+def _operand_groups(*groups: list[Reg]) -> tuple[str, int]:
+    """Their text, and how many registers it names."""
+    texts, first = [], 0
+    for group in groups:
+        texts.append(f"{{{placeholders(first, len(group))}}}")
+        first += len(group)
+    return ", ".join(texts), first
+
+
 def _instruction(e: Emitter, op: Op, left: list[Reg], right: list[Reg], sums: list[Reg], shape: str) -> list[Reg]:
     total = "f32" if op.result.dtype is dt.float32 else MMA_TYPES.get(op.result.dtype, "f64")
     a, b = (MMA_TYPES.get(x.dtype, x.dtype.short) for x in op.operands[:2])
-    groups, first = [], 0
-    for group in (sums, left, right, sums):
-        groups.append(f"{{{placeholders(first, len(group))}}}")
-        first += len(group)
-    text = f"mma.sync.aligned.{shape}.row.col.{total}.{a}.{b}.{total} {', '.join(groups)};"
+    groups, _ = _operand_groups(sums, left, right, sums)
+    text = f"mma.sync.aligned.{shape}.row.col.{total}.{a}.{b}.{total} {groups};"
     return e.code.asm(text, [*left, *right, *sums], [each.type for each in sums])
 
 
 @emits("mma")
 def mma(e: Emitter, op: Op) -> Registers:
-    a, b, acc = op.operands
+    a, b, acc, *scales = op.operands
     sums, columns = dict(e[acc]), list(b.layout.offsets(1, b.shape[1]))
     for row in a.layout.offsets(0, a.shape[0])[::2]:
         left = _words(e, a, 0, [row, row + _MATRIX])
         if op.get("subtracts"):
-            signs = sum(1 << bit for bit in range(a.dtype.bits - 1, max(32, a.dtype.bits), a.dtype.bits))
+            bits = dt.float4_e2m1fn.bits if scales and a.dtype is E2M1_PAIRS else a.dtype.bits
+            signs = sum(1 << bit for bit in range(bits - 1, max(32, bits), bits))
             left = [e.code.op("xor", word, signs) for word in left]
         for column in columns:
             right = _words(e, b, 1, [column])
@@ -51,7 +78,12 @@ def mma(e: Emitter, op: Op) -> Registers:
             else:
                 steps = [(left, right, places, f"m16n8k{a.shape[1]}")]
             for x, y, own, shape in steps:
-                sums.update(zip(own, _instruction(e, op, x, y, [sums[at] for at in own], shape), strict=True))
+                before = [sums[at] for at in own]
+                if scales:
+                    after = _scaled_instruction(e, op, x, y, before, (row, column))
+                else:
+                    after = _instruction(e, op, x, y, before, shape)
+                sums.update(zip(own, after, strict=True))
         columns.reverse()  # the next row starts with the fragment that this one ended on, which the hardware keeps
     return sums
 

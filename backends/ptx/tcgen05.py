@@ -2,16 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from tmajit.backends.ptx.code import TRUE, Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, placeholders
 from tmajit.backends.ptx.tiles import registers_of
-from tmajit.backends.ptx.wgmma import Descriptors
+from tmajit.backends.ptx.wgmma import Descriptors, descriptor_address
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
-from tmajit.ir.hardware.atoms import MOST_COLUMNS, TCGEN05
-from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, LANES, M_TILE_ROWS, m_tile_offset, place
-from tmajit.ir.layouts import Index
+from tmajit.ir.hardware.atoms import E2M1_PAIRS, MOST_COLUMNS, TCGEN05, Scaling, scaling_of
+from tmajit.ir.hardware.tensor_memory import COLUMN_BYTES, LANES, M_TILE_ROWS, m_tile_offset, place, scale_offset
+from tmajit.ir.layouts import SCALES_PER_WORD, Index
 
 _MOST_REPEATS = 8  # per tcgen05.ld or st; more would tie up registers for no gain
 _RUN_BYTES = 256  # of K. A longer dot is a loop, or ptxas makes all its descriptors at once and spills them
@@ -34,7 +35,13 @@ _FIELDS = {
     "b_mn_major": 16,
     "n_div8": 17,
     "m_div16": 24,
+    # With block scales there is no d_type.
+    "b_scale_byte": 4,
+    "is_e8m0": 23,
+    "a_scale_byte": 29,
 }
+_PACKED_E2M1_CODE = 1
+_SCALE_ROWS_STRIDE = 128  # bytes from one 8 rows of a block of scales to the next, as tcgen05.cp sees it
 
 
 def instruction_descriptor(**fields: int) -> int:
@@ -170,28 +177,52 @@ def store(e: Emitter, op: Op) -> None:
     e.code.asm("tcgen05.wait::st.sync.aligned;")
 
 
+@emits("tcgen05_cp")
+def copy_scales(e: Emitter, op: Op) -> None:
+    """The source is 32 rows of 16 bytes with no swizzle, which every quadrant gets."""
+    address, buffer = op.operands
+    start = e.code.resize(descriptor_address(e, e[buffer]), "i64", False)
+    descriptor = e.code.op("or", start, _SCALE_ROWS_STRIDE >> 4 << 32 | _DESCRIPTOR_VERSION)
+    e.code.asm(f"tcgen05.cp{_group(e)}.32x128b.warpx4 [$0], $1;", [e[address], descriptor])
+
+
+def _type_fields(a: dt.DType, b: dt.DType, scaling: Scaling | None, k: int) -> dict[str, int]:
+    """Of the instruction that starts at `k`."""
+    a_type, b_type = (_PACKED_E2M1_CODE if scaling and dtype is E2M1_PAIRS else _KINDS[dtype][1] for dtype in (a, b))
+    fields = {"a_type": a_type, "b_type": b_type}
+    if not scaling:
+        return fields | {"d_type": 2 if b.is_integer else 1}
+    byte = k // scaling.span % SCALES_PER_WORD
+    return fields | {"a_scale_byte": byte, "b_scale_byte": byte, "is_e8m0": scaling.scale is dt.float8_e8m0fnu}
+
+
 @emits("tcgen05_mma")
 def mma(e: Emitter, op: Op) -> None:
     """In a pair, `rows` and A are this block's, and B is this block's half of the columns.
 
     Instructions of different shapes cover different columns, so all that share an element are pipelined.
     """
-    address, a, b, accumulate = op.operands
+    address, a, b, accumulate, *scales = op.operands
     code, blocks = e.code, e.kernel.attrs.get("cta_group", 1)
     (k_extent, own_columns), in_shared = b.shape, bool(a.shape)
     columns, depth, packing = own_columns * blocks, TCGEN05.depth(b.dtype), COLUMN_BYTES // b.dtype.itemsize
     left = Descriptors(e, a, 1, e[a], _DESCRIPTOR_VERSION) if in_shared else None
     right = Descriptors(e, b, 0, e[b], _DESCRIPTOR_VERSION)
-    kind, b_type = _KINDS[b.dtype]
     a_dtype = a.dtype if in_shared else dt.dtype_named(op.get("a_dtype", b.dtype.name))
+    scaling = scaling_of(a_dtype, b.dtype, dt.dtype_named(op["scale_dtype"])) if scales else None
+    opcode = f"tcgen05.mma{_group(e)}.{scaling.qualifiers if scaling else 'kind::' + _KINDS[b.dtype][0]}"
     rows = M_TILE_ROWS if op["rows"] % LANES else LANES  # of one instruction
 
-    def issue(k: int, first_base: Reg, right_base: Reg, keeps: Reg) -> None:
+    def scales_at(bases: Sequence[Reg], row: int, column: int, k: int) -> list[Reg]:
+        if not scaling:
+            return []
+        sides = zip(bases, (row, column), (op["rows"], columns), strict=True)
+        return [code.op("add", base, scale_offset((line, k // scaling.span), lines)) for base, line, lines in sides]
+
+    def issue(k: int, first_base: Reg, right_base: Reg, keeps: Reg, scale_bases: Sequence[Reg]) -> None:
         for row, column in itertools.product(range(0, op["rows"], rows), range(0, columns, MOST_COLUMNS)):
             descriptor = instruction_descriptor(
-                d_type=2 if b.dtype.is_integer else 1,
-                a_type=_KINDS[a_dtype][1],
-                b_type=b_type,
+                **_type_fields(a_dtype, b.dtype, scaling, k),
                 negate_a=bool(op.get("subtracts")),
                 a_mn_major=bool(left and not left.k_major),
                 b_mn_major=not right.k_major,
@@ -203,26 +234,35 @@ def mma(e: Emitter, op: Op) -> None:
             first = left.at((row, k), first_base) if left else code.op("add", first_base, a_offset)
             target = code.op("add", e[address], m_tile_offset(m_tile, columns) + column)
             code.asm(
-                f"tcgen05.mma{_group(e)}.kind::{kind} [$0], {'$1' if left else '[$1]'}, $2, $3, $4;",
-                [target, first, right.at((k, column), right_base), integer("i32", descriptor), keeps],
+                f"{opcode} [$0], {'$1' if left else '[$1]'}, $2, $3, {'[$5], [$6], ' if scaling else ''}$4;",
+                [
+                    target,
+                    first,
+                    right.at((k, column), right_base),
+                    integer("i32", descriptor),
+                    keeps,
+                    *scales_at(scale_bases, row, column, k),
+                ],
             )
 
-    def issue_run(length: int, first_base: Reg, right_base: Reg, keeps: Reg) -> None:
+    def issue_run(length: int, first_base: Reg, right_base: Reg, keeps: Reg, *scale_bases: Reg) -> None:
         for k in range(0, length, depth):
-            issue(k, first_base, right_base, TRUE if k else keeps)
+            issue(k, first_base, right_base, TRUE if k else keeps, scale_bases)
 
-    start = [left.low if left else e[a], right.low, e[accumulate]]
+    start = [left.low if left else e[a], right.low, e[accumulate], *(e[each] for each in scales)]
     run = math.gcd(k_extent, _RUN_BYTES // b.dtype.itemsize)
     is_periodic = all(run % side.buffer.layout.width == 0 for side in (left, right) if side and side.k_major)
+    is_periodic &= not scaling or run % (scaling.span * SCALES_PER_WORD) == 0
     if k_extent * b.dtype.itemsize <= _RUN_BYTES or not is_periodic:
         issue_run(k_extent, *start)
         return
 
     def trip(state: list[Reg]) -> list[Reg]:
-        k, first_base, right_base, keeps = state
+        k, first_base, right_base, keeps, *scale_bases = state
         code.asm('.pragma "nounroll";')
-        issue_run(run, first_base, right_base, keeps)
+        issue_run(run, first_base, right_base, keeps, *scale_bases)
         first_base = code.op("add", first_base, left.offset((0, run)) if left else run // packing)
-        return [code.op("add", k, run), first_base, code.op("add", right_base, right.offset((run, 0))), TRUE]
+        following = [code.op("add", k, run), first_base, code.op("add", right_base, right.offset((run, 0))), TRUE]
+        return following + scales_at(scale_bases, 0, 0, run)
 
     code.loop([integer("i32", 0), *start], lambda state: code.op("icmp slt", state[0], k_extent), trip)

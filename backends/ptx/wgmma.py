@@ -9,6 +9,11 @@ from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Index
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 
 
+def descriptor_address(e: Emitter, address: Reg) -> Reg:
+    """In a cluster, a shared address has the block's rank in its high bits."""
+    return e.code.op("lshr", e.code.op("and", address, 0x3FFFF), 4)
+
+
 class Descriptors:
     """The matrix descriptors of one operand (PTX ISA, "Matrix Descriptor Format"). `k_axis` is 1 for A, 0 for B.
 
@@ -26,8 +31,7 @@ class Descriptors:
         else:
             leading, stride = (layout.pitch, 128) if self.k_major else (128, layout.pitch)
         self.high = stride >> 4 << 32 | _SWIZZLE_CODES[layout.swizzle] << 62 | extra_bits
-        # In a cluster, a shared address has the block's rank in its high bits.
-        self.low = e.code.op("or", e.code.op("lshr", e.code.op("and", address, 0x3FFFF), 4), leading >> 4 << 16)
+        self.low = e.code.op("or", descriptor_address(e, address), leading >> 4 << 16)
 
     def offset(self, index: Index) -> int:
         return self.buffer.layout.linear(index, self.buffer.shape, self.buffer.dtype.itemsize) >> 4

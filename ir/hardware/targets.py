@@ -15,6 +15,7 @@ class Target:
     ptx_version: int  # 83 is PTX 8.3
     mma: Atom
     double_mma: Atom  # for float64
+    scaled_mma: Atom | None = None  # for dots with block scales
     sms: int = 132  # of its usual card, for choices that are made without one
     shared_bytes: int = 232448  # per block
     fmas_per_cycle: int = 128  # of one SM, on float32
@@ -80,13 +81,22 @@ _SM_86 = replace(
     fmas_per_cycle=128,
 )
 _SM_100 = Target(
-    "sm_100a", 86, atoms.TCGEN05, double_mma(64), sms=148, tmem_columns=512, has_gather4=True, has_scatter4=True
+    "sm_100a",
+    87,
+    atoms.TCGEN05,
+    double_mma(64),
+    atoms.SCALED_TCGEN05,
+    sms=148,
+    tmem_columns=512,
+    has_gather4=True,
+    has_scatter4=True,
 )
 _SM_120 = Target(
     "sm_120a",
     87,
     atoms.MMA_WITH_FLOAT8,
     double_mma(2),
+    atoms.SCALED_MMA,
     sms=170,
     shared_bytes=101376,
     has_gather4=True,

@@ -1,8 +1,9 @@
 """Dots with their accumulators in registers. A shared operand's layout says which of its axes is contiguous."""
 
 from tmajit.ir.core import Op
+from tmajit.ir.hardware.atoms import scaling_of
 from tmajit.ir.ops.declaration import declare
-from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, INTS, MATRIX, SHARED, many, one_of, optional, same_types
+from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, INTS, MATRIX, SHARED, many, need, one_of, optional, same_types
 from tmajit.ir.ops.tiles import check_dot
 
 declare(
@@ -39,15 +40,26 @@ declare(
     attrs={"rare": FLAG},
     reads="shared",
 )(check_dot)
-declare(
+
+
+@declare(
     "mma",
     "acc + a @ b by mma.sync; each warp takes 16 rows in turn, and with `split` a share of the columns; after "
-    "`fragments`, both operands are in registers, one instruction deep",
-    [SHARED | MATRIX, SHARED | MATRIX, MATRIX],
+    "`fragments`, both operands are in registers, one instruction deep; the last two are block scales, as for a dot, "
+    "of which the instruction uses those from `first_scale` on",
+    [SHARED | MATRIX, SHARED | MATRIX, MATRIX, optional(SHARED | MATRIX), optional(SHARED | MATRIX)],
     [MATRIX],
-    attrs={"subtracts": FLAG, "split": optional(INTS)},
+    attrs={"subtracts": FLAG, "split": optional(INTS), "first_scale": optional(COUNT)},
     reads="shared",
-)(check_dot)
+)
+def _mma(op: Op) -> None:
+    check_dot(op)
+    a, b, _, *scales = op.operands
+    if scales:
+        need([each.shape[0] for each in scales] == list(op.result.shape), "expected scales for M rows and for N")
+        need(scaling_of(a.dtype, b.dtype, scales[0].dtype), "no block-scaled MMA has these types")
+
+
 declare(
     "fragment_load",
     "the part of a buffer from `start`, as an mma takes its operand at this `position`",

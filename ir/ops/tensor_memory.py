@@ -5,7 +5,8 @@ and N columns; 16-bit elements are packed in pairs. The kernel's `cta_group` att
 """
 
 from tmajit.ir.core import Op
-from tmajit.ir.hardware.tensor_memory import M_TILE_ROWS
+from tmajit.ir.hardware.atoms import SCALINGS
+from tmajit.ir.hardware.tensor_memory import LANES, M_TILE_ROWS
 from tmajit.ir.ops.declaration import declare
 from tmajit.ir.ops.kinds import (
     BARRIER,
@@ -27,6 +28,7 @@ from tmajit.ir.ops.kinds import (
 )
 
 _TRANSFER = {"shape": TEXT, "second_half": optional(COUNT), "threads": COUNT}
+_SCALE_DTYPE = optional(one_of(*dict.fromkeys(scaling.scale.name for scaling in SCALINGS)))
 
 declare(
     "tmem",
@@ -50,10 +52,11 @@ declare("tmem_store", "writes a tile, and waits for it", [INTEGER, MATRIX], writ
 
 @declare(
     "tcgen05_issue",
-    "a tcgen05_mma by one thread for its whole role, which signals the channel; gives a ticket",
-    [INTEGER, SHARED | INTEGER, SHARED, CONDITION, CHANNEL],
+    "a tcgen05_mma by one thread for its whole role, which signals the channel; gives a ticket; the addresses "
+    "of any scales are followed by the buffers from which they are copied first",
+    [INTEGER, SHARED | INTEGER, SHARED, CONDITION, INTEGER | CHANNEL, many(INTEGER | SHARED | CHANNEL)],
     [INTEGER],
-    attrs={"rows": COUNT, "subtracts": FLAG},
+    attrs={"rows": COUNT, "subtracts": FLAG, "scale_dtype": _SCALE_DTYPE},
     reads="shared",
     writes="tmem",
     proxy="async",
@@ -61,9 +64,9 @@ declare("tmem_store", "writes a tile, and waits for it", [INTEGER, MATRIX], writ
 @declare(
     "tcgen05_mma",
     "(address, a, b, accumulate), per executing thread; a is shared, or an address; rows that are no multiple of 128 "
-    "lie in tiles of 64",
-    [INTEGER, SHARED | INTEGER, SHARED, CONDITION],
-    attrs={"rows": COUNT, "a_dtype": optional(TEXT), "subtracts": FLAG, "side": SIDE},
+    "lie in tiles of 64; with a `scale_dtype`, the addresses of a's and b's block scales follow",
+    [INTEGER, SHARED | INTEGER, SHARED, CONDITION, optional(INTEGER), optional(INTEGER)],
+    attrs={"rows": COUNT, "a_dtype": optional(TEXT), "subtracts": FLAG, "scale_dtype": _SCALE_DTYPE, "side": SIDE},
     reads="shared",
     writes="tmem",
     proxy="async",
@@ -72,8 +75,21 @@ def _mma(op: Op) -> None:
     a, b = op.operands[1:3]
     need(len(b.shape) == 2 and a.shape in ((), (op["rows"], b.shape[0])), "expected shapes (rows, K) and (K, N)")
     need(op["rows"] % M_TILE_ROWS == 0, f"rows must be a multiple of {M_TILE_ROWS}")
+    is_issue, is_scaled = op.name == "tcgen05_issue", "scale_dtype" in op.attrs
+    need(len(op.operands) == 4 + is_issue + is_scaled * (4 if is_issue else 2), "a scale_dtype goes with two scales")
+    need(not is_issue or CHANNEL.admits(op.operands[-1].type), "the last operand must be a channel")
+    need(not is_scaled or op["rows"] % LANES == 0, f"with scales, rows must be a multiple of {LANES}")
 
 
+declare(
+    "tcgen05_cp",
+    "(address, buffer), per executing thread: the buffer's first 512 bytes become four columns of block scales",
+    [INTEGER, SHARED],
+    attrs={"side": SIDE},
+    reads="shared",
+    writes="tmem",
+    proxy="async",
+)
 declare(
     "tcgen05_ld",
     "one instruction; narrow elements are packed",

@@ -111,7 +111,7 @@ def demands(op: Op, threads: int) -> dict[Value, Layout]:
         return {tile: WGMMA.fragment(threads, 32 // tile.dtype.bits) if tile is left else accumulator for tile in tiles}
     if op.name == "mma":
         accumulator = fragment(threads, split=op.get("split", UNSPLIT))
-        *operands, addend = op.operands
+        *operands, addend = op.operands[:3]
         fixed = {x: operand_fragment(accumulator, at, x.dtype.bits) for at, x in enumerate(operands) if x.is_tile}
         return {op.result: accumulator, addend: accumulator} | fixed
     if op.name in ("tmem_load", "tmem_store"):

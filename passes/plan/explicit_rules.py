@@ -94,7 +94,7 @@ def _check_tensor_memory(kernel: Kernel, structure: Structure, warps: dict[Op | 
         )
     releases = kernel.find("tmem_release")
     is_allocated = bool(kernel.find("tmem"))
-    for op in kernel.find(*_TMEM_ACCESSES, "tcgen05_mma", "tmem_release") + dots:
+    for op in kernel.find(*_TMEM_ACCESSES, "tcgen05_mma", "tcgen05_cp", "tmem_release") + dots:
         if not is_allocated and op.name != "dot":
             raise CompileError(
                 "this uses tensor memory, and the kernel allocates none",

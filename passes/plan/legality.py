@@ -30,6 +30,10 @@ def _has_integer_tcgen05(target: Target) -> bool:
     return _has_tensor_memory(target) and int8 in target.mma.dtypes
 
 
+def _has_scaled_warp_mma(target: Target) -> bool:
+    return target.scaled_mma is not None and target.scaled_mma.scope == "warp"
+
+
 def _has_tensor_memory(target: Target) -> bool:
     return target.tmem_columns > 0
 
@@ -53,7 +57,9 @@ def _since_hopper(op: Op) -> tuple[str, str] | None:
 def _features(op: Op) -> list[tuple[str, Capability, str]]:
     """Each optional feature that the op uses, how to tell whether a target has it, and what to do without it."""
     features: list[tuple[str, Capability, str]] = []
-    if op.name == "mma":
+    if op.name == "mma" and op.operands[3:]:
+        features.append(("block-scaled mma.sync", _has_scaled_warp_mma, "use tj.dot"))
+    elif op.name == "mma":
         dtype = op.operands[0].dtype
         features.append(
             (f"mma.sync on {dtype}", lambda target: dtype not in FLOAT8 or target.has_float8_casts, "use tj.dot")
@@ -62,7 +68,7 @@ def _features(op: Op) -> list[tuple[str, Capability, str]]:
         features.append(("wgmma", lambda target: target.has_wgmma, "use tj.dot"))
     if op.name.startswith(("tmem", "tcgen05")) or op.get("by") == "commit":
         features.append(("tensor memory or tcgen05", _has_tensor_memory, "use tj.dot"))
-    if op.name == "tcgen05_mma" and op.operands[2].dtype.is_integer:
+    if op.name == "tcgen05_mma" and op.operands[2].dtype.is_integer and "scale_dtype" not in op.attrs:
         features.append(("tcgen05_mma on integers", _has_integer_tcgen05, "use tj.dot"))
     if lacking := _since_hopper(op):
         features.append((lacking[0], lambda target: target.has_tma, lacking[1]))

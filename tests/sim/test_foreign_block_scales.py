@@ -12,7 +12,7 @@ def ran(result, fragment):
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
-    ("name", "tile", "arranged", "instruction"),
+    ("name", "tile", "by_tma", "instruction"),
     [
         ("mxfp8", (128, 128, 128), True, "mxf8f6f4.block_scale.scale_vec::1X"),
         ("mxfp8 e5m2", (128, 64, 128), False, "mxf8f6f4.block_scale.scale_vec::1X"),
@@ -25,10 +25,10 @@ def ran(result, fragment):
     ],
     ids=str,
 )
-def test_tritons_scaled_tcgen05(name, tile, arranged, instruction):
-    result = matmul(100, name, tile, arranged).run()
+def test_tritons_scaled_tcgen05(name, tile, by_tma, instruction):
+    result = matmul(100, name, tile, by_tma).run()
     assert ran(result, instruction)
-    assert ran(result, "tcgen05.cp") == arranged
+    assert ran(result, "tcgen05.cp") == by_tma
 
 
 @pytest.mark.sampled(2)

@@ -3,7 +3,7 @@
 import numpy as np
 import triton
 import triton.language as tl
-from block_scaled import Operand, operands
+from block_scaled import Operand, arranged, operands
 from sim.cases import Case, equals
 from sim.triton_cases import compile_case, descriptor
 
@@ -45,26 +45,19 @@ def _matmul(
     tl.store(c + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN), acc)
 
 
-def _arranged(scales: np.ndarray) -> np.ndarray:
-    """In blocks of 512 bytes, as Triton's tutorial and cuBLAS take them."""
-    rows, columns = scales.shape
-    blocks = scales.reshape(rows // 128, 4, 32, columns // 4, 4).transpose(0, 3, 2, 1, 4)
-    return np.ascontiguousarray(blocks).reshape(1, rows // 128, columns // 4, 2, 256)
-
-
-def matmul(arch: int, name: str, tile: tuple[int, int, int], arranged: bool = False, trips: int = 3, **options) -> Case:
-    """Arranged scales come by TMA and tcgen05.cp, and plain ones through registers."""
+def matmul(arch: int, name: str, tile: tuple[int, int, int], by_tma: bool = False, trips: int = 3, **options) -> Case:
+    """Scales come arranged, by TMA and tcgen05.cp, or else plain and through registers."""
     m, n, bk = tile
     a, b = operands(name, m, n, trips * bk)
 
     def prepare():
         c = np.zeros((m, n), np.float32)
-        scales = [_arranged(each.scales) if arranged else each.scales for each in (a, b)]
+        scales = [arranged(each.scales)[None] if by_tma else each.scales for each in (a, b)]
         return [a.stored, b.stored, *scales, c, trips * bk], equals(c, a.values @ b.values.T)
 
     def scales_of(operand: Operand, rows: int) -> str:
         kind = _SCALES[operand.scale]
-        return descriptor(kind, 1, rows // 128, bk // operand.block // 4, 2, 256) if arranged else f"*{kind}"
+        return descriptor(kind, 1, rows // 128, bk // operand.block // 4, 2, 256) if by_tma else f"*{kind}"
 
     signature = {
         "a": descriptor(_ELEMENTS[a.element], m, a.stored.shape[1] // trips),
@@ -74,5 +67,5 @@ def matmul(arch: int, name: str, tile: tuple[int, int, int], arranged: bool = Fa
         "c": "*fp32",
         "K": "i32",
     }
-    constants = {"A": a.element, "B": b.element, "BK": bk, "BLOCK": a.block, "ARRANGED": arranged}
+    constants = {"A": a.element, "B": b.element, "BK": bk, "BLOCK": a.block, "ARRANGED": by_tma}
     return compile_case(_matmul, arch, signature, constants, (1,), prepare, **{"num_stages": 2} | options)

@@ -4,6 +4,7 @@ These calls mix with tile arithmetic. Nothing falls back: a request that breaks 
 """
 
 from tmajit.hw.barriers import Barrier, Channel, barrier, channel
+from tmajit.hw.block_scales import TMemScales, tcgen05_cp
 from tmajit.hw.buffers import SharedTile, Slots, shared
 from tmajit.hw.copies import (
     tma_commit,
@@ -52,6 +53,7 @@ __all__ = [
     "Im2colMap",
     "SharedTile",
     "Slots",
+    "TMemScales",
     "TMemTile",
     "TensorMap",
     "asm",
@@ -72,6 +74,7 @@ __all__ = [
     "shared",
     "sync",
     "tcgen05_commit",
+    "tcgen05_cp",
     "tcgen05_fence",
     "tcgen05_mma",
     "tensor_map",

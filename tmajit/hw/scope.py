@@ -51,6 +51,13 @@ def at_top_level(what: str) -> Tracer:
     return b
 
 
+def in_one_thread(what: str) -> Tracer:
+    tracer = explicit(what)
+    if not scope().elected:
+        raise CompileError(f"one thread issues {what}, and here every thread would", fix="put it in hw.elected()")
+    return tracer
+
+
 def collective(what: str) -> Tracer:
     """The tracer, for an op that several threads run together."""
     if scope().elected:

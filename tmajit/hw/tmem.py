@@ -94,7 +94,7 @@ class TMemTile:
                 f"{slots or 1} x {self!r} takes {needed} columns, and tensor memory has {COLUMNS}",
                 fix="use smaller tiles or fewer slots",
             )
-        address = tmem_allocate(needed, name=name) if tmem_addr is None else _address(tmem_addr)
+        address = tmem_allocate(needed, name=name) if tmem_addr is None else checked_address(tmem_addr)
         object.__setattr__(self, "tmem_addr", address)
         object.__setattr__(self, "_slots", slots)
 
@@ -292,6 +292,6 @@ def _extent(size: object, name: str, step: int) -> int:
     return extent
 
 
-def _address(address: object) -> Tile:
+def checked_address(address: object) -> Tile:
     value = operand_within(address, "a tensor-memory address", 0, (LANES << LANE_SHIFT) - 1)
     return Tile(value).astype(int32)
