@@ -296,6 +296,7 @@ class SharedLayout:
     width: int
     pitch: int  # bytes from one panel to the next
     swizzle: int = 0  # 0, or the bytes in a panel's row: 32, 64 or 128
+    interleaved: bool = False  # in each 128 rows, rows r, r + 32, r + 64 and r + 96 lie side by side
 
     @property
     def alignment(self) -> int:
@@ -312,6 +313,9 @@ class SharedLayout:
     def linear(self, index: Sequence[Any], shape: Shape, itemsize: int) -> Any:
         """The byte offset before swizzling. Takes ints or arrays."""
         offset = 0
+        if self.interleaved:
+            row, column = index
+            index = row // WARPGROUP * WARPGROUP + row % WARP * 4 + row % WARPGROUP // WARP, column
         for axis, (at, stride) in enumerate(zip(index, self.row_strides(shape, itemsize), strict=True)):
             part = at // self.width * self.pitch + at % self.width * stride if axis == self.minor else at * stride
             offset = offset + part
@@ -339,6 +343,11 @@ def paneled(shape: Shape, itemsize: int, minor: int, width: int, swizzle: int = 
 def dense(shape: Shape, itemsize: int) -> SharedLayout:
     """Plain row-major order."""
     return paneled(shape, itemsize, len(shape) - 1, shape[-1])
+
+
+def interleaved(shape: Shape) -> SharedLayout:
+    """Block scales as tcgen05.cp takes them: a panel for each word of a row. The rows are a multiple of 128."""
+    return replace(paneled(shape, 1, 1, SCALES_PER_WORD), interleaved=True)
 
 
 def widest_swizzle(shape: Shape, itemsize: int, minor: int, cut: int = 0) -> SharedLayout:

@@ -23,7 +23,8 @@ def format_type(type_: Type) -> str:
         panels = type_.layout
         return (
             f"shared<{type_.dtype.short}{_format_shape(type_.shape)} "
-            f"minor={panels.minor} width={panels.width} pitch={panels.pitch} swizzle={panels.swizzle}>"
+            f"minor={panels.minor} width={panels.width} pitch={panels.pitch} swizzle={panels.swizzle}"
+            f"{' interleaved' * panels.interleaved}>"
         )
     if isinstance(type_, Global):
         return f"{type_.kind}<{type_.dtype.short} rank={type_.rank}>"

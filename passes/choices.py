@@ -13,6 +13,8 @@ from tmajit.passes.analysis.structure import Structure
 
 LOAD, MMA, COMPUTE = "load", "mma", "compute"  # the roles, which are also the values of an op's `side`
 
+PEER = "peer"  # the `side` of what the MMA role does in the second block of a pair
+
 TEAMS = 2  # in ping-pong
 
 _CONSUMER_REGISTERS = {1: 248, 2: 232, 3: 160, 4: 112}
@@ -89,6 +91,8 @@ def warn(kernel: Kernel, op: Op, text: str) -> None:
 
 def why_no_tensor_cores(dot: Op, target: Target) -> str | None:
     dtype = dot.operands[0].dtype
+    if dot.get("block_scaled"):
+        return None
     if target.atom_for(dtype) is None:
         return f"{target.name} has none for {dtype}"
     if dtype is dt.float32 and dot.get("precision") != "tf32":
@@ -102,7 +106,7 @@ def uses_tensor_cores(dot: Op, target: Target) -> bool:
 
 def atom_of(dot: Op, target: Target) -> Atom:
     """For a dot that uses the tensor cores."""
-    atom = target.atom_for(dot.operands[0].dtype)
+    atom = target.scaled_mma if dot.get("block_scaled") else target.atom_for(dot.operands[0].dtype)
     assert atom
     return atom
 

@@ -42,6 +42,7 @@ from tmajit.passes.select.instructions import select
 from tmajit.passes.select.order import order
 from tmajit.passes.select.specialize import specialize
 from tmajit.passes.simplify.accumulate import accumulate
+from tmajit.passes.simplify.block_scale import block_scale
 from tmajit.passes.simplify.exponentials import exponentials
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.guard_masks import guard_masks
@@ -60,6 +61,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     check_target,
     simplify,
     count_loops,
+    block_scale,
     low_precision,
     accumulate,
     guard_masks,
@@ -149,6 +151,8 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
         except DoesNotFit as refusal:
             refusals.append(refusal)
     last = refusals[-1]
+    if any(dot.get("block_scaled") for dot in simple.find("dot")):
+        return run_passes(with_attrs(traced, widens_scaled_dots=f"with it {last.rule}"), target, schedule, timeline)
     raise CompileError(last.rule, fix=last.fix, loc=last.loc)
 
 

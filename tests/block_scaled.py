@@ -39,6 +39,12 @@ def arranged(scales: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(blocks).reshape(rows // 128, columns // 4, 2, 256)
 
 
+def pitched(scales: np.ndarray) -> np.ndarray:
+    """A copy whose rows start on 16 bytes, with NaN between them."""
+    codes = np.pad(scales.view(np.uint8), ((0, 0), (0, -scales.shape[1] % 16)), constant_values=0xFF)
+    return aligned(codes).view(scales.dtype)[:, : scales.shape[1]]
+
+
 @dataclass
 class Operand:
     """`rows` x K. Every product and every sum of a few thousand is exact in float32."""
@@ -69,6 +75,6 @@ def operands(name: str, m: int, n: int, k: int, seed: int = 0) -> tuple[Operand,
     def operand(element: str, rows: int) -> Operand:
         values = random.integers(0, 16, (rows, k), np.uint8).view(DTYPES["e2m1"]).astype(np.float32)
         scales = random.choice(_SCALES[scale], (rows, -(-k // block))).astype(DTYPES[scale])
-        return Operand(element, scale, block, values.astype(DTYPES[element]), scales)
+        return Operand(element, scale, block, values.astype(DTYPES[element]), pitched(scales))
 
     return operand(elements[0], m), operand(elements[1], n)

@@ -33,9 +33,9 @@ def declare(e: Emitter, op: Op) -> Reg:
 
 
 def _storage_order(buffer: Shared, slots: int) -> str:
-    """Lets the simulator name elements, unless padding lies between them."""
+    """Lets the simulator name elements, unless they are out of order or padding lies between them."""
     width, columns = buffer.layout.width, buffer.shape[buffer.layout.minor]
-    if buffer.nbytes != math.prod(buffer.shape) * buffer.dtype.itemsize:
+    if buffer.layout.interleaved or buffer.nbytes != math.prod(buffer.shape) * buffer.dtype.itemsize:
         return ""
     panels = [columns // width] if columns > width else []
     extents = slots, *panels, math.prod(buffer.shape) // columns, width
@@ -57,6 +57,10 @@ def advance(e: Emitter, op: Op) -> Reg:
 def offset_at(e: Emitter, buffer: Shared, index: Sequence[Reg]) -> Reg:
     """`SharedLayout.offset`, of an index known at run time."""
     code, layout, offset = e.code, buffer.layout, integer("i32", 0)
+    if layout.interleaved:
+        row, column = index
+        within = code.op("or", code.op("shl", code.op("and", row, 31), 2), code.op("and", code.op("lshr", row, 5), 3))
+        index = code.op("or", code.op("and", row, -WARPGROUP), within), column
     for axis, (at, stride) in enumerate(
         zip(index, layout.row_strides(buffer.shape, buffer.dtype.itemsize), strict=True)
     ):

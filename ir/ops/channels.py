@@ -68,6 +68,13 @@ declare(
     pinned=True,
 )
 declare(
+    "forward",
+    "the second block of a pair tells the first that what its threads copied into the slot has landed",
+    [CHANNEL, INTEGER],
+    attrs={"side": SIDE},
+    pinned=True,
+)
+declare(
     "relayed", "the first scalar in the role that computes, and the second in the producer", [SCALAR, SCALAR], [SCALAR]
 )
 declare(

@@ -97,5 +97,5 @@ INTS = list_of(INT)
 FLAG = optional(BOOL)
 FACTS = {"lo": optional(INT), "hi": optional(INT), "multiple": optional(INT)}  # what is known of an integer
 SIDE = optional(
-    one_of("load", "mma")
+    one_of("load", "mma", "peer")
 )  # until roles exist: the one that runs the op, unless it is the one that computes

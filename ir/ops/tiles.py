@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op, Value
+from tmajit.ir.hardware.atoms import scaling_of
 from tmajit.ir.layouts import Shape, with_axis
 from tmajit.ir.ops.declaration import declare
 from tmajit.ir.ops.kinds import (
@@ -179,7 +180,8 @@ def check_lookup(op: Op) -> None:
     "dot",
     "acc + a @ b, or acc - a @ b if it `subtracts`; once it has a shape for the `tensor_cores`, `split` is the "
     "accumulator's, `staged` keeps a computed `a` out of registers, and `by_warps` asks for an `mma`; "
-    "`scaled` names the operands whose scales follow, as [M, K / block] and [N, K / block]",
+    "`scaled` names the operands whose scales follow, as [M, K / block] and [N, K / block]; `block_scaled` asks for "
+    "that MMA, and names the types that it takes the bytes of a, of b and of the scales for",
     [MATRIX, MATRIX, MATRIX, many(MATRIX)],
     [MATRIX],
     attrs={
@@ -191,6 +193,7 @@ def check_lookup(op: Op) -> None:
         "rare": FLAG,  # it runs only where a quicker form of it fails
         "subtracts": FLAG,
         "scaled": optional(one_of("a", "b", "ab")),
+        "block_scaled": optional(list_of(one_of(*dt.BY_NAME))),
     },
 )
 def check_dot(op: Op) -> None:
@@ -199,7 +202,9 @@ def check_dot(op: Op) -> None:
     need(fits, "expected shapes (M, K), (K, N) and (M, N)")
     if op.name == "dot":
         need(len(op.operands) == 3 + len(op.get("scaled", "")), "expected a tile of scales for each `scaled` operand")
-    if op.get("scaled"):
+    if op.get("block_scaled"):
+        _check_block_scaled(op)
+    elif op.get("scaled"):
         _check_scales(op)
     else:
         need(a.dtype is b.dtype or a.dtype.bits == b.dtype.bits == 8, "operands must have one dtype")
@@ -211,6 +216,26 @@ def scales_of(dot: Op) -> tuple[Value | None, Value | None]:
     """Those of its left and of its right operand."""
     given = dict(zip(dot.get("scaled", ""), dot.operands[3:], strict=True))
     return given.get("a"), given.get("b")
+
+
+def block_scaled_types(dot: Op) -> list[dt.DType]:
+    """Those that the MMA takes the bytes of a, of b and of the scales for."""
+    return [dt.dtype_named(name) for name in dot["block_scaled"]]
+
+
+def swapped_attrs(dot: Op) -> dict[str, object]:
+    """The attributes that change when a dot's operands trade places."""
+    if not dot.get("block_scaled"):
+        return {}
+    a, b, scales = dot["block_scaled"]
+    return {"block_scaled": (b, a, scales)}
+
+
+def _check_block_scaled(op: Op) -> None:
+    a, b, acc, *scales = op.operands
+    need(len(op["block_scaled"]) == 3 and scaling_of(*block_scaled_types(op)), "no block-scaled MMA has these types")
+    need(len(scales) == 2 and acc.dtype is dt.float32, "expected scales for both operands, and a sum in float32")
+    need(all(each.dtype.bits == 8 for each in (a, b, *scales)), "operands and scales must be bytes")
 
 
 def _check_scales(op: Op) -> None:

@@ -34,7 +34,9 @@ _LOCATION = _pattern(r"@(NUMBER):(-?NUMBER)")
 _DEFINITION = _pattern(r"(%\w+): (.+)")
 _BEFORE_VALUE = _pattern(r", ?(?=%)")
 _TILE = _pattern(rf"(\w+){_SHAPE}(?:<([^<>]*)>)?")
-_SHARED = _pattern(rf"shared<(\w+){_SHAPE} minor=(NUMBER) width=(NUMBER) pitch=(NUMBER) swizzle=(NUMBER)>")
+_SHARED = _pattern(
+    rf"shared<(\w+){_SHAPE} minor=(NUMBER) width=(NUMBER) pitch=(NUMBER) swizzle=(NUMBER)( interleaved)?>"
+)
 _GLOBAL = _pattern(rf"({'|'.join(_GLOBAL_KINDS)})<(\w+) rank=(NUMBER)>")
 _HANDLE = _pattern(r"barrier|channel|variable")
 _DIGIT = _pattern(r"(NUMBER)(!?)(?:@(NUMBER))?(?:\*(-?NUMBER))?")
@@ -217,8 +219,9 @@ def _parse_type(text: str) -> Type:
     if match := _GLOBAL.fullmatch(text):
         return Global(match[1], _parse_dtype(match[2]), int(match[3]))
     if match := _SHARED.fullmatch(text):
-        minor, width, pitch, swizzle = map(int, match.groups()[2:])
-        return Shared(_parse_shape(match[2]), _parse_dtype(match[1]), SharedLayout(minor, width, pitch, swizzle))
+        minor, width, pitch, swizzle = map(int, match.groups()[2:6])
+        panels = SharedLayout(minor, width, pitch, swizzle, interleaved=bool(match[7]))
+        return Shared(_parse_shape(match[2]), _parse_dtype(match[1]), panels)
     dtype, shape, layout = _expect(_TILE, text, "a type").groups()
     return Tile(_parse_shape(shape), _parse_dtype(dtype), None if layout is None else _parse_layout(layout))
 

@@ -10,10 +10,10 @@ _SMALL_BITS = 8192  # outside the dot's loop, a smaller tile that is not its ver
 
 
 def operand_loads(kernel: Kernel, structure: Structure) -> list[Op]:
-    """Those of the dots' operands, and of the tiles that these are computed from."""
+    """Those of the dots' operands and scales, and of the tiles that these are computed from."""
     found: set[Op] = set()
     for dot in kernel.find("dot"):
-        pending = [(operand, True) for operand in dot.operands[:2]]
+        pending = [(operand, True) for operand in dot.operands[:2] + dot.operands[3:]]
         seen: set[Value] = set()
         while pending:
             value, is_direct = pending.pop()

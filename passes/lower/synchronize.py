@@ -107,7 +107,8 @@ class _Synchronizer(Rewriter):
         stages, paired, gathered = op["stages"], bool(op.get("paired")), bool(op.get("gathered"))
         peers = tuple(range(self.cluster)) if op.get("cluster") else op.get("peers", (0,))
         releasers = 1 if paired else 2 if gathered else len(peers)
-        counts = self.arrivals(op, "publish"), self.arrivals(op, "release") * releasers
+        is_forwarded = any(user.name == "forward" for user in self.structure.users[op.result])
+        counts = self.arrivals(op, "publish") + is_forwarded, self.arrivals(op, "release") * releasers
         full, empty = (
             self.b.value("barrier", [], BARRIER, name=f"{op['name']}.{end}", count=count, slots=stages, offset=offset)
             for end, count, offset in zip(
@@ -199,6 +200,13 @@ class _Synchronizer(Rewriter):
         elif ring.paired:
             with b.when(b.apply("eq", b.value("cluster_rank", [], _I64), 0)), b.region("elected"):
                 b.op("barrier_expect", [full, b.mul(nbytes, 2)], arrive=True)
+            if by == "copies":
+                # cp.async signals only its own block's barrier. The second block has no bytes to expect there, and
+                # no word to await from the first.
+                with b.when(b.apply("eq", b.value("cluster_rank", [], _I64), 1)), b.region("elected"):
+                    b.op("barrier_arrive", [full])
+                    b.op("barrier_arrive", [full])
+                b.op("copies_arrive", [full], counted=True)
         elif by in ("thread", "copies"):
             # Nothing keeps the asynchronous arrivals behind the byte count, so that is an arrival of its own.
             with b.region("elected"):
@@ -212,6 +220,11 @@ class _Synchronizer(Rewriter):
             if by == "threads":
                 b.op("copies_arrive", [full], counted=False)
             self.arrive(full, by, (0,))
+
+    def visit_forward(self, op: Op) -> None:
+        full = self.barrier(self.rings[op.operands[0]].full, self[op.operands[1]])
+        with self.b.region("elected"):
+            self.b.op("barrier_arrive", [full, 0])
 
     def visit_release(self, op: Op) -> None:
         ring = self.rings[op.operands[0]]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import DType, bool_, float16, int64
+from tmajit.ir.dtypes import DType, bool_, float8_e4m3fn, float16, int64
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.targets import TMA_ALIGN, Target
 from tmajit.ir.ops import OPS
@@ -120,6 +120,8 @@ class Survey:
     def dot(self, op: Op) -> Dot:
         (m, k), n = op.operands[0].shape, op.result.shape[1]
         dtype, other = op.operands[0].dtype, stand_in(op, self.target)
+        if op.get("block_scaled"):  # its K counts bytes, which take as long as float8's
+            return Dot(float(m), float(n), float(k), float8_e4m3fn, True)
         if other is float16:
             return Dot(float(m), float(n), float(k), other, True)
         return Dot(float(m), float(n), float(k), dtype, uses_tensor_cores(op, self.target), other is not None)

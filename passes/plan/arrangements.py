@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.hardware import costs
-from tmajit.ir.hardware.atoms import LEAST_ROWS, Atom
+from tmajit.ir.hardware.atoms import Atom
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Split, round_up, split_among_warps
 from tmajit.ir.ops import OPS
@@ -74,7 +74,7 @@ def held_together(kernel: Kernel, dots: list[Op]) -> list[list[Op]]:
 
 def is_crowded(dot: Op, padded: tuple[int, int, int], target: Target) -> bool:
     """A thin dot that fits the SM must not be padded into one that does not."""
-    (m, n, k), (left, right, _) = padded, dot.operands
+    (m, n, k), (left, right) = padded, dot.operands[:2]
     too_large = (
         m * n * dot.result.dtype.itemsize > _LARGEST_ACCUMULATOR
         or (m + n) * k * left.dtype.bits // 8 > target.shared_bytes // 2
@@ -162,7 +162,7 @@ class _Arranger:
         if atom.scope != "block":
             slab = atom.rows * self.sharers // form.across
         else:
-            slab = LEAST_ROWS if rows <= LEAST_ROWS else atom.rows
+            slab = atom.least_rows if rows <= atom.least_rows else atom.rows
         step = atom.step_of_columns(left.dtype) * form.across
         return round_up(rows, slab), round_up(columns, step), round_up(left.shape[1], atom.depth(left.dtype))
 

@@ -4,12 +4,17 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.dtypes import float4_e2m1fn, uint8
+from tmajit.ir.hardware.atoms import E2M1_PAIRS, scaling_of
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.layouts import UNSPLIT, WARPGROUP, Shape
+from tmajit.ir.hardware.tensor_memory import LANES
+from tmajit.ir.layouts import SCALES_PER_WORD, UNSPLIT, WARPGROUP, Shape, round_up
+from tmajit.ir.ops.tiles import block_scaled_types, swapped_attrs
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.choices import (
+    DoesNotFit,
     atom_of,
     compute_threads,
     note,
@@ -42,7 +47,10 @@ class _Shaper(Rewriter):
         self.widened: dict[Value, Shape] = {}
         for dot, (swapped, m, n, k, *_) in self.arranged.items():
             rows, columns = (n, m) if swapped else (m, n)
-            for operand, shape in zip(dot.operands, ((rows, k), (k, columns)), strict=False):
+            shapes = [(rows, k), (k, columns)]
+            for scales, lines in zip(dot.operands[3:], (rows, columns), strict=False):
+                shapes.append((_scale_shape(dot, target, lines, k)[0], scales.shape[1]))
+            for operand, shape in zip(dot.operands[:2] + dot.operands[3:], shapes, strict=True):
                 load = operand.made_by("load")
                 is_own = load and len(structure.users[operand]) == 1 and structure.is_read_only(load)
                 if is_own and k == dot.operands[0].shape[1]:
@@ -76,6 +84,8 @@ class _Shaper(Rewriter):
         return arranged
 
     def refuse(self, dot: Op, reason: str) -> None:
+        if dot.get("block_scaled"):
+            raise DoesNotFit(f"the tensor cores do not take a dot: {reason}", loc=dot.loc)
         if dot.get("rare"):
             reason = "pieces fail for an operand that is tiny, huge or not finite; other values skip this dot"
         tell = warn if uses_tensor_cores(dot, target_of(self.kernel)) else note
@@ -108,6 +118,15 @@ class _Shaper(Rewriter):
         tile = self.flipped(self.exact(old), form.transposed)
         return tile if tile.shape == form.shape else self.b.value("pad", [tile], Tile(form.shape, tile.dtype))
 
+    def padded_scales(self, old: Value, shape: Shape) -> Value:
+        """As bytes, since a byte of zero is no NaN in any type of scale."""
+        scales = self[old]
+        return (
+            scales
+            if scales.shape == shape
+            else self.b.value("pad", [self.b.bitcast(scales, uint8)], Tile(shape, uint8))
+        )
+
     def flipped(self, tile: Value, transposed: bool) -> Value:
         return (
             self.b.value("transpose", [tile], Tile(tile.shape[::-1], tile.dtype), axes=(1, 0)) if transposed else tile
@@ -121,17 +140,38 @@ class _Shaper(Rewriter):
         left, right = op.operands[swapped], op.operands[not swapped]
         operands = [self.padded(left, _Storage((m, k), swapped)), self.padded(right, _Storage((k, n), swapped))]
         acc = self.held(op.operands[2], self.stored[op.result])
-        atom = atom_of(op, target_of(self.kernel))
+        target = target_of(self.kernel)
+        scales = [
+            self.padded_scales(old, _scale_shape(op, target, lines, k))
+            for old, lines in zip(op.operands[3:][:: -1 if swapped else 1], (m, n), strict=False)
+        ]
+        atom = atom_of(op, target)
         details = ["as its transpose"] * swapped + [f"{split[0]} {atom.scope}s side by side"] * (split != UNSPLIT)
         if m * n * k > op.result.shape[0] * op.result.shape[1] * op.operands[0].shape[1]:
-            details.append(f"padded to {n if swapped else m}x{m if swapped else n}x{k}")
+            details.append(f"padded to {n if swapped else m}x{m if swapped else n}x{k * _packing(op)}")
         note(self.output, op, ", ".join([f"{_described(op)}: {atom.name}", *details]))
         attrs = {"tensor_cores": True, "split": None if split == UNSPLIT else split, "staged": stages_left or None}
+        own = op.attrs | swapped_attrs(op) if swapped else op.attrs
         return self.b.value(
-            "dot", [*operands, acc], acc.type, **op.attrs, **attrs, by_warps=atom.scope == "warp" or None
+            "dot", [*operands, acc, *scales], acc.type, **own, **attrs, by_warps=atom.scope == "warp" or None
         )
+
+
+def _scale_shape(dot: Op, target: Target, lines: int, k: int) -> Shape:
+    """For an operand that is padded to this many rows or columns, and this K."""
+    scaling = scaling_of(*block_scaled_types(dot))
+    assert scaling
+    if atom_of(dot, target).home == "tensor memory":  # they are copied there in whole blocks
+        return round_up(lines, LANES), round_up(k // scaling.span, SCALES_PER_WORD)
+    return lines, k // scaling.span
+
+
+def _packing(dot: Op) -> int:
+    """The values in each element of its operands."""
+    return 2 if dot.get("block_scaled") and block_scaled_types(dot)[0] is E2M1_PAIRS else 1
 
 
 def _described(dot: Op) -> str:
     (m, k), n = dot.operands[0].shape, dot.result.shape[1]
-    return f"dot {m}x{n}x{k} on {dot.operands[0].dtype}"
+    dtype = block_scaled_types(dot)[0] if dot.get("block_scaled") else dot.operands[0].dtype
+    return f"dot {m}x{n}x{k * _packing(dot)} on {float4_e2m1fn if _packing(dot) > 1 else dtype}"

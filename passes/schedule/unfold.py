@@ -8,6 +8,7 @@ from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.types import VARIABLE, scalar
 from tmajit.passes.analysis.structure import declaration_of
 from tmajit.passes.rewriter import Rewriter
+from tmajit.passes.select.scales import copy_scales
 
 _I32 = scalar(int32)
 
@@ -59,7 +60,8 @@ class _Unfolder(Rewriter):
         b, (*operands, channel) = self.b, self.operands(op)
         with b.region("elected"):
             slot = b.value("acquire", [channel], _I32)
-            b.op("tcgen05_mma", operands, **op.attrs)
+            copy_scales(b, operands[4:6], operands[6:])
+            b.op("tcgen05_mma", operands[:6], **op.attrs)
             b.op("publish", [channel, slot], by="commit")
         return b.const(0, int32)
 

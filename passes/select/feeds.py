@@ -17,6 +17,7 @@ from tmajit.passes.analysis.views import is_view, view_of
 from tmajit.passes.choices import note, plan_of
 from tmajit.passes.select.joints import parts_of
 from tmajit.passes.select.operands import Reading, is_aligned, operand_buffer, reads_in_place
+from tmajit.passes.select.scales import dots_scaled_by, scale_buffer
 from tmajit.passes.select.steering import Steering
 from tmajit.passes.select.tma import Boxes, boxes_of, buffer_for, doubts, why_not_tma
 
@@ -45,6 +46,7 @@ class Feed:
     users: list[Op] = field(default_factory=list)  # that want some of it in registers
     in_registers: list[Value] = field(default_factory=list)  # the tile, or views of it, that they want
     optional: bool = False  # no dot's operand depends on it
+    holds_scales: bool = False  # of its dots
 
     @property
     def loads(self) -> list[Op]:
@@ -142,6 +144,8 @@ class FeedPlanner:
     def feed(self, tile: Value, copies: list[Copy]) -> Feed:
         minor, itemsize = copies[0].access.minor, tile.dtype.itemsize
         assert minor is not None
+        if minor == len(copies) == 1 and (dots := dots_scaled_by(tile, self.structure)):
+            return Feed(tile, scale_buffer(tile, dots[0]), copies, dots, holds_scales=True)
         narrow = Shared(tile.shape, tile.dtype, paneled(tile.shape, itemsize, minor, tile.shape[minor]))
         feed = Feed(tile, narrow, copies, optional=copies[0].access.op in self.optional)
         readings = self.find_readers(feed, tile, minor)
@@ -181,6 +185,13 @@ class FeedPlanner:
             )
             return True
         reason = self.why_not_tma(access)
+        if feed.holds_scales and (reason or buffer.layout.interleaved):  # a box's row cannot be as short as a word
+            if not self.suits_cp_async(access):
+                self.fall_back(access.op, "rows of scales must start on 4 bytes, with no other fill than 0")
+                return False
+            order = ", in the order that tcgen05.cp takes" * buffer.layout.interleaved
+            note(self.output, access.op, f"{access.op.name} of {name_of(access)}: cp.async{order}")
+            return True
         # Groups of four rows must start on 128 bytes.
         if not reason and not (access.by_rows and buffer.layout.width * access.dtype.itemsize % 32):
             copy.boxes = boxes_of(buffer)

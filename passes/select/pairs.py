@@ -26,6 +26,8 @@ def why_not_paired(planner: FeedPlanner, dots: list[Op], operands: Operands) -> 
     lefts, rights = ({operands[dot][position] for dot in dots} for position in (0, 1))
     if lefts & rights or any(planner.varying_axes(load, data=True) for feed in rights for load in feed.loads):
         return "the two blocks do not share operand B"
+    if any(planner.varying_axes(scales.source, data=True) for dot in dots for scales in dot.operands[4:]):
+        return "the two blocks do not share the scales of operand B"
     views = {view_of(dot.operands[1]) for dot in dots}
     is_narrower = any(view.shape[1 - view.transposed] < view.source.shape[1 - view.transposed] for view in views)
     if is_narrower or any(len(feed.copies) > 1 for feed in rights):
@@ -45,7 +47,7 @@ def pair_up(planner: FeedPlanner, rings: list[Ring], operands: Operands) -> None
     halved = {right: 1 - view_of(dot.operands[1]).transposed for dot, (_, right) in operands.items()}
     for ring in (ring for ring in rings if ring.dots):
         ring.paired = True
-        for feed in ring.feeds:
+        for feed in (feed for feed in ring.feeds if not feed.holds_scales):  # each block needs all of B's scales
             if (axis := halved.get(feed)) is not None:
                 shape = tuple(extent // 2 if each == axis else extent for each, extent in enumerate(feed.buffer.shape))
                 layout = widest_swizzle(shape, feed.buffer.dtype.itemsize, feed.buffer.layout.minor)

@@ -78,7 +78,7 @@ class Producer:
             [view, buffer, *at],
             axes=access.axes,
             fill=access.op.get("fill", 0),
-            vector=access.vector(self.planner.facts) if asynchronous else None,
+            vector=math.gcd(access.vector(self.planner.facts), buffer.shared.layout.width) if asynchronous else None,
             ragged=access.splits_vectors(self.planner.facts),
             side=LOAD,
         )

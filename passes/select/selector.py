@@ -6,24 +6,27 @@ one that computes. Barriers and fences around shared memory are left to `fences`
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op, Value
-from tmajit.ir.dtypes import int32
+from tmajit.ir.dtypes import DType, int32
 from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import VECTOR_BYTES, dense
 from tmajit.ir.ops import OPS
+from tmajit.ir.ops.tiles import block_scaled_types
 from tmajit.ir.types import CHANNEL, Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.views import is_view, view_of
-from tmajit.passes.choices import LOAD, atom_of, is_asynchronous, note
+from tmajit.passes.choices import LOAD, PEER, atom_of, is_asynchronous, note
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import LEAST_ASYNC_BYTES, Feed, FeedPlanner, name_of
 from tmajit.passes.select.operands import is_aligned, operand_buffer, reads_in_place, takes_order
 from tmajit.passes.select.producer import Producer
 from tmajit.passes.select.rings import Ring, RingPlanner
+from tmajit.passes.select.scales import scale_buffer
 from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for
 
 _REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast", "transpose", "scan", "scan_with", "lookup")
@@ -62,6 +65,9 @@ class Selector(Rewriter):
                 source, buffer = view_of(dot.operands[position], slices=False).source, self.staging_for(dot, position)
                 if buffer and source.op and self.is_invariant(source.op, dot):
                     self.to_stage[source].append(buffer)
+            for scales in dot.operands[3:]:
+                if not self.scale_feed(scales) and scales.op and self.is_invariant(scales.op, dot):
+                    self.to_stage[scales].append(scale_buffer(scales, dot))
         super().run()
         self.output.body.ops[:0] = self.declare.block.ops
         return self.output
@@ -165,6 +171,9 @@ class Selector(Rewriter):
         b.loc = ring.feeds[0].loads[0].loc
         Producer(self, self.planner).fill(ring, self.channels[ring], self.buffer_at)
         b.loc = ring.feeds[0].loads[0].loc
+        if ring.paired and any(copy.boxes is None for feed in ring.feeds for copy in feed.copies):
+            landed = b.value("wait", [self.channels[ring]], _I32, side=PEER)
+            b.op("forward", [self.channels[ring], landed], side=PEER)
         slot = self.slots[ring] = b.value("wait", [self.channels[ring]], _I32, side=ring.side)
         for feed in ring.feeds:
             b.loc = feed.tile.source.loc
@@ -300,18 +309,45 @@ class Selector(Rewriter):
         block = self.structure.block[view.source.source if is_early else dot]
         return view.of_buffer(self.b, self.stage(view.source, type_, block))
 
+    def scale_feed(self, scales: Value) -> Feed | None:
+        feed = self.feeds.get(scales)
+        return feed if feed and feed.holds_scales else None
+
+    def scales_in_shared(self, dot: Op, scales: Value) -> Value:
+        if self.scale_feed(scales):
+            return self.in_shared[scales]
+        type_ = scale_buffer(scales, dot)
+        if type_ in self.to_stage.get(scales, ()) and self.is_invariant(scales.source, dot):
+            return self.stage(scales, type_, self.structure.block[scales.source])
+        if self.plan.has_rings:
+            advice = "load a multiple of 4 to a row with the operands, from a tensor with a pitch in 16 bytes"
+            note(self.output, dot, f"scales pass through registers; to avoid that, {advice}")
+        return self.stage(scales, type_, self.structure.block[dot])
+
+    def read_as(self, buffer: Value, dtype: DType) -> Value:
+        return (
+            buffer
+            if buffer.dtype is dtype
+            else self.b.value("advance", [buffer, 0], replace(buffer.shared, dtype=dtype))
+        )
+
     def visit_dot(self, op: Op) -> Replacement:
         a, b = self.operand(op, 0), self.operand(op, 1)
+        scales = [self.scales_in_shared(op, each) for each in op.operands[3:]]
+        if scales:
+            a_type, b_type, scale_type = block_scaled_types(op)
+            a, b = self.read_as(a, a_type), self.read_as(b, b_type)
+            scales = [self.read_as(each, scale_type) for each in scales]
         if not op.get("tensor_cores"):
             return self.b.value("fma_dot", [a, b, self[op.operands[2]]], op.result.type, rare=op.get("rare"))
         if a.is_tile:
             note(self.output, op, f"A from {atom_of(op, self.target).home}")
         if op.get("by_warps"):
             attrs = {"split": op.get("split"), "subtracts": op.get("subtracts")}
-            return self.b.value("mma", [a, b, self[op.operands[2]]], op.result.type, **attrs)
-        return self.multiply(op, a, b)
+            return self.b.value("mma", [a, b, self[op.operands[2]], *scales], op.result.type, **attrs)
+        return self.multiply(op, a, b, scales)
 
-    def multiply(self, op: Op, a: Value, b: Value) -> Replacement:
+    def multiply(self, op: Op, a: Value, b: Value, scales: list[Value]) -> Replacement:
         attrs = {"split": op.get("split"), "subtracts": op.get("subtracts")}
         product = self.b.value("wgmma", [a, b, self[op.operands[2]]], op.result.type, **attrs)
         return self.b.value("wgmma_wait", [product], op.result.type, pending=0, split=op.get("split"))

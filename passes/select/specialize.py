@@ -9,7 +9,7 @@ from tmajit.ir.hardware.targets import REGISTERS_PER_SM
 from tmajit.ir.layouts import WARP, WARPGROUP
 from tmajit.ir.types import scalar
 from tmajit.passes.analysis.structure import DECLARATIONS, Structure
-from tmajit.passes.choices import COMPUTE, LOAD, MMA, DoesNotFit, consumer_registers, plan_of, with_plan
+from tmajit.passes.choices import COMPUTE, LOAD, MMA, PEER, DoesNotFit, consumer_registers, plan_of, with_plan
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.simplify.dead_code import Pruner, is_root
 
@@ -34,7 +34,7 @@ def specialize(kernel: Kernel) -> Kernel:
     b = Builder(output.body)
 
     bodies = {}
-    for side in (*sides, COMPUTE):
+    for side in (*sides, *([PEER] if kernel.find("forward") else []), COMPUTE):
         for relay, (computed, told) in relays.items():
             relay.operands = [told if side == LOAD else computed] * 2
         own = [op for op in roots if op not in common and (op.get("side", COMPUTE) == side or _marks_tile(op))]
@@ -47,7 +47,7 @@ def specialize(kernel: Kernel) -> Kernel:
         bodies[side] = role.run().body
 
     if kernel.attrs.get("cta_group") == 2:
-        bodies[MMA] = _in_first_block(bodies[MMA])
+        bodies[MMA] = _by_block(bodies[MMA], bodies.get(PEER))
 
     # A role that only issues copies or MMAs is one thread; the others share what is left of the first warpgroup.
     solo = {side for side in sides if not any(_needs_threads(op) for op in bodies[side].walk())}
@@ -64,11 +64,12 @@ def specialize(kernel: Kernel) -> Kernel:
     return output
 
 
-def _in_first_block(body: Block) -> Block:
-    """One block of a pair issues the MMAs for both."""
+def _by_block(first: Block, second: Block | None) -> Block:
+    """One block of a pair issues the MMAs for both. The other may have to tell it of its threads' copies."""
     b = Builder(Block())
-    with b.when(b.apply("eq", b.value("cluster_rank", [], scalar(int64)), 0)):
-        b.block.ops += body.ops
+    for rank, body in enumerate(filter(None, (first, second))):
+        with b.when(b.apply("eq", b.value("cluster_rank", [], scalar(int64)), rank)):
+            b.block.ops += body.ops
     return b.block
 
 

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import bool_, int32
+from tmajit.ir.hardware.atoms import scaling_of
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.hardware.tensor_memory import columns_of
-from tmajit.ir.layouts import round_up
+from tmajit.ir.hardware.tensor_memory import columns_of, scale_columns
+from tmajit.ir.layouts import Shape, round_up
 from tmajit.ir.ops import OPS
+from tmajit.ir.ops.tiles import block_scaled_types
 from tmajit.ir.types import CHANNEL, Type, scalar
 from tmajit.passes.analysis.accumulators import webs, without_final_edits
 from tmajit.passes.analysis.structure import carried
@@ -23,6 +25,7 @@ from tmajit.passes.select.feeds import Feed
 from tmajit.passes.select.pairs import Operands, pair_up, why_not_paired
 from tmajit.passes.select.residence import continues, stays_in_place
 from tmajit.passes.select.rings import Ring
+from tmajit.passes.select.scales import copy_scales
 from tmajit.passes.select.selector import Selector
 
 _LOAD_COLUMNS = 8  # the least that one tcgen05.ld reads
@@ -32,6 +35,18 @@ _I32 = scalar(int32)
 
 def _columns(tile: Value) -> int:
     return round_up(columns_of(tile.shape, tile.dtype.bits), _COLUMN_ALIGNMENT)
+
+
+def _scale_shapes(dot: Op) -> tuple[Shape, ...]:
+    return tuple(scales.shape for scales in dot.operands[3:])
+
+
+def _scale_columns(shapes: tuple[Shape, ...]) -> list[int]:
+    return [round_up(scale_columns(shape), _COLUMN_ALIGNMENT) for shape in shapes]
+
+
+def _kind_of(dot: Op) -> object:
+    return scaling_of(*block_scaled_types(dot)) if dot.get("block_scaled") else dot.operands[0].dtype.bits
 
 
 def _is_zero(value: Value) -> bool:
@@ -67,8 +82,10 @@ class TensorMemorySelector(Selector):
                 self.accumulators += [_Accumulator({dot.result}, [dot]) for dot in own]
         self.home = {value: each for each in self.accumulators for value in each.values}
         self.written: dict[Value, Value] = {}
+        self.scale_memory: dict[object, list[Value]] = {}
+        self.room = target.tmem_columns - sum(sum(_scale_columns(shapes)) for shapes in set(map(_scale_shapes, dots)))
         self.find_chains()
-        self.spare_columns = target.tmem_columns - sum(each.columns for each in self.accumulators)
+        self.spare_columns = self.room - sum(each.columns for each in self.accumulators)
         self.left_fits: dict[Op, bool] = {}
         self.in_flight: dict[_Accumulator, tuple[Value, Value]] = {}  # a chain's channel, and its slot in the MMA role
         self.releases: dict[Op, list[tuple[Value, Value]]] = {}  # after this op, release these slots
@@ -88,7 +105,7 @@ class TensorMemorySelector(Selector):
             pair_up(self.planner, self.rings, operands)
 
     def find_chains(self) -> None:
-        room = self.target.tmem_columns
+        room = self.room
         for each in self.accumulators:
             others = [other.columns for other in self.accumulators if other is not each and not other.chain]
             each.chain = self.chain(each) if each.columns + max(others, default=0) <= room else None
@@ -117,9 +134,11 @@ class TensorMemorySelector(Selector):
         structure, values, dots = self.structure, accumulator.values, accumulator.dots
         if not all(self.feed_in_place(dot, 0) and self.feed_in_place(dot, 1) for dot in dots):
             return None
+        if not all(self.scale_feed(scales) for dot in dots for scales in dot.operands[3:]):
+            return None
         # Nothing waits between a chain's MMAs, and only those of one shape and kind keep their order (PTX ISA,
-        # "Pipelined tcgen05 Instructions"). For one accumulator, the operands' width decides both.
-        if len({dot.operands[0].dtype.bits for dot in dots}) > 1:
+        # "Pipelined tcgen05 Instructions"). For one accumulator, the operands' width and scaling decide both.
+        if len(set(map(_kind_of, dots))) > 1:
             return None
         control = structure.slice(filter(None, map(structure.parent.get, dots))).values
         if not control.isdisjoint(self.planner.steering.private) or not control.isdisjoint(self.feeds):
@@ -261,20 +280,35 @@ class TensorMemorySelector(Selector):
             self.spare_columns -= columns * self.left_fits[dot]
         return self.left_fits[dot]
 
-    def multiply(self, op: Op, a: Value, b: Value) -> Replacement:
+    def scale_addresses(self, dot: Op) -> list[Value]:
+        """The dots that one thread issues share these columns, since its copies and MMAs run in order."""
+        shapes = _scale_shapes(dot)
+        key = shapes, self.structure.role_of(dot), bool(self.home[dot.result].chain)
+        if key not in self.scale_memory:
+            self.declare.loc = dot.loc
+            self.scale_memory[key] = [
+                self.declare.value("tmem", [], _I32, name="scales", columns=columns)
+                for columns in _scale_columns(shapes)
+            ]
+        return self.scale_memory[key]
+
+    def multiply(self, op: Op, a: Value, b: Value, scales: list[Value]) -> Replacement:
         accumulator, attrs = self.home[op.result], {"rows": op.result.shape[0], "subtracts": op.get("subtracts")}
+        attrs["scale_dtype"], places = scales[0].dtype.name if scales else None, self.scale_addresses(op)
         accumulate = self.put(op.operands[2], accumulator, is_carried=False)
         if accumulator.chain:
             note(self.output, op, "the MMA role issues it" + (", for a pair of blocks" if self.paired else ""))
             address = self.address(accumulator, self.in_flight[accumulator][1])
             with self.b.region("elected"):  # the whole warp runs the role if its control flow depends on a tile
-                self.b.op("tcgen05_mma", [address, a, b, accumulate], side=MMA, **attrs)
+                copy_scales(self.b, places, scales, MMA)
+                self.b.op("tcgen05_mma", [address, a, b, accumulate, *places], side=MMA, **attrs)
             return self.b.const(True, bool_)
         if a.is_tile:
             tile, a = a, self.temporary(op, _columns(a))
             self.b.op("tmem_store", [a, tile])
         self.declare.loc = op.loc
         done = self.declare.value("channel", [], CHANNEL, name="dot", stages=2, temporary=True)
-        ticket = self.b.value("tcgen05_issue", [self.memory_of(accumulator), a, b, accumulate, done], _I32, **attrs)
+        operands = [self.memory_of(accumulator), a, b, accumulate, *places, *scales, done]
+        ticket = self.b.value("tcgen05_issue", operands, _I32, **attrs)
         self.b.op("tcgen05_await", [ticket, done])
         return self.b.const(True, bool_)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.ops import OPS
+from tmajit.ir.ops.tiles import swapped_attrs
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.rewriter import Replacement, Rewriter
@@ -51,7 +52,8 @@ class _Accumulator(Rewriter):
         left, _, acc = op.operands[:3]
         earlier = [] if acc.constant == 0 else self.terms_of(acc, op)
         # The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one.
-        if earlier is not None and not (left.dtype.is_float and left.dtype.bits <= 8) and not op.get("scaled"):
+        keeps_add = op.get("scaled") or (left.dtype.is_float and left.dtype.bits <= 8)
+        if earlier is not None and (op.get("block_scaled") or not keeps_add):
             self.terms[op.result] = [*earlier, _Term(op, negative=bool(op.get("subtracts")))]
         return self.copy(op)
 
@@ -81,11 +83,13 @@ class _Accumulator(Rewriter):
     def add_dots(self, terms: list[_Term], total: Value) -> Value:
         b, outer = self.b, self.b.loc
         for dot, transposed, negative in terms:
-            b.loc, operands = dot.loc, self.operands(dot)[:2]
+            b.loc, (left, right, _, *scales) = dot.loc, self.operands(dot)
+            operands, attrs = [left, right], dot.attrs | {"subtracts": negative or None}
             if transposed:
                 operands = [
                     b.value("transpose", [x], Tile(x.shape[::-1], x.dtype), axes=(1, 0)) for x in operands[::-1]
                 ]
-            total = b.value("dot", [*operands, total], total.type, **(dot.attrs | {"subtracts": negative or None}))
+                scales, attrs = scales[::-1], attrs | swapped_attrs(dot)
+            total = b.value("dot", [*operands, total, *scales], total.type, **attrs)
         b.loc = outer
         return total

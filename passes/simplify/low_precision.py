@@ -16,8 +16,12 @@ from tmajit.passes.rewriter import Replacement, Rewriter
 
 
 def low_precision(kernel: Kernel) -> Kernel:
-    has_work = any(op.name in ("unpack", "pack", "halve") or op.get("scaled") for op in kernel.walk())
+    has_work = any(op.name in ("unpack", "pack", "halve") or _is_widened(op) for op in kernel.walk())
     return _Speller(kernel).run() if has_work else kernel
+
+
+def _is_widened(op: Op) -> bool:
+    return bool(op.get("scaled")) and not op.get("block_scaled")
 
 
 def _with_axis_after(shape: Shape, axis: int, extent: int) -> Shape:
@@ -68,7 +72,7 @@ class _Speller(Rewriter):
         return self.b.apply("floordiv", self[op.operands[0]], 2)
 
     def visit_dot(self, op: Op) -> Replacement:
-        if not op.get("scaled"):
+        if not _is_widened(op):
             return self.copy(op)
         note(self.output, op, "the dot's operands are widened to bfloat16 and scaled in registers")
         (left, right, total), (left_scales, right_scales) = self.operands(op)[:3], scales_of(op)

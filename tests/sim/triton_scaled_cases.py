@@ -52,7 +52,7 @@ def matmul(arch: int, name: str, tile: tuple[int, int, int], by_tma: bool = Fals
 
     def prepare():
         c = np.zeros((m, n), np.float32)
-        scales = [arranged(each.scales)[None] if by_tma else each.scales for each in (a, b)]
+        scales = [arranged(each.scales)[None] if by_tma else each.scales.copy() for each in (a, b)]
         return [a.stored, b.stored, *scales, c, trips * bk], equals(c, a.values @ b.values.T)
 
     def scales_of(operand: Operand, rows: int) -> str:

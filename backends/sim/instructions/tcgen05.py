@@ -159,10 +159,10 @@ def _issue(warp: Warp, lane: int, pipeline: Pipeline | None, replaces_scales: bo
     """
     streams = warp.state(TensorStreams)
     time = streams.last_issue = warp.tick()
-    own, other = (streams.first_mma, streams.first_copy)[:: 1 if pipeline else -1]
-    agents = np.array([own, other] if pipeline or replaces_scales else [own]) + lane
+    own = (streams.first_mma if pipeline else streams.first_copy) + lane
+    agents = np.array([streams.first_mma, streams.first_copy]) + lane if pipeline or replaces_scales else own
     known = warp.knowledge.of_any(lanes_of(1 << lane))
-    return Issue(warp, pipeline, time, int(agents[0]), known, advanced(NOTHING, agents, time), replaces_scales)
+    return Issue(warp, pipeline, time, own, known, advanced(NOTHING, agents, time), replaces_scales)
 
 
 def _blocks(shape: Shape, is_paired: bool, first_lane: int) -> list[tuple[np.ndarray, slice]]:

@@ -14,11 +14,13 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.host_program import View
 from tmajit.ir.steps import CONDITIONS, Source, Steps, Term, needed_by, value_of
+from tmajit.passes.choices import with_attrs
 from tmajit.passes.model.candidates import Family, usual_values
 from tmajit.passes.model.sizes import SizeReader
 from tmajit.passes.model.workload import Survey, Workload, interpolated, is_alike
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.simplify.accumulate import accumulate
+from tmajit.passes.simplify.block_scale import block_scale
 from tmajit.passes.simplify.dead_code import remove_dead_code
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.induction import count_loops
@@ -50,7 +52,8 @@ class Look:
         # Only simplified does a `while` show that it counts. That would drop a fold's combiner, which never runs.
         has_fold = any(loop.get("combines") for loop in kernel.find("for"))
         kernel = simplify(kernel) if kernel.find("while") and not has_fold else remove_dead_code(Rewriter(kernel).run())
-        self.kernel = remove_dead_code(accumulate(low_precision(count_loops(kernel))))
+        kernel = block_scale(with_attrs(count_loops(kernel), target=target.name))
+        self.kernel = remove_dead_code(accumulate(low_precision(kernel)))
         self.arguments = traced.host.launches[number].arguments
         self.terms = steps.include(traced.host.steps, lambda step, given: given[0] if step.op in CONDITIONS else None)
         found = divisible_loop(self.kernel)
