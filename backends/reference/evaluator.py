@@ -167,7 +167,7 @@ def _tile(name: str, inputs: Sequence[Any], attrs: dict[str, Any], type_: Tile) 
 def with_scales(a: Array, b: Array, scales: Sequence[Array], attrs: dict[str, Any]) -> tuple[Array, Array]:
     """A dot's operands, each times its scales if it has any."""
     for side, factors in zip(attrs.get("scaled") or "", scales, strict=True):
-        spread = _widest(factors).repeat(len(b) // factors.shape[1], axis=1)
+        spread = np.abs(_widest(factors)).repeat(len(b) // factors.shape[1], axis=1)
         a, b = (_widest(a) * spread, b) if side == "a" else (a, _widest(b) * spread.T)
     return a, b
 

@@ -26,9 +26,7 @@ def check_explicit_rules(kernel: Kernel, target: Target) -> None:
     dots = [
         dot
         for dot in kernel.find("dot")
-        if uses_tensor_cores(dot, target)
-        and atom_of(dot, target).scope != "warp"
-        and len(warps[structure.role_of(dot)]) % _WARPS_PER_GROUP == 0
+        if _takes_warpgroups(dot, target) and len(warps[structure.role_of(dot)]) % _WARPS_PER_GROUP == 0
     ]
     _check_warpgroups(kernel.find(*_WARPGROUP_OPS) + dots, structure, warps)
     for op in kernel.find("mma"):
@@ -38,6 +36,12 @@ def check_explicit_rules(kernel: Kernel, target: Target) -> None:
     _check_channel_ends(kernel, structure)
     _check_tiles_in_flight(kernel, structure)
     _check_uniformity(kernel, structure)
+
+
+def _takes_warpgroups(dot: Op, target: Target) -> bool:
+    if dot.get("scaled"):  # it reaches the tensor cores, with its scales or widened
+        return target.mma.scope != "warp"
+    return uses_tensor_cores(dot, target) and atom_of(dot, target).scope != "warp"
 
 
 def _warps_of_roles(kernel: Kernel, grid: Op) -> dict[Op | None, range]:

@@ -29,6 +29,10 @@ def _halved(index: Index, axis: int) -> Index:
     return with_axis(index, axis, index[axis] // 2)
 
 
+def _cuts_whole_bytes(cut: Op, axis: int) -> bool:
+    return cut["step"][axis] == 1 and cut["start"][axis] % 2 == cut.operands[0].shape[axis] % 2 == 0
+
+
 def _stored_types(dot: Op) -> list[DType]:
     """Of the two operands. Beside a float8, a 4-bit operand is widened to one, which is exact."""
     dtypes = [operand.dtype for operand in dot.operands[:2]]
@@ -82,10 +86,9 @@ class _Marker(Rewriter):
             return self.without_bitcasts(op.operands[0])
         if op and op.name == "transpose":
             return self.moved(op, self.as_bytes(op.operands[0], op["axes"][k_axis]), type_.shape)
-        if op and op.name == "slice" and op["step"][k_axis] == 1:
-            if op["start"][k_axis] % 2 == op.operands[0].shape[k_axis] % 2 == 0:
-                whole = self.as_bytes(op.operands[0], k_axis)
-                return self.moved(op, whole, type_.shape, start=_halved(op["start"], k_axis))
+        if op and op.name == "slice" and _cuts_whole_bytes(op, k_axis):
+            whole = self.as_bytes(op.operands[0], k_axis)
+            return self.moved(op, whole, type_.shape, start=_halved(op["start"], k_axis))
         return self.b.value("pack", [self[operand]], type_, axis=k_axis)
 
     def without_bitcasts(self, tile: Value) -> Value:

@@ -5,7 +5,7 @@ element and its scale exactly, and is multiplied there. So what reaches the tens
 """
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import DType, bfloat16, float32, uint4, uint8
+from tmajit.ir.dtypes import DType, bfloat16, float8_e4m3fn, float32, uint4, uint8
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import Shape, with_axis
 from tmajit.ir.ops.tiles import scales_of
@@ -87,5 +87,7 @@ class _Speller(Rewriter):
         """In float32, as all arithmetic is written. `pack_halves` then computes it two at a time."""
         b = self.b
         factors = b.cast(b.cast(scales, bfloat16), float32)
+        if scales.dtype is float8_e4m3fn:  # block-scaled MMAs read it as unsigned, and all targets must agree
+            factors = b.apply("abs", factors)
         blocks = self.repeated(factors, k_axis, operand.shape[k_axis] // scales.shape[k_axis])
         return b.mul(b.cast(b.cast(operand, bfloat16), float32), self.moved("reshape", blocks, operand.shape))

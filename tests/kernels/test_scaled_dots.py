@@ -21,7 +21,7 @@ def scales_for(rng, values, dtype, block):
     if dtype is None:
         return None, values
     scales = rng.choice([0.5, 1, 2] if dtype is E8M0 else [0.5, 1.5, -1], (len(values), values.shape[1] // block))
-    return scales.astype(dtype), values * scales.repeat(block, 1)
+    return scales.astype(dtype), values * np.abs(scales).repeat(block, 1)
 
 
 def tile_of(t, at, shape):

@@ -37,7 +37,8 @@ def dot(
     """`acc + a @ b` for 2-D tiles of one dtype, summed in float32, int32 or float64. A batch axis may come first.
 
     `scale_a` is `[M, K / block]` and `scale_b` is `[N, K / block]`: each 16 or 32 elements along K are multiplied by
-    one. With `precision="tf32"`, float32 operands keep only 10 bits of mantissa, which is much faster.
+    one, whose sign is ignored. With `precision="tf32"`, float32 operands keep only 10 bits of mantissa, which is much
+    faster.
     """
     a, b, start = as_tile(a), as_tile(b), as_operand(0 if acc is None else acc)
     one_of(precision, "precision", ("tf32",))
