@@ -7,7 +7,7 @@ from tmajit.ir.hardware import targets
 
 MAP_BYTES = 128
 MAX_DIM = 2**32
-ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
+ELEMENT_BITS = (8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4)  # by CUtensorMapDataType
 SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 L2_PROMOTION_CODES = {0: 0, 64: 1, 128: 2, 256: 3}
 
@@ -47,8 +47,13 @@ class MapFormat:
         )
 
     @property
-    def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.dtype_code]
+    def element_bits(self) -> int:
+        return ELEMENT_BITS[self.dtype_code]
+
+    @property
+    def alignment(self) -> int:
+        """Of the address and the strides, in bytes."""
+        return targets.PADDING_MAP_ALIGN if self.dtype_code == targets.PADDING_MAP_CODE else targets.TMA_ALIGN
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class TensorMap:
 
     def broken_rule(self) -> tuple[str, str] | None:
         """What the driver's encoder would refuse in the values of this call, and the fix."""
-        align = targets.TMA_ALIGN
+        align = self.format.alignment
         if self.address % align:
             return (
                 f"an address that is a multiple of {align} bytes, and {self.address:#x} is "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tmajit.backends.cuda import tensor_maps
 from tmajit.backends.cuda.tensor_maps import MapFormat
 from tmajit.ir import dtypes as dt
-from tmajit.ir.hardware.targets import MAX_GRID, TMA_ALIGN, TMA_MAX_STRIDE
+from tmajit.ir.hardware.targets import MAX_GRID, TMA_MAX_STRIDE
 from tmajit.ir.host_program import LOG, HostProgram, Launch, View
 from tmajit.ir.program import Program
 from tmajit.ir.steps import CONDITIONS, Step, Steps, Term, needed_by
@@ -130,13 +130,13 @@ def _positions(terms: Sequence[Term]) -> tuple[int, ...]:
 
 def _map_rules(form: MapFormat, address: Term, dims: list[Term], strides: list[Term]) -> list[tuple[Term, str]]:
     """Those of `TensorMap.broken_rule`."""
-    steps = address.steps
-    pitches = (each.is_within(0, TMA_MAX_STRIDE - 1) & each.is_multiple(TMA_ALIGN) for each in strides)
+    steps, align = address.steps, form.alignment
+    pitches = (each.is_within(0, TMA_MAX_STRIDE - 1) & each.is_multiple(align) for each in strides)
     corners = zip(dims[1:-1], form.lower or (), form.upper or (), strict=False)
     return [
-        (address.is_multiple(TMA_ALIGN), f"an address on {TMA_ALIGN} bytes"),
+        (address.is_multiple(align), f"an address on {align} bytes"),
         (steps.all(each.is_within(1, tensor_maps.MAX_DIM) for each in dims), f"sizes from 1 to {tensor_maps.MAX_DIM}"),
-        (steps.all(pitches), f"pitches that are multiples of {TMA_ALIGN} bytes below 2^40"),
+        (steps.all(pitches), f"pitches that are multiples of {align} bytes below 2^40"),
         (steps.all(size + upper > lower for size, lower, upper in corners), "a size with room for one window"),
     ]
 
@@ -144,4 +144,5 @@ def _map_rules(form: MapFormat, address: Term, dims: list[Term], strides: list[T
 def _is_small(form: MapFormat, dims: list[Term], strides: list[Term]) -> Term:
     limit = tensor_maps.SMALL_SPAN  # which also keeps the products from wrapping
     outer = ((size - 1).min(limit) * stride.min(limit) for size, stride in zip(dims[1:], strides, strict=True))
-    return dims[0] * form.element_bytes + dims[0].steps.sum(outer) < limit
+    row = dims[0] * (form.element_bits // 8) if form.element_bits >= 8 else dims[0] // 2
+    return row + dims[0].steps.sum(outer) < limit

@@ -23,6 +23,7 @@ _KINDS = {  # the instruction's kind, and the type's code in its descriptor
     dt.float32: ("tf32", 2),
     dt.float8_e4m3fn: ("f8f6f4", 0),
     dt.float8_e5m2: ("f8f6f4", 1),
+    dt.float4_e2m1fn: ("f8f6f4", 5),
     dt.uint8: ("i8", 0),
     dt.int8: ("i8", 1),
 }

@@ -17,7 +17,7 @@ _LEAST_DEPTH = 8
 
 def depth_of(dtype: dt.DType) -> int:
     """The K of one instruction, of any kind."""
-    return max(K_BITS // dtype.bits, _LEAST_DEPTH)
+    return max(K_BITS // (8 * dtype.itemsize), _LEAST_DEPTH)
 
 
 FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
@@ -48,7 +48,7 @@ class Scaling(NamedTuple):
 
 
 SCALINGS = (
-    Scaling("mxf8f6f4", FLOAT8, dt.float8_e8m0fnu, 32),
+    Scaling("mxf8f6f4", (*FLOAT8, dt.float4_e2m1fn), dt.float8_e8m0fnu, 32),  # 4 bits are then padded to a byte
     Scaling("mxf4", (E2M1_PAIRS,), dt.float8_e8m0fnu, 32),
     Scaling("mxf4nvf4", (E2M1_PAIRS,), dt.float8_e4m3fn, 16),
 )

@@ -127,6 +127,10 @@ MAX_TILES = 2**29  # in one call, so that tile numbers and their strides add up 
 
 TMA_ALIGN = 16  # bytes: a map's address and strides, a box's row, and the innermost coordinate
 TMA_SHARED_ALIGN = 128
+# A map of float4_e2m1fn pads each 8 bytes to 16 in shared memory.
+PADDING_MAP_CODE = 14
+PADDING_MAP_ALIGN = 32  # bytes: its address and strides
+PADDING_MAP_ROW = 128  # values: a box's row, and the unit of the tensor's and of the innermost coordinate
 TMA_MAX_RANK = 5
 TMA_MAX_BOX = 256
 TMA_MAX_STRIDE = 2**40  # bytes, exclusive
@@ -137,6 +141,7 @@ IM2COL_CORNER_BITS = {3: 16, 4: 8, 5: 5}  # by rank; corners are signed and filt
 # The driver's CUtensorMapDataType. Types that it lacks travel as unsigned integers of their width.
 _UNSIGNED_CODES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_CODES = {dt.int32: 3, dt.int64: 5, dt.float16: 6, dt.float32: 7, dt.float64: 8, dt.bfloat16: 9}
+_MAP_CODES[dt.float4_e2m1fn] = PADDING_MAP_CODE
 
 _ORDERED = (dt.uint32, dt.int32, dt.uint64, dt.int64, dt.float16, dt.bfloat16)
 _BITS = (dt.uint32, dt.uint64, dt.int32, dt.int64)  # signed types go through an unsigned map

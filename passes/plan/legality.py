@@ -70,6 +70,8 @@ def _features(op: Op) -> list[tuple[str, Capability, str]]:
         features.append(("tensor memory or tcgen05", _has_tensor_memory, "use tj.dot"))
     if op.name == "tcgen05_mma" and op.operands[2].dtype.is_integer and "scale_dtype" not in op.attrs:
         features.append(("tcgen05_mma on integers", _has_integer_tcgen05, "use tj.dot"))
+    if op.name == "tensor_map" and op.result.dtype.bits == 4:
+        features.append(("tensor maps that pad 4-bit values", lambda target: bool(target.scaled_mma), "map the bytes"))
     if lacking := _since_hopper(op):
         features.append((lacking[0], lambda target: target.has_tma, lacking[1]))
     if not op.name.startswith("tma_"):

@@ -8,7 +8,7 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.dtypes import DType, float4_e2m1fn, float8_e4m3fn, uint8
 from tmajit.ir.hardware.atoms import E2M1_PAIRS, Scaling, scaling_of
 from tmajit.ir.layouts import Index, with_axis
-from tmajit.ir.ops.tiles import scales_of
+from tmajit.ir.ops.tiles import block_scaled_types, scales_of
 from tmajit.ir.types import Tile
 from tmajit.passes.choices import note, target_of
 from tmajit.passes.rewriter import Replacement, Rewriter
@@ -55,12 +55,15 @@ class _Marker(Rewriter):
         self.target = target_of(kernel)
 
     def visit_dot(self, op: Op) -> Replacement:
-        if not op.get("scaled") or op.get("block_scaled"):
+        if not op.get("scaled"):
             return self.copy(op)
-        scaling = _scaling(op)
-        reason = self.kernel.attrs.get("widens_scaled_dots") if scaling else _FORMATS
-        if reason or not scaling:
+        if reason := self.kernel.attrs.get("widens_scaled_dots"):
             note(self.output, op, f"no block-scaled MMA, because {reason}")
+            return self.unmarked(op) if op.get("block_scaled") else self.copy(op)
+        if op.get("block_scaled"):
+            return self.copy(op)
+        if (scaling := _scaling(op)) is None:
+            note(self.output, op, f"no block-scaled MMA, because {_FORMATS}")
             return self.copy(op)
         operands = [self.stored(op, position, dtype) for position, dtype in enumerate(_stored_types(op))]
         count = op.operands[0].shape[1] // scaling.block
@@ -70,6 +73,17 @@ class _Marker(Rewriter):
         ]
         types = tuple(dtype.name for dtype in (*_stored_types(op), scaling.scale))
         return self.copy(op, [*operands, self[op.operands[2]], *scales], scaled="ab", block_scaled=types)
+
+    def unmarked(self, dot: Op) -> Replacement:
+        """The parts of a split loop are cut from a kernel whose dots are marked already."""
+        (a, b, total, *scales), (*types, scale_type) = self.operands(dot), block_scaled_types(dot)
+        operands = [self.b.bitcast(tile, dtype) for tile, dtype in zip((a, b), types, strict=True)]
+        if E2M1_PAIRS in types:
+            operands = [
+                self.b.value("unpack", [x], Tile(with_axis(x.shape, axis, 2 * x.shape[axis]), float4_e2m1fn), axis=axis)
+                for x, axis in zip(operands, (1, 0), strict=True)
+            ]
+        return self.copy(dot, [*operands, total, *(self.b.bitcast(x, scale_type) for x in scales)], block_scaled=None)
 
     def stored(self, dot: Op, position: int, dtype: DType) -> Value:
         operand = dot.operands[position]

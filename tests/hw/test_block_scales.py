@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from block_scaled import arranged, operands
+from block_scaled import aligned, arranged, operands
 from harness import Runner, poisoned
 
 import tmajit as tj
@@ -114,6 +114,64 @@ def test_descriptors_have_cutlasss_bits():
     ptx = run_in_tensor_memory("mxfp4", 128, 16, 128).built.ptx
     numbers = {int(number, 0) for number in re.findall(r"\b(?:0x[0-9a-fA-F]+|[1-9]\d*)\b", ptx)}
     assert {0x0884_0480, 0x4884_04A0} <= numbers
+
+
+@tj.kernel
+def by_tma(a, b, a_blocks, b_blocks, c, *, row=128, column=0, reads=False):
+    """A 4-bit operand beside an 8-bit one. Everything comes by TMA, the scales arranged beforehand."""
+    hw.grid(1)
+    acc, landed, done = hw.TMemTile(tj.float32, 128, 16), hw.barrier(), hw.barrier()
+    tensors = [each.view(tj.float4_e2m1fn) if each.dtype is tj.uint8 else each for each in (a, b)]
+    tensors += [a_blocks, b_blocks]
+    shapes, swizzles = [(128, 256), (16, 256), (8, 128), (8, 128)], [128, 128, 0, 0]
+    parts = list(zip(tensors, shapes, swizzles, strict=True))
+    maps = [hw.tensor_map(tensor, (shape[0], row), swizzle=swizzle) for tensor, shape, swizzle in parts]
+    buffers = [hw.shared(shape, tensor.dtype, swizzle=swizzle) for tensor, shape, swizzle in parts]
+    scale_a, scale_b = hw.TMemScales(e8m0, 128, 8), hw.TMemScales(e8m0, 16, 8)
+    if reads:
+        buffers[0].load()
+    with hw.elected():
+        landed.expect(sum(buffer.nbytes for buffer in buffers))
+        for tensor_map, buffer in zip(maps, buffers, strict=True):
+            hw.tma_load(tensor_map, buffer, landed, (0, column))
+        landed.wait(0)
+        hw.tcgen05_cp(buffers[2], scale_a)
+        hw.tcgen05_cp(buffers[3], scale_b)
+        hw.tcgen05_mma(buffers[0], buffers[1].T, acc, accumulate=False, scale_a=scale_a, scale_b=scale_b)
+        hw.tcgen05_commit(done)
+    done.wait(0)
+    hw.tcgen05_fence("after")
+    tj.store(c, (0, 0), acc.load_async_with_st_matrix_layout())
+    hw.tmem_wait_load()
+
+
+def run_by_tma(name, k=256, offset=0, target="sm_100a", **options):
+    (a, b), c = operands(name, 128, 16, k), poisoned((128, 16))
+    left = aligned(np.pad(a.stored, ((0, 0), (offset, offset))))[:, offset:][:, : a.stored.shape[1]]
+    Runner(target)(by_tma, left, b.stored, *(arranged(x.scales).reshape(-1, 128) for x in (a, b)), c, **options)
+    np.testing.assert_array_equal(c, a.values @ b.values.T)
+
+
+@pytest.mark.parametrize(("name", "k"), [("mxfp4 by mxfp8", 256), ("mxfp8 by mxfp4", 128)])
+def test_tma_pads_a_4_bit_operand_for_an_mma_of_bytes(name, k):
+    run_by_tma(name, k)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k": 192}, "multiple of 128 in each row of `a`"),
+        ({"offset": 16}, "address.* 32 bytes"),
+        ({"row": 64}, "box rows of 128"),
+        ({"column": 64}, "starts on a multiple of 128"),
+        ({"reads": True}, "only TMA writes it"),
+        ({"target": "sm_90a"}, "sm_90a has no"),
+    ],
+    ids=str,
+)
+def test_the_rules_of_a_map_that_pads(options, message):
+    with pytest.raises(tj.Error, match=message):
+        run_by_tma("mxfp4 by mxfp8", **options)
 
 
 @tj.kernel

@@ -234,8 +234,9 @@ def test_explain_names_the_formats_that_the_instruction_takes(target):
 
 
 @pytest.mark.thorough
-def test_an_accumulator_that_leaves_no_columns_for_scales_takes_the_general_path():
-    run = multiplied(TCGEN05, "mxfp8", (256, 256, 64), (256, 256, 32))
+@pytest.mark.parametrize(("name", "split"), [("mxfp8", 1), ("mxfp8 e5m2", 2), ("nvfp4", 2)])
+def test_an_accumulator_that_leaves_no_columns_for_scales_takes_the_general_path(name, split):
+    run = multiplied(TCGEN05, name, (256, 256, 64), (256, 256, 32), schedule=tj.Schedule(split=split))
     assert not run.ran("block_scale") and "no block-scaled MMA, because with it the kernel needs" in run.built.explain()
 
 

@@ -44,7 +44,7 @@ CHANGES = [
     ("expect half the bytes", _EXPECT, _with_last_operand("shr.u32", 1)),
     ("raise arrival count", _INIT, _with_last_operand("add.s32", 1)),
     ("lower arrival count", r"(mbarrier\.init[^;]*\]),\s*(?![\s1]+;)([^;]+);", _with_last_operand("add.s32", -1)),
-    ("drop arrival", r"mbarrier\.arrive[^;]*;", _drop),
+    ("drop arrival", r"(cp\.async\.)?mbarrier\.arrive[^;]*;", _drop),
     ("drop wgmma wait", r"wgmma\.wait_group[^;]*;", _drop),
     # The arrival that follows the wait then frees a slot whose MMAs have not finished.
     ("release slot early", r"(wgmma\.wait_group\S*)\s+(\d+);", _leave_one_more_pending),

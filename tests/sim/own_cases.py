@@ -3,6 +3,7 @@
 from unittest import mock
 
 import numpy as np
+from block_scaled import operands
 from sim.cases import BF16, Case, equals, small_integers
 
 import tmajit as tj
@@ -38,6 +39,25 @@ def matmul(target, size=(256, 256, 192), tile=(128, 64), sms=2, **schedule):
     expected = (a.astype(np.float32) @ b.astype(np.float32)).astype(BF16)
     options = {"BM": tile[0], "BN": tile[1], "schedule": tj.Schedule(**{"stages": 2} | schedule)}
     return caught(lambda: _matmul(a, b, c, **options), target, c, equals(c, expected), sms)
+
+
+@tj.kernel
+def _scaled_matmul(a, b, a_scales, b_scales, c):
+    for m, n in tj.tiles(c.shape, (128, 128)):
+        acc = tj.zeros((128, 128), tj.float32)
+        for k in range(0, a.shape[1], 128):
+            scale_a, scale_b = tj.load(a_scales, (m, k // 32), (128, 4)), tj.load(b_scales, (n, k // 32), (128, 4))
+            left, right = tj.load(a, (m, k), (128, 128)), tj.load(b, (n, k), (128, 128))
+            acc = tj.dot(left, right.T, acc, scale_a=scale_a, scale_b=scale_b)
+        tj.store(c, (m, n), acc)
+
+
+def paired_scaled_matmul():
+    """Threads copy the scales, so the second block of the pair must tell the first when its own have landed."""
+    (a, b), c = operands("mxfp8", 256, 512, 384), np.zeros((256, 512), BF16)
+    arguments = a.stored, b.stored, a.scales, b.scales, c
+    check = equals(c, (a.values @ b.values.T).astype(np.float32).astype(BF16))
+    return caught(lambda: _scaled_matmul(*arguments, schedule=tj.Schedule(stages=2, split=1)), "sm_100a", c, check, 2)
 
 
 @tj.kernel

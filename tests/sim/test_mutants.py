@@ -98,6 +98,7 @@ OWN_KERNELS = {
     "matmul, sm_90a": lambda: own_cases.matmul("sm_90a"),
     "matmul, sm_100a": lambda: own_cases.matmul("sm_100a"),
     "paired matmul, sm_100a": lambda: own_cases.matmul("sm_100a", (512, 384, 192), (128, 128)),
+    "paired block-scaled matmul, sm_100a": own_cases.paired_scaled_matmul,
     "chained dots, sm_90a": lambda: own_cases.chained_dots("sm_90a"),
     "chained dots, sm_100a": lambda: own_cases.chained_dots("sm_100a"),
 }

@@ -86,8 +86,8 @@ def checked_scaling(
     if scaling is None or second.dtype is not first.dtype:
         raise CompileError(
             f"{name} cannot multiply {a} by {b} with scales of {first.dtype} and {second.dtype}",
-            fix="give float8 operands scales of float8_e8m0fnu, and uint8 ones, which hold two float4_e2m1fn each, "
-            "scales of that or of float8_e4m3fn",
+            fix="give float operands scales of float8_e8m0fnu, and two uint8 ones, which hold two float4_e2m1fn in "
+            "each element, scales of that or of float8_e4m3fn",
         )
     wanted = (m, k // scaling.span), (n, k // scaling.span)
     if (first.shape, second.shape) != wanted:

@@ -83,7 +83,7 @@ class SharedTile:
     @property
     def nbytes(self) -> int:
         """The bytes of its elements, which a barrier receives when TMA fills it."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.bits // 8
 
     @property
     def T(self) -> SharedTile:
@@ -180,6 +180,11 @@ class SharedTile:
         return self._view(_times(position, step), multiple, shape[:axis] + shape[axis + 1 :], layout)
 
     def _start_of(self, at: object, extents: Shape) -> tuple[int, ...] | None:
+        if self.dtype.bits < 8:
+            raise CompileError(
+                f"{self!r} is padded as only TMA writes it and tcgen05_mma reads it",
+                fix="keep 4-bit values in a buffer of uint8, and .view the tiles",
+            )
         self._check_aligned(self._layout.alignment, "a buffer that threads read or write")
         if at is None and extents == self.shape:
             return None

@@ -22,7 +22,13 @@ from tmajit.hw.scope import (
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Value
 from tmajit.ir.errors import CompileError
-from tmajit.ir.hardware.targets import IM2COL_CORNER_BITS, TMA_ALIGN, TMA_REDUCE_TYPES, TMA_SHARED_ALIGN
+from tmajit.ir.hardware.targets import (
+    IM2COL_CORNER_BITS,
+    PADDING_MAP_ROW,
+    TMA_ALIGN,
+    TMA_REDUCE_TYPES,
+    TMA_SHARED_ALIGN,
+)
 from tmajit.ir.ops import EVICTIONS, REDUCE_OPS
 from tmajit.ir.types import BARRIER, Global
 from tmajit.language.core.context import tracer, unobserved
@@ -213,6 +219,8 @@ def _load(
 @unobserved
 def _store(tensor_map: Map, src: SharedTile, origin: Sequence[Index], mode: str, op: str | None, evict: object) -> None:
     b, storage, value = explicit("a copy"), tensor_map._storage, tensor_map._value
+    if tensor_map.dtype.bits < 8:
+        raise CompileError(f"{tensor_map!r} pads 4-bit values, so it serves only loads", fix="map the bytes")
     for coordinate in origin:
         if isinstance(coordinate, int) and coordinate < 0:
             raise CompileError(
@@ -262,6 +270,10 @@ def _origin(tensor_map: Map, coords: object) -> list[Index]:
 
 def _column(tensor_map: Map, coordinate: object) -> Index:
     column, itemsize = scalar_index(coordinate, "a coordinate"), tensor_map.dtype.itemsize
+    if isinstance(column, int) and tensor_map.dtype.bits < 8 and column % PADDING_MAP_ROW:
+        raise CompileError(
+            f"a load that pads 4-bit values starts on a multiple of {PADDING_MAP_ROW}, got {column}", fix="use one"
+        )
     if isinstance(column, int) and column * itemsize % TMA_ALIGN:
         raise CompileError(
             f"TMA needs the innermost coordinate on a multiple of {TMA_ALIGN} bytes, "

@@ -15,6 +15,8 @@ from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.targets import (
     IM2COL_CORNER_BITS,
     IM2COL_MAX_PIXELS,
+    PADDING_MAP_ALIGN,
+    PADDING_MAP_ROW,
     TMA_ALIGN,
     TMA_MAX_BOX,
     TMA_MAX_ELEMENT_STRIDE,
@@ -24,6 +26,7 @@ from tmajit.ir.hardware.targets import (
 from tmajit.ir.layouts import Shape
 from tmajit.ir.ops import L2_PROMOTIONS
 from tmajit.ir.types import Global
+from tmajit.language.byte_views import ByteView
 from tmajit.language.core.context import tracer, unobserved
 from tmajit.language.core.operands import as_tuple, constant_int
 from tmajit.language.core.tile import Index, ShapeLike
@@ -57,7 +60,7 @@ class Map:
     @property
     def nbytes(self) -> int:
         """The bytes that one box signals to a barrier, wherever it lies."""
-        return math.prod(self.box) * self.dtype.itemsize
+        return math.prod(self.box) * self.dtype.bits // 8
 
     def __repr__(self) -> str:
         return f"the map of `{self._storage.name}`"
@@ -115,7 +118,7 @@ class Gather4Map(Map):
 
 
 def tensor_map(
-    t: Tensor,
+    t: Tensor | ByteView,
     box: ShapeLike,
     *,
     swizzle: int = 0,
@@ -127,14 +130,19 @@ def tensor_map(
 
     With `element_strides`, a copy takes every n-th element of the box along each axis. Outside the tensor a load reads
     zeros, or with `fill_nan` NaNs.
+
+    A map of bytes viewed as float4_e2m1fn counts values, and loads them padded, into a buffer of that type.
     """
-    storage = _mappable(as_tensor(t, "hw.tensor_map"), range(1, TMA_MAX_RANK + 1), "a tensor map")
+    tensor = as_tensor(t.bytes if isinstance(t, ByteView) else t, "hw.tensor_map")
+    storage = _mappable(tensor, range(1, TMA_MAX_RANK + 1), "a tensor map")
     rank = len(storage.sizes)
     extents = _per_axis(as_tuple(box), "a box's extent", rank, 1, TMA_MAX_BOX)
     steps = _per_axis(element_strides or 1, "an element stride", rank, 1, TMA_MAX_ELEMENT_STRIDE)
     if steps[-1] != 1:
         raise CompileError(f"TMA cannot skip along the last axis, got a stride of {steps[-1]}", fix="make it 1")
-    value = _encoded(storage, extents, swizzle, l2_promotion, fill_nan, element_strides=steps)
+    if isinstance(t, ByteView) and t.dtype.bits < 8:
+        _check_padding(t, storage, extents[-1], swizzle)
+    value = _encoded(storage, extents, swizzle, l2_promotion, fill_nan, dtype=t.dtype, element_strides=steps)
     moved = tuple(-(-extent // step) for extent, step in zip(extents, steps, strict=True))
     return TensorMap(value, storage, moved, swizzle)
 
@@ -214,6 +222,29 @@ def tensor_map_gather4(
     return Gather4Map(value, storage, (ROWS_PER_GATHER, box_width), swizzle, height, width)
 
 
+def _check_padding(view: ByteView, storage: Storage, row: int, swizzle: int) -> None:
+    """The launcher checks the address."""
+    if view.dtype is not dt.float4_e2m1fn or view.axis != view.ndim - 1:
+        raise CompileError(
+            f"TMA pads only float4_e2m1fn that is packed along the last axis, got {view!r}", fix="map the bytes"
+        )
+    if row != PADDING_MAP_ROW or swizzle not in (0, 128):
+        raise CompileError(
+            f"a map that pads 4-bit values has box rows of {PADDING_MAP_ROW} and a swizzle of 0 or 128, "
+            f"got {row} and {swizzle}",
+            fix="use those, or map the bytes if both operands have 4 bits",
+        )
+    assert storage.strides
+    values = storage.sizes[-1] * 2
+    rule = f"to pad 4-bit values, TMA needs a multiple of {PADDING_MAP_ROW} in each row of `{storage.name}`"
+    demand(values % PADDING_MAP_ROW == 0, rule, "pad the rows with zeros", got=values)
+    for pitch in storage.strides[:-1]:
+        rule = (
+            f"to pad 4-bit values, TMA needs each pitch of `{storage.name}` in multiples of {PADDING_MAP_ALIGN} bytes"
+        )
+        demand(pitch % PADDING_MAP_ALIGN == 0, rule, "pass a contiguous array", got=pitch)
+
+
 def _as_rows(flat: Tensor, rows: Index | None, width: int, pitch: int) -> Tensor:
     storage = standalone(flat, "a gather4 map")
     assert storage.strides
@@ -260,9 +291,15 @@ def _mappable(t: Tensor, ranks: Sequence[int], what: str) -> Storage:
 
 
 def _encoded(
-    storage: Storage, box: Shape, swizzle: int, l2_promotion: object, fill_nan: bool, **attrs: object
+    storage: Storage,
+    box: Shape,
+    swizzle: int,
+    l2_promotion: object,
+    fill_nan: bool,
+    dtype: dt.DType | None = None,
+    **attrs: object,
 ) -> Value:
-    dtype = storage.value.dtype
+    dtype = dtype or storage.value.dtype
     row_bytes = box[-1] * dtype.itemsize
     if row_bytes % TMA_ALIGN:
         raise CompileError(

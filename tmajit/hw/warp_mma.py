@@ -6,7 +6,7 @@ from tmajit.hw.block_scales import checked_scaling
 from tmajit.hw.buffers import SharedTile
 from tmajit.hw.mma_rules import accumulator, check_buffer, check_dtypes, check_shapes
 from tmajit.hw.scope import collective, constant_within, instance
-from tmajit.ir.dtypes import float32, float64
+from tmajit.ir.dtypes import float4_e2m1fn, float32, float64
 from tmajit.ir.errors import CompileError
 from tmajit.ir.hardware.atoms import depth_of
 from tmajit.ir.layouts import split_among_warps
@@ -42,6 +42,11 @@ def mma_sync(
         for name, buffer in (("scale_a", scale_a), ("scale_b", scale_b)):
             scales.append(instance(buffer, SharedTile, f"a block-scaled mma_sync's {name}", "hw.shared"))
             scales[-1]._check_aligned(scales[-1]._layout.alignment, f"mma_sync's {name}")
+        if float4_e2m1fn in (a.dtype, b.dtype):
+            raise CompileError(
+                "mma_sync takes 4-bit values only in both operands, two to a byte",
+                fix="pass them as uint8, or cast them to float8_e4m3fn",
+            )
     elif not a.dtype is b.dtype is float64:
         check_dtypes("mma_sync", a.dtype, b.dtype, precision)
     across, (k, n) = constant_within(across, "`across`", 1, 32), b.shape
