@@ -154,9 +154,13 @@ class FeedPlanner:
     def feed(self, tile: Value, copies: list[Copy]) -> Feed:
         minor, itemsize = copies[0].access.minor, tile.dtype.itemsize
         assert minor is not None
-        if minor == len(copies) == 1 and (dots := dots_scaled_by(tile, self.structure)):
-            return Feed(tile, scale_buffer(tile, dots[0]), copies, dots, holds_scales=True)
         narrow = Shared(tile.shape, tile.dtype, paneled(tile.shape, itemsize, minor, tile.shape[minor]))
+        dots = dots_scaled_by(tile, self.structure) if len(copies) == 1 else []
+        if dots and dots[0].get("by_warps"):  # warps read their scales in any layout
+            buffer = narrow if tile.shape[minor] % VECTOR_BYTES else buffer_for(tile.shape, tile.dtype, minor)
+            return Feed(tile, buffer, copies, dots, holds_scales=True)
+        if dots and minor == 1:
+            return Feed(tile, scale_buffer(tile, dots[0]), copies, dots, holds_scales=True)
         feed = Feed(tile, narrow, copies, optional=copies[0].access.op in self.optional)
         readings = self.find_readers(feed, tile, minor)
         if tile.shape[minor] * itemsize % VECTOR_BYTES == 0:

@@ -330,7 +330,7 @@ class Selector(Rewriter):
         if type_ in self.to_stage.get(scales, ()) and self.is_invariant(scales.source, dot):
             return self.stage(scales, type_, self.structure.block[scales.source])
         if self.plan.has_rings:
-            advice = "load a multiple of 4 to a row with the operands, from a tensor with a pitch in 16 bytes"
+            advice = "load a multiple of 4 to a row with the operands, from a row-major tensor with a pitch in 16 bytes"
             note(self.output, dot, f"scales pass through registers; to avoid that, {advice}")
         return self.stage(scales, type_, self.structure.block[dot])
 

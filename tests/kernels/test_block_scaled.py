@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from accuracy import assert_close, exact
 from block_scaled import operands
-from harness import Runner, assert_clean, poisoned
+from harness import Runner, assert_clean, normal, poisoned
 
 import tmajit as tj
+from tmajit import ops
 
 TCGEN05, MMA_SYNC = "sm_100a", "sm_120a"
 both_targets = pytest.mark.parametrize("target", [TCGEN05, MMA_SYNC])
@@ -238,6 +240,76 @@ def test_explain_names_the_formats_that_the_instruction_takes(target):
 def test_an_accumulator_that_leaves_no_columns_for_scales_takes_the_general_path(name, split):
     run = multiplied(TCGEN05, name, (256, 256, 64), (256, 256, 32), schedule=tj.Schedule(split=split))
     assert not run.ran("block_scale") and "no block-scaled MMA, because with it the kernel needs" in run.built.explain()
+
+
+@pytest.mark.sampled(1)
+@both_targets
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
+def test_two_quantised_operands_of_the_library(target, name):
+    x, w = (ops.quantize(normal(shape, seed=seed), name) for seed, shape in enumerate([(40, 288), (72, 288)]))
+    with tj.simulate(target=target) as run:
+        y = ops.matmul(x, w.T, out_dtype=tj.float32)
+    assert_close(y, exact(x.dequantize()) @ w.dequantize().T)
+    assert any(KINDS[name] in opcode for opcode in run.counts)
+
+
+@tj.kernel
+def with_scales_by_group(a, b, a_scales, b_scales, c):
+    scale_a, scale_b = tj.load(a_scales, (0, 0), (8, 32)).T, tj.load(b_scales, (0, 0), (8, 32)).T
+    left, right = tj.load(a, (0, 0), (32, 256)), tj.load(b, (0, 0), (32, 256))
+    tj.store(c, (0, 0), tj.dot(left, right.T, scale_a=scale_a, scale_b=scale_b))
+
+
+@pytest.mark.sampled(1)
+@both_targets
+def test_warps_read_transposed_scales_in_place(target):
+    (a, b), c = operands("mxfp8", 32, 32, 256), poisoned((32, 32))
+    run = Runner(target)(with_scales_by_group, a.stored, b.stored, a.scales.T.copy(), b.scales.T.copy(), c)
+    np.testing.assert_array_equal(c, a.values @ b.values.T)
+    assert ("through registers" in run.built.explain()) == (target == TCGEN05)
+
+
+@tj.kernel
+def gathered(a, b, a_scales, b_scales, rows, c):
+    for m, n in tj.tiles(c.shape, (128, 128)):
+        acc, chosen = tj.zeros((128, 128)), tj.load(rows, m, 128, fill=-1)
+        for k in range(0, a.shape[1], 128):
+            left, scale_a = tj.gather(a, chosen, k, 128), tj.gather(a_scales, chosen, k // 32, 4)
+            right, scale_b = tj.load(b, (n, k), (128, 128)), tj.load(b_scales, (n, k // 32), (128, 4))
+            acc = tj.dot(left, right.T, acc, scale_a=scale_a, scale_b=scale_b)
+        tj.store(c, (m, n), acc)
+
+
+@pytest.mark.thorough
+@both_targets
+def test_gathered_rows_with_their_scales(target):
+    (a, b), c = operands("mxfp8", 50, 128, 384), poisoned((200, 128))
+    rows = np.random.default_rng(0).integers(0, 50, 200, np.int32)
+    run = Runner(target)(gathered, a.stored, b.stored, a.scales, b.scales, rows, c)
+    np.testing.assert_array_equal(c, a.values[rows] @ b.values.T)
+    assert run.ran("block_scale") and bool(run.ran("tcgen05.mma.cta_group::2")) == (target == TCGEN05)
+
+
+@tj.kernel
+def two_products(a, b, a_scales, b_scales, c):
+    """The first product is rounded to 4 bits and becomes the second's operand, with the scales of `a`."""
+    left, right = tj.load(a.view(tj.float4_e2m1fn), (0, 0), (128, 128)), b.view(tj.float4_e2m1fn)
+    scale_a, acc = tj.load(a_scales, (0, 0), (128, 4)), tj.zeros((128, 128))
+    for n in range(0, b.shape[0], 128):
+        keys, scale_b = tj.load(right, (n, 0), (128, 128)), tj.load(b_scales, (n, 0), (128, 4))
+        first = (tj.dot(left, keys.T, scale_a=scale_a, scale_b=scale_b) / 128).astype(tj.float4_e2m1fn)
+        acc = tj.dot(first, keys.T, acc / 2, scale_a=scale_a, scale_b=scale_b)
+    tj.store(c, (0, 0), acc)
+
+
+@pytest.mark.thorough
+@both_targets
+def test_one_scaled_dot_feeds_another(target):
+    (a, b), c, expected = operands("mxfp4", 128, 384, 128), poisoned((128, 128)), poisoned((128, 128))
+    run = Runner(target)(two_products, a.stored, b.stored, a.scales, b.scales, c)
+    two_products.reference(a.stored, b.stored, a.scales, b.scales, expected)
+    np.testing.assert_array_equal(c, expected)
+    assert run.ran("block_scale") == run.ran("mma") > 0
 
 
 @pytest.mark.sampled(1)

@@ -118,6 +118,7 @@ OWN_HARMLESS = {
     r"drop mbarrier wait .*<mbarrier.try_wait> cp.async mbarrier.arrive mbarrier.try_wait": BY_OTHER_RING,
     r"arrive without commit .*tcgen05.commit tcgen05.commit <tcgen05.commit>": BY_OTHER_RING,
     r"<mbarrier.try_wait> tcgen05.fence::before\w+ barrier.cluster": "the last accumulator follows every release",
+    r"try_wait <fence.proxy> mbarrier.arrive": "the first block's fence is taken to cover its peer's copies too",
     r"mbarrier.init <fence.proxy>": "TMA signals an mbarrier through the generic proxy, so the barrier is enough",
     r"<tcgen05.fence::\w+>( \S+){0,3} tcgen05.dealloc": "waits and a barrier put all accesses before the release",
     r"fence.mbarrier_init <tcgen05.fence::before": "the address travels as ordinary shared data",
