@@ -28,6 +28,8 @@ LANE_BITS = 5
 WARPGROUP = 128
 VECTOR_BYTES = 16
 SWIZZLES = (128, 64, 32)
+SCALES_PER_WORD = 4
+SCALE_BLOCK_BYTES = 512  # a word of scales for each of 128 rows, which is what one tcgen05.cp moves
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -257,6 +259,15 @@ def operand_fragment(accumulator: Layout, position: int, bits: int) -> Layout:
     return Layout((*(lanes.transposed((1, 0)) if position else lanes).lanes, *accumulator.without(1 - position).warps))
 
 
+def scale_fragment(accumulator: Layout, position: int) -> Layout:
+    """The scales of that operand, as (M or N, K / block) (PTX ISA, "Block Scaling for mma.sync").
+
+    The instruction reads the first two of each four lanes for A, and the first for B. The others hold copies.
+    """
+    rows = accumulator.without(0).transposed((1, 0)) if position else accumulator.without(1)
+    return Layout((Digit(2) if position else Digit(2, 0, 8), Digit(2), *_down_rows([2, 2, 2], stride=1), *rows.warps))
+
+
 def tensor_memory_fragment(threads: int, shape: Shape = (128, 16)) -> Layout:
     """What tcgen05.ld.16x256b gives of a tile of this shape.
 
@@ -285,6 +296,7 @@ class SharedLayout:
     width: int
     pitch: int  # bytes from one panel to the next
     swizzle: int = 0  # 0, or the bytes in a panel's row: 32, 64 or 128
+    interleaved: bool = False  # in each 128 rows, rows r, r + 32, r + 64 and r + 96 lie side by side
 
     @property
     def alignment(self) -> int:
@@ -301,6 +313,9 @@ class SharedLayout:
     def linear(self, index: Sequence[Any], shape: Shape, itemsize: int) -> Any:
         """The byte offset before swizzling. Takes ints or arrays."""
         offset = 0
+        if self.interleaved:
+            row, column = index
+            index = row // WARPGROUP * WARPGROUP + row % WARP * 4 + row % WARPGROUP // WARP, column
         for axis, (at, stride) in enumerate(zip(index, self.row_strides(shape, itemsize), strict=True)):
             part = at // self.width * self.pitch + at % self.width * stride if axis == self.minor else at * stride
             offset = offset + part
@@ -328,6 +343,11 @@ def paneled(shape: Shape, itemsize: int, minor: int, width: int, swizzle: int = 
 def dense(shape: Shape, itemsize: int) -> SharedLayout:
     """Plain row-major order."""
     return paneled(shape, itemsize, len(shape) - 1, shape[-1])
+
+
+def interleaved(shape: Shape) -> SharedLayout:
+    """Block scales as tcgen05.cp takes them: a panel for each word of a row. The rows are a multiple of 128."""
+    return replace(paneled(shape, 1, 1, SCALES_PER_WORD), interleaved=True)
 
 
 def widest_swizzle(shape: Shape, itemsize: int, minor: int, cut: int = 0) -> SharedLayout:

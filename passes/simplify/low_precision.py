@@ -5,7 +5,7 @@ element and its scale exactly, and is multiplied there. So what reaches the tens
 """
 
 from tmajit.ir.core import Kernel, Op, Value
-from tmajit.ir.dtypes import DType, bfloat16, float32, uint4, uint8
+from tmajit.ir.dtypes import DType, bfloat16, float8_e4m3fn, float32, uint4, uint8
 from tmajit.ir.errors import CompileError
 from tmajit.ir.layouts import Shape, with_axis
 from tmajit.ir.ops.tiles import scales_of
@@ -16,8 +16,12 @@ from tmajit.passes.rewriter import Replacement, Rewriter
 
 
 def low_precision(kernel: Kernel) -> Kernel:
-    has_work = any(op.name in ("unpack", "pack", "halve") or op.get("scaled") for op in kernel.walk())
+    has_work = any(op.name in ("unpack", "pack", "halve") or _is_widened(op) for op in kernel.walk())
     return _Speller(kernel).run() if has_work else kernel
+
+
+def _is_widened(op: Op) -> bool:
+    return bool(op.get("scaled")) and not op.get("block_scaled")
 
 
 def _with_axis_after(shape: Shape, axis: int, extent: int) -> Shape:
@@ -68,7 +72,7 @@ class _Speller(Rewriter):
         return self.b.apply("floordiv", self[op.operands[0]], 2)
 
     def visit_dot(self, op: Op) -> Replacement:
-        if not op.get("scaled"):
+        if not _is_widened(op):
             return self.copy(op)
         note(self.output, op, "the dot's operands are widened to bfloat16 and scaled in registers")
         (left, right, total), (left_scales, right_scales) = self.operands(op)[:3], scales_of(op)
@@ -83,5 +87,7 @@ class _Speller(Rewriter):
         """In float32, as all arithmetic is written. `pack_halves` then computes it two at a time."""
         b = self.b
         factors = b.cast(b.cast(scales, bfloat16), float32)
+        if scales.dtype is float8_e4m3fn:  # block-scaled MMAs read it as unsigned, and all targets must agree
+            factors = b.apply("abs", factors)
         blocks = self.repeated(factors, k_axis, operand.shape[k_axis] // scales.shape[k_axis])
         return b.mul(b.cast(b.cast(operand, bfloat16), float32), self.moved("reshape", blocks, operand.shape))
