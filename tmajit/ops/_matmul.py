@@ -201,6 +201,8 @@ def _matmul_gradient(
             others = scales._replace(rows=None) if axis == 0 else scales._replace(columns=None)
             unscaled = tj.allocate(dz.shape, accumulator_type(dz.dtype))
             gradients[name] = _scale_gradient(scale, axis, dz, multiply(left, right, unscaled, others))
+    if {"a", "b"} <= wanted:
+        dz = for_tma(dz, left.shape[-1])  # once for both
     if "a" in wanted:
         check_has_gradient("matmul", "a", a)
         gradient = _left_gradient(left, right, dz, scales)
