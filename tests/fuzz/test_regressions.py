@@ -367,3 +367,17 @@ def test_a_choice_between_one_and_negative_zero_keeps_the_sign(run, one):
     run(chosen, x, y)
     assert y.tobytes() == np.where(x > 0, one, -0.0).astype(np.float32).tobytes()
     assert not run.ran("selp.f32")  # only ptxas gets that wrong, so the simulator cannot tell
+
+
+@pytest.mark.parametrize("split", [None, 2])
+def test_a_loop_of_dots_that_stores_nothing(hopper, split):
+    @tj.kernel
+    def forgetful(a, y, *, BM=tj.auto):
+        for m in tj.tiles(a.shape[0], BM):
+            acc = tj.zeros((BM, 64))
+            for k in range(0, a.shape[1], 64):
+                acc += tj.load(a, (m, k), (BM, 64)) @ tj.load(a, (k, 0), (64, 64))
+
+    y = np.ones(4, np.float32)
+    hopper(forgetful, integers((64, 4096), tj.float16), y, schedule=tj.Schedule(split=split))
+    assert (y == 1).all()

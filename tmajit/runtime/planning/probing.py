@@ -55,7 +55,8 @@ class Look:
         has_fold = any(loop.get("combines") for loop in kernel.find("for"))
         kernel = simplify(kernel) if kernel.find("while") and not has_fold else remove_dead_code(Rewriter(kernel).run())
         kernel = block_scale(count_loops(with_attrs(kernel, target=target.name)))
-        self.kernel = remove_dead_code(accumulate(factor_sums(skip_trips(low_precision(kernel)))))
+        kernel = remove_dead_code(accumulate(factor_sums(skip_trips(low_precision(kernel)))))
+        self.kernel = kernel if kernel.find("tiles") else traced.kernels[number].kernel  # its loop may have no effect
         self.arguments = traced.host.launches[number].arguments
         self.terms = steps.include(traced.host.steps, lambda step, given: given[0] if step.op in CONDITIONS else None)
         found = divisible_loop(self.kernel)
