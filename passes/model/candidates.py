@@ -20,7 +20,7 @@ SHORTLIST = 8
 _SAMPLES = 192
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _STERNNESS = 4  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
-_WEIGHT = 0.5  # the power of its time that a sample counts with
+_WEIGHT = 0.7  # the power of its time that a sample counts with
 
 _SIDES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _SHALLOW_BITS, _DEPTH_BITS = 512, (1024, 2048, 4096)

@@ -15,7 +15,7 @@ from tmajit.passes.model.capacity import Style, bytes_of, resident_blocks, stage
 from tmajit.passes.model.other_dots import by_warps, without_own_atom
 from tmajit.passes.model.rates import Rates
 from tmajit.passes.model.sizes import L2_LINE
-from tmajit.passes.model.workload import Amount, Dot, Region, Workload
+from tmajit.passes.model.workload import Amount, Dot, Region, Transfer, Workload
 from tmajit.passes.split.bands import BAND_ELEMENTS
 from tmajit.passes.split.launches import ELEMENTS_AT_ONCE, MOST_AT_ONCE
 
@@ -58,6 +58,14 @@ def _round_up(x: Amount, step: float) -> Amount:
     return np.ceil(x / step) * step
 
 
+def _bytes_asked(transfer: Transfer, *, is_operand: bool) -> Amount:
+    """An operand whose rows do not fill whole swizzles comes in narrow panels, each row of which costs a line."""
+    panel = np.gcd(np.rint(transfer.row_bytes).astype(int), L2_LINE)
+    is_in_panels = (panel < transfer.row_bytes) & (is_operand and transfer.is_aligned)
+    in_one = np.maximum(transfer.row_bytes, _LEAST_ROW_BYTES * transfer.is_aligned)
+    return transfer.rows * np.where(is_in_panels, transfer.row_bytes / panel * L2_LINE, in_one)
+
+
 class Pricing(NamedTuple):
     workload: Workload
     style: Style
@@ -87,7 +95,7 @@ class Pricing(NamedTuple):
         arriving = asked = requested = storing = 0.0
         zeros = [0.0 for _ in style.cluster]
         for transfer, is_straddling in zip(region.transfers, straddles, strict=True):
-            nbytes = transfer.rows * np.maximum(transfer.row_bytes, _LEAST_ROW_BYTES * transfer.is_aligned)
+            nbytes = _bytes_asked(transfer, is_operand=bool(region.dots) and transfer.is_load)
             if not transfer.is_load:
                 if transfer.is_aligned or not any(dot.on_tensor_cores for dot in workload.dots):
                     storing += nbytes / rates.stored
@@ -114,7 +122,9 @@ class Pricing(NamedTuple):
         busy += rates.next_dot * (len(region.dots) - 1)
         bound = reduce(np.maximum, (busy, arriving, rates.latency / stages))
         added = rates.power * asked + rates.shallow * bound * 4 / stages**2 + rates.trip
-        added += rates.turn * style.pingpong + rates.cluster_trip * (math.prod(style.cluster) > 1)
+        # Waiting for the cluster's other blocks hides behind any arithmetic.
+        waiting = np.maximum(rates.cluster_trip - arithmetic, 0) * (math.prod(style.cluster) > 1)
+        added += rates.turn * style.pingpong + waiting
         return _Trip(bound, requested, zeros, added, storing, 0.0)
 
     def joining(self) -> Amount:

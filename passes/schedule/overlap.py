@@ -79,7 +79,7 @@ class _Scheduler:
         peak = self.schedule(body, self.machine)
         if self.is_crowded:
             self.move_registers(self.borrowable())
-        elif self.role.get("registers") and self.others_need_registers():
+        elif self.role.get("registers") and self.others_need_registers() and self.others[0]["warps"] > 1:
             self.move_registers(-min(max(self.role["registers"] - _KEPT - peak, 0) // 8 * 8, _MOST_LENT))
         if self.takes_turns:
             prologue, epilogue = Builder(Block()), Builder(Block())

@@ -14,6 +14,7 @@ from tmajit.runtime.planning.probing import Prober, values_of
 
 _BUCKETS = (0, 1, 4, 16, 64, 256, 512, 1024, 2048, 4096, 8192, 16384, LONGEST)  # sizes within one share a shortlist
 _LENGTHS = (0, 4096, 8192, 16384, LONGEST)  # the same for the first axis with tiles, which varies most between calls
+_COMMON_WIDTHS = _BUCKETS[5:-1]  # on the other axes, each of these has a shortlist of its own
 
 
 class Entrant(NamedTuple):
@@ -72,7 +73,10 @@ class Contest:
                 return value, value
             edges = _LENGTHS if size.position in tiled[:1] else _BUCKETS
             bucket = bisect.bisect_left(edges, value)
-            self.conditions.append(size.is_within(edges[bucket - 1] + 1, edges[bucket]))
-            return edges[bucket - 1] + 1, edges[bucket]
+            least, most = edges[bucket - 1] + 1, edges[bucket]
+            if size.position in tiled[1:] and most in _COMMON_WIDTHS:
+                least, most = (most, most) if value == most else (least, most - 1)
+            self.conditions.append(size.is_within(least, most))
+            return least, most
 
         return Sizes(list(map(range_of, extents)), list(map(range_of, spans)), (0, 0), (target.sms, target.sms))
