@@ -10,18 +10,12 @@ from accuracy import DOT_ERROR, FLOAT8_DOT_ERROR
 from numpy.lib.array_utils import byte_bounds
 
 import tmajit as tj
-from tmajit.backends import cuda
 from tmajit.backends.cuda import toolkit
 from tmajit.ir.hardware.targets import TARGETS, forced_target
 
 GPU = "gpu"
 SIMULATED = [forced.name] if (forced := forced_target()) else ["sm_90a", "sm_100a"]
 BY_WARPS = ["sm_80", "sm_86", "sm_89", "sm_120a", "sm_121a"]  # the targets whose dots run on mma.sync
-_EVERYWHERE = [
-    *SIMULATED,
-    *(pytest.param(target, marks=pytest.mark.thorough) for target in BY_WARPS if not forced),
-    *[pytest.param(GPU, marks=pytest.mark.gpu)] * cuda.available(),
-]
 FEW_SPILLS = 256  # bytes
 _ALIGNMENT = 256
 _OF_TMA = re.compile("bulk|tensor|im2col|gather4|scatter4|multicast|cta_group|proxy")
@@ -145,9 +139,3 @@ class Runner:
 @tj.kernel
 def _nothing(x):
     x[0] = 0
-
-
-@pytest.fixture(name="run", params=_EVERYWHERE)
-def run_everywhere(request):
-    """In place of `run`, for a folder whose tests a thorough run repeats on every target."""
-    return Runner(request.param)

@@ -96,7 +96,8 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
         count = _least(_most(slots // rows, 1), MOST_PARTS)
         length = _cdiv((trips[loop] + 1) * in_line, count)
         time = cycles(rows * count, [*trips[:loop], length, *trips[loop + 1 :]])
-        time += _cdiv(in_line, TILES_AT_ONCE) * _SWEEP_CYCLES + _cdiv(in_line, count) * costs.exposed
+        outside = costs.exposed + costs.bound[0] + costs.added[0]
+        time += _cdiv(in_line, TILES_AT_ONCE) * _SWEEP_CYCLES + _cdiv(in_line, count) * outside
         return time + rows * (in_line + count) * costs.part + costs.joining * (count // in_line + 2), count
 
     if isinstance(parts, int) and parts == 1:

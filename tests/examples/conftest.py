@@ -1,7 +1,7 @@
 import warnings
 
 import pytest
-from harness import run_everywhere  # noqa: F401
+from everywhere import run_everywhere  # noqa: F401
 
 import tmajit as tj
 

@@ -1,8 +1,11 @@
 """A quick slice of the campaign, and proof that the campaign notices what it is meant to."""
 
 import os
+import subprocess
+import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from harness import GPU
@@ -33,6 +36,12 @@ def test_quick_slice_in_the_simulator():
 @pytest.mark.gpu
 def test_quick_slice_on_the_gpu():
     assert_clean({seed: check(*case_for(seed, [GPU])) for seed in QUICK_SLICE})
+
+
+def test_a_campaign_does_not_start_cuda_before_it_forks():
+    script = "from tmajit.backends.cuda import driver; driver._load = exit; import fuzz.__main__; print('imported')"
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.stdout == "imported\n", done.stderr
 
 
 def test_a_seed_fixes_its_case():

@@ -51,7 +51,7 @@ def test_deferred_chunks_of_an_update_in_place_with_empty_loops_and_a_skipped_st
     a, b, c = normal((rows, 32)), normal((32, 256)), normal((rows, 256), seed=1)
     tile = np.arange(rows)[:, None] // 128
     expected = c + (tile != 3) * product(a * (np.arange(32) < 16 * steps[tile % 3]), b)
-    hopper(accumulate, a, b, c, steps, 3, sms=1)
+    hopper(accumulate, a, b, c, steps, 3, sms=1, schedule=tj.Schedule(split=1))
     assert_close(c, expected)
     assert DEFERRED in hopper.built.explain()
 

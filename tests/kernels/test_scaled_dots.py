@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import assert_clean, poisoned, run_everywhere  # noqa: F401
+from everywhere import run_everywhere  # noqa: F401
+from harness import assert_clean, poisoned
 from numpy.testing import assert_array_equal
 
 import tmajit as tj

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import SIMULATED, Runner, assert_clean, poisoned, run_everywhere  # noqa: F401
+from everywhere import run_everywhere  # noqa: F401
+from harness import SIMULATED, Runner, assert_clean, poisoned
 
 import tmajit as tj
 

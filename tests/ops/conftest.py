@@ -1,5 +1,6 @@
 import pytest
-from harness import run_everywhere, run_on_gpu  # noqa: F401
+from everywhere import run_everywhere  # noqa: F401
+from harness import run_on_gpu
 
 import tmajit as tj
 from tmajit.ops._arguments import OpKernel

@@ -1,6 +1,7 @@
 """Plain calls under torch.compile."""
 
 import functools
+import sys
 import textwrap
 
 import pytest
@@ -257,3 +258,18 @@ def test_cuda_graphs():
         assert loss == ((a + 1) * b).sum()
         loss.backward()
         assert torch.equal(a.grad, b)
+
+
+def test_dynamo_never_walks_the_table_of_modules(monkeypatch):
+    """PyTorch 2.11 imports modules as it does so, and then fails."""
+    builder, seen = torch._dynamo.variables.builder.VariableBuilder, []
+    wrap = builder._wrap
+    monkeypatch.setattr(builder, "_wrap", lambda self, value: seen.append(value) or wrap(self, value))
+    torch.compiler.reset()
+
+    def model(x, targets):
+        q = x.detach()[None, None]
+        return ops.linear_cross_entropy(x, x, targets), ops.attention(q, q, q, dropout=0.1)
+
+    compiled(model, "cpu", dynamic=False)(leaf("cpu", 16, 16).bfloat16(), torch.arange(16))
+    assert seen and not any(value is sys.modules for value in seen)

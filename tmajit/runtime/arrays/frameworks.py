@@ -49,14 +49,29 @@ class _Readers(dict[type, Reader]):
 READERS = _Readers()  # by exact type; each raises ArgumentError for a value that it cannot use
 
 
+def _is_imported(name: str) -> bool:
+    """torch.compile must not trace this, as it may import a module while it walks `sys.modules`."""
+    return name in sys.modules
+
+
+vars(_is_imported)["_dynamo_marked_constant"] = True  # all that `torch.compiler.assume_constant_result` does
+
+
 def is_being_compiled() -> bool:
     """Whether torch.compile is tracing the caller. Left alone, it would trace into the compiler and the simulator."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    if not _is_imported("torch._dynamo"):
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
 
 
 def is_autocasting() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch._C._is_any_autocast_enabled()
+    if not _is_imported("torch"):
+        return False
+    import torch
+
+    return torch._C._is_any_autocast_enabled()
 
 
 def tracer_among(values: Sequence[object]) -> str | None:
@@ -70,23 +85,31 @@ def tracer_among(values: Sequence[object]) -> str | None:
 
 def outside_the_graph(function: _Function) -> _Function:
     """For use if `is_being_compiled`: a call of the result breaks the graph."""
-    return sys.modules["torch"].compiler.disable(function)
+    import torch
+
+    return torch.compiler.disable(function)
 
 
 def may_need_gradient(*values: Any) -> bool:
     """Whether an op should keep what its backward pass needs. A call that JAX traces may yet be differentiated."""
     for value in values:
         if is_needed := getattr(value, "requires_grad", None):
-            return sys.modules["torch"].is_grad_enabled()
-        if is_needed is None and "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer):
+            import torch
+
+            return torch.is_grad_enabled()
+        jax = sys.modules.get("jax") if is_needed is None and not is_being_compiled() else None
+        if jax is not None and isinstance(value, jax.core.Tracer):
             return True
     return False
 
 
 def random_seed(like: Any) -> Any:
     """From PyTorch's generator for that tensor's device, so that a CUDA graph draws anew. None for other arrays."""
-    torch = sys.modules.get("torch")
-    return torch.randint(2**62, (1,), device=like.device) if torch and isinstance(like, torch.Tensor) else None
+    if not _is_imported("torch"):
+        return None
+    import torch
+
+    return torch.randint(2**62, (1,), device=like.device) if isinstance(like, torch.Tensor) else None
 
 
 def read_array(value: object) -> Array | None:
