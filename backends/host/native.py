@@ -15,6 +15,7 @@ from tmajit.backends.cuda import tensor_maps
 from tmajit.backends.host import frames
 from tmajit.backends.host.code import WORD_BYTES, Code, Word, module, packed
 from tmajit.backends.host.linking import Linked, LinkedLaunch, LinkedMap, LinkedNumber
+from tmajit.backends.host.ranges import Range, ranges_of
 from tmajit.ir.hardware.targets import TMA_MAX_RANK
 from tmajit.ir.host_program import UNALLOCATED
 from tmajit.ir.steps import CONDITIONS, Step
@@ -56,7 +57,7 @@ class NativeSource:
 
     def __init__(self, linked: Linked, tags: Sequence[int], written: Collection[int], outputs: Sequence[int]) -> None:
         self._linked = linked
-        self._tags = tags
+        self._tags, self._ranges = tags, ranges_of(linked.steps)
         self._starts = frames.starts(tags)
         constants = (step.attrs["value"] for step in linked.steps if step.op == "const")
         self._floats = [_bits(each) for each in constants if isinstance(each, float)]
@@ -97,6 +98,8 @@ class NativeSource:
             operands = [values[operand] for operand in step.operands]
             if step.op in CONDITIONS:
                 code.leave_if(operands[0].equals(0), 0)
+            elif step.op in ("floordiv", "mod"):
+                values[position] = _divided(step.op, operands, [self._ranges[each] for each in step.operands])
             elif operands:
                 values[position] = _arithmetic(code, step.op, operands)
             else:
@@ -136,8 +139,6 @@ def _place_of(launch: int, field: str) -> int:
 def _arithmetic(code: Code, op: str, operands: list[Word]) -> Word:
     if op in _OPERATORS:
         return _OPERATORS[op](*operands)  # type: ignore[operator]
-    if op in ("floordiv", "mod"):
-        return _divided(op, *operands)
     if op == "to_float":
         return _as_word(code.value(f"sitofp i64 {operands[0]} to double"))
     listed = ", ".join(str(_as_double(each)) for each in operands)
@@ -158,9 +159,12 @@ def _as_word(double: Word) -> Word:
     return double.code.value(f"bitcast double {double} to i64")
 
 
-def _divided(op: str, x: Word, y: Word) -> Word:
+def _divided(op: str, operands: list[Word], ranges: list[Range]) -> Word:
+    (x, y), ((least_x, _), (least_y, _)) = operands, ranges
     if y.text.isdigit() and int(y.text).bit_count() == 1:
         return x >> int(y.text).bit_length() - 1 if op == "floordiv" else x & int(y.text) - 1
+    if least_x >= 0 and least_y > 0:
+        return x.code.value(f"{'udiv' if op == 'floordiv' else 'urem'} i64 {x}, {y}")
     is_odd_case = y.equals(0) | y.equals(-1)  # on which the processor may trap
     divisor = is_odd_case.select(1, y)
     truncated = x.truncating_quotient(divisor)

@@ -78,7 +78,7 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
             _least(_cdiv(items, slots), _MOST_TILES),
             _most(tile + costs.exposed, tile // 2 + costs.handed_over),
         )
-        idle = _where(items > slots, (slots - items % slots) % slots, 0)
+        idle = _where(items > slots, _most(waves * slots - items, 0), 0)
         busy = waves * wave - wave // 8 * (idle * costs.thin_wave // slots) // (UNIT // 8)
         return _beside(busy, memory, costs.overlap) + costs.once
 

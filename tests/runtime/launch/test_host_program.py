@@ -103,6 +103,23 @@ def test_arithmetic_is_numpys(place, is_float, divisor, tmp_path):
         assert list(map(repr, found)) == list(map(repr, expected)), (x, y)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_divisions_of_bounded_values_are_pythons(seed):
+    """The launcher divides in a quicker way where it can tell the signs."""
+    rng = np.random.default_rng(seed)
+    steps = [Step("arg", (), {"index": index, "field": "value"}) for index in (0, 1)]
+    steps += constants(0, 1, 5, -3, 2**40)
+    for number in range(300):
+        name = str(
+            rng.choice(["add", "sub", "mul", "min", "max", "floordiv", "mod"] if number > 20 else ["min", "max"])
+        )
+        steps.append(Step(name, tuple(rng.integers(len(steps), size=2).tolist()), {}))
+    linked = link(HostProgram(2, tuple(steps), ()), [])
+    steps, run = linked.steps, natively(linked, [frames.INT] * 2, range(len(linked.steps)))
+    for x, y in itertools.product(INTEGERS, INTEGERS[::3]):
+        assert list(struct.unpack(f"{len(steps)}q", run(x, y))) == values_of(steps, call_of(x, y)), (x, y)
+
+
 def assert_refused(program, message):
     call = call_of(0)
     with pytest.raises(tj.ArgumentError, match=message):
