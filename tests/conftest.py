@@ -32,6 +32,12 @@ def rare_collections():
     gc.set_threshold(100_000)
 
 
+@pytest.fixture
+def quick_collections():
+    """For a test that calls `gc.collect`, which then passes over what earlier tests left."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["TMAJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -19,6 +19,7 @@ def sampled(logits, fraction, p, most):
     return order[np.searchsorted(cumulative, fraction * cumulative[-1], side="right")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("rows", "vocabulary", "p", "sizes"),
     [
@@ -37,6 +38,7 @@ def test_top_p_sampling(run, rows, vocabulary, p, sizes):
     assert_clean(run.built)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("experts", "k"), [(8, 2), (60, 4), (128, 8)])
 def test_top_k_routing(run, experts, k):
     x, w = (np.rint(2 * normal(shape, tj.float32)) / 4 for shape in [(100, 128), (128, experts)])  # exact, with ties

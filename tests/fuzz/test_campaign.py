@@ -19,7 +19,7 @@ from tmajit.backends.ptx.addressing import Addresses
 from tmajit.backends.ptx.code import integer
 from tmajit.passes.select import order
 
-QUICK_SLICE = range(36)
+SLICES = pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 40), marks=pytest.mark.thorough)], ids=str)
 
 
 def assert_clean(outcomes):
@@ -29,13 +29,15 @@ def assert_clean(outcomes):
     assert 3 * features["producer role"] >= len(outcomes)
 
 
-def test_quick_slice_in_the_simulator():
-    assert_clean({seed: check(*case_for(seed, SIMULATED), assemble=seed % 9 == 0) for seed in QUICK_SLICE})
+@SLICES
+def test_a_slice_in_the_simulator(seeds):
+    assert_clean({seed: check(*case_for(seed, SIMULATED), assemble=seed % 9 == 0) for seed in seeds})
 
 
 @pytest.mark.gpu
-def test_quick_slice_on_the_gpu():
-    assert_clean({seed: check(*case_for(seed, [GPU])) for seed in QUICK_SLICE})
+@SLICES
+def test_a_slice_on_the_gpu(seeds):
+    assert_clean({seed: check(*case_for(seed, [GPU])) for seed in seeds})
 
 
 def test_a_campaign_does_not_start_cuda_before_it_forks():

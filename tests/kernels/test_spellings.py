@@ -136,6 +136,7 @@ def built_for(name, seed, target, schedule=None):
     return kernel.compile(*specs, target=target, schedule=schedule), source
 
 
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("seed", range(1, 7))
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("name", FAMILIES)
@@ -147,6 +148,7 @@ def test_every_spelling_gets_the_schedule_of_the_plain_one(name, target, seed):
     assert_clean(built)
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("seed", [5, 6])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_spelling_computes_what_numpy_does(run, name, seed):

@@ -159,6 +159,7 @@ def test_attention(call, queries, keys, dim, causal, scale):
     assert_close(out, numpy_attention(q, k, v, causal, dim**-0.5 if scale is None else scale))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("parts", [1, 3])
 @pytest.mark.parametrize(("heads", "queries"), [(4, 1), (7, 1), (1, 1), (3, 5), (8, 20), (2, 70)])
 def test_attention_with_few_queries_and_a_split_context(call, heads, queries, parts):

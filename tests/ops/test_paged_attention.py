@@ -45,6 +45,7 @@ def test_uneven_lengths(call, size, parts, heads, queries):
     check(out, q, keys, [-each for each in keys])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("heads", "queries"), [(8, 1), pytest.param(2, 70, marks=pytest.mark.thorough)])
 def test_one_long_sequence_among_short_ones_is_shared_by_all_blocks(call, heads, queries):
     lengths = [90, 0, 1100, 2, 128]

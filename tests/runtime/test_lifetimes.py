@@ -28,6 +28,7 @@ class Doubling:
         return 2 * tile
 
 
+@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize(
     "constant_of",
     [lambda layer: layer.finish, lambda layer: layer, lambda layer: (layer.finish, 1), partial],

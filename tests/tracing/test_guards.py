@@ -654,6 +654,7 @@ class Frozen:
         return self.function()
 
 
+@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize(
     "constant_of",
     [
