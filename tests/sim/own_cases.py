@@ -76,4 +76,5 @@ def chained_dots(target):
     hidden = (a.astype(np.float32) @ b.astype(np.float32).T).clip(0, 4)
     expected = (hidden * 0.5 ** np.repeat([2, 1, 0], 32)) @ w.astype(np.float32)
     c = np.zeros((512, 64), np.float32)
-    return caught(lambda: _chained(a, b, w, c, schedule=tj.Schedule(stages=2)), target, c, equals(c, expected), 1)
+    schedule = tj.Schedule(stages=2, cluster=(1,))  # so that one block takes enough tiles to reuse every slot
+    return caught(lambda: _chained(a, b, w, c, schedule=schedule), target, c, equals(c, expected), 1)

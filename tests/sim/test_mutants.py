@@ -116,7 +116,6 @@ OWN_HARMLESS = {
     r"raise arrival count 0:": ALWAYS_OPEN,
     r"drop barrier .* cp.async <bar.sync> mbarrier.try_wait": "it takes up the last turn's arrival, and guards no data",
     r"drop mbarrier wait .*<mbarrier.try_wait> cp.async mbarrier.arrive mbarrier.try_wait": BY_OTHER_RING,
-    r"cp.async mbarrier.arrive <mbarrier.try_wait> mbarrier.try_wait$": BY_OTHER_RING,
     r"arrive without commit .*tcgen05.commit tcgen05.commit <tcgen05.commit>": BY_OTHER_RING,
     r"<mbarrier.try_wait> tcgen05.fence::before\w+ barrier.cluster": "the last accumulator follows every release",
     r"try_wait <fence.proxy> mbarrier.arrive": "the first block's fence is taken to cover its peer's copies too",
