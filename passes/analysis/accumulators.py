@@ -56,3 +56,10 @@ def _reached(seeds: list[Value], edges: dict[Value, list[Value]]) -> list[Value]
                 reached[value] = None
                 pending.append(value)
     return list(reached)
+
+
+def first_addend(total: Value) -> Value:
+    """What a run of wgmmas in one accumulator starts from."""
+    while op := total.made_by("wgmma", "wgmma_wait"):
+        total = op.operands[2 if op.name == "wgmma" else op.results.index(total)]
+    return total

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tmajit.ir.core import Op, Value
 from tmajit.ir.ops import OPS
+from tmajit.passes.analysis.accumulators import first_addend
 from tmajit.passes.analysis.effects import touches
 from tmajit.passes.analysis.structure import GLOBAL_READS, group_of
 from tmajit.passes.schedule.tasks import CHANNEL_OPS, COMPLETIONS, ISSUES, Kind, Task, Tasks
@@ -107,6 +108,8 @@ class Graph:
         uses = len(tasks.users[result]) + sum(result in tasks.roots_of([value]) for value in tasks.block.yielded)
         if node.trip != completion.trip:
             is_own = tasks.users[accumulator] == [node.task] and accumulator not in tasks.yielded
+            # Sums that trade places would have their registers moved at the back edge.
+            is_own = is_own and first_addend(result) is accumulator
             accumulator = self.carried.get(accumulator, accumulator) if is_own else accumulator
         is_operand = issue.operands[2] in tasks.roots_of(issue.operands[:1])
         is_alike = issue.operands[1].dtype is earlier.operands[1].dtype and issue.get("split") == earlier.get("split")

@@ -1,5 +1,7 @@
 """Programs that once went wrong, most of them shrunken from generated ones."""
 
+import re
+
 import numpy as np
 import pytest
 from harness import poisoned
@@ -381,3 +383,25 @@ def test_a_loop_of_dots_that_stores_nothing(hopper, split):
     y = np.ones(4, np.float32)
     hopper(forgetful, integers((64, 4096), tj.float16), y, schedule=tj.Schedule(split=split))
     assert (y == 1).all()
+
+
+def test_sums_that_trade_places_beside_a_computed_operand(run):
+    @tj.kernel
+    def alternating(x, w, y):
+        for m in tj.tiles(y.shape[0], 64):
+            first, second = tj.zeros((64, 8)), tj.zeros((64, 8))
+            for k in range(0, x.shape[1], 32):
+                rows = tj.load(x, (m, k), (64, 32))
+                first = tj.dot(rows, tj.full((32, 8), 1, x.dtype), first)
+                second = tj.dot(rows, (tj.load(w, (0, k), (8, 32)) + 1).T, second)
+                first, second = second, first
+            tj.store(y, (m, 0), first - 2 * second)
+
+    x, w, y = integers((64, 160), tj.float16), integers((8, 160), tj.float16), poisoned((64, 8))
+    run(alternating, x, w, y, schedule=tj.Schedule(split=1))
+    first = second = 0
+    for k in range(0, 160, 32):
+        rows = x[:, k : k + 32].astype(np.float32)
+        first, second = second + rows @ (w[:, k : k + 32] + 1).T, first + rows.sum(1, keepdims=True)
+    assert_array_equal(y, first - 2 * second)
+    assert run.target != "sm_90a" or not re.search(r"await dot \d'", run.built.explain())
