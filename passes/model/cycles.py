@@ -18,6 +18,7 @@ from tmajit.passes.split.shares import TILES_AT_ONCE
 Number = Any  # an array or a term
 
 _MOST_TILES, _MOST_TRIPS = 2**24, 2**18
+_MARGIN = 32  # a split must save one part in this many, to be worth a second launch and a workspace
 _SWEEP_CYCLES = 1000  # to add up the lengths of some tiles
 
 
@@ -109,4 +110,5 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
     if any(workload.uneven):
         return in_shares()
     (one, few), (two, more) = (in_parts(_least(_most(slots * waves // tiles, 2), MOST_PARTS)) for waves in (1, 2))
-    return _least(one, two), _where(one <= two, few, more)
+    time = _least(one, two)
+    return time + time // _MARGIN, _where(one <= two, few, more)

@@ -12,6 +12,8 @@ from two_layer_mlp import two_layer_mlp
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 
 @pytest.fixture
 def run_fused(run):

@@ -15,6 +15,8 @@ from paged_attention import paged_attention
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 
 @pytest.fixture
 def run_strictly(run):

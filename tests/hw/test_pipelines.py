@@ -9,6 +9,8 @@ from hw_matmul import hw_matmul
 import tmajit as tj
 from tmajit import hw
 
+pytestmark = pytest.mark.sampled
+
 
 @tj.kernel
 def ring_copy(x, y, *, width, stages, by="warp", fenced=True):

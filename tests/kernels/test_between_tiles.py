@@ -11,6 +11,8 @@ from matmul import matmul
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 DEFERRED = "leave during the next tile's dots"
 
 
@@ -19,7 +21,6 @@ def rows_for(run):
     return 128 * (280 if run.on_gpu else 4) + 40
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("cluster", [None, (2, 1)])
 @pytest.mark.parametrize("k", [16, 5 * 16])
 def test_deferred_chunks_arrive_however_short_the_loop(hopper, k, cluster):

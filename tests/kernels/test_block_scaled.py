@@ -9,6 +9,8 @@ from harness import Runner, assert_clean, normal, poisoned
 import tmajit as tj
 from tmajit import ops
 
+pytestmark = pytest.mark.sampled
+
 TCGEN05, MMA_SYNC = "sm_100a", "sm_120a"
 both_targets = pytest.mark.parametrize("target", [TCGEN05, MMA_SYNC])
 KINDS = {

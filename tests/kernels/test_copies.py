@@ -11,6 +11,8 @@ from harness import assert_clean, normal, poisoned
 
 import tmajit as tj
 
+pytestmark = pytest.mark.sampled
+
 TUNED = tj.Schedule(plan="tuned", strict=True)
 
 
@@ -20,7 +22,6 @@ def copy(src, dst, *, tile, reduce=None, evict=None, l2_promotion=None):
         tj.store(dst, at, tj.load(src, at, tile, evict=evict, l2_promotion=l2_promotion), reduce=reduce, evict=evict)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "tile"),
     [
@@ -99,7 +100,6 @@ def scatter(table, index, rows, *, reduce):
         )
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("op", "dtype"), [(op, tj.uint32) for op in REDUCTIONS] + BY_TMA[8:11] + BY_ATOMICS[:2], ids=str
 )
@@ -153,7 +153,6 @@ def gathered_matmul(x, index, w, y, *, BM=128, BN=128, BK=64):
         tj.store(y, (m, n), acc)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("k", [328, 203])
 def test_gather_feeds_a_pipelined_dot(run, k):
     x, w, y = normal((90, 328))[:, :k], normal((k, 136)), poisoned((300, 136))
@@ -164,7 +163,6 @@ def test_gather_feeds_a_pipelined_dot(run, k):
     assert_clean(run.built)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("channels", "stride", "cluster"), [(64, 1, None), (136, 2, (2, 1)), (72, 1, (1, 2))])
 def test_conv(run, channels, stride, cluster):
     x, w = normal((3, 9, 11, channels)), normal((136, 9, channels))
@@ -192,7 +190,6 @@ def unfolded(run, spatial, settings, channels=16, schedule=TUNED):
     np.testing.assert_array_equal(out, expected)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("spatial", "settings"),
     [

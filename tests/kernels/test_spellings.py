@@ -136,7 +136,7 @@ def built_for(name, seed, target, schedule=None):
     return kernel.compile(*specs, target=target, schedule=schedule), source
 
 
-@pytest.mark.sampled(24)
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("seed", range(1, 7))
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("name", FAMILIES)

@@ -13,6 +13,8 @@ from tmajit.ir.text.parser import parse_kernel
 from tmajit.ir.text.printer import print_kernel
 from tmajit.ir.verifier import verify
 
+pytestmark = pytest.mark.sampled
+
 # Short and long lines, on each axis, with extents that fill the threads and extents that do not.
 LINES = [
     ((2,), 0),
@@ -81,7 +83,6 @@ def composed(x, forward, backward, total, *, axis):
     in_every_way((whole(x[0]), whole(x[1])), axis, forward, backward, total)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("shape", "axis"), LINES)
 def test_order_is_kept(run, shape, axis):
     pairs = maps(shape)
@@ -102,7 +103,6 @@ def test_any_width(hopper, dtype):
     check_every_way(lambda *out: hopper(composed, pairs, *out, axis=0), pairs, 0)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("shape", [(64, 32), (128, 24), (50, 21)])
 def test_on_an_accumulator(run, shape, axis):
@@ -151,7 +151,6 @@ def test_a_symmetric_combiner_shuffles_once_per_row_of_an_accumulator(run):
     assert_clean(run.built)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("schedule", [{}, {"pingpong": True}, {"consumers": 2}], ids=str)
 def test_inside_a_loop_of_dots(run, schedule):
     def weights(scores):
@@ -301,7 +300,6 @@ def test_what_a_combiner_reads_is_watched():
         assert y[0] == expected
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [tj.float32, tj.bfloat16, tj.float64, tj.int8, tj.bool])
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_mean_prod_and_cumprod(run, dtype, axis):

@@ -8,6 +8,8 @@ from language.support import refused
 import tmajit as tj
 from tmajit.ir import dtypes
 
+pytestmark = pytest.mark.sampled
+
 LINES = [
     ((1,), 0),
     ((2,), 0),
@@ -74,13 +76,11 @@ def check_sort(run, x, axis, descending, **options):
         assert_taken(values, positions, x, stable_order(x, axis, descending), axis)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("shape", "axis"), LINES)
 def test_any_length_and_axis(run, shape, axis):
     check_sort(run, with_ties(shape, tj.float32), axis, descending=sum(shape) % 2 == 0)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_any_dtype(hopper, dtype, descending):

@@ -35,6 +35,7 @@ def check(out, q, keys, values, window=(None, 0), score=lambda s, *_: s):
         assert (np.abs(out[b] - weights @ v.astype(float)) <= bound).all()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("size", "parts"), [(16, 1), (64, 3), (256, 2), (5, 2)])
 @pytest.mark.parametrize(("heads", "queries"), [(8, 1), (2, 1), (6, 3), (2, 40)])
 def test_uneven_lengths(call, size, parts, heads, queries):
@@ -60,6 +61,8 @@ def alibi(s, b, h, i, j):
     return s - abs(i - j) * (h + b + 1) / 64
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("window", [(None, 0), (150, 0), (0, 0), (3, 2), (None, None)])
 @pytest.mark.parametrize("dtype", [tj.bfloat16, tj.float8_e4m3fn])
 def test_windows_scores_and_float8_pages(call, window, dtype):

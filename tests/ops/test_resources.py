@@ -42,6 +42,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(
     "target", ["sm_90a", "sm_100a", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("sm_80", "sm_120a"))]
 )

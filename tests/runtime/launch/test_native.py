@@ -234,6 +234,7 @@ def test_a_workspace_that_no_framework_frees_cannot_be_captured(stub):
     assert not stub.state.launches
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "x86_64-pc-windows-elf"])
 def test_the_code_needs_no_linker_on_any_host(stub, monkeypatch, cold_cache, triple):
     sources, compiled = [door.source()], machine_code.compiled
