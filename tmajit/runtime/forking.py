@@ -1,10 +1,13 @@
 """Lets a process fork while its other threads use tmajit. The child has only the thread that forked."""
 
+import gc
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-# A fork waits for whoever holds this. It is for work that a child could not take up from halfway: an import, LLVM
-# with its locks, a pause of the garbage collector. None of the user's code runs under it, as that may wait for a fork.
+# A fork waits for whoever holds this. It is for work that a child could not take up from halfway: an import, or
+# LLVM with its locks. None of the user's code runs under it, as that may wait for a fork.
 NO_FORK = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
@@ -19,3 +22,36 @@ class ProcessLock:
 
     def here(self) -> "threading.RLock":
         return self._by_process.setdefault(os.getpid(), threading.RLock())
+
+
+_PAUSES_LOCK = ProcessLock()
+_pauses: dict[object, bool] = {}  # each with whether the collector ran before the first of them
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Every stage of the IR stays alive, so a collection frees little, and it scans all of PyTorch's objects too."""
+    pause = object()
+    with _PAUSES_LOCK.here():
+        _pauses[pause] = next(iter(_pauses.values()), gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        _end_pause(pause)
+
+
+def _end_pause(pause: object) -> None:
+    with _PAUSES_LOCK.here():
+        if len(_pauses) == 1 and _pauses.get(pause):
+            gc.enable()
+        _pauses.pop(pause, None)
+
+
+def _end_pauses() -> None:
+    for pause in list(_pauses):
+        _end_pause(pause)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_pauses)

@@ -24,8 +24,8 @@ from tmajit.runtime.arguments.parameters import Parameters
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.bounded_table import BoundedTable
 from tmajit.runtime.built import Built
-from tmajit.runtime.cache.jobs import Job, collector_paused
-from tmajit.runtime.forking import NO_FORK, ProcessLock
+from tmajit.runtime.cache.jobs import Job
+from tmajit.runtime.forking import NO_FORK, ProcessLock, collector_paused
 from tmajit.runtime.launch import gpu
 from tmajit.runtime.launch.allocations import announce_writes, from_reference
 from tmajit.runtime.launch.dispatch import Dispatcher, RunTimeValue
@@ -234,7 +234,8 @@ class Kernel(Dispatcher):
         return Planner(trace, request, self._autos(request.constants))
 
     def _trace(self, request: Request) -> Traced:
-        return tracing.trace(self.fn, *request)
+        with collector_paused():  # its callbacks and finalizers would pass for the kernel's own code
+            return tracing.trace(self.fn, *request)
 
     def _autos(self, constants: Mapping[str, object]) -> dict[str, Auto]:
         every = {**self._parameters.constants, **constants}

@@ -1,12 +1,10 @@
 """From a traced kernel to a program: out of the disk cache, or else through the compiler."""
 
-import gc
 import hashlib
 import importlib.util
 import json
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -18,7 +16,7 @@ from tmajit.ir.program import Program
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.text.printer import print_kernel
 from tmajit.runtime.cache import disk_cache, program_json
-from tmajit.runtime.forking import NO_FORK
+from tmajit.runtime.forking import NO_FORK, collector_paused
 
 if TYPE_CHECKING:
     from tmajit.compiler import Compilation
@@ -49,18 +47,6 @@ _digest_after_compiling = cache(_read_compiler_digest)
 
 def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Every stage of the IR stays alive, so a collection frees little, and it scans all of PyTorch's objects too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass
