@@ -73,6 +73,11 @@ class Clause(NamedTuple):
         lesser, greater = map(Linear.of, op.operands if self.truth else op.operands[::-1])
         return lesser, greater.plus(int((op.name == "le") == self.truth))
 
+    def gap(self, facts: Facts) -> Linear | None:
+        """It is positive just when the clause holds. None unless both sides are far from wrapping."""
+        sides = self.sides()
+        return sides[1].plus(sides[0], -1) if sides and all(side.is_small(facts) for side in sides) else None
+
 
 def clauses(condition: Value, truth: bool = True, depth: int = _MOST_DEPTH) -> list[Clause]:
     """All of these hold just when the condition has that truth."""

@@ -34,7 +34,7 @@ _CHEAP_DEPTH = 32
 _ROWS_PER_GATHER = 4
 _FEW_REGISTERS = 4  # a tile this small is not worth a conversion for coalescing's sake
 _MANY_REGISTERS = 32
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 _FMA_RUN = 4  # neighbours that a thread reads of an operand at once
 SAME_LAYOUT = ("pad", "concat", "scan", "scan_with", "take", "put", "atomic", "fma_dot")
 
@@ -74,7 +74,7 @@ def coalesces(layout: Layout, tile: Value, minor: int | None, *, in_sectors: boo
     """Whether a warp touches at least 16 neighbouring bytes at a time, or else whole sectors."""
     if minor is None or layout.register_count(tile.shape) <= _FEW_REGISTERS:
         return True
-    extent, least = tile.shape[minor], _SECTOR_BYTES if in_sectors else VECTOR_BYTES
+    extent, least = tile.shape[minor], SECTOR_BYTES if in_sectors else VECTOR_BYTES
     return layout.covered(minor, extent) >= min(extent, least // tile.dtype.itemsize)
 
 
@@ -88,7 +88,7 @@ def _transposing_layouts(op: Op, tile: Value, threads: int, other_vector: int) -
         while first * second * threads > math.prod(shape) and first * second > 1:
             first, second = (first, second // 2) if 2 * second > first and second > 1 else (first // 2, second)
         spans = 4 * first, 8 * second
-        if shape[minor] % spans[0] == shape[axis] % spans[1] == 0 and min(spans) * tile.dtype.itemsize >= _SECTOR_BYTES:
+        if shape[minor] % spans[0] == shape[axis] % spans[1] == 0 and min(spans) * tile.dtype.itemsize >= SECTOR_BYTES:
             yield crosswise(shape, threads, (minor, axis), (first, second))
 
 

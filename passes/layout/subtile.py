@@ -23,6 +23,7 @@ from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.choices import TEAMS, DoesNotFit, note, plan_of
 from tmajit.passes.layout.exchange import Exchange
 from tmajit.passes.layout.placement import Placement
+from tmajit.passes.layout.propagation import SECTOR_BYTES
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import name_of
 from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled
@@ -31,7 +32,6 @@ from tmajit.passes.simplify.dead_code import remove_dead_code
 _STAGING_BYTES = 32768
 _ENOUGH_STAGES = 5
 _LEAST_ROW_BYTES = 64  # of a box that one warp sends
-_SECTOR_BYTES = 32
 _MATRIX_ROWS = 16  # that one stmatrix or tcgen05.ld moves
 _LONGEST_CHAIN = 128  # chunks are computed recursively
 
@@ -247,7 +247,7 @@ class _Subtiler(Rewriter):
 def _fills_sectors(tile: Value, minor: int, vector: int) -> bool:
     """Whether each of a warp's instructions writes whole runs of a sector's length, as it stands."""
     layout, extent = tile.layout, tile.shape[minor]
-    return layout.run(minor, extent) <= vector and layout.covered(minor, extent) * tile.dtype.itemsize >= _SECTOR_BYTES
+    return layout.run(minor, extent) <= vector and layout.covered(minor, extent) * tile.dtype.itemsize >= SECTOR_BYTES
 
 
 def _starts(tile: Value, chunk: Shape) -> list[Index]:

@@ -7,9 +7,8 @@ dot, so they can be predicated, where the expander would have to peel a whole it
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32
-from tmajit.ir.ops import OPS
 from tmajit.ir.types import VARIABLE, Tile, scalar
-from tmajit.passes.analysis.structure import Structure, declaration_of
+from tmajit.passes.analysis.structure import Structure, declaration_of, has_effect
 from tmajit.passes.choices import note, plan_of
 from tmajit.passes.layout.registers import registers
 from tmajit.passes.rewriter import Rewriter
@@ -33,7 +32,7 @@ def carry_stores(kernel: Kernel) -> Kernel:
 
 def _last_sends(block: Block) -> list[Op]:
     """Those through one ring after which the iteration does nothing, so that nothing is ordered after them."""
-    effects = [op for op in block.ops if not all(OPS[inner.name].removable for inner in op.walk())]
+    effects = list(filter(has_effect, block.ops))
     if effects and effects[-1].name == "if":
         return _last_sends(effects[-1].blocks[0])
     sends: list[Op] = []

@@ -69,10 +69,8 @@ class _Clipper(Rewriter):
         if length not in mask.shape:
             return None
         for clause in clauses(mask.source.operands[0] if mask.made_by("reshape") else mask, truth):
-            sides = clause.sides()
-            if sides is None or not all(side.is_small(self.facts) for side in sides):
+            if (gap := clause.gap(self.facts)) is None:
                 return None
-            gap = sides[1].plus(sides[0], -1)
             tiles = [x for x in gap.terms if x.is_tile]
             if len(tiles) != 1 or not tiles[0].made_by("arange") or abs(gap.terms[tiles[0]]) != 1:
                 return None

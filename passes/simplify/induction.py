@@ -59,14 +59,9 @@ class _Counter(Rewriter):
         b, entry = self.b, op.operands[0]
         counts = [b.cdiv(distance.emit(b, self.__getitem__), speed) for distance, speed in distances]
         trips = reduce(partial(b.apply, "min"), counts)
-        if list(map(self.gap, clauses(entry))) != [distance for distance, _ in distances]:
+        if [test.gap(self.facts) for test in clauses(entry)] != [distance for distance, _ in distances]:
             trips = b.select(self[entry], b.apply("max", trips, 1), 0)
         return self.counted(op, b.const(0), trips, b.const(1))
-
-    def gap(self, test: Clause) -> Linear | None:
-        """It is positive just when the test holds."""
-        sides = test.sides()
-        return sides[1].plus(sides[0], -1) if sides and all(x.is_small(self.facts) for x in sides) else None
 
     def distance(self, loop: Op, test: Clause) -> tuple[Linear, int] | None:
         """If counters run towards a bound: how far it is before the first trip, and how much nearer after each."""
