@@ -1,6 +1,5 @@
 """Python's control flow, on run-time values and on constants."""
 
-import gc
 import random
 from collections import namedtuple
 
@@ -582,28 +581,3 @@ def test_an_inner_loop_has_the_types_that_its_final_surroundings_give_it(evaluat
     y = np.zeros(2, np.int32)
     evaluate(kernel, np.ones(1, np.float16), y)
     assert y[1] == 22
-
-
-last_collection = 0.0
-
-
-def test_what_the_collector_calls_is_not_taken_for_the_kernels_code():
-    def counting(phase, info):
-        global last_collection
-        last_collection += 0.5
-
-    @tj.kernel
-    def kernel(y):
-        for i in tj.tiles(y.shape[0], 1):
-            y[i] = len(list(map(list, [()] * 300)))
-
-    y, thresholds = np.zeros(2, np.int32), gc.get_threshold()
-    gc.callbacks.append(counting)
-    gc.set_threshold(10, 10**6, 10**6)
-    try:
-        kernel(y)
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.remove(counting)
-    assert y.tolist() == [300, 300]
-    assert gc.isenabled()

@@ -576,6 +576,31 @@ def test_threads_that_trace_at_once_each_see_their_own_reads():
     assert results == [True] * 60
 
 
+last_collection = 0.0
+
+
+def test_what_the_collector_calls_is_not_taken_for_the_kernels_code():
+    def counting(phase, info):
+        global last_collection
+        last_collection += 0.5
+
+    @tj.kernel
+    def kernel(y):
+        for i in tj.tiles(y.shape[0], 1):
+            y[i] = len(list(map(list, [()] * 300)))
+
+    y, thresholds = np.zeros(2, np.int32), gc.get_threshold()
+    gc.callbacks.append(counting)
+    gc.set_threshold(10, 10**6, 10**6)
+    try:
+        kernel(y)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(counting)
+    assert y.tolist() == [300, 300]
+    assert gc.isenabled()
+
+
 def test_finalizers_and_output_are_no_part_of_a_trace():
     class Stream(io.TextIOBase):
         def write(self, text):
