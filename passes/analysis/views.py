@@ -6,6 +6,8 @@ from typing import NamedTuple
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Op, Value
 from tmajit.ir.layouts import Index, Shape
+from tmajit.ir.ops import OPS
+from tmajit.passes.analysis.access import Access
 
 
 class View(NamedTuple):
@@ -41,3 +43,16 @@ def view_of(value: Value, slices: bool = True) -> View:
             start = start[0] + op["start"][0], start[1] + op["start"][1]
         value = op.operands[0]
     return View(value, start, shape, transposed)
+
+
+def contiguous_axis(tile: Value, if_not_loaded: int | None = None) -> int | None:
+    """That of the load which a 2-D tile is cut or computed from, element by element."""
+    transposed = False
+    while (op := tile.op) and (is_view(op) or OPS[op.name].elementwise):
+        transposed ^= op.name == "transpose"
+        tile = op.operands[0]
+    load = tile.made_by("load", "gather")
+    if not load or len(tile.shape) != 2:
+        return if_not_loaded
+    minor = Access.of(load).minor
+    return None if minor is None else minor ^ transposed

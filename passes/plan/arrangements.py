@@ -23,7 +23,7 @@ from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
-from tmajit.passes.analysis.views import view_of
+from tmajit.passes.analysis.views import contiguous_axis, view_of
 from tmajit.passes.choices import atom_of
 from tmajit.passes.plan.skew_loads import comes_skewed
 
@@ -256,7 +256,7 @@ class _Arranger:
         panel = _PANEL_BITS // dtype.bits
         can_skip = dtype.bits in self.atom.transposable_bits and n % (panel * form.across) == 0
         rights = [each.operands[not form.swapped] for each in self.dots if self.leader[each] is self.leader[dot]]
-        by_panels = can_skip and all(_contiguous_axis(right) == 1 - form.swapped for right in rights)
+        by_panels = can_skip and all(_is_loaded(x) and contiguous_axis(x) == 1 - form.swapped for x in rights)
         return form.across, panel if by_panels else n // form.across
 
 
@@ -265,13 +265,6 @@ def _is_loaded(operand: Value) -> bool:
     joined = source.made_by("concat")
     parts = joined.operands if joined else [source]
     return all(part.made_by("load", "gather") for part in parts) and not comes_skewed(operand)
-
-
-def _contiguous_axis(operand: Value) -> int | None:
-    view = view_of(operand)
-    load = view.source.made_by("load", "gather")
-    minor = Access.of(load).minor if load else None
-    return None if minor is None else minor ^ view.transposed
 
 
 def _lying(origin: _Origin, form: Form) -> Form:

@@ -5,6 +5,7 @@ alike, each slot of their ring holds those zeros after one lap, and later trips 
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 from tmajit.ir.core import Op, Value
@@ -56,11 +57,12 @@ class Laps:
 
     def has_lapped(self, tma: TmaAccess, loops: list[Op]) -> Value:
         b, new = tma.b, tma.new
-        taken = b.const(0)
-        for loop in reversed(loops):
-            start, stop, step, index = (new[value] for value in (*loop.operands[:3], loop.blocks[0].args[0]))
-            before = b.mul(taken, b.cdiv(b.sub(stop, start), step))
-            taken = b.add(before, b.apply("floordiv", b.sub(index, start), step))
+        nest = [[new[value] for value in (*loop.operands[:3], loop.blocks[0].args[0])] for loop in reversed(loops)]
+        before = b.const(0)  # the trips of the innermost loop's earlier runs
+        for (start, _, step, index), (inner_start, inner_stop, inner_step, _) in pairwise(nest):
+            runs = b.add(before, b.apply("floordiv", b.sub(index, start), step))
+            before = b.mul(runs, b.cdiv(b.sub(inner_stop, inner_start), inner_step))
+        start, _, step, index = nest[-1]
         left = b.sub(b.value("depth", [self.channel], scalar(int64)), before)  # so that no trip divides
         return b.apply("le", b.add(start, b.mul(left, step)), index)
 

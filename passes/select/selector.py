@@ -19,7 +19,7 @@ from tmajit.ir.ops.tiles import block_scaled_types
 from tmajit.ir.types import CHANNEL, Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
-from tmajit.passes.analysis.views import is_view, view_of
+from tmajit.passes.analysis.views import contiguous_axis, is_view, view_of
 from tmajit.passes.choices import LOAD, PEER, atom_of, is_asynchronous, note
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.edges import Laps
@@ -34,19 +34,6 @@ from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for
 _REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast", "transpose", "scan", "scan_with", "lookup")
 _SMALL_STORE_BYTES = 2048  # beside a dot, smaller tiles go straight from registers
 _I32 = scalar(int32)
-
-
-def _contiguous_axis(tile: Value) -> int | None:
-    """That of the load which a tile is computed from, element by element, since threads hold vectors along it."""
-    transposed = False
-    while (op := tile.op) and (is_view(op) or OPS[op.name].elementwise):
-        transposed ^= op.name == "transpose"
-        tile = op.operands[0]
-    load = tile.made_by("load", "gather")
-    if not load or len(tile.shape) != 2:
-        return 1
-    minor = Access.of(load).minor
-    return None if minor is None else minor ^ transposed
 
 
 class Selector(Rewriter):
@@ -302,7 +289,7 @@ class Selector(Rewriter):
         if self.feed_in_place(dot, position) or (position == 0 and self.stays_out_of_shared(dot)):
             return None
         tile, _, _, transposed = view_of(operand, slices=False)
-        minor = _contiguous_axis(tile)
+        minor = contiguous_axis(tile, if_not_loaded=1)
         if minor is None or not takes_order(dot, position, minor ^ transposed, self.target):
             minor = (1 - position) ^ transposed
         if tile.shape[minor] * tile.dtype.itemsize % VECTOR_BYTES:
