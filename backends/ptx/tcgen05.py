@@ -207,8 +207,8 @@ def mma(e: Emitter, op: Op) -> None:
     code, blocks = e.code, e.kernel.attrs.get("cta_group", 1)
     (k_extent, own_columns), in_shared = b.shape, bool(a.shape)
     columns, depth, packing = own_columns * blocks, TCGEN05.depth(b.dtype), COLUMN_BYTES // b.dtype.itemsize
-    left = Descriptors(e, a, 1, e[a], _DESCRIPTOR_VERSION) if in_shared else None
-    right = Descriptors(e, b, 0, e[b], _DESCRIPTOR_VERSION)
+    left = Descriptors(e, a, 1, _DESCRIPTOR_VERSION) if in_shared else None
+    right = Descriptors(e, b, 0, _DESCRIPTOR_VERSION)
     a_dtype = a.dtype if in_shared else dt.dtype_named(op.get("a_dtype", b.dtype.name))
     scaling = scaling_of(a_dtype, b.dtype, dt.dtype_named(op["scale_dtype"])) if scales else None
     opcode = f"tcgen05.mma{_group(e)}.{scaling.qualifiers if scaling else 'kind::' + _KINDS[b.dtype][0]}"

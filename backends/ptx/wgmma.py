@@ -7,11 +7,27 @@ from tmajit.ir.hardware.atoms import WGMMA
 from tmajit.ir.layouts import UNSPLIT, WARP, WARPGROUP, Index, is_left_to_the_first
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
+_UNIT = 16  # bytes, of a descriptor's address and offsets
 
 
 def descriptor_address(e: Emitter, address: Reg) -> Reg:
     """In a cluster, a shared address has the block's rank in its high bits."""
     return e.code.op("lshr", e.code.op("and", address, 0x3FFFF), 4)
+
+
+def _start_of(e: Emitter, buffer: Value) -> tuple[Reg, int]:
+    """Its `descriptor_address`, as a sum. Only one step then lies between a slot's number and the dot that waits for it."""
+    if op := buffer.made_by("shared"):
+        return descriptor_address(e, e.shared_base), op["offset"] // _UNIT
+    if op := buffer.made_by("slot", "advance"):
+        first, index = op.operands
+        if op.name == "slot" and first.shared.nbytes % _UNIT == 0:
+            start, more = _start_of(e, first)
+            return e.code.op("add", start, e.code.op("mul", e.index(index), first.shared.nbytes // _UNIT)), more
+        if op.name == "advance" and index.constant is not None and index.constant % _UNIT == 0:
+            start, more = _start_of(e, first)
+            return start, more + int(index.constant) // _UNIT
+    return descriptor_address(e, e[buffer]), 0
 
 
 class Descriptors:
@@ -20,9 +36,7 @@ class Descriptors:
     An instruction reads every `skip`th panel of a swizzled operand that is not contiguous along K.
     """
 
-    def __init__(
-        self, e: Emitter, operand: Value, k_axis: int, address: Reg, extra_bits: int = 0, skip: int = 1
-    ) -> None:
+    def __init__(self, e: Emitter, operand: Value, k_axis: int, extra_bits: int = 0, skip: int = 1) -> None:
         self.code, self.buffer = e.code, operand.shared
         layout = self.buffer.layout
         self.k_major = layout.minor == k_axis
@@ -31,19 +45,24 @@ class Descriptors:
         else:
             leading, stride = (layout.pitch, 128) if self.k_major else (128, layout.pitch)
         self.high = stride >> 4 << 32 | _SWIZZLE_CODES[layout.swizzle] << 62 | extra_bits
-        self.low = e.code.op("or", descriptor_address(e, address), leading >> 4 << 16)
+        self.low, start = _start_of(e, operand)
+        self.fixed = start + (leading >> 4 << 16)  # what the low word has beside `low`
+
+    def move_to_part(self, step: Index, number: Reg) -> None:
+        """A warpgroup's, where each lies `step` from the one before."""
+        self.low = self.code.op("add", self.low, self.code.op("mul", number, self.offset(step)))
 
     def offset(self, index: Index) -> int:
         return self.buffer.layout.linear(index, self.buffer.shape, self.buffer.dtype.itemsize) >> 4
 
     def define(self, name: str, position: int, index: Index) -> str:
         """PTX that makes the descriptor from `low`, which is that operand of the asm. LLVM would hoist every one."""
-        low = f".reg .b32 {name}_low;\nadd.u32 {name}_low, ${position}, {self.offset(index)};"
+        low = f".reg .b32 {name}_low;\nadd.u32 {name}_low, ${position}, {self.fixed + self.offset(index)};"
         return f".reg .b64 {name};\n{low}\nmov.b64 {name}, {{{name}_low, {self.high >> 32:#x}}};\n"
 
     def at(self, index: Index, low: Reg) -> Reg:
         """The descriptor of the part that lies at `index` from the one whose low word is given."""
-        moved = self.code.op("add", low, self.offset(index))
+        moved = self.code.op("add", low, self.fixed + self.offset(index))
         return self.code.op("or", self.code.resize(moved, "i64", False), self.high)
 
 
@@ -84,12 +103,6 @@ def _column_groups(e: Emitter, op: Op, skips_panels: bool) -> list[list[int]]:
     ]
 
 
-def _own_part(e: Emitter, buffer: Value, step: Index, number: Reg) -> Reg:
-    """The address of a warpgroup's part of an operand."""
-    apart = buffer.shared.layout.linear(step, buffer.shape, buffer.dtype.itemsize)
-    return e.code.op("add", e[buffer], e.code.op("mul", number, apart))
-
-
 @emits("wgmma")
 def wgmma(e: Emitter, op: Op) -> Registers:
     acc, split = op.operands[2], op.get("split", UNSPLIT)
@@ -113,8 +126,9 @@ def _issue(e: Emitter, op: Op) -> Registers:
     slabs, depth = range(0, acc.shape[0], WGMMA.rows * down), WGMMA.depth(a.dtype)
     steps = range(0, a.shape[1], depth)
     skips_panels = ways > 1 and panels.minor == 1 and panels.swizzle > 0 and panels.width == stride
-    columns = _own_part(e, b, (0, stride), code.op("udiv", warpgroup, down))
-    right = Descriptors(e, b, 0, columns, skip=ways if skips_panels else 1)
+    right = Descriptors(e, b, 0, skip=ways if skips_panels else 1)
+    if ways > 1:
+        right.move_to_part((0, stride), code.op("udiv", warpgroup, down))
     left = None
     if a.is_tile:
         corners = [(row, k) for row in slabs for k in steps]
@@ -122,7 +136,8 @@ def _issue(e: Emitter, op: Op) -> Registers:
         words = _through(e, "", _copied(e, words) if op.get("refresh") else words)
     else:
         slab = warpgroup if ways == 1 else code.op("urem", warpgroup, down)
-        left = Descriptors(e, a, 1, _own_part(e, a, (WGMMA.rows, 0), slab))
+        left = Descriptors(e, a, 1)
+        left.move_to_part((WGMMA.rows, 0), slab)
     options = "" if a.dtype.is_integer else f", {-1 if op.get('subtracts') else 1}, 1"  # the operands' signs
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
