@@ -39,6 +39,7 @@ class Plan:
     parks_operands: bool = False  # a computed operand that a loop holds throughout waits in shared memory
     loads_parked: bool = False  # the threads load what it is computed from, which saves that a ring
     pingpong: bool = False  # two teams of `threads` take tiles in turn
+    block_per_tile: bool = False  # even with a producer
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks
     recasts: bool = False  # dots of a type that the tensor cores lack are computed from dots of another
     skews: bool = False  # TMA brings unaligned operands as they lie, and threads shift their rows

@@ -11,7 +11,7 @@ def explain(kernel: Kernel) -> str:
     kind = "explicit" if plan.explicit else "tuned" if plan.is_tuned else "plain"
     launch = f"{attrs['warps'] * WARP} threads"
     if plan.is_tuned and not plan.prefetches:
-        launch = f"persistent, {launch}"
+        launch = f"{'a block for each tile' if attrs.get('block_per_tile') else 'persistent'}, {launch}"
     if plan.cluster_size > 1:
         launch += f", clusters of {'x'.join(map(str, plan.cluster))}"
     lines = [f"{kernel.name} for {target.name}: {kind} plan", launch]

@@ -16,7 +16,7 @@ def descriptor_address(e: Emitter, address: Reg) -> Reg:
 
 
 def _start_of(e: Emitter, buffer: Value) -> tuple[Reg, int]:
-    """Its `descriptor_address`, as a sum. Only one step then lies between a slot's number and the dot that waits for it."""
+    """Its `descriptor_address`, as a sum, so that only one step lies between a slot's number and its dot."""
     if op := buffer.made_by("shared"):
         return descriptor_address(e, e.shared_base), op["offset"] // _UNIT
     if op := buffer.made_by("slot", "advance"):

@@ -32,6 +32,7 @@ class _Distributor(Rewriter):
         host = host_values(kernel)
         # The launcher knows the number of tiles, and so can hold it to MAX_TILES.
         self.is_bounded = all(extent in host for op in kernel.find("tiles") for extent in op.operands)
+        self.is_persistent = not self.is_bounded or (self.plan.producer and not self.plan.block_per_tile)
         self.real: Value | None = None  # false in the iterations that only pad a cluster
 
     def grid(self, blocks: Value) -> None:
@@ -50,6 +51,10 @@ class _Distributor(Rewriter):
         b, plan = self.b, self.plan
         if op.get("parts"):
             self.output.attrs["is_joined"] = True
+        if plan.block_per_tile and self.is_bounded:
+            self.output.attrs["block_per_tile"] = True
+        elif plan.block_per_tile:
+            note(self.output, op, "no block for each tile, as the number of tiles comes from memory")
         cluster = plan.cluster or (1,) * len(op.operands)
         extents = [b.apply("max", extent, 0) for extent in self.operands(op)]
         tiles = [self.count(extent, step) for extent, step in zip(extents, op["steps"], strict=True)]
@@ -61,7 +66,7 @@ class _Distributor(Rewriter):
             counts = [b.apply("min", count, limit + 1) for count in counts]
             total = reduce(lambda x, y: b.apply("min", b.mul(x, y), limit + 1), counts)
             b.op("require", [b.apply("le", total, limit)], message=f"one call can have at most {MAX_TILES} tiles")
-            clusters = b.apply("min", clusters, total) if plan.producer else total
+            clusters = b.apply("min", clusters, total) if self.is_persistent else total
         else:
             total = reduce(b.mul, counts)
         self.grid(b.mul(clusters, plan.cluster_size))
@@ -86,12 +91,12 @@ class _Distributor(Rewriter):
             self.real = None
             b.op("yield")
         # Where LLVM sees that there is one trip, it keeps nothing of the epilogue in registers throughout.
-        is_single = plan.prefetches and self.is_bounded
+        is_single = plan.has_rings and not self.is_persistent
         b.op("for", [first, b.add(first, 1), 1] if is_single else [first, total, stride], [], [body], parallel=True)
 
     def uneven_axis(self, tiles: Op, cluster: tuple[int, ...]) -> int | None:
         """An axis whose index, with no help from memory, sets the length of a loop of dots, as under a causal mask."""
-        if not (self.plan.producer and self.is_bounded):
+        if not (self.is_persistent and self.is_bounded):
             return None
         structure = Structure(self.kernel)
         loops = {loop for dot in self.kernel.find("dot") for loop in structure.loops_around(dot) if loop is not tiles}

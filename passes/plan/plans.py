@@ -64,6 +64,7 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
             group=schedule.group or max(1, group // math.prod(cluster[-2:-1])),
             stages=schedule.stages,
             overlap=schedule.stages != 1,
+            block_per_tile=bool(schedule.block_per_tile),
             strict=schedule.strict,
         )
         if schedule.pingpong and target.has_wgmma:  # tensor memory overlaps the epilogue without it

@@ -118,3 +118,11 @@ def test_a_pair_of_blocks_needs_no_fence_over_the_gpu():
     square = tj.TensorSpec((4096, 4096), tj.bfloat16)
     sass = matmul.compile(square, square, square, schedule=tj.Schedule(cluster=(2, 1))).sass
     assert "UCGABAR_WAIT" in sass and "MEMBAR.ALL.GPU" not in sass
+
+
+@pytest.mark.parametrize("more", [{}, {"cluster": (2, 1)}, {"pingpong": True}, {"split": 2}], ids=str)
+def test_a_block_for_each_tile(run, more):
+    a, b, c = normal((rows_for(run), 48)), normal((48, 128)), poisoned((rows_for(run), 128))
+    run(matmul, a, b, c, BN=128, BK=16, schedule=tj.Schedule(block_per_tile=True, **more), sms=2)
+    assert_close(c, product(a, b))
+    assert "persistent" not in run.built.explain()

@@ -241,6 +241,13 @@ def test_packed_sequences_keep_to_themselves(device, options, deterministic):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("offsets", [[0, 128, 128, 128, 129, 256, 257, 300], [5, 640, 1600], [300]], ids=str)
+def test_every_packed_tile_finds_its_sequence(device, offsets):
+    """They end on a tile's edge or just past it, are long enough for a block a tile, or there are none."""
+    check(device, operands(offsets[-1], offsets[-1], heads=(1, 1)), offsets=[offsets] * 2, causal=True)
+
+
+@pytest.mark.thorough
 def test_offsets_past_either_end_are_clipped(device):
     inputs, clipped = operands(100, 100), [[0, 40, 100, 100]] * 2
     check(device, inputs, offsets=[[-200, 40, 300, 500]] * 2, theirs={"offsets": clipped}, causal=True)

@@ -148,8 +148,8 @@ def _attention(
         window=band,
         score=score,
         mask_spans=cut.spans if cut else (),
-        schedule=Sequences(q_offsets).schedule(),
-        **tiling(q, k, q_offsets, widths, can_pack_heads=can_pack_heads, is_crowded=is_crowded),
+        schedule=Sequences(q_offsets).schedule(k, is_backward=False),
+        **tiling(q, k, q_offsets, widths, band, can_pack_heads=can_pack_heads, is_crowded=is_crowded),
     )
     return o if log_sums is None else tuple(each for each in (o, log_sums, remainders) if each is not None)
 
@@ -223,7 +223,7 @@ def _attention_gradient(
         window=_window_for(arguments, window, q, causal=causal),
         score=score,
         deterministic=deterministic,
-        schedule=Sequences(q_offsets).schedule(),
+        schedule=Sequences(q_offsets).schedule(k, is_backward=True),
     )
     return {"q": dq, "k": dk, "v": dv, "mask": d_mask}
 

@@ -63,7 +63,7 @@ class _Rows:
         """The head's rows, and the one of this query."""
         if self.sequences.offsets is None:
             return workspace[b, h], m
-        first = (self.sequences.start(b, self.q.shape[2]) // self.step + b) * self.step + m
+        first = self.sequences.first_tile(b, self.q.shape[2], self.step) * self.step + m
         return workspace[0, h], tj.clip(first, 0, workspace.shape[2]) // 4 * 4  # changes nothing, but lets TMA serve
 
 
@@ -150,8 +150,10 @@ def _prepare(
     """Fills the problem's workspaces, and clears the sums. A query's mean is that of its weights' gradients."""
     (out, log_sums, remainders), part, rows = results, problem.by_query.of, problem.rows
     width = problem.widths[1]
-    for origin in tj.tiles(problem.by_query.extents(out), (1, 1, rows.step)):
-        b, h, first = problem.by_query.located(origin)
+    for origin in tj.tiles(problem.by_query.extents(out, rows.step), (1, 1, rows.step)):
+        b, h, first, is_empty = problem.by_query.located(origin, out, rows.step)
+        if is_empty:
+            continue
         for m in range(first, first + rows.step, _ROWS):
             gradients = tj.zeros((_ROWS, width), out.dtype)
             if d_out is not None:
@@ -167,9 +169,9 @@ def _prepare(
             if d_log_sums is not None:
                 mean = mean - share * tj.load(part(d_log_sums, b)[h], m, _ROWS)
             log_sum = tj.load(part(log_sums, b)[h], m, _ROWS, fill=-math.inf)
-            is_empty = log_sum == -math.inf
-            tj.store(*rows.at(problem.log_sums, b, h, m), tj.where(is_empty, math.inf, log_sum))
-            tj.store(*rows.at(problem.means, b, h, m), tj.where(is_empty, 0, mean))
+            sees_none = log_sum == -math.inf
+            tj.store(*rows.at(problem.log_sums, b, h, m), tj.where(sees_none, math.inf, log_sum))
+            tj.store(*rows.at(problem.means, b, h, m), tj.where(sees_none, 0, mean))
             if sums is not None:
                 own, row = rows.at(sums, b, h, m)
                 tj.store(own, (row, 0), tj.zeros((_ROWS, problem.widths[0])))
@@ -189,9 +191,11 @@ def _by_keys(
 ) -> None:
     """An iteration takes `heads` of the `group` that share its keys. Unless that is all, it adds to `dk` and `dv`."""
     (BM, BN), (D, DV), by_key, dtype = tile, problem.widths, problem.by_key, problem.q.dtype
-    batch, key_heads, length = by_key.extents(problem.k)
+    batch, key_heads, length = by_key.extents(problem.k, BN)
     for origin in tj.tiles((batch, key_heads * (group // heads), length), (1, 1, BN)):
-        b, part, n = by_key.located(origin)
+        b, part, n, is_empty = by_key.located(origin, problem.k, BN)
+        if is_empty:
+            continue
         shared = part // (group // heads)
         of_keys, (start, stop) = problem.of_keys(b, shared, n, BN), problem.band(b).queries_seeing(n, BN, BM)
         d_keys, d_values = tj.zeros((BN, D)), tj.zeros((BN, DV))
@@ -225,8 +229,10 @@ def _by_keys(
 @tj.function
 def _by_queries(problem: _Problem, tile: tuple[int, int], dq: tj.Tensor, *, group: int) -> None:
     BM, BN = tile
-    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, BM)):
-        b, h, m = problem.by_query.located(origin)
+    for origin in tj.tiles(problem.by_query.extents(dq, BM), (1, 1, BM)):
+        b, h, m, is_empty = problem.by_query.located(origin, dq, BM, from_end=True)
+        if is_empty:
+            continue
         of_queries, (start, stop) = problem.of_queries(b, h, m, BM), problem.band(b).keys_seen(m, BM, BN)
         d_queries = tj.zeros((BM, problem.widths[0]))
         for n in range(start, stop, BN):
@@ -237,20 +243,13 @@ def _by_queries(problem: _Problem, tile: tuple[int, int], dq: tj.Tensor, *, grou
 
 @tj.function
 def _round_sums(problem: _Problem, sums: tj.Tensor, dq: tj.Tensor) -> None:
-    for origin in tj.tiles(problem.by_query.extents(dq), (1, 1, _ROWS)):
-        b, h, m = problem.by_query.located(origin)
+    for origin in tj.tiles(problem.by_query.extents(dq, _ROWS), (1, 1, _ROWS)):
+        b, h, m, is_empty = problem.by_query.located(origin, dq, _ROWS)
+        if is_empty:
+            continue
         own, first = problem.rows.at(sums, b, h, m)
         tile = tj.load(own, (first, 0), (_ROWS, problem.widths[0]))
         tj.store(problem.by_query.of(dq, b)[h], (m, 0), tile * problem.scale)
-
-
-@tj.function
-def _within(offsets: tj.Tensor, length: tj.Index) -> tj.Tensor:
-    """Offsets past either end would make tiles that lie in another sequence's part of a workspace."""
-    clipped = tj.allocate(offsets.shape, tj.int64)
-    for first in tj.tiles(offsets.shape[0], 128):
-        tj.store(clipped, first, tj.clip(tj.load(offsets, first, 128).astype(tj.int64), 0, length))
-    return clipped
 
 
 def _fills_waves(k: tj.Tensor, keys_at_once: int) -> bool:
@@ -293,7 +292,7 @@ def attention_gradients(
     is_one_pass = dq is not None and dk is not None and not deterministic and bool(k.shape[2] > _FEW_KEYS)
     is_crowded = max(widths) <= 128 and any(x is not None for x in (score, words, d_mask))
     tiles = _tiles_for(q.dtype, max(widths), is_one_pass=is_one_pass, is_crowded=is_crowded)
-    by_query = Sequences(None if q_offsets is None else _within(q_offsets, q.shape[2]))
+    by_query = Sequences(q_offsets)
     usual_scale = max(tj.static(q.shape[3]), 1) ** -0.5
     is_usual = bool(scale.astype(tj.float32) == usual_scale)  # as a constant, it spares the loop a register
     rows = _Rows(by_query, q, math.lcm(_ROWS, tiles.by_keys[0], 1 if is_one_pass else tiles.by_queries[0]))

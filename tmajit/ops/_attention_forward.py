@@ -12,6 +12,7 @@ from tmajit.ops._attention_scores import Band, Mask, Score, ScoreArgument, Seque
 from tmajit.ops._running_softmax import MOST_PACKED_QUERIES, Rows, attend, in_whole_lines, key_head, packed
 
 _FEW_KEYS = 384  # with no more than these, it matters how full the last tile is
+_LONG_WINDOW = 2048  # in a shorter one, too much of a tall tile's first and last trips is hidden
 
 
 @LibraryKernel
@@ -44,8 +45,10 @@ def attention_kernel(
     D, DV = widths
     by_query, by_key = Sequences(q_offsets), Sequences(k_offsets)
     score_args = [each for each in (score_arg_0, score_arg_1, score_arg_2) if each is not None]
-    for origin in tj.tiles(by_query.extents(o), (1, BH, BM)):
-        b, h, m = by_query.located(origin)
+    for origin in tj.tiles(by_query.extents(o, BM), (1, BH, BM)):
+        b, h, m, is_empty = by_query.located(origin, o, BM, from_end=True)  # under a causal mask, the longest first
+        if is_empty:
+            continue
         rows, shared = Rows(h, m, BH, BM), key_head(h, q, k)
         (own_q, first), (own_o, _) = (by_query.rows(each, b, m, BM) for each in (q, o))
         in_view = Rows(h, first, BH, BM)
@@ -98,6 +101,7 @@ def tiling(
     k: tj.Tensor,
     offsets: tj.Tensor | None,
     widths: tuple[int, int],
+    window: Window,
     *,
     can_pack_heads: bool,
     is_crowded: bool,
@@ -106,9 +110,10 @@ def tiling(
     if q.dtype.bits > 16:
         return {"widths": widths, "BM": 32, "BN": 32}
     if offsets is not None:  # the model cannot know the sequences' lengths
-        are_long = q.shape[2] > 64 * (offsets.shape[0] - 1)
-        keys = min(traced_target().shared_bytes // (12 * max(widths)) // 32 * 32, 128)  # two stages, and room to spare
-        return {"widths": widths, "BM": tj.auto(128, 64) if are_long else 64, "BN": keys}
+        # Two stages of keys and values take two thirds of shared memory, and the queries the rest.
+        rows = traced_target().shared_bytes // (6 * max(widths))
+        are_long = rows >= 128 and q.shape[2] > 64 * (offsets.shape[0] - 1)
+        return {"widths": widths, "BM": 128 if are_long else 64, "BN": min(rows // 64 * 32, 128)}
     if q.shape[2] <= MOST_PACKED_QUERIES:
         heads, queries = packed(q.shape[1] // tj.maximum(k.shape[1], 1) if can_pack_heads else 1, q.shape[2])
         widths = in_whole_lines(widths) if heads * queries <= MOST_PACKED_QUERIES else widths
@@ -116,9 +121,10 @@ def tiling(
     has_few_keys = bool(k.shape[2] <= _FEW_KEYS)
     # With narrow heads, two warpgroups leave the tensor cores waiting.
     is_narrow = max(widths) <= (96 if has_few_keys else 64) and not is_crowded
+    is_short = window[0] is not None and window[0] < _LONG_WINDOW
     return {
         "widths": widths,
-        "BM": tj.auto(128, 64, 192) if is_narrow else tj.auto(128, 64),
+        "BM": tj.auto(128, 64, 192) if is_narrow and not is_short else tj.auto(128, 64),
         "BN": tj.auto(*dict.fromkeys((_even_tile(k.shape[2]) if has_few_keys else 128, 64, 32))),
     }
 

@@ -17,6 +17,7 @@ ScoreArgument = tj.Tensor | tj.Scalar | None
 Window = tuple[int | None, int | None]
 
 _HEADS_TOGETHER = 16
+_LONG_FORWARD, _LONG_BACKWARD = 768, 256  # keys of the mean sequence, from which balance pays for starting a block
 _READS_A_HEAD = 16  # as `for_tma` counts them, so that four heads pay for a copy of the mask that they share
 _FARTHEST = 2**48  # no sequence is as long, and an index this far off does not wrap
 
@@ -81,18 +82,44 @@ class Sequences(NamedTuple):
 
     offsets: tj.Tensor | None
 
-    def extents(self, tensor: tj.Tensor) -> tuple[Any, ...]:
-        """For `tj.tiles`, over a tensor's batch, heads and length."""
-        return tensor.shape[:3] if self.offsets is None else (1, tensor.shape[1], tj.ragged(self.offsets))
+    def extents(self, tensor: tj.Tensor, step: int) -> tuple[tj.Index, ...]:
+        """For `tj.tiles`, over a tensor's batch, heads and length.
 
-    def schedule(self) -> tj.Schedule | None:
-        """Packed tiles differ in length. With heads side by side, those of one wave of blocks are alike."""
-        return None if self.offsets is None else unless_given(tj.Schedule(group=_HEADS_TOGETHER))
+        Packed sequence `g` has the tiles from `first_tile(g)` on, which leaves at most one empty. So the launcher knows
+        their number, and a tile finds its sequence by bisection.
+        """
+        if self.offsets is None:
+            return tensor.shape[:3]
+        return 1, tensor.shape[1], (tensor.shape[2] // step + self.offsets.shape[0] - 1) * step
 
-    def located(self, origin: tuple[Any, ...]) -> tuple[tj.Scalar, tj.Scalar, tj.Scalar]:
-        """A tile's sequence, head, and position in the sequence."""
+    def first_tile(self, number: tj.Scalar, total: tj.Index, step: int) -> tj.Index:
+        return self.start(number, total) // step + number
+
+    @tj.function
+    def located(
+        self, origin: tuple[tj.Scalar, ...], tensor: tj.Tensor, step: int, *, from_end: bool = False
+    ) -> tuple[tj.Scalar, tj.Scalar, tj.Scalar, tj.Scalar | bool]:
+        """A tile's sequence, head, and position in the sequence, and whether it is empty."""
         batch, head, place = origin
-        return (batch, head, place) if self.offsets is None else (place[0], head, place[1])
+        if self.offsets is None:
+            return batch, head, place, False
+        tile = (self.extents(tensor, step)[2] - step - place if from_end else place) // step
+        low, high = batch * 0, self.offsets.shape[0] - 1
+        while low + 1 < high:
+            middle = (low + high) // 2
+            is_reached = self.first_tile(middle, tensor.shape[2], step) <= tile
+            low, high = tj.where(is_reached, middle, low), tj.where(is_reached, high, middle)
+        number = tj.clip(low, 0, self.offsets.shape[0])
+        index = tile - self.first_tile(number, tensor.shape[2], step)
+        is_empty = (index < 0) | (index * step >= self.of(tensor, number).shape[1])
+        return number, head, tj.clip(index, 0, (tensor.shape[2] - 1) // step) * step, is_empty
+
+    def schedule(self, k: tj.Tensor, *, is_backward: bool) -> tj.Schedule | None:
+        """With heads side by side, the packed tiles of one wave are alike. Long ones go to the next SM that is free."""
+        if self.offsets is None:
+            return None
+        are_long = k.shape[2] >= (_LONG_BACKWARD if is_backward else _LONG_FORWARD) * (self.offsets.shape[0] - 1)
+        return unless_given(tj.Schedule(group=_HEADS_TOGETHER, block_per_tile=bool(are_long)))
 
     def of(self, tensor: tj.Tensor, number: tj.Scalar) -> tj.Tensor:
         """One sequence's `[heads, length, ...]`."""

@@ -55,7 +55,8 @@ def test_the_mirrored_order_takes_every_tile_once(blocks):
         assert sorted(taken) == list(range(0, tiles * 64, 64))
 
 
-def test_a_plain_plan_has_a_block_for_each_tile():
-    _, after = around_matmul("distribute", schedule=tj.Schedule(plan="plain"))
+@pytest.mark.parametrize("schedule", [{"plan": "plain"}, {"block_per_tile": True, "cluster": (1, 1)}], ids=str)
+def test_a_block_for_each_tile(schedule):
+    _, after = around_matmul("distribute", schedule=tj.Schedule(**schedule))
     assert only(after, "grid")["cluster"] == 1
     assert observe(after, "grid", lambda op: 1024 if op.name == "arg" else 5) == [(8 * 4, 1, 1)]
