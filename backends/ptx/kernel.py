@@ -48,7 +48,8 @@ def emit_llvm(kernel: Kernel, target: Target) -> str:
     types = [param_type(op.result) for op in params]
     signature = ", ".join(f"{_MAP_PARAMETER if type_ == 'ptr' else type_} %p{i}" for i, type_ in enumerate(types))
     attributes = f'"nvvm.reqntid"="{e.role.threads}"'
-    if kernel.find("role", "mma", "wgmma", "tmem_allocate"):  # or ptxas drops setmaxnreg, and spills to fit more blocks
+    # To fit more blocks, ptxas would drop setmaxnreg, spill, or wait for each load before it starts the next.
+    if kernel.find("role", "mma", "wgmma", "tmem_allocate") or kernel.attrs.get("is_brief"):
         attributes += ' "nvvm.minctasm"="1"'
     if kernel.attrs["cluster"] > 1:
         attributes += f' "nvvm.cluster_dim"="{kernel.attrs["cluster"]},1,1"'

@@ -13,10 +13,9 @@ from tmajit.ir.types import Global, Shared, Tile, scalar
 from tmajit.passes.analysis.access import Access, tensor_parts
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.rewriter import Rewriter
-from tmajit.passes.select.tma import TmaAccess, doubts
+from tmajit.passes.select.tma import DEFAULT_L2_PROMOTION, TmaAccess, doubts
 
 _LONGEST_ROW = TMA_MAX_SIZE + TMA_MAX_SIZE // 4  # of a map
-_L2_PROMOTION = 128  # rows straddle lines, and a wider one then costs a tenth
 
 
 def skewed_buffer(access: Access) -> Shared:
@@ -85,7 +84,7 @@ class SkewedAccess(TmaAccess):
             Global("map", access.dtype, len(self.order)),
             box=(*(1 for _ in self.thin), buffer.shape[0], buffer.layout.width),
             swizzle=0,
-            l2_promotion=access.op.get("l2_promotion", _L2_PROMOTION),
+            l2_promotion=access.op.get("l2_promotion", DEFAULT_L2_PROMOTION),
             loose=True,
         )
 

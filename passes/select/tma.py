@@ -16,7 +16,7 @@ from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.rewriter import Rewriter
 
 MAX_BOXES = 64  # past this, issuing the copies costs more than they save
-DEFAULT_L2_PROMOTION = 256
+DEFAULT_L2_PROMOTION = 128  # a wider one gains nothing, and costs up to a tenth where rows straddle lines
 
 
 def why_not_tma(access: Access, facts: Facts, host: set[Value]) -> str | None:

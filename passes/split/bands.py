@@ -12,7 +12,8 @@ from tmajit.passes.analysis.structure import Structure, carried, group_of, has_e
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.split.loops import Divisible
 
-BAND_ELEMENTS = 1024
+BAND_ELEMENTS = 512
+_LARGE_TILE = 128 * 128  # one with more elements has few parts, and bands of twice the size
 
 Cuts = dict[Value, int]  # the axis along which each tile is cut
 
@@ -24,7 +25,8 @@ def epilogue_of(found: Divisible) -> list[Op]:
 
 def band_count(rows: int, elements: int) -> int:
     """The largest power of two that divides the rows and leaves a band worth a block."""
-    return math.gcd(rows, 1 << max(0, (elements // BAND_ELEMENTS).bit_length() - 1))
+    least = BAND_ELEMENTS * (2 if elements > _LARGE_TILE else 1)
+    return math.gcd(rows, 1 << max(0, (elements // least).bit_length() - 1))
 
 
 def cuts_of(found: Divisible, structure: Structure) -> Cuts | None:

@@ -24,7 +24,7 @@ from tmajit.passes.split.loops import Divisible
 INDEX = scalar(int64)
 _RECORD_ALIGNMENT = 128
 ELEMENTS_AT_ONCE = 8192  # of the parts that a block loads before it needs the first
-MOST_AT_ONCE = 8
+MOST_AT_ONCE = 16
 
 
 class Split(NamedTuple):
@@ -142,6 +142,7 @@ class Joining(Half):
 
     def __init__(self, kernel: Kernel, found: Divisible, first_argument: int) -> None:
         super().__init__(kernel, found, first_argument)
+        self.output.attrs["is_brief"] = True  # its blocks are too few to hide each other's waits
         self.cuts = cuts_of(found, Structure(kernel)) or {}
         rows = reduce(math.gcd, (value.shape[axis] for value, axis in self.cuts.items()), 0)
         self.bands = band_count(rows, max(math.prod(value.shape) for value in found.loop.results)) if self.cuts else 1

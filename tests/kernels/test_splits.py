@@ -50,7 +50,7 @@ def test_a_sum_in_parts_gets_its_first_value_and_its_epilogue_once(run, epilogue
     assert len(run.built.launches) == 2
 
 
-@pytest.mark.parametrize(("epilogue", "rows"), [("bias and relu", 16), ("along rows", 16), ("across rows", 64)])
+@pytest.mark.parametrize(("epilogue", "rows"), [("bias and relu", 8), ("along rows", 8), ("across rows", 64)])
 def test_blocks_share_the_joining_of_a_tile_if_its_rows_are_independent(epilogue, rows):
     specs = [tj.TensorSpec(shape, tj.bfloat16) for shape in ((64, 4096), (4096, 64), (64,), (64, 64))]
     built = matmul.compile(*specs, epilogue=EPILOGUES[epilogue][0], schedule=tj.Schedule(split=2))

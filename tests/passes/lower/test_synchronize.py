@@ -36,6 +36,15 @@ def test_the_cursors_of_a_loop_that_may_make_no_trip_stay_in_uniform_registers()
     assert built.launches[0].sass.count("R2UR") < 8
 
 
+@pytest.mark.skipif(not (toolkit.find("ptxas") and toolkit.find("nvdisasm")), reason="needs ptxas and nvdisasm")
+def test_the_launch_that_joins_a_split_starts_all_loads_before_it_adds():
+    matrix = tj.TensorSpec((512, 512), tj.bfloat16)
+    built = matmul.compile(matrix, matrix, matrix, BM=64, BN=112, schedule=tj.Schedule(split=2), target="sm_90a")
+    sass = built.launches[1].sass
+    assert sass.count("LDG") >= 8
+    assert sass.rindex("LDG") < sass.index("FADD")
+
+
 def test_only_the_launch_that_joins_a_split_is_not_started_early():
     matrix = tj.TensorSpec((512, 512), tj.bfloat16)
     built = matmul.compile(matrix, matrix, matrix, BM=64, BN=64, schedule=tj.Schedule(split=2), target="sm_90a")
