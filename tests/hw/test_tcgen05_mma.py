@@ -155,7 +155,8 @@ def constants_in(ptx):
 def test_descriptors_match_cutlass(options, instruction, matrix):
     constants = constants_in(one_mma.compile(target="sm_100a", **options).ptx)
     assert instruction in constants
-    assert matrix in {constant & ~0x3FFF for constant in constants} or {matrix >> 32 << 32, matrix % 2**32} <= constants
+    fields = {constant & ~0x3FFF for constant in constants}
+    assert matrix in fields or {matrix >> 32 << 32, matrix % 2**32} <= fields
 
 
 def test_a_commit_frees_a_multicast_ring_and_signals_another_block(blackwell):
