@@ -15,6 +15,7 @@ from tmajit.ir.layouts import (
     VECTOR_BYTES,
     Digit,
     Layout,
+    Shape,
     blocked,
     crosswise,
     fragment,
@@ -186,10 +187,49 @@ def _is_bloated(tile: Value, source: Value, layout: Layout) -> bool:
     )
 
 
+def _running_reductions(kernel: Kernel, structure: Structure) -> set[Value]:
+    """Results of loops that take in a reduction on each trip. They lie as that does, and move after the loop."""
+    found, pending = set[Value](), [op.result for op in kernel.find("reduce") if structure.loops_around(op)]
+    seen = set(pending)
+    while pending:
+        for user in structure.users[value := pending.pop()]:
+            if user.name == "yield":
+                found.update(x for x in structure.outflows[value] if x.made_by("for", "while"))
+            elif (OPS[user.name].elementwise or user.name == "reshape") and user.result not in seen:
+                seen.add(user.result)
+                pending.append(user.result)
+    return found
+
+
+def _cut_shape(tile: Value, reached: list[Value], structure: Structure) -> Shape:
+    """The largest that divides each part into which those of these tiles that have its shape are cut."""
+    shape = tile.shape
+    for whole in (value for value in reached if value.shape == tile.shape):
+        slices = [op.result for op in structure.users[whole] if op.name == "slice" and set(op["step"]) == {1}]
+        for part in slices + (whole.source.operands if whole.made_by("concat") else []):
+            shape = tuple(map(math.gcd, shape, part.shape))
+    return shape
+
+
+def _within_parts(op: Op, tile: Value, natural: Layout, part: Shape) -> Layout | None:
+    """Another layout for a copy, if only in that do all threads keep their elements where the tile is cut or joined."""
+
+    def fits(layout: Layout) -> bool:
+        return all(extent % layout.span(axis) == 0 for axis, extent in enumerate(part))
+
+    if part == tile.shape or fits(natural):
+        return None
+    within = memory_layout(op, Value(Tile(part, tile.dtype)), natural.threads)
+    is_even = within.register_count(tile.shape) <= natural.register_count(tile.shape)
+    is_good = fits(within) and is_even and coalesces(within, tile, _direction(op, tile)[0], in_sectors=True)
+    return within if is_good else None
+
+
 class Propagation:
     """`cheap` tiles come from constants, `arange` and scalars. They get no layout: each use recomputes them."""
 
     def __init__(self, kernel: Kernel, structure: Structure) -> None:
+        self.structure = structure
         self.layouts: dict[Value, Layout] = {}
         self.cheap: dict[Value, int] = {}
         self.links: dict[Value, list[tuple[Value, Rule]]] = defaultdict(list)
@@ -197,10 +237,12 @@ class Propagation:
         anchors: list[tuple[Value, Layout]] = []
         copies: list[tuple[Value, Op]] = []
         others: list[tuple[Value, Op]] = []
+        running = _running_reductions(kernel, structure)
         for op in kernel.walk():
             self.note_if_cheap(op)
             for source, target, rule in _links(op):
-                self.links[source].append((target, rule))
+                if op.blocks or target not in running:
+                    self.links[source].append((target, rule))
             anchors += demands(op, compute_threads(kernel, structure, op)).items()
             if op.name in (*TILE_ACCESSES, "take", "put", "shared_load", "skewed_load", "shared_store"):
                 copies.append((op.results[0] if op.results else op.operands[1], op))
@@ -231,6 +273,10 @@ class Propagation:
         """If the tile is read along one axis and written along another, a layout that suits both saves an exchange."""
         natural = memory_layout(op, tile, threads)
         reached = self.spread([(tile, natural)])
+        if within := _within_parts(op, tile, natural, _cut_shape(tile, reached, self.structure)):
+            for value in reached:
+                del self.layouts[value]
+            natural, reached = within, self.spread([(tile, within)])
         if not (vectors := self.ill_served(reached)):
             return
         for layout in (*_transposing_layouts(op, tile, threads, min(vectors)), natural):

@@ -231,3 +231,17 @@ def test_rank_beyond_tma(hopper):
     hopper(copy_slices, src, dst, schedule=tj.Schedule(plan="tuned"))
     np.testing.assert_array_equal(dst, src)
     assert "at most 5 axes" in hopper.built.explain()
+
+
+@tj.kernel
+def rotated_halves(x, y):
+    for m in tj.tiles(x.shape[0], 64):
+        rows = tj.load(x, (m, 0), (64, 128))
+        tj.store(y, (m, 0), tj.concatenate([-rows[:, 64:], rows[:, :64]], 1))
+
+
+def test_halves_of_rows_are_cut_and_joined_within_each_thread(hopper):
+    x, y = normal((72, 128)), poisoned((72, 128), tj.bfloat16)
+    hopper(rotated_halves, x, y)
+    np.testing.assert_array_equal(y, np.concatenate([-x[:, 64:], x[:, :64]], 1))
+    assert not hopper.ran("st.shared")
