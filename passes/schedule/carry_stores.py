@@ -32,7 +32,7 @@ def carry_stores(kernel: Kernel) -> Kernel:
 
 def _last_sends(block: Block) -> list[Op]:
     """Those through one ring after which the iteration does nothing, so that nothing is ordered after them."""
-    effects = list(filter(has_effect, block.ops))
+    effects = [op for op in block.ops if has_effect(op) and op.name != "settle"]
     if effects and effects[-1].name == "if":
         return _last_sends(effects[-1].blocks[0])
     sends: list[Op] = []

@@ -9,6 +9,7 @@ from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.ops import OPS
 from tmajit.passes.rewriter import Rewriter
+from tmajit.passes.schedule.estimates import work_of
 from tmajit.passes.schedule.tasks import Kind, Task, Tasks
 
 Step = tuple[Task, int]  # a task, and 0 for the earlier of two trips or 1 for the later
@@ -84,11 +85,24 @@ def settle_sums(block: Block) -> None:
         for inner in op.blocks:
             settle_sums(inner)
         unused = [] if op.name == "wgmma_wait" else [tile for tile in unused if tile not in op.operands]
-        if op.name == "wgmma" and (sums := [tile for tile in unused if tile.type == op.result.type]):
+        if op.name == "wgmma" and (sums := [tile for tile in unused if tile.shape == op.result.shape]):
             Builder(block, op.loc).op("settle", sums)
             unused = []
         block.ops.append(op)
         unused += op.results if OPS[op.name].elementwise else ()
+
+
+def settle_chunks(block: Block) -> None:
+    """ptxas would start on the special functions of a store's later chunks, until it had taken too many registers."""
+    ops, block.ops, is_slow = block.ops, [], False
+    for op in ops:
+        for inner in op.blocks:
+            settle_chunks(inner)
+        is_slow |= OPS[op.name].elementwise and op.result.is_tile and bool(work_of(op).special)
+        if op.name == "send" and is_slow and len(op.operands[1].shape) == 2:
+            Builder(block, op.loc).op("settle", [op.operands[1]])
+            is_slow = False
+        block.ops.append(op)
 
 
 def reorder(tasks: Tasks, order: Sequence[Task], turns: int = 0) -> None:

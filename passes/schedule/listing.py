@@ -13,7 +13,7 @@ from tmajit.ir.core import Op
 from tmajit.ir.dtypes import bool_
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import Atom
-from tmajit.passes.layout.registers import registers
+from tmajit.passes.layout.registers import elements, registers
 from tmajit.passes.schedule.estimates import dot_cycles, latency_of
 from tmajit.passes.schedule.graph import Key, Node
 from tmajit.passes.schedule.tasks import Kind
@@ -149,7 +149,7 @@ class _Lister:
     def make_room(self, node: Node) -> None:
         """Ends the oldest dots, and runs the work that frees their operands' and results' registers."""
         while self.thrifty and node.kind is Kind.ISSUE and self.live + self.growth(node) > self.machine.registers:
-            work = [other for other in self.ready if self.can_fill(other) and other.kind is Kind.WORK]
+            work = filter(self.can_fill, self.ready)
             freeing = [other for other in work if self.growth(other) <= _FEW_REGISTERS]
             if not (choices := freeing or [other for other in self.in_flight[:1] if other in self.ready]):
                 return
@@ -158,6 +158,8 @@ class _Lister:
     def finish_inputs(self, node: Node) -> None:
         """Runs the other users of a node's inputs first, if that lets it overwrite them and so saves registers."""
         for key in node.inputs if self.growth(node) > _FEW_REGISTERS else ():
+            if not any(elements(value) >= elements(key[0]) for value in node.task.operands if value.is_tile):
+                continue  # it takes a slice, whose registers it can overwrite at once
             others = [other for other in self.ready if other is not node and key in other.inputs]
             are_all = len(others) == self.uses[key] - 1 and all(other.kind is Kind.WORK for other in others)
             if are_all and sum(map(self.growth, others)) < registers(key[0]):

@@ -16,7 +16,7 @@ from tmajit.passes.layout.registers import registers, warn_of_spill
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.schedule.describe import describe_loop
 from tmajit.passes.schedule.estimates import dot_cycles
-from tmajit.passes.schedule.expander import Step, reorder, rotated, settle_sums
+from tmajit.passes.schedule.expander import Step, reorder, rotated, settle_chunks, settle_sums
 from tmajit.passes.schedule.graph import Context, Graph
 from tmajit.passes.schedule.listing import Machine, best_listing
 from tmajit.passes.schedule.rotation import Rotator, problem_of
@@ -27,6 +27,7 @@ from tmajit.passes.simplify.dead_code import remove_dead_code
 SPARE_REGISTERS = 16  # addresses, cursors, loop counters and the temporaries of arithmetic
 _TURNS_FROM = 0.25  # the arithmetic, as a share of the dots' time, that is worth taking turns for
 _CROWDED = 160  # registers in tiles, beside which ptxas is short of some for the arithmetic
+_CROWDED_BETWEEN_LOOPS = 192  # as in an epilogue with a row of biases
 _KEPT, _MOST_LENT = 48, 24  # registers of a thread beside its tiles, and of the rest those for a producer that copies
 _LEAST_REGISTERS = 24
 _NEED_REGISTERS = ("thread_copy", "tma_gather")
@@ -87,7 +88,9 @@ class _Scheduler:
         peak = self.schedule(body, self.machine)
         if self.is_thrifty:
             settle_sums(body)
-        if self.is_crowded:
+        if peak >= _CROWDED_BETWEEN_LOOPS and not self.is_crowded:
+            settle_chunks(body)
+        if self.is_crowded or peak >= _CROWDED_BETWEEN_LOOPS:
             self.move_registers(self.borrowable())
         elif self.role.get("registers") and self.others_need_registers() and self.others[0]["warps"] > 1:
             self.move_registers(-min(max(self.role["registers"] - _KEPT - peak, 0) // 8 * 8, _MOST_LENT))
@@ -118,7 +121,11 @@ class _Scheduler:
         """Returns the registers that the block's own tiles take."""
         tasks = Tasks(block, self.schedule_nested(block, machine))
         graph = Graph(tasks, self.context)
-        listing = best_listing(problem_of(graph, graph.nodes.values(), 0), machine)
+        problem = problem_of(graph, graph.nodes.values(), 0)
+        listing = best_listing(problem, machine)
+        if listing.peak > machine.registers and sum(task.kind is Kind.ISSUE for task in tasks.all) > 1:
+            listing = min(listing, best_listing(problem, machine, thrifty=True), key=lambda each: each.peak)
+        self.is_thrifty |= listing.is_thrifty
         self.claim_stages([(node.task, 0) for node in listing.order])
         reorder(tasks, [node.task for node in listing.order])
         return listing.peak

@@ -76,7 +76,7 @@ def test_stage_counts(run, stages):
 @pytest.mark.sampled(1)
 def test_bias_and_gelu(run):
     x, w, bias, y = normal((200, 136)), normal((136, 328)), normal(328), poisoned((200, 328), tj.bfloat16)
-    run(linear, x, w, bias, y, activation=gelu, sms=2, schedule=tj.Schedule(cluster=(1, 1)))
+    run(linear, x, w, bias, y, activation=gelu, sms=2)
     assert_close(y, gelu(product(x, w) + bias, np.tanh))
     assert_clean(run.built)
 
