@@ -24,6 +24,7 @@ from tmajit.passes.lower.pack_halves import pack_halves
 from tmajit.passes.lower.protect_operands import protect_operands
 from tmajit.passes.lower.synchronize import synchronize
 from tmajit.passes.lower.timeline import timeline
+from tmajit.passes.plan.cut_products import cut_products
 from tmajit.passes.plan.distribute import distribute
 from tmajit.passes.plan.legality import check_target
 from tmajit.passes.plan.plans import plans
@@ -45,6 +46,7 @@ from tmajit.passes.select.specialize import specialize
 from tmajit.passes.simplify.accumulate import accumulate
 from tmajit.passes.simplify.block_scale import block_scale
 from tmajit.passes.simplify.clip_loads import clip_loads
+from tmajit.passes.simplify.delay_scales import delay_scales
 from tmajit.passes.simplify.exponentials import exponentials
 from tmajit.passes.simplify.factor_sums import factor_sums
 from tmajit.passes.simplify.first_trip import first_trip
@@ -56,7 +58,10 @@ from tmajit.passes.simplify.join_guards import join_guards
 from tmajit.passes.simplify.join_scales import join_scales
 from tmajit.passes.simplify.load_in_place import load_in_place
 from tmajit.passes.simplify.low_precision import low_precision
+from tmajit.passes.simplify.narrow_dots import narrow_dots
+from tmajit.passes.simplify.reciprocals import reciprocals
 from tmajit.passes.simplify.rounding import round_products
+from tmajit.passes.simplify.seek_trips import seek_trips
 from tmajit.passes.simplify.skip_trips import skip_trips
 
 Pass = Callable[[Kernel], Kernel]
@@ -71,14 +76,18 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     first_trip,
     block_scale,
     low_precision,
+    narrow_dots,
     skip_trips,
     clip_loads,
     load_in_place,
     hoist_operands,
     factor_sums,
+    seek_trips,
     accumulate,
     guard_masks,
     exponentials,
+    delay_scales,
+    reciprocals,
     simplify,
     join_guards,
     round_products,
@@ -86,6 +95,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
 )
 UNDER_A_PLAN: tuple[Pass, ...] = (
     recast_dots,
+    cut_products,
     distribute,
     skew_loads,
     shape_dots,
@@ -153,6 +163,8 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
     """The kernel as traced and after each pass, under the first plan that fits."""
     verify(traced, "the tracer")
     start = with_attrs(traced, target=target.name, **({} if timeline is None else {"timeline": timeline}))
+    if schedule.split == 1:  # it promises that a float32 dot is a chain of multiply-adds, whatever the tiles
+        start = with_attrs(start, keeps_wide_dots=True)
     unplanned = run(BEFORE_PLANNING, {"trace": start})
     simple = next(reversed(unplanned.values()))
     refusals: list[DoesNotFit] = []
@@ -167,6 +179,8 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
     last = refusals[-1]
     if any(dot.get("block_scaled") for dot in simple.find("dot")):
         return run_passes(with_attrs(traced, widens_scaled_dots=f"with it {last.rule}"), target, schedule, timeline)
+    if simple.attrs.get("narrows_dots"):
+        return run_passes(with_attrs(traced, keeps_wide_dots=True), target, schedule, timeline)
     raise CompileError(last.rule, fix=last.fix, loc=last.loc)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from itertools import accumulate
 
 from tmajit.backends.ptx.arithmetic import apply
 from tmajit.backends.ptx.code import Reg
@@ -43,23 +44,25 @@ def scaled_exp2(e: Emitter, op: Op) -> Registers:
     return {at: on_floats("fast_exp2", on_floats("fma", x, slope, addends[shifts[at]])) for at, x in terms}
 
 
-@emits("scaled_twice")
-def scaled_twice(e: Emitter, op: Op) -> Registers:
-    code, (tile, firsts, seconds) = e.code, (e[operand] for operand in op.operands)
+@emits("scaled")
+def scaled(e: Emitter, op: Op) -> Registers:
+    code, (tile, *scales) = e.code, (e[operand] for operand in op.operands)
 
-    def on_floats(name: str, *args: Reg) -> Reg:
-        return apply(code, name, float32, *args)
+    def times(x: Reg, y: Reg) -> Reg:
+        return apply(code, "rounded_mul", float32, x, y)
 
-    pairs = list(dict.fromkeys((firsts[at], seconds[at]) for at in tile))
-    products = [on_floats("rounded_mul", *pair) for pair in pairs]
-    sizes = [on_floats("abs", product) for product in products]
-    tests = [on_floats("le", literal(2.0**-126, float32), size) for size in sizes]
-    tests += [on_floats("lt", size, literal(math.inf, float32)) for size in sizes]
+    factors = {at: tuple(scale[at] for scale in scales) for at in tile}
+    products = {each: list(accumulate(each, times))[1:] for each in dict.fromkeys(factors.values())}
+    sizes = [apply(code, "abs", float32, product) for partial in products.values() for product in partial]
+    tests = [apply(code, "le", float32, literal(2.0**-126, float32), size) for size in sizes]
+    # A product that has overflowed stays so, or becomes NaN.
+    totals = [partial[-1] for partial in products.values()]
+    tests += [apply(code, "lt", float32, apply(code, "abs", float32, x), literal(math.inf, float32)) for x in totals]
     chosen = code.choose(
         code.in_all_lanes(code.all(*tests)),
-        lambda: [*products, *tile.values()],
-        lambda: [*(second for _, second in pairs), *(on_floats("rounded_mul", tile[at], firsts[at]) for at in tile)],
+        lambda: [*totals, *tile.values()],
+        lambda: [*(each[-1] for each in products), *(reduce(times, factors[at][:-1], tile[at]) for at in tile)],
     )
-    scales = dict(zip(pairs, chosen, strict=False))
-    terms = zip(tile, chosen[len(pairs) :], strict=True)
-    return {at: on_floats("mul", x, scales[firsts[at], seconds[at]]) for at, x in terms}
+    lasts = dict(zip(products, chosen, strict=False))
+    terms = zip(tile, chosen[len(products) :], strict=True)
+    return {at: apply(code, "mul", float32, x, lasts[factors[at]]) for at, x in terms}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Op
 from tmajit.ir.ops.declaration import OPS, Declaration, declare
-from tmajit.ir.ops.kinds import FACTS, FLAG, INT, NUMBER, TILE, Invalid, Kind, need, one_of
+from tmajit.ir.ops.kinds import FACTS, FLAG, INT, NUMBER, TILE, Invalid, Kind, many, need, one_of
 from tmajit.ir.types import Tile
 
 COMPARISONS = ("eq", "ne", "lt", "le")
@@ -105,7 +105,19 @@ _arithmetic(
     (dt.float32,),
     base=NUMBER,
 )
-_arithmetic("scaled_twice", "(x, a, b): x * (a * b), or x * a * b where a * b is not a normal number", 3, (dt.float32,))
+
+
+@declare(
+    "scaled",
+    "(x, *scales): x times their product, or times one after another where a product of them is not a normal number",
+    [TILE, TILE, many(TILE)],
+    [TILE],
+    elementwise=True,
+)
+def _scaled(op: Op) -> None:
+    _lie_alike(op)
+    need(all(value.dtype is dt.float32 for value in (*op.operands, op.result)), "expected float32")
+
 
 _arithmetic("philox", "(*counter, *key): that word of Philox 4x32-10", 6, (dt.uint32,), word=one_of(0, 1, 2, 3))
 _arithmetic(

@@ -191,6 +191,7 @@ def check_lookup(op: Op) -> None:
         "staged": FLAG,
         "by_warps": FLAG,
         "rare": FLAG,  # it runs only where a quicker form of it fails
+        "apart": FLAG,  # a sum that it is added to must be rounded, so it may not accumulate there
         "subtracts": FLAG,
         "scaled": optional(one_of("a", "b", "ab")),
         "block_scaled": optional(list_of(one_of(*dt.BY_NAME))),

@@ -52,7 +52,7 @@ class _Accumulator(Rewriter):
         left, _, acc = op.operands[:3]
         earlier = [] if acc.constant == 0 else self.terms_of(acc, op)
         # The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one.
-        keeps_add = op.get("scaled") or (left.dtype.is_float and left.dtype.bits <= 8)
+        keeps_add = op.get("scaled") or op.get("apart") or (left.dtype.is_float and left.dtype.bits <= 8)
         if earlier is not None and (op.get("block_scaled") or not keeps_add):
             self.terms[op.result] = [*earlier, _Term(op, negative=bool(op.get("subtracts")))]
         return self.copy(op)

@@ -1,7 +1,7 @@
 """Makes `exp(s * c - m)` on a dot's result one multiply-add and one `exp2` an element.
 
 The scaling is put off: a maximum of scaled scores is the scaled maximum, and a branch that changes the scores applies
-it itself. Whatever else needs the scaled tile computes it. Such scores are divided by multiplying with the reciprocal.
+it itself. Whatever else needs the scaled tile computes it.
 """
 
 import math
@@ -12,11 +12,9 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import float32
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.simplify.scores import scores_of
+from tmajit.passes.simplify.scores import MODERATE, is_moderate, scores_of
 
-_MODERATE = 2.0**60  # a scale within this factor of 1 can be multiplied and inverted freely
 _BASES = {"exp": math.log2(math.e), "exp2": 1.0}
-_FORGIVING = ("exp", "exp2", "tanh", "fast_tanh", "sigmoid", "erf")  # their own error covers an ulp in their argument
 
 
 class _Scaled(NamedTuple):
@@ -26,11 +24,7 @@ class _Scaled(NamedTuple):
 
 def exponentials(kernel: Kernel) -> Kernel:
     scores = scores_of(kernel)
-    return _Exponentials(kernel, scores).run() if any(value.made_by(*_FORGIVING) for value in scores) else kernel
-
-
-def _is_moderate(number: float | None) -> bool:
-    return number is not None and 1 / _MODERATE < number < _MODERATE
+    return _Exponentials(kernel, scores).run() if any(value.made_by(*_BASES) for value in scores) else kernel
 
 
 def _spread(b: Builder, number: Value, like: Value) -> Value:
@@ -55,7 +49,7 @@ class _Exponentials(Rewriter):
     @staticmethod
     def parts_of(op: Op) -> tuple[Value, Value, float] | None:
         argument, base = op.operands[0], _BASES[op.name]
-        if (scaling := argument.made_by("mul", "div")) and _is_moderate(number := scaling.operands[1].constant):
+        if (scaling := argument.made_by("mul", "div")) and is_moderate(number := scaling.operands[1].constant):
             argument, base = scaling.operands[0], base * number if scaling.name == "mul" else base / number
         difference = argument.made_by("sub")
         if not difference or not difference.operands[1].made_by("broadcast"):
@@ -77,28 +71,24 @@ class _Exponentials(Rewriter):
                 if tile in self.scores and (scaled := self.put_off(op.name, self[tile], other)):
                     self.scaled[op.result] = scaled
                     return None
-        users, number = self.structure.users[op.result], op.operands[1].constant
-        is_forgiven = op.result in self.scores and all(user.name in _FORGIVING for user in users)
-        if op.name == "div" and is_forgiven and _is_moderate(number):
-            return self.b.mul(self[op.operands[0]], 1 / number)
         return self.copy(op)
 
     visit_div = visit_mul
 
     def put_off(self, name: str, tile: Value, other: Value) -> _Scaled | None:
         b, number = self.b, other.constant
-        if _is_moderate(number):
+        if is_moderate(number):
             return _Scaled(tile, b.const(number if name == "mul" else 1 / number, float32))
         if not other.made_by("broadcast") or other.source.operands[0].is_tile:
             return None
         scale = self[other.source.operands[0]]
-        is_moderate = b.apply("and", b.apply("lt", 1 / _MODERATE, scale), b.apply("lt", scale, _MODERATE))
+        is_usual = b.apply("and", b.apply("lt", 1 / MODERATE, scale), b.apply("lt", scale, MODERATE))
         with b.inside(Block()) as later:
             b.op("yield", [tile])
         with b.inside(Block()) as now:
             b.op("yield", [b.apply(name, tile, self[other])])
-        raw = b.op("if", [is_moderate], [tile.type], [later, now]).result
-        scale = b.select(is_moderate, scale, 1)
+        raw = b.op("if", [is_usual], [tile.type], [later, now]).result
+        scale = b.select(is_usual, scale, 1)
         return _Scaled(raw, scale if name == "mul" else b.apply("div", 1, scale))
 
     def visit_select(self, op: Op) -> Replacement:

@@ -3,39 +3,33 @@
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.simplify.scores import scores_of
+from tmajit.passes.simplify.dead_code import remove_dead_code
+from tmajit.passes.simplify.scores import loops_of_dots, scaling, scores_of, sharing_axes
 
 
 def join_scales(kernel: Kernel) -> Kernel:
-    scores = scores_of(kernel)
-    return _Joiner(kernel, scores).run() if any(value.made_by("mul") for value in scores) else kernel
+    products = (_product(op.result) for loop in loops_of_dots(kernel) for op in loop.walk() if op.name == "mul")
+    has_chain = any(product and _product(product[0]) for product in products)
+    return remove_dead_code(_Joiner(kernel).run()) if has_chain else kernel
+
+
+def _product(value: Value) -> tuple[Value, Value] | None:
+    """The tile and its scale."""
+    found = scaling(value)
+    return found[1:] if found and found[0].name == "mul" and not found[0].get("rounded") else None
 
 
 class _Joiner(Rewriter):
-    def __init__(self, kernel: Kernel, scores: set[Value]) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.scores, self.users = scores, Structure(kernel).users
-
-    def factors(self, product: Value) -> tuple[Value, Value] | None:
-        """The scores and their scale."""
-        op = product.made_by("mul")
-        if op is None or op.get("rounded"):
-            return None
-        orders = ((x, y) for x, y in (op.operands, op.operands[::-1]))
-        return next(((x, y) for x, y in orders if x in self.scores and _sharing_axes(y)), None)
+        self.scores, self.users = scores_of(kernel, with_sums=True), Structure(kernel).users
 
     def visit_mul(self, op: Op) -> Replacement:
-        outer = self.factors(op.result)
-        inner = outer and len(self.users[outer[0]]) == 1 and self.factors(outer[0])
-        if not (outer and inner and _sharing_axes(inner[1]) & _sharing_axes(outer[1])):
+        tile, scales, axes = op.result, list[Value](), set(range(len(op.result.shape)))
+        while (product := _product(tile)) and product[0] in self.scores and (axes := axes & sharing_axes(product[1])):
+            tile, scales = product[0], [product[1], *scales]
+            if len(self.users[tile]) > 1:
+                break
+        if len(scales) < 2:
             return self.copy(op)
-        return self.b.value("scaled_twice", [self[value] for value in (*inner, outer[1])], op.result.type)
-
-
-def _sharing_axes(scale: Value) -> set[int]:
-    """Along which all elements are the same."""
-    if not scale.made_by("broadcast", "const"):
-        return set()
-    source = scale.source.operands[0].shape if scale.source.operands else ()
-    padded = (1,) * (len(scale.shape) - len(source)) + source
-    return {axis for axis, (few, many) in enumerate(zip(padded, scale.shape, strict=True)) if few < many}
+        return self.b.value("scaled", [self[value] for value in (tile, *scales)], op.result.type)

@@ -21,14 +21,18 @@ class _Limit(NamedTuple):
 
 
 def skip_trips(kernel: Kernel) -> Kernel:
-    return _Skipper(kernel).run() if any(map(_has_dot, kernel.find("if"))) else kernel
+    return _Skipper(kernel).run() if has_guarded_dot(kernel) else kernel
+
+
+def has_guarded_dot(kernel: Kernel) -> bool:
+    return any(map(_has_dot, kernel.find("if")))
 
 
 def _has_dot(op: Op) -> bool:
     return any(inner.name == "dot" for inner in op.walk())
 
 
-def _guards(block: Block, before: list[Value]) -> list[tuple[Op, bool]]:
+def guards_of(block: Block, before: list[Value]) -> list[tuple[Op, bool]]:
     """Nested branches, each with the truth without which the block does nothing and yields the values `before` it."""
     branch = next((op for op in block.ops if op.name == "if" and _has_dot(op)), None)
     if branch is None or any(has_effect(op) for op in block.ops[:-1] if op is not branch):
@@ -36,7 +40,7 @@ def _guards(block: Block, before: list[Value]) -> list[tuple[Op, bool]]:
     for truth, (taken, skipped) in ((True, branch.blocks), (False, branch.blocks[::-1])):
         outcome = dict(zip(branch.results, skipped.yielded, strict=True))
         if [outcome.get(x, x) for x in block.yielded] == before and not any(map(has_effect, skipped.ops[:-1])):
-            return [(branch, truth), *_guards(taken, skipped.yielded)]
+            return [(branch, truth), *guards_of(taken, skipped.yielded)]
     return []
 
 
@@ -50,7 +54,7 @@ class _Skipper(Rewriter):
         if op.attrs or not all(Linear({x: 1}).is_small(self.facts) for x in op.operands[:3]):
             return self.copy(op)
         b, body, (start, stop, step, *initial) = self.b, op.blocks[0], self.operands(op)
-        for branch, truth in _guards(body, body.args[1:]):
+        for branch, truth in guards_of(body, body.args[1:]):
             limits = [self.limit(op, test) for test in clauses(branch.operands[0], truth)]
             for slope, divisor, rest in filter(None, limits):
                 room = rest.emit(b, self.__getitem__)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_clean, poisoned
+from harness import assert_clean, integers, poisoned
 
 import tmajit as tj
 
@@ -129,3 +129,171 @@ def test_operands_that_are_fetched_a_trip_ahead(run, ahead):
 
 def test_fetching_ahead_is_left_to_the_ring():
     assert_pipelined(fetching_ahead)
+
+
+@tj.kernel
+def sparse(a, w, c, mask, *, test, nested=False, BM=64, BN=64):
+    for m, n in tj.tiles(c.shape, (BM, BN)):
+        acc = tj.full((BM, BN), 5.0)
+        for k in range(0, a.shape[1], 64):
+            if nested and k == 64:
+                continue
+            if test(mask[m // BM], k // 64):
+                acc += tj.load(a, (m, k), (BM, 64)) @ tj.load(w, (n, k), (BN, 64)).T
+        tj.store(c, (m, n), acc)
+
+
+SPARSE = {
+    "from memory": {"test": lambda row, j: row[j] != 0},
+    "two entries": {"test": lambda row, j: row[j] > row[0]},
+    "by the index": {"test": lambda row, j: j % 3 != 1},
+    "after a continue": {"test": lambda row, j: row[j] != 0, "nested": True},
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", SPARSE)
+def test_dots_under_a_test_that_is_no_range(run, name):
+    mask = np.array([[0, 0, 0, 0, 0], [1, 1, 1, 1, 1], [0, 1, 0, 0, 1], [1, 0, 2, 1, 0], [0, 0, 0, 0, 3]], np.int32)
+    a, w, c = integers((320, 296), tj.bfloat16), integers((40, 296), tj.bfloat16), poisoned((320, 40))
+    run(sparse, a, w, c, mask, sms=2, **SPARSE[name])
+    skipped = 1 if "nested" in SPARSE[name] else None
+    kept = np.array([[SPARSE[name]["test"](row, j) and j != skipped for j in range(5)] for row in mask])
+    np.testing.assert_array_equal(c, 5 + product(a * kept.repeat(64, 0).repeat(64, 1)[:, :296], w))
+
+
+@pytest.mark.parametrize("name", ["from memory", "after a continue"])
+def test_the_next_trip_that_passes_is_sought_while_the_dots_run(name):
+    built = sparse.compile(SQUARE, SQUARE, SQUARE, tj.TensorSpec((32, 64), tj.int32), BM=128, BN=256, **SPARSE[name])
+    assert "each trip: issue dot 1, compute, await dot 1'" in built.explain()
+    assert_clean(built)
+
+
+@tj.kernel
+def rescaled(a, w, c, scales, depth, *, update, BM=64, BN=64):
+    for m, n in tj.tiles(c.shape, (BM, BN)):
+        acc = tj.full((BM, BN), 5.0)
+        for k in range(0, depth, 64):
+            first, last = (tj.load(scales[i, k // 64], m, BM)[:, None] for i in (0, 1))
+            acc = update(acc, tj.load(a, (m, k), (BM, 64)) @ tj.load(w, (n, k), (BN, 64)).T, first, last)
+        tj.store(c, (m, n), acc)
+
+
+CHANGING_SCALES = {
+    "sum divided": lambda acc, p, first, last: (acc * first + p) / last,
+    "sum multiplied": lambda acc, p, first, last: last * (p + acc * first),
+    "product divided": lambda acc, p, first, last: acc * first + p / last,
+}
+
+
+def check_rescaled(run, update, scales, depth, **tile):
+    a, w = (abs(each) for each in operands())
+    c = poisoned((72, 40))
+    run(rescaled, a, w, c, scales, depth, update=update, **tile)
+    expected = np.full(c.shape, 5, np.float32)
+    with np.errstate(all="ignore"):
+        for k in range(0, depth, 64):
+            expected = update(expected, product(a[:, k : k + 64], w[:, k : k + 64]), *scales[:, k // 64, :, None])
+    np.testing.assert_allclose(c, expected, rtol=2.0**-20, atol=2.0**-140)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", CHANGING_SCALES)
+def test_scales_of_any_size_that_change_on_each_trip(run, name):
+    scales = np.random.default_rng(0).uniform(0.5, 2, (2, 3, 72)).astype(np.float32)
+    odd = [0, -0.0, np.inf, np.nan, 2.0**-140, 2.0**-110, 2.0**110, 3e38]
+    scales[0, 1, :8] = scales[1, 1, 8:16] = scales[1, 2, 16:24] = scales[1, 0, 24:32] = scales[0, 1, 24:32] = odd
+    for depth in (192, 0):
+        check_rescaled(run, CHANGING_SCALES[name], scales, depth)
+
+
+@pytest.mark.sampled(1)
+def test_a_product_with_no_room_beside_its_sum_is_cut(hopper):
+    scales = np.random.default_rng(0).uniform(0.5, 2, (2, 3, 72)).astype(np.float32)
+    a, w, c = *(integers((rows, 192), tj.bfloat16) for rows in (72, 200)), poisoned((72, 200))
+    hopper(rescaled, a, w, c, np.round(scales), 192, update=lambda acc, p, first, _: acc + p * first, BM=128, BN=256)
+    np.testing.assert_array_equal(c, 5 + product(a * np.round(scales[0]).T.repeat(64, 1), w))
+    assert "the dot is cut into 2" in hopper.built.explain()
+    assert_clean(hopper.built)
+
+
+@tj.kernel
+def low_rank(x, w, c, down, up):
+    for m, n in tj.tiles(c.shape, (128, 256)):
+        acc, low = tj.zeros((128, 256)), tj.zeros((128, 16))
+        for k in range(0, x.shape[1], 64):
+            rows = tj.load(x, (m, k), (128, 64))
+            acc += rows @ tj.load(w, (n, k), (256, 64)).T
+            low += rows @ tj.load(down, (0, k), (16, 64)).T
+        tj.store(c, (m, n), acc + 3.0 * (low.astype(x.dtype) @ tj.load(up, (n, 0), (256, 16)).T))
+
+
+def test_a_scaled_product_in_an_epilogue_is_cut(hopper):
+    x, w, down, up = (integers(shape, tj.bfloat16) for shape in ((72, 128), (200, 128), (16, 128), (200, 16)))
+    c = poisoned((72, 200))
+    hopper(low_rank, x, w, c, down, up, schedule=tj.Schedule(split=1))
+    np.testing.assert_array_equal(c, product(x, w) + 3 * product(product(x, down).astype(x.dtype), up))
+    assert_clean(hopper.built)
+
+
+@tj.kernel
+def floored(a, w, c, divisor):
+    for m in tj.tiles(c.shape[0], 64):
+        acc = tj.zeros((64, 40))
+        for k in range(0, a.shape[1], 64):
+            acc += tj.floor(tj.load(a, (m, k), (64, 64)) @ tj.load(w, (0, k), (40, 64)).T / divisor)
+        tj.store(c, (m, 0), acc)
+
+
+def test_a_quotient_whose_last_bit_matters_is_exact(hopper):
+    (a, w), c = operands(64), poisoned((72, 40))
+    hopper(floored, a, w, c, 41.0)
+    np.testing.assert_array_equal(c, product(a, w) // 41)
+    assert "fast_rcp" not in hopper.built.ir("reciprocals")
+
+
+@tj.kernel
+def activated(a, w, c, *, activation):
+    for m in tj.tiles(c.shape[0], 64):
+        acc = tj.zeros((64, 40))
+        for k in range(0, a.shape[1], 64):
+            acc += activation(tj.load(a, (m, k), (64, 64)) @ tj.load(w, (0, k), (40, 64)).T, tj.exp)
+        tj.store(c, (m, 0), acc)
+
+
+QUOTIENTS = {
+    "silu": lambda s, exp: s / (1 + exp(-s)),
+    "tiny divisors": lambda s, exp: s * 2.0**-100 / (s * s * 2.0**-140),
+    "huge divisors": lambda s, exp: s * 2.0**100 / (abs(s) * 2.0**121),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", QUOTIENTS)
+def test_scores_that_divide_each_other(run, name):
+    (a, w), c = operands(128), poisoned((72, 40))
+    a[:, 64:], w[:, 64:] = a[:, :64], w[:, :64]
+    run(activated, a, w, c, activation=QUOTIENTS[name])
+    with np.errstate(all="ignore"):
+        expected = 2 * QUOTIENTS[name](product(a[:, :64], w[:, :64]), np.exp)
+    np.testing.assert_allclose(c, expected, rtol=2.0**-16 if name == "silu" else 2.0**-21)
+    assert "fast_rcp" in run.built.ir("reciprocals")
+
+
+@tj.kernel
+def distances(x, y, c):
+    for m, n in tj.tiles(c.shape, (128, 128)):
+        acc, left, right = tj.zeros((128, 128)), tj.zeros(128), tj.zeros(128)
+        for k in range(0, x.shape[1], 64):
+            rows, others = tj.load(x, (m, k), (128, 64)), tj.load(y, (n, k), (128, 64))
+            acc += rows @ others.T
+            left += (rows.astype(tj.float32) ** 2).sum(1)
+            right += (others.astype(tj.float32) ** 2).sum(1)
+        tj.store(c, (m, n), left[:, None] + right - 2 * acc)
+
+
+def test_running_sums_beside_a_dot_change_their_layout_after_the_loop(hopper):
+    (x, y), c = operands(), poisoned((72, 40))
+    hopper(distances, x, y, c, schedule=tj.Schedule(split=1))
+    np.testing.assert_array_equal(c, ((x.astype(np.float32)[:, None] - y.astype(np.float32)) ** 2).sum(-1))
+    assert hopper.built.ir("lane_sums").count(" lane_sum(") == 2

@@ -166,7 +166,7 @@ def test_explain_names_a_branch_that_keeps_dots_from_overlapping():
     def sparse(x, w, present, y):
         acc = tj.zeros((64, 64))
         for k in range(0, x.shape[1], 64):
-            if present[k // 64] != 0:
+            if tj.load(present, k, 64).max() > 0:
                 acc += tj.load(x, (0, k), (64, 64)) @ tj.load(w, (k, 0), (64, 64))
         tj.store(y, (0, 0), acc)
 

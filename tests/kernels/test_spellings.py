@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 from accuracy import assert_close, attention, product
-from harness import assert_clean, normal, poisoned
+from harness import assert_clean, normal, poisoned, ptxas_logs
 from spellings import Family, spelled
 
 import tmajit as tj
@@ -90,6 +90,25 @@ ATTENTION = Family(
     "tj.store(y, (m, 0), acc / total)",
 )
 
+# The running sum is divided on each trip, as in the first FlashAttention paper.
+NORMALIZED = ATTENTION._replace(
+    body=ATTENTION.body
+    | {
+        "kept": ("total * decay * acc", "acc * total * decay", "decay * (acc * total)"),
+        "summed": ("DOT(rounded, values, kept)",),
+        "acc_next": ("summed / total_next", "summed * (1 / total_next)"),
+    },
+    after="tj.store(y, (m, 0), acc)",
+)
+CAST_UP = PRODUCT._replace(
+    body=PRODUCT.body
+    | {
+        "left": ("rows", "rows.astype(tj.float32)"),
+        "right": ("weights.T.astype(left.dtype)", "weights.astype(left.dtype).T"),
+        "acc_next": ("DOT(left, right, acc)",),
+    }
+)
+
 
 def gated(x, gate, up):
     return np.maximum(product(x, gate.T), 0) * product(x, up.T)
@@ -106,9 +125,11 @@ def causal_attention(q, k, v):
 # Each has the shapes of its inputs, and what it computes.
 FAMILIES = {
     "product": (PRODUCT, [(120, 200), (256, 200)], lambda x, w: product(x, w.T)),
+    "cast up": (CAST_UP, [(120, 200), (256, 200)], lambda x, w: product(x, w.T)),
     "gated": (GATED, [(120, 200), (128, 200), (128, 200)], gated),
     "two layers": (TWO_LAYERS, [(120, 128), (384, 128), (384, 128)], two_layers),
     "attention": (ATTENTION, [(256, 128)] * 3, causal_attention),
+    "normalized": (NORMALIZED, [(256, 128)] * 3, causal_attention),
 }
 
 
@@ -145,7 +166,10 @@ def test_every_spelling_gets_the_schedule_of_the_plain_one(name, target, seed):
     is_unpaired = "cannot work in pairs, because operand B is a concatenation" in built.explain()
     plain, _ = built_for(name, 0, target, tj.Schedule(cluster=(1,)) if is_unpaired else None)
     assert schedule_of(built) == schedule_of(plain), source
-    assert_clean(built)
+    if name == "normalized":  # its further scales may push a few words out, once for each tile
+        assert built.resources.spill_bytes <= 16 and "C75" not in "".join(ptxas_logs(built))
+    else:
+        assert_clean(built)
 
 
 @pytest.mark.sampled(8)

@@ -26,7 +26,7 @@ SOFTMAX = """
 
 
 def rewritten(body, dtype="bf16"):
-    return optimized(LOOP.replace("BODY", body).replace("TYPE", dtype), "exponentials", "simplify")
+    return optimized(LOOP.replace("BODY", body).replace("TYPE", dtype), "exponentials", "reciprocals", "simplify")
 
 
 @pytest.mark.parametrize(("op", "scale"), [("mul", 8), ("div", 1 / 8)])

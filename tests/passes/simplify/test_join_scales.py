@@ -21,7 +21,7 @@ def scaled(a, b, rows, others, c, *, by_column=False):
 @pytest.mark.parametrize("by_column", [False, True])
 def test_scales_are_joined_only_where_elements_share_their_product(by_column):
     _, after = around("join_scales", scaled, MATRIX, MATRIX, VECTOR, VECTOR, MATRIX, by_column=by_column)
-    assert counts(after)["scaled_twice"] == (not by_column)
+    assert counts(after)["scaled"] == (not by_column)
 
 
 @pytest.mark.parametrize(("dots", "scales"), [(0, 0), (-100, 80), (100, -80), (100, -70)])

@@ -80,7 +80,9 @@ class Planner:
                 (split,) = values_of([parts], self.source)
                 schedule, workload = self.request.schedule, self.look(number, self.values).survey.workload
                 # No number stands for shares, and a split of 1 would rule pieces out.
-                stays_open = any(workload.uneven) if style.is_split else any(dot.in_pieces for dot in workload.dots)
+                is_narrowed = self.look(number, self.values).kernel.attrs.get("narrows_dots")
+                in_pieces = is_narrowed or any(dot.in_pieces for dot in workload.dots)
+                stays_open = any(workload.uneven) if style.is_split else in_pieces
                 schedule = schedule if stays_open else dataclasses.replace(schedule, split=split)
                 if self.request.target.has_wgmma and self.look(number, self.values).kernel.find("dot"):
                     schedule = dataclasses.replace(schedule, cluster=style.cluster, pingpong=style.pingpong)

@@ -27,6 +27,7 @@ from tmajit.passes.simplify.first_trip import first_trip
 from tmajit.passes.simplify.fold import simplify
 from tmajit.passes.simplify.induction import count_loops
 from tmajit.passes.simplify.low_precision import low_precision
+from tmajit.passes.simplify.narrow_dots import narrow_dots
 from tmajit.passes.simplify.skip_trips import skip_trips
 from tmajit.passes.split.loops import Divisible, divisible_loop
 from tmajit.tracing.traced import Traced
@@ -56,7 +57,7 @@ class Look:
         has_fold = any(loop.get("combines") for loop in kernel.find("for"))
         kernel = simplify(kernel) if kernel.find("while") and not has_fold else remove_dead_code(Rewriter(kernel).run())
         kernel = block_scale(first_trip(count_loops(with_attrs(kernel, target=target.name))))
-        kernel = remove_dead_code(accumulate(factor_sums(skip_trips(low_precision(kernel)))))
+        kernel = remove_dead_code(accumulate(factor_sums(skip_trips(narrow_dots(low_precision(kernel))))))
         self.kernel = kernel if kernel.find("tiles") else traced.kernels[number].kernel  # its loop may have no effect
         self.arguments = traced.host.launches[number].arguments
         self.terms = steps.include(traced.host.steps, lambda step, given: given[0] if step.op in CONDITIONS else None)

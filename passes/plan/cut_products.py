@@ -1,0 +1,135 @@
+"""A product that has no room beside the sum which it joins is computed in parts, some columns at a time.
+
+The arithmetic that joins them is cut alike, and so is a sum that a loop carries. The scheduler then finishes with one
+part before it issues the next.
+"""
+
+import math
+
+from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.ops import OPS
+from tmajit.ir.types import Tile
+from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.choices import atom_of, consumer_registers, note, plan_of, target_of, uses_tensor_cores
+from tmajit.passes.rewriter import Replacement, Rewriter
+
+_SPARE_REGISTERS = 32
+_COUNTS = (2, 3, 4)
+_COLUMN_STEP = 32
+
+
+def cut_products(kernel: Kernel) -> Kernel:
+    plan, target = plan_of(kernel), target_of(kernel)
+    if not (plan.producer and plan.overlap and target.has_wgmma) or plan.recasts or plan.skews:
+        return kernel
+    room = (consumer_registers(plan.consumers) - _SPARE_REGISTERS) * plan.threads
+    fresh = [dot for dot in kernel.find("dot") if dot.operands[2].constant == 0 and uses_tensor_cores(dot, target)]
+    counts = {dot: count for dot in fresh if (count := _count(dot, room)) and atom_of(dot, target).scope != "warp"}
+    if not counts:
+        return kernel
+    structure, cut = Structure(kernel), dict[Value, int]()
+    for dot, count in counts.items():
+        if _meets_sum(tiles := _alike(dot.result, structure)):
+            cut |= dict.fromkeys(tiles, count)
+    return _Cutter(kernel, cut).run() if cut else kernel
+
+
+def _count(dot: Op, room: int) -> int | None:
+    """The fewest parts of which one fits beside a whole, unless two wholes do."""
+    size, columns = math.prod(dot.result.shape), dot.result.shape[1]
+    fitting = (count for count in _COUNTS if size + size // count <= room and columns % (count * _COLUMN_STEP) == 0)
+    return next(fitting, None) if 2 * size > room else None
+
+
+def _alike(product: Value, structure: Structure) -> set[Value]:
+    """What is computed from it element by element, in this trip and the next."""
+    tiles, pending = set[Value](), [product]
+    block = structure.block[product.source]
+    while pending:
+        if (tile := pending.pop()) in tiles:
+            continue
+        tiles.add(tile)
+        for user in structure.users[tile]:
+            adds_to_it = user.name == "dot" and user.operands[2:] == [tile] and tile not in user.operands[:2]
+            if structure.block[user] is block and (adds_to_it or OPS[user.name].elementwise):
+                pending.append(user.result)
+        pending += [arg for arg in structure.outflows[tile] if arg in block.args and structure.inflows[arg][1] is tile]
+    return tiles
+
+
+def _meets_sum(tiles: set[Value]) -> bool:
+    """Whether arithmetic joins these to a tile that is in registers while their dot runs."""
+    pending, seen = list(tiles), set(tiles)
+    while pending:
+        op = (tile := pending.pop()).op
+        if op is None or (tile not in tiles and (op.blocks or op.name == "dot")):
+            return True
+        if OPS[op.name].elementwise:
+            pending += [operand for operand in op.operands if operand not in seen]
+            seen.update(op.operands)
+    return False
+
+
+def _part_of(tile: Value, count: int) -> Tile:
+    return Tile((tile.shape[0], tile.shape[1] // count), tile.dtype)
+
+
+class _Cutter(Rewriter):
+    def __init__(self, kernel: Kernel, counts: dict[Value, int]) -> None:
+        super().__init__(kernel)
+        self.counts = counts
+        self.parts: dict[Value, list[Value]] = {}
+
+    def columns(self, old: Value, count: int) -> list[Value]:
+        """A tile's parts. A constant or a broadcast is made in parts, so that the whole never exists."""
+        if len(self.parts.get(old, ())) == count:
+            return self.parts[old]
+        b, width, part = self.b, old.shape[1], _part_of(old, count)
+        if old.constant is not None:
+            return [b.const(old.constant, part)] * count
+        if op := old.made_by("broadcast"):
+            (source,) = op.operands
+            sources = self.columns(source, count) if source.shape[1:] == (width,) else [self[source]] * count
+            return [b.value("broadcast", [each], part) for each in sources]
+        starts = range(0, width, width // count)
+        return [b.value("slice", [self[old]], part, start=(0, at), step=(1, 1)) for at in starts]
+
+    def join(self, old: Value, parts: list[Value]) -> Value:
+        self.parts[old] = parts
+        return self.b.value("concat", parts, old.type, axis=1)
+
+    def visit(self, op: Op) -> Replacement:
+        if op.name in ("for", "while") and not self.counts.keys().isdisjoint(op.blocks[0].args):
+            return self.loop(op)
+        if not (op.results and (count := self.counts.get(op.results[0]))):
+            return self.copy(op)
+        lefts = self.operands(op)[:1] if op.name == "dot" else []  # which all parts share
+        if lefts:
+            note(self.output, op, f"the dot is cut into {count} by its columns, to fit the registers beside its sum")
+        parts = zip(*(self.columns(operand, count) for operand in op.operands[len(lefts) :]), strict=True)
+        type_ = _part_of(op.result, count)
+        return self.join(op.result, [self.b.value(op.name, [*lefts, *each], type_, **op.attrs) for each in parts])
+
+    def loop(self, op: Op) -> list[Value]:
+        b, body = self.b, op.blocks[0]
+        counts = [self.counts.get(arg) for _, (arg, _) in carried(op)]
+
+        def spread(olds: list[Value]) -> list[Value]:
+            """With the parts in place of each carried tile that is cut."""
+            padded = [None] * (len(olds) - len(counts)) + counts
+            pairs = zip(olds, padded, strict=True)
+            return [new for old, count in pairs for new in (self.columns(old, count) if count else [self[old]])]
+
+        def gathered(olds: list[Value], news: list[Value]) -> list[Value]:
+            padded, rest = [None] * (len(olds) - len(counts)) + counts, iter(news)
+            pairs = zip(olds, padded, strict=True)
+            return [self.join(old, [next(rest) for _ in range(count)]) if count else next(rest) for old, count in pairs]
+
+        operands = spread(op.operands)
+        types = [value.type for value in operands[len(op.operands) - len(counts) :]]
+        indices = [arg.type for arg in body.args[: len(body.args) - len(counts)]]
+        with b.inside(Block([Value(type_) for type_ in (*indices, *types)])) as block:
+            self.bind(body.args, gathered(body.args, block.args))
+            self.emit_all(body.ops[:-1])
+            b.op("yield", spread(body.yielded))
+        return gathered(op.results, b.op(op.name, operands, types, [block], **op.attrs).results)
