@@ -20,16 +20,19 @@ _COLUMN_STEP = 32
 
 def cut_products(kernel: Kernel) -> Kernel:
     plan, target = plan_of(kernel), target_of(kernel)
-    if not (plan.producer and plan.overlap and target.has_wgmma) or plan.recasts or plan.skews:
+    if not (plan.producer and plan.overlap) or plan.recasts or plan.skews:
         return kernel
     room = (consumer_registers(plan.consumers) - _SPARE_REGISTERS) * plan.threads
-    fresh = [dot for dot in kernel.find("dot") if dot.operands[2].constant == 0 and uses_tensor_cores(dot, target)]
-    counts = {dot: count for dot in fresh if (count := _count(dot, room)) and atom_of(dot, target).scope != "warp"}
+    fresh = [dot for dot in kernel.find("dot") if dot.operands[2].constant == 0 and not dot.get("scaled")]
+    fresh = [dot for dot in fresh if uses_tensor_cores(dot, target) and atom_of(dot, target).scope != "warp"]
+    counts = {dot: count for dot in fresh if (count := _count(dot, room))}
     if not counts:
         return kernel
     structure, cut = Structure(kernel), dict[Value, int]()
     for dot, count in counts.items():
-        if _meets_sum(tiles := _alike(dot.result, structure)):
+        tiles = _alike(dot.result, structure)
+        # Beside tensor memory, only a sum that arithmetic carries through a loop takes registers.
+        if _meets_sum(tiles) if target.accumulates_in_registers else any(map(_is_carried_sum, tiles)):
             cut |= dict.fromkeys(tiles, count)
     return _Cutter(kernel, cut).run() if cut else kernel
 
@@ -70,6 +73,10 @@ def _meets_sum(tiles: set[Value]) -> bool:
     return False
 
 
+def _is_carried_sum(tile: Value) -> bool:
+    return tile.op is None and tile.dtype.bits == 32
+
+
 def _part_of(tile: Value, count: int) -> Tile:
     return Tile((tile.shape[0], tile.shape[1] // count), tile.dtype)
 
@@ -79,10 +86,11 @@ class _Cutter(Rewriter):
         super().__init__(kernel)
         self.counts = counts
         self.parts: dict[Value, list[Value]] = {}
+        self.pending: list[Op] = []
 
     def columns(self, old: Value, count: int) -> list[Value]:
         """A tile's parts. A constant or a broadcast is made in parts, so that the whole never exists."""
-        if len(self.parts.get(old, ())) == count:
+        if self.counts.get(old) == count:
             return self.parts[old]
         b, width, part = self.b, old.shape[1], _part_of(old, count)
         if old.constant is not None:
@@ -99,16 +107,38 @@ class _Cutter(Rewriter):
         return self.b.value("concat", parts, old.type, axis=1)
 
     def visit(self, op: Op) -> Replacement:
-        if op.name in ("for", "while") and not self.counts.keys().isdisjoint(op.blocks[0].args):
-            return self.loop(op)
-        if not (op.results and (count := self.counts.get(op.results[0]))):
-            return self.copy(op)
-        lefts = self.operands(op)[:1] if op.name == "dot" else []  # which all parts share
+        """Ops that are cut wait until one needs their whole results."""
+        is_cut = bool(op.results) and op.results[0] in self.counts
+        wholes = op.operands if not is_cut else op.operands[:2] if op.name == "dot" else []
+        if op.blocks or op.name == "yield" or any(value.op in self.pending for value in wholes):
+            self.emit_parts()
+        if is_cut:
+            self.pending.append(op)
+            return None
+        is_carrying = op.name in ("for", "while") and not self.counts.keys().isdisjoint(op.blocks[0].args)
+        return self.loop(op) if is_carrying else self.copy(op)
+
+    def emit_parts(self) -> None:
+        """All waiting ops for the first columns, then all for the next."""
+        b, outer, ops, self.pending = self.b, self.b.loc, self.pending, []
+        self.parts |= {op.result: [] for op in ops}
+        for number in range(max(_COUNTS)):
+            parts = [self.emit_part(op, number) for op in ops if number < self.counts[op.result]]
+            sums = [part for part in parts if part.dtype.bits == 32]
+            if sums and not target_of(self.kernel).accumulates_in_registers:
+                b.op("settle", sums[-1:])  # or the next part would be fetched before this one is added
+        for op in ops:
+            self.values[op.result] = self.join(op.result, self.parts[op.result])
+        b.loc = outer
+
+    def emit_part(self, op: Op, number: int) -> Value:
+        self.b.loc, count = op.loc, self.counts[op.result]
+        lefts = [self[op.operands[0]]] if op.name == "dot" else []  # which all parts share
         if lefts:
             note(self.output, op, f"the dot is cut into {count} by its columns, to fit the registers beside its sum")
-        parts = zip(*(self.columns(operand, count) for operand in op.operands[len(lefts) :]), strict=True)
-        type_ = _part_of(op.result, count)
-        return self.join(op.result, [self.b.value(op.name, [*lefts, *each], type_, **op.attrs) for each in parts])
+        others = [self.columns(operand, count)[number] for operand in op.operands[len(lefts) :]]
+        self.parts[op.result].append(self.b.value(op.name, [*lefts, *others], _part_of(op.result, count), **op.attrs))
+        return self.parts[op.result][-1]
 
     def loop(self, op: Op) -> list[Value]:
         b, body = self.b, op.blocks[0]
@@ -131,5 +161,6 @@ class _Cutter(Rewriter):
         with b.inside(Block([Value(type_) for type_ in (*indices, *types)])) as block:
             self.bind(body.args, gathered(body.args, block.args))
             self.emit_all(body.ops[:-1])
+            self.emit_parts()
             b.op("yield", spread(body.yielded))
         return gathered(op.results, b.op(op.name, operands, types, [block], **op.attrs).results)

@@ -25,6 +25,13 @@ class _Term(NamedTuple):
     negative: bool = False
 
 
+def _keeps_add(dot: Op) -> bool:
+    """The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one."""
+    dtype = dot.operands[0].dtype
+    is_coarse = dot.get("scaled") or dot.get("apart") or (dtype.is_float and dtype.bits <= 8)
+    return bool(is_coarse) and not dot.get("block_scaled")
+
+
 class _Accumulator(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
@@ -40,20 +47,17 @@ class _Accumulator(Rewriter):
             self.sums.update(op.results)
         return super().visit(op)
 
+    def is_own(self, value: Value, user: Op) -> bool:
+        users, block = self.structure.users, self.structure.block
+        return users[value] == [user] and value.op is not None and block[value.op] is block[user]
+
     def terms_of(self, value: Value, user: Op) -> list[_Term] | None:
-        is_own = (
-            self.structure.users[value] == [user]
-            and value.op
-            and self.structure.block[value.op] is self.structure.block[user]
-        )
-        return self.terms.get(value) if is_own else None
+        return self.terms.get(value) if self.is_own(value, user) else None
 
     def visit_dot(self, op: Op) -> Replacement:
-        left, _, acc = op.operands[:3]
+        acc = op.operands[2]
         earlier = [] if acc.constant == 0 else self.terms_of(acc, op)
-        # The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one.
-        keeps_add = op.get("scaled") or op.get("apart") or (left.dtype.is_float and left.dtype.bits <= 8)
-        if earlier is not None and (op.get("block_scaled") or not keeps_add):
+        if earlier is not None and not _keeps_add(op):
             self.terms[op.result] = [*earlier, _Term(op, negative=bool(op.get("subtracts")))]
         return self.copy(op)
 
@@ -67,6 +71,11 @@ class _Accumulator(Rewriter):
         for product, addend in (op.operands[::-1], op.operands):
             if (terms := self.terms_of(product, op)) and addend in self.sums:
                 return self.continued(op, addend, terms)
+        for product, addend in (op.operands[::-1], op.operands):  # a dot that starts from a tile takes one more
+            dot = product.made_by("dot")
+            if dot and not _keeps_add(dot) and self.is_own(product, op) and {addend, dot.operands[2]} <= self.sums:
+                start = self.b.add(self[addend], self[dot.operands[2]])
+                return self.add_dots([_Term(dot, negative=bool(dot.get("subtracts")))], start)
         return self.copy(op)
 
     def visit_sub(self, op: Op) -> Replacement:

@@ -50,6 +50,10 @@ def _is_wide(dot: Op) -> bool:
     return left.dtype in (float32, int32) and left.dtype is dot.result.dtype and is_large
 
 
+def _hides_sign_of_zero(op: Op) -> bool:
+    return op.name in ("add", "sub", "exp", "exp2")
+
+
 def _moved(op: Op) -> list[Value]:
     """The operands whose elements one of the `_MOVES` hands on."""
     return op.operands[op.name == "select" :]
@@ -173,4 +177,7 @@ class _Narrower(Rewriter):
         product = reduce(self.scaled, self.sides[op], product)
         if op.get("subtracts"):
             return b.sub(total, product)
-        return product if total.constant == 0 else b.add(total, product)
+        # A scale can make a zero negative, which no dot does.
+        is_scaled = any(side.scales for side in self.sides[op])
+        shows_sign = is_scaled and not flows_only_into(op.result, _hides_sign_of_zero, self.structure)
+        return product if total.constant == 0 and not shows_sign else b.add(total, product)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_clean, integers, poisoned
+from harness import BY_WARPS, assert_clean, integers, poisoned
 
 import tmajit as tj
 
@@ -207,14 +207,14 @@ def test_scales_of_any_size_that_change_on_each_trip(run, name):
         check_rescaled(run, CHANGING_SCALES[name], scales, depth)
 
 
-@pytest.mark.sampled(1)
-def test_a_product_with_no_room_beside_its_sum_is_cut(hopper):
+def test_a_product_with_no_room_beside_its_sum_is_cut(run):
     scales = np.random.default_rng(0).uniform(0.5, 2, (2, 3, 72)).astype(np.float32)
     a, w, c = *(integers((rows, 192), tj.bfloat16) for rows in (72, 200)), poisoned((72, 200))
-    hopper(rescaled, a, w, c, np.round(scales), 192, update=lambda acc, p, first, _: acc + p * first, BM=128, BN=256)
+    run(rescaled, a, w, c, np.round(scales), 192, update=lambda acc, p, first, _: acc + p * first, BM=128, BN=256)
     np.testing.assert_array_equal(c, 5 + product(a * np.round(scales[0]).T.repeat(64, 1), w))
-    assert "the dot is cut into 2" in hopper.built.explain()
-    assert_clean(hopper.built)
+    if run.target not in BY_WARPS:
+        assert "the dot is cut into 2" in run.built.explain()
+        assert_clean(run.built)
 
 
 @tj.kernel

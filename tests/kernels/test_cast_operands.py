@@ -98,12 +98,12 @@ def dequantized(a, w, scales, c, *, axis):
 @pytest.mark.parametrize(("axis", "form"), [(0, "one on bfloat16"), (1, "3 dots of")])
 def test_a_scale_is_left_to_the_product_unless_it_changes_along_k(hopper, axis, form):
     a, w, c = integers((64, 64), BF16), integers((64, 64), tj.int8, seed=1), poisoned((64, 64))
-    scales = np.arange(64, dtype=np.float32)
+    scales = -np.arange(64, dtype=np.float32)
     scales[5] = np.inf if axis == 0 else 5
     hopper(dequantized, a, w, scales, c, axis=axis)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(c, a.astype(np.float32) @ (w * np.expand_dims(scales, 1 - axis)).T)
-    assert form in hopper.built.explain()
+    assert form in hopper.built.explain() and not np.signbit(c[c == 0]).any()
 
 
 def test_a_split_of_one_keeps_the_multiply_adds():
