@@ -45,6 +45,7 @@ from tmajit.passes.select.order import order
 from tmajit.passes.select.specialize import specialize
 from tmajit.passes.simplify.accumulate import accumulate
 from tmajit.passes.simplify.block_scale import block_scale
+from tmajit.passes.simplify.chain_sums import chain_sums
 from tmajit.passes.simplify.clip_loads import clip_loads
 from tmajit.passes.simplify.delay_scales import delay_scales
 from tmajit.passes.simplify.exponentials import exponentials
@@ -84,6 +85,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     factor_sums,
     seek_trips,
     accumulate,
+    chain_sums,
     guard_masks,
     exponentials,
     delay_scales,

@@ -25,7 +25,7 @@ class _Term(NamedTuple):
     negative: bool = False
 
 
-def _keeps_add(dot: Op) -> bool:
+def keeps_add(dot: Op) -> bool:
     """The tensor cores sum float8 products coarsely, and the manual promises that the user's add stays one."""
     dtype = dot.operands[0].dtype
     is_coarse = dot.get("scaled") or dot.get("apart") or (dtype.is_float and dtype.bits <= 8)
@@ -57,7 +57,7 @@ class _Accumulator(Rewriter):
     def visit_dot(self, op: Op) -> Replacement:
         acc = op.operands[2]
         earlier = [] if acc.constant == 0 else self.terms_of(acc, op)
-        if earlier is not None and not _keeps_add(op):
+        if earlier is not None and not keeps_add(op):
             self.terms[op.result] = [*earlier, _Term(op, negative=bool(op.get("subtracts")))]
         return self.copy(op)
 
@@ -73,7 +73,7 @@ class _Accumulator(Rewriter):
                 return self.continued(op, addend, terms)
         for product, addend in (op.operands[::-1], op.operands):  # a dot that starts from a tile takes one more
             dot = product.made_by("dot")
-            if dot and not _keeps_add(dot) and self.is_own(product, op) and {addend, dot.operands[2]} <= self.sums:
+            if dot and not keeps_add(dot) and self.is_own(product, op) and {addend, dot.operands[2]} <= self.sums:
                 start = self.b.add(self[addend], self[dot.operands[2]])
                 return self.add_dots([_Term(dot, negative=bool(dot.get("subtracts")))], start)
         return self.copy(op)

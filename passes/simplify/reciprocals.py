@@ -5,8 +5,10 @@ The reciprocal of a tiny or huge divisor is out of range. So both sides are firs
 """
 
 from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.dtypes import float32
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.analysis.tolerance import flows_only_into, rounds_to_halves
+from tmajit.passes.choices import target_of, uses_tensor_cores
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.scores import FORGIVING, is_moderate, loops_of_dots, scores_of
 
@@ -15,11 +17,21 @@ _QUARTER = 0.25  # of any float32, the reciprocal is a normal number
 
 
 def reciprocals(kernel: Kernel) -> Kernel:
-    divisions = {op for loop in loops_of_dots(kernel) for op in loop.walk() if op.name == "div" and op.result.is_tile}
-    if not divisions:
+    divisions = [op for op in kernel.find("div") if op.result.is_tile and op.result.dtype is float32]
+    if not divisions or not any(uses_tensor_cores(dot, target_of(kernel)) for dot in kernel.find("dot")):
+        return kernel
+    repeated = {op for loop in loops_of_dots(kernel) for op in loop.walk()}.intersection(divisions)
+    if not repeated and all(op.operands[1].made_by("broadcast") for op in divisions):
         return kernel
     scores, structure = scores_of(kernel, with_sums=True), Structure(kernel)
-    forgiven = {op for op in divisions if op.result in scores and flows_only_into(op.result, _forgives, structure)}
+
+    def may_differ(op: Op) -> bool:
+        """Wherever it stands, a quotient may if a function with a greater error makes its divisor or takes it."""
+        if (op in repeated and op.result in scores) or _is_one_plus_exp(op.operands[1]):
+            return flows_only_into(op.result, _forgives, structure)
+        return op.operands[1].constant is not None and all(x.name in FORGIVING for x in structure.users[op.result])
+
+    forgiven = set(filter(may_differ, divisions))
     return _Inverter(kernel, forgiven).run() if forgiven else kernel
 
 

@@ -297,3 +297,28 @@ def test_running_sums_beside_a_dot_change_their_layout_after_the_loop(hopper):
     hopper(distances, x, y, c, schedule=tj.Schedule(split=1))
     np.testing.assert_array_equal(c, ((x.astype(np.float32)[:, None] - y.astype(np.float32)) ** 2).sum(-1))
     assert hopper.built.ir("lane_sums").count(" lane_sum(") == 2
+
+
+@tj.kernel
+def in_stretches(a, w, c, *, nested):
+    def summed(start, stop):
+        part = tj.zeros((128, 256))
+        for k in range(start, stop, 64):
+            part += tj.load(a, (0, k), (128, 64)) @ tj.load(w, (0, k), (256, 64)).T
+        return part
+
+    acc = summed(0, 128)
+    if nested:
+        for start in range(128, a.shape[1], 128):
+            acc += summed(start, start + 128)
+    else:
+        acc = summed(128, a.shape[1]) + acc
+    tj.store(c, (0, 0), acc)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_sums_of_several_loops_share_an_accumulator(hopper, nested):
+    (a, w), c = operands(328), poisoned((72, 40))
+    hopper(in_stretches, a, w, c, nested=nested)
+    np.testing.assert_array_equal(c, product(a, w))
+    assert_clean(hopper.built)
