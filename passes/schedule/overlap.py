@@ -19,7 +19,8 @@ from tmajit.passes.schedule.estimates import dot_cycles
 from tmajit.passes.schedule.expander import Step, reorder, rotated, settle_chunks, settle_sums
 from tmajit.passes.schedule.graph import Context, Graph
 from tmajit.passes.schedule.listing import Machine, best_listing
-from tmajit.passes.schedule.rotation import Rotator, problem_of
+from tmajit.passes.schedule.paired_trips import in_pairs, suits_pairs
+from tmajit.passes.schedule.rotation import Choice, Rotator, problem_of
 from tmajit.passes.schedule.tasks import COMPLETIONS, ISSUES, Kind, Task, Tasks, is_free, outer_operands
 from tmajit.passes.schedule.turns import finish_turns, start_turns
 from tmajit.passes.simplify.dead_code import remove_dead_code
@@ -81,6 +82,7 @@ class _Scheduler:
         for op in kernel.find("shared"):
             for channel in op.operands:
                 self.slot_bytes[channel.source] += op.result.shared.nbytes
+        self.halfway: dict[Op, list[Value]] = {}  # by loop of paired trips
         self.takes_turns = self.is_crowded = self.is_thrifty = False
 
     def run(self) -> Kernel:
@@ -133,7 +135,7 @@ class _Scheduler:
     def schedule_nested(self, block: Block, machine: Machine) -> dict[Op, Task]:
         """Returns the tasks that the nested loops and branches have become."""
         groups: dict[Op, Task] = {}
-        held = _held_across(block)
+        held = self.pair_trips(block, machine)
         ops, block.ops = block.ops, []
         replaced: dict[Value, Value] = {}
         for op in ops:
@@ -155,6 +157,19 @@ class _Scheduler:
             groups |= {task.ops[0]: task for task in _as_tasks(b.block.ops, peak)}
         return groups
 
+    def pair_trips(self, block: Block, machine: Machine) -> dict[Op, int]:
+        """Returns `_held_across` of the block that it leaves."""
+        held = _held_across(block)
+        for loop, taken in list(held.items()):
+            room = machine._replace(registers=machine.registers - taken)
+            if suits_pairs(loop, room, self.context.depths, self.facts):
+                note(self.kernel, loop, "two trips are made one, so that a warpgroup issues two dots at once")
+                position, pairs = block.ops.index(loop), in_pairs(loop)
+                block.ops[position : position + 1] = pairs.ops
+                held |= dict.fromkeys(pairs.ops, taken)
+                self.halfway[pairs.loop] = pairs.halfway
+        return held
+
     def note_branches(self, loop: Op) -> None:
         if loop.name not in ("for", "while") or loop.get("parallel"):
             return
@@ -169,8 +184,10 @@ class _Scheduler:
         return any(op.blocks and _has_dots(op) for op in loop.blocks[0].ops)
 
     def schedule_loop(self, b: Builder, loop: Op, machine: Machine) -> tuple[list[Value], int]:
-        tasks = Tasks(loop.blocks[0], {})
-        choice = Rotator(Graph(tasks, self.context, trips=2), machine, loop, self.slot_bytes).choose()
+        tasks = Tasks(loop.blocks[0], {}, self.halfway.get(loop, ()))
+        rotator = Rotator(Graph(tasks, self.context, trips=2), machine, loop, self.slot_bytes)
+        # A rotation would part the two dots of a pair.
+        choice = Choice(rotator.evaluate(frozenset()), None) if loop in self.halfway else rotator.choose()
         late, listing, _ = choice.rotation
         steady = [(node.task, node.trip) for node in listing.order]
         turns = machine.warpgroups if self.suits_turns(steady) else 0

@@ -65,10 +65,10 @@ def outer_operands(ops: Sequence[Op]) -> list[Value]:
 
 
 class Tasks:
-    """`groups` are runs of ops that are already scheduled, by their first op."""
+    """`groups` are runs of ops that are already scheduled, by their first op. Each of `ends` ends a task."""
 
-    def __init__(self, block: Block, groups: Mapping[Op, Task]) -> None:
-        self.block = block
+    def __init__(self, block: Block, groups: Mapping[Op, Task], ends: Sequence[Value] = ()) -> None:
+        self.block, self.ends = block, ends
         self.all: list[Task] = []
         self.free: set[Op] = set()
         self.roots: dict[Value, list[Value]] = {arg: [arg] for arg in block.args}
@@ -123,7 +123,7 @@ class Tasks:
                 continue
             value = task.op.result
             users = {joined.get(user, user) for user in self.users[value]}
-            if len(users) != 1 or value in self.yielded or value in renamed:
+            if len(users) != 1 or value in self.yielded or value in renamed or value in self.ends:
                 continue
             (user,) = users
             is_arithmetic = user.kind is Kind.WORK and (

@@ -158,8 +158,7 @@ class FeedPlanner:
         return self.feed(joint.result, [Copy(access, view.start) for access, view in zip(accesses, views, strict=True)])
 
     def feed(self, tile: Value, copies: list[Copy]) -> Feed:
-        minor, itemsize = copies[0].access.minor, tile.dtype.itemsize
-        assert minor is not None
+        minor, itemsize = copies[0].access.minor or 0, tile.dtype.itemsize
         narrow = Shared(tile.shape, tile.dtype, paneled(tile.shape, itemsize, minor, tile.shape[minor]))
         dots = dots_scaled_by(tile, self.structure) if len(copies) == 1 else []
         if dots and dots[0].get("by_warps"):  # warps read their scales in any layout
@@ -249,8 +248,11 @@ class FeedPlanner:
 
     def suits_cp_async(self, access: Access) -> bool:
         vector = access.vector(self.facts)
-        if access.minor is None or vector * access.dtype.itemsize < LEAST_ASYNC_BYTES or not access.fills_zero:
+        if vector * access.dtype.itemsize < LEAST_ASYNC_BYTES or not access.fills_zero:
             return False
+        if access.minor is None:  # a column of scales. Several dots would miss the registers that copying it takes
+            is_column = len(access.tile.shape) == 1 and access.op in self.optional and not access.im2col
+            return is_column and len(self.kernel.find("dot")) == 1
         return self.facts[access.lo[access.unit_axis]].divisible(vector)
 
     def is_all_tma(self, feed: Feed) -> bool:

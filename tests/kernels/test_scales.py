@@ -49,3 +49,45 @@ def test_scales_off_16_bytes_are_no_reason_to_refuse_a_strict_schedule(run):
 def test_scales_leave_the_operands_the_stages_that_a_schedule_asks_for(hopper):
     explanation = check(hopper, 128, steps=2, tile=(128, 64, 32), schedule=tj.Schedule(stages=17))
     assert "channel a+b+rows: 17 stages" in explanation
+
+
+PAIRED = "two trips are made one"
+
+
+@tj.kernel
+def from_a_step(a, b, scales, c, first):
+    for m in tj.tiles(c.shape[0], 128):
+        total, last = tj.zeros((128, 32)), tj.zeros((128, 32))
+        for step in range(first, scales.shape[1]):
+            product = tj.load(a, (m, 16 * step), (128, 16)) @ tj.load(b, (16 * step, 0), (16, 32))
+            total, last = total + product * tj.load(scales[:, step], m, 128)[:, None], total
+        tj.store(c, (m, 0), total + 1000 * last)
+
+
+@pytest.mark.parametrize("first", [2, *(pytest.param(x, marks=pytest.mark.thorough) for x in (-1, 3, 5, 6, 7, 9))])
+def test_paired_trips_are_each_made_once_in_order(hopper, first):
+    rng = np.random.default_rng(0)
+    a, b, scales = (rng.integers(-2, 3, shape).astype(np.float32) for shape in ((300, 112), (112, 32), (300, 7)))
+    c = poisoned((300, 32))
+    hopper(from_a_step, a.astype(np.float16), b.astype(np.float16), scales, c, first, sms=1)
+    weights = (np.arange(7) >= first) * np.where(np.arange(7) < 6, 1001, 1)
+    np.testing.assert_array_equal(c, (a * (scales * weights).repeat(16, 1)) @ b)
+    explanation = hopper.built.explain()
+    assert PAIRED in explanation and "take turns" in explanation and "channel a+b+scales" in explanation
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("tile", "stages"), [((128, 192, 32), None), ((128, 32, 32), 3), ((64, 32, 32), None)])
+def test_trips_stay_single_without_the_registers_the_stages_or_a_second_warpgroup(hopper, tile, stages):
+    assert PAIRED not in check(hopper, 128, tile=tile, schedule=tj.Schedule(stages=stages))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rows", [slice(None, 300), slice(None, None, -2), slice(40, 200)], ids=str)
+def test_a_column_of_scales_may_have_any_stride_and_end_early(run, rows):
+    rng = np.random.default_rng(0)
+    a, b, scales = (rng.integers(-2, 3, shape).astype(np.float32) for shape in ((300, 48), (48, 32), (600, 3)))
+    c, padded = poisoned((300, 32)), np.zeros((300, 3))
+    run(from_a_step, a.astype(np.float16), b.astype(np.float16), scales[rows], c, 0)
+    padded[: len(scales[rows])] = scales[rows]
+    np.testing.assert_array_equal(c, (a * (padded * [1001, 1001, 1]).repeat(16, 1)) @ b)
