@@ -15,6 +15,7 @@ from tmajit.passes.layout.assign import layout
 from tmajit.passes.layout.lane_sums import lane_sums
 from tmajit.passes.layout.registers import check_registers
 from tmajit.passes.layout.subtile import subtile
+from tmajit.passes.layout.warp_sums import warp_sums
 from tmajit.passes.lower.divide import divide
 from tmajit.passes.lower.expand_math import expand_math
 from tmajit.passes.lower.host import host
@@ -107,6 +108,7 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     order,
     specialize,
     layout,
+    warp_sums,
     lane_sums,
     subtile,
     check_registers,

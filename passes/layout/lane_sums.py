@@ -4,11 +4,11 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.rewriter import Replacement, Rewriter
 
-_DOTS = ("mma", "wgmma", "tcgen05_issue")
+DOTS = ("mma", "wgmma", "tcgen05_issue")
 
 
 def lane_sums(kernel: Kernel) -> Kernel:
-    return _LaneSums(kernel).run() if kernel.find("partial_reduce") and kernel.find(*_DOTS) else kernel
+    return _LaneSums(kernel).run() if kernel.find("partial_reduce") and kernel.find(*DOTS) else kernel
 
 
 def _lanes_of(reduction: Op) -> tuple[int, ...]:
@@ -24,7 +24,7 @@ class _LaneSums(Rewriter):
 
     def visit_for(self, op: Op) -> Replacement:
         put_off: dict[Value, tuple[int, ...]] = {}
-        for (initial, yielded), (total, result) in carried(op) if any(x.name in _DOTS for x in op.walk()) else ():
+        for (initial, yielded), (total, result) in carried(op) if any(x.name in DOTS for x in op.walk()) else ():
             terms = self.terms(yielded, total) if initial.constant == 0 else None
             if terms and len(set(map(_lanes_of, terms))) == 1:
                 self.kept_apart.update(terms)

@@ -322,3 +322,22 @@ def test_the_sums_of_several_loops_share_an_accumulator(hopper, nested):
     hopper(in_stretches, a, w, c, nested=nested)
     np.testing.assert_array_equal(c, product(a, w))
     assert_clean(hopper.built)
+
+
+@tj.kernel
+def with_column_sums(a, w, c, sums):
+    acc, totals = tj.zeros((128, 64)), tj.zeros(128)
+    for k in range(0, a.shape[0], 64):
+        rows = tj.load(a, (k, 0), (64, 128))
+        acc += rows.T @ tj.load(w, (k, 0), (64, 64))
+        totals += rows.astype(tj.float32).sum(0)
+    tj.store(c, (0, 0), acc)
+    tj.store(sums, 0, totals)
+
+
+def test_warps_join_their_parts_of_a_running_sum_after_the_loop(run):
+    (a, w), c, sums = (np.ascontiguousarray(x.T) for x in operands()), poisoned((72, 40)), poisoned(72)
+    run(with_column_sums, a, w, c, sums)
+    np.testing.assert_array_equal(c, product(a.T, w.T))
+    np.testing.assert_array_equal(sums, a.astype(np.float32).sum(0))
+    assert run.built.ir("warp_sums") != run.built.ir("layout")
