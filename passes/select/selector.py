@@ -141,7 +141,8 @@ class Selector(Rewriter):
                 values += value.source.operands
         for op in sorted(missing, key=self.structure.position.__getitem__):
             super().emit(op)
-            self.stage_early(op.result)
+            for result in op.results:
+                self.stage_early(result)
             self.skipped.add(op)
 
     def finish_results(self, op: Op) -> None:

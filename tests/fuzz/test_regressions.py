@@ -405,3 +405,16 @@ def test_sums_that_trade_places_beside_a_computed_operand(run):
         first, second = second + rows @ (w[:, k : k + 32] + 1).T, first + rows.sum(1, keepdims=True)
     assert_array_equal(y, first - 2 * second)
     assert run.target != "sm_90a" or not re.search(r"await dot \d'", run.built.explain())
+
+
+def test_an_address_from_a_reduction_of_two_tiles_is_computed_ahead(blackwell):
+    @tj.kernel
+    def kernel(x, y, rows):
+        for m in tj.tiles(64, 32):
+            tile, start = tj.load(x, (0, m), (32, 32)).astype(tj.int32), tj.full((16, 16), m // 32, tj.int32)
+            first, _ = tj.reduce((start, start), 0, lambda p, q: (p[0] | q[0], p[1] ^ q[1]))
+            tj.scatter(y[m // 32], tj.load(rows, first.max(0), 32), 0, tile)
+
+    x, y = np.arange(32 * 64, dtype=np.uint16).reshape(32, 64), np.zeros((2, 33, 32), np.int32)
+    blackwell(kernel, x, y, np.arange(33))
+    assert_array_equal([y[0, :32], y[1, 1:]], [x[:, :32], x[:, 32:]])
