@@ -96,7 +96,7 @@ class Field:
     def __init__(
         self,
         families: Sequence[tuple[Family, Sequence[Style]]],
-        straddles: Sequence[bool],
+        straddles: Sequence[int],
         parts: int | None,
         target: Target,
         rates: Rates = RATES,
@@ -116,11 +116,11 @@ class Field:
         self.places = [(group, row) for group in self.groups for row in range(len(group[0].choices))]
 
     def add(
-        self, family: Family, rows: np.ndarray, style: Style, straddles: Sequence[bool], target: Target, rates: Rates
+        self, family: Family, rows: np.ndarray, style: Style, straddles: Sequence[int], target: Target, rates: Rates
     ) -> None:
         if len(rows):
             workload = mapped(family.workload, lambda amounts: amounts[rows])
-            flags = [*straddles, *[False] * len(workload.transfers)]
+            flags = [*straddles, *[0] * len(workload.transfers)]
             costs = Pricing(workload, style, target, rates).costs(flags)
             self.groups.append((Family(workload, [family.choices[row] for row in rows]), style, costs))
 

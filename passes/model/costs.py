@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ UNIT = 1024  # shares are counted in this many parts
 FINE = 64  # and steps in this many, since one of a loop that counts tiles may be a fraction
 _BY_WARPS = 4  # mma.sync frees a slot as soon as it is in registers, so a shallow ring costs this much less
 _PANEL = 64  # elements
+_SHARPNESS = 5
 _LEAST_ROW_BYTES = 96  # what a shorter row costs
 
 
@@ -41,15 +41,28 @@ class Costs(NamedTuple):
     strangers: list[Amount]  # in the crowd of several along each of those axes
     slots: Amount  # the clusters that an SM holds, in UNITs
     exposed: Amount  # of each tile, beside its loops
-    handed_over: Amount  # in ping-pong, half of what a team does beside its loops
+    draining: Amount  # of each tile, during the next one's loops
+    backlog: Amount  # in UNITs
     filling: Amount  # of the ring, before the first dot
     once: Amount
     kibibyte: Amount  # the memory's time for one, in UNITs
     overlap: Amount  # in UNITs
     crowding: Amount  # in UNITs
     thin_wave: Amount  # in UNITs
+    half_load: Amount  # in UNITs
     part: Amount  # the card's time to write and read one part of a cluster
     joining: Amount  # what a part adds to the second launch
+
+
+class _Traffic(NamedTuple):
+    """The cycles that a trip's transfers take of each thing."""
+
+    arriving: Amount  # of the SM's port
+    asked: Amount  # of the L2, if no request merged with another
+    requested: Amount  # of the L2, for those that cannot
+    shared: list[Amount]  # and for those that can, as in `Costs`
+    storing: Amount
+    by_threads: Amount  # of threads that store, and cannot start on their next dots meanwhile
 
 
 class _Trip(NamedTuple):
@@ -65,10 +78,9 @@ def _round_up(x: Amount, step: float) -> Amount:
     return np.ceil(x / step) * step
 
 
-def _odd_pieces(dot: Dot) -> Amount:
-    """A side that is no multiple of a panel's width is stored in this many narrow pieces."""
-    sides = (np.rint(side).astype(int) for side in (dot.m, dot.n))
-    return np.maximum(*(side // np.gcd(side, _PANEL) * (side % _PANEL > 0) for side in sides))
+def _together(*times: Amount) -> Amount:
+    """A little longer than the longest, and the more so the nearer the others come."""
+    return sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS)
 
 
 def _bytes_asked(transfer: Transfer, rates: Rates, *, is_operand: bool) -> Amount:
@@ -115,8 +127,9 @@ class Pricing(NamedTuple):
         row = dot.k * dot.dtype.itemsize / self.rates.shared
         shifting = rows * row * self.rates.shifts
         traffic = shifting + (rows + columns + rows / LEAST_ROWS * columns) * row
-        is_alone = (rows == LEAST_ROWS) | self.style.pingpong  # then no other warpgroup's dots hide the shifts
-        return np.maximum(busy + (shifting + costs.SHARED_LATENCY) * is_alone, traffic)
+        # No other warpgroup's dots hide a team's shifts, and a warpgroup that is alone waits for each of them.
+        exposed = np.where(rows == LEAST_ROWS, self.rates.lone_shifts, self.style.pingpong)
+        return np.maximum(busy + (shifting + costs.SHARED_LATENCY) * exposed, traffic)
 
     def restaging(self, dot: Dot, kept: int | None = None) -> Amount:
         """Skewed operands go back to shared memory, but for one that is kept in registers."""
@@ -128,47 +141,55 @@ class Pricing(NamedTuple):
             return nbytes / self.rates.by_threads
         return nbytes / (self.rates.im2col if transfer.is_im2col else self.rates.arriving)
 
-    def trip(self, region: Region, straddles: Sequence[bool]) -> _Trip:
-        workload, style, target, rates = self
-        dots = sum(self.dot(dot, region) for dot in region.dots)
-        special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
-        arithmetic = np.maximum(region.instructions / rates.lanes, special)
-        arriving = asked = requested = storing = 0.0
+    def traffic(self, region: Region, straddles: Sequence[int]) -> _Traffic:
+        workload, style, _, rates = self
+        arriving = asked = requested = storing = by_threads = 0.0
         shared = [0.0 for _ in style.cluster[-2:]]
-        for transfer, is_straddling in zip(region.transfers, straddles, strict=True):
+        for transfer, straddle in zip(region.transfers, straddles, strict=True):
             nbytes = _bytes_asked(transfer, rates, is_operand=bool(region.dots) and transfer.is_load)
             if not transfer.is_load:
                 if transfer.is_aligned or not any(dot.on_tensor_cores for dot in workload.dots):
                     storing += nbytes / rates.stored
-                else:  # the threads cannot start on their next dots meanwhile
-                    arithmetic = arithmetic + nbytes / rates.by_threads
+                else:
+                    by_threads += nbytes / rates.by_threads
                 continue
             sharers = sharers_of(transfer, style)
-            crossing = is_straddling * (not transfer.is_skewed) * np.minimum(1, L2_LINE / transfer.row_bytes)
-            lines = nbytes * (1 + rates.straddling * crossing)
+            lines = nbytes * (1 + (0, rates.straddling, rates.off_sectors)[straddle] * (not transfer.is_skewed))
             arriving += self.arrival(transfer, nbytes, region)
             asking, along = lines / sharers / rates.l2 * self.sms_used, transfer.shared_along[-2:]
             asked += asking
             requested += lines / rates.delivered
-            can_merge = not (is_straddling or any(each.is_skewed for each in region.transfers))
+            can_merge = not (straddle or any(each.is_skewed for each in region.transfers))
             if sharers == 1 and True in along and can_merge:
                 shared[along.index(True)] += asking * rates.crowd
             else:
                 requested += asking * {1: 1, 2: rates.multicast}.get(sharers, rates.multicast_in_fours)
+        return _Traffic(arriving, asked, requested, shared, storing, by_threads)
+
+    def busy(self, region: Region, dots: Amount, arithmetic: Amount) -> Amount:
+        """The more warpgroups there are, the more of one's arithmetic lies beside another's dots."""
+        warpgroups = 1 if self.style.pingpong else np.clip(region.dots[0].m // LEAST_ROWS, 1, 3)
+        exposed = self.rates.exposed_arithmetic if len(region.dots) > 1 else self.rates.beside_one_dot
+        return np.maximum(dots, arithmetic) + exposed * 2 / warpgroups * np.minimum(dots, arithmetic)
+
+    def trip(self, region: Region, straddles: Sequence[int]) -> _Trip:
+        workload, style, target, rates = self
+        arriving, asked, requested, shared, storing, by_threads = self.traffic(region, straddles)
+        dots = sum(self.dot(dot, region) for dot in region.dots)
+        special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
+        arithmetic = np.maximum(region.instructions / rates.lanes, special)
         if not any(dot.on_tensor_cores for dot in region.dots):
             blocks = resident_blocks(workload)
             waiting = rates.round_trip * any(each.is_load for each in region.transfers) * (not workload.dots)
+            arithmetic = arithmetic * (rates.epilogue if workload.dots else 1) + by_threads
             bound = arriving + waiting + dots * blocks
             return _Trip(
                 bound, requested * blocks, [each * blocks for each in shared], rates.trip, storing, arithmetic * blocks
             )
         stages = np.maximum(stages_of(workload, region, target), 2) * len(region.dots)  # each dot has its own ring
-        # The more warpgroups there are, the more of one's arithmetic lies beside another's dots.
-        warpgroups = np.clip(region.dots[0].m // LEAST_ROWS, 1, 3)
-        busy = np.maximum(dots, arithmetic) + rates.exposed_arithmetic * 2 / warpgroups * np.minimum(dots, arithmetic)
         further = rates.next_dot * sum(not dot.repeats for dot in region.dots[1:])
-        busy += further * (1 - rates.exposed_arithmetic)
-        bound = reduce(np.maximum, (busy, arriving, rates.latency / stages))
+        busy = self.busy(region, dots, arithmetic + by_threads) + further * (1 - rates.exposed_arithmetic)
+        bound = _together(busy, arriving, (rates.latency + self.first_stage()) / stages)
         shallow = rates.shallow / (_BY_WARPS if runs_by_warps(workload, target) else 1)
         added = rates.power * asked + shallow * bound * 4 / stages**2 + rates.trip
         added += further * rates.exposed_arithmetic
@@ -181,12 +202,20 @@ class Pricing(NamedTuple):
     def strangers(self) -> list[float]:
         """Of `n` blocks that ask for a line at once, `n * crowd / (n + strangers)` reach the L2.
 
-        Consecutive blocks share a TPC, whose two SMs ask as one, unless they are in a cluster.
+        Consecutive blocks share a TPC, whose two SMs ask as one. Consecutive clusters at least start together.
         """
         steps = self.workload.tile_steps[-2:]
         consecutive = 0 if np.all(steps[0] > 1) and np.all(steps[-1] > 1) else len(steps) - 1
-        is_plain = math.prod(self.style.cluster) == 1
-        return [(self.rates.crowd - 1) * (1 + (is_plain and axis == consecutive)) for axis in range(len(steps))]
+        nearness = 1 if math.prod(self.style.cluster) == 1 else self.rates.neighbours
+        return [(self.rates.crowd - 1) * (1 + nearness * (axis == consecutive)) for axis in range(len(steps))]
+
+    def staging(self) -> Amount:
+        """How much longer a lone dot's result takes to leave if it comes transposed, or in narrow pieces."""
+        if len(self.workload.dots) != 1:
+            return 1.0
+        (dot,), rates = self.workload.dots, self.rates
+        is_narrow = np.rint(dot.n) % (_PANEL // 2) > 0
+        return 1 + np.where(np.rint(dot.m) % LEAST_ROWS > 0, rates.transposed, rates.narrow * is_narrow)
 
     def joining(self) -> Amount:
         workload, rates = self.workload, self.rates
@@ -200,23 +229,18 @@ class Pricing(NamedTuple):
         nbytes = sum(bytes_of(each) / len(x.dots) for x in regions for each in x.transfers if each.is_load)
         return nbytes / self.rates.first_stage
 
-    def costs(self, straddles: Sequence[bool]) -> Costs:
-        """`straddles` says of each transfer whether its rows start off the cache's lines."""
+    def costs(self, straddles: Sequence[int]) -> Costs:
+        """`straddles` are those of `SizeReader`."""
         workload, style, _, rates = self
         flags, size = iter(straddles), math.prod(style.cluster)
         outside, *inner = (self.trip(region, [next(flags) for _ in region.transfers]) for region in workload.regions)
         storing, arithmetic = outside.storing, outside.arithmetic
         if style.is_split:
             storing, arithmetic = workload.state_bytes / rates.stored, 0.0
-        if len(workload.dots) == 1:
-            arithmetic = arithmetic + rates.piece * _odd_pieces(workload.dots[0]) * (1 + style.is_split)
+        storing = storing * self.staging()
         hidden = storing * (1 if style.pingpong else 1 - rates.exposed_store)
-        once = (
-            rates.launch
-            + hidden
-            + rates.cluster * (size - 1) * len(workload.dots) ** 2
-            + rates.joining * style.is_split
-        )
+        clustering = rates.cluster * (size > 1) * len(workload.dots) ** 2
+        once = rates.launch + hidden + clustering + rates.joining * style.is_split
         return Costs(
             tile_steps=[FINE * step * size for step, size in zip(workload.tile_steps, style.cluster, strict=True)],
             loop_steps=[FINE * step for step in workload.loop_steps],
@@ -229,13 +253,15 @@ class Pricing(NamedTuple):
             strangers=self.strangers(),
             slots=UNIT * resident_blocks(workload) / size * self.sms_used,
             exposed=0.0 if style.pingpong else storing - hidden + arithmetic + rates.tile,
-            handed_over=(storing / 2 + arithmetic) * style.pingpong,
+            draining=storing * rates.draining + arithmetic * style.pingpong,
+            backlog=UNIT * rates.backlog,
             filling=self.first_stage(),
             once=once + (2 * arithmetic + rates.tile) * style.pingpong,
             kibibyte=UNIT * 1024 / rates.memory,
             overlap=UNIT * rates.overlap,
             crowding=UNIT * rates.crowding,
             thin_wave=UNIT * rates.thin_wave,
+            half_load=UNIT * (1 if size > 2 else rates.half_load),
             part=workload.state_bytes * size / rates.parts,
             joining=self.joining(),
         )

@@ -80,20 +80,17 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
 
     def tile_cycles(items: Number, trips: list[Number]) -> Number:
         active, tile = _least(items, slots) + slots, 0  # idle SMs help only half as much, as blocks lie unevenly
+        load = active * _where(items * 2 <= slots, costs.half_load, UNIT) // (slots * 2)
         for region, bound, l2, added in zip(workload.regions, costs.bound, requests, costs.added, strict=True):
             repeats = reduce(lambda total, loop: _least(trips[loop] * total, _MOST_TRIPS), region.loops, 1)
-            tile = (_beside(l2 * active // (slots * 2), bound, costs.crowding) + added) * repeats + tile
+            tile = (_beside(l2 * load // UNIT, bound, costs.crowding) + added) * repeats + tile
         return tile
 
     def cycles(items: Number, trips: list[Number]) -> Number:
-        tile = tile_cycles(items, trips)
-        waves, wave = (
-            _least(_cdiv(items, slots), _MOST_TILES),
-            _most(tile + costs.exposed, tile // 2 + costs.handed_over),
-        )
-        idle = _where(items > slots, -items % slots, 0)
-        busy = waves * wave - wave // 8 * (idle * costs.thin_wave // slots) // (UNIT // 8)
-        busy = _most(busy, wave)  # it is never less, and so the launcher can tell the least that a rival takes
+        tile = tile_cycles(items, trips) + costs.exposed
+        waves, wave = _least((items - 1) // slots, _MOST_TILES), _beside(tile, costs.draining, costs.backlog)
+        later = waves * wave - wave // 8 * (-items % slots * costs.thin_wave // slots) // (UNIT // 8)
+        busy = tile + _most(later, 0)
         return _beside(busy + costs.filling, memory, costs.overlap) + costs.once
 
     def in_parts(wanted: Number) -> tuple[Number, Number]:

@@ -7,48 +7,57 @@ from typing import NamedTuple
 
 
 class Rates(NamedTuple):
-    launch: float = 2400
-    memory: float = 1690  # bytes a cycle, for the whole card
-    overlap: float = 0.211  # the share of the shorter of the memory's and the SMs' time that the longer does not hide
-    l2: float = 52.5  # bytes a cycle that one SM can ask for while all others do
-    delivered: float = 148  # the same, for what reaches it, however few asked
-    crowd: float = 16.3  # about this many blocks must want a line at once for their requests to merge in pairs
-    multicast: float = 0.804  # the time of such a request, which merges with no other
-    multicast_in_fours: float = 0.202
-    straddling: float = 0.484  # what it adds that a row lies across two cache lines
-    panel: float = 0.349  # the share of a line's empty part that a short row costs
-    crowding: float = 0.158  # as `overlap`, between the L2 and the SM's busiest unit
-    thin_wave: float = 0.292  # the share of the time of its idle SMs that a last wave gets back, in clock and L2
-    power: float = 0.02  # under a lasting load the card is power-bound, so any traffic slows the clock
-    rereading: float = 0.047  # as does reading shared memory, by this share of its time
-    im2col: float = 66.3  # bytes a cycle into one SM, in that mode
-    first_stage: float = 37.3  # and as a ring starts to fill
-    latency: float = 1640  # of a load under full traffic
-    shallow: float = 0.207  # what a ring of two stages adds; deeper ones add less
-    swapped: float = 0.0263  # what it adds to compute the transpose
-    third: float = 0.0372  # and to have three warpgroups
-    slabs: float = 0.0094  # or two instructions' rows in each
-    trip: float = 1.96
-    tile: float = 11.1  # draining and refilling the tensor cores
-    cluster: float = 151
-    cluster_trip: float = 1.78
-    fours: float = 0.0475  # what it adds that four blocks wait for each other
-    stored: float = 20.9  # bytes a cycle
-    piece: float = 56.4  # for each narrow piece of a result
-    exposed_store: float = 0.132  # the share, when another tile follows
-    joining: float = 2500  # the second launch of a split
-    parts: float = 1180  # bytes a cycle, for the whole card, at which parts are written and read again
+    launch: float = 2700
+    tensor_cores: float = 0.855  # their time over the nominal one, at the boost clock
+    memory: float = 1720  # bytes a cycle, for the whole card
+    overlap: float = 0.24  # the share of the shorter of the memory's and the SMs' time that the longer does not hide
+    l2: float = 49  # bytes a cycle that one SM can ask for while all others do
+    delivered: float = 218  # the same, for what reaches it, however few asked
+    crowd: float = 30  # about this many blocks must want a line at once for their requests to merge in pairs
+    neighbours: float = 0.27  # how far consecutive clusters merge theirs as the two SMs of a TPC do
+    half_load: float = 0.66  # the share of the L2's time that is left where each block has a TPC to itself
+    multicast: float = 0.82  # the time of such a request, which merges with no other
+    multicast_in_fours: float = 0.18
+    straddling: float = 0.04  # what it adds that a row lies across two cache lines
+    off_sectors: float = 0.3  # and that it also starts inside a sector
+    panel: float = 0.32  # the share of a line's empty part that a short row costs
+    crowding: float = 0.135  # as `overlap`, between the L2 and the SM's busiest unit
+    thin_wave: float = 0.19  # the share of the time of its idle SMs that a last wave gets back, in clock and L2
+    power: float = 0.015  # under a lasting load the card is power-bound, so any traffic slows the clock
+    rereading: float = 0.016  # as does reading shared memory, by this share of its time
+    im2col: float = 135  # bytes a cycle into one SM, in that mode
+    first_stage: float = 69  # and as a ring starts to fill
+    latency: float = 1420  # of a load under full traffic
+    shallow: float = 0.19  # what a ring of two stages adds; deeper ones add less
+    swapped: float = 0.016  # what it adds to compute the transpose
+    third: float = 0.045  # and to have three warpgroups
+    slabs: float = 0.018  # or two instructions' rows in each
+    trip: float = 2.8
+    tile: float = 220  # draining and refilling the tensor cores
+    cluster: float = 190
+    cluster_trip: float = 6.3
+    fours: float = 0.009  # what it adds that four blocks wait for each other
+    stored: float = 19.3  # bytes a cycle
+    narrow: float = 0.33  # what it adds that a result leaves in narrow pieces
+    transposed: float = 0.22  # or that it is transposed on its way
+    epilogue: float = 0.53  # the share of its instructions that are left once products and sums are fused
+    exposed_store: float = 0.05  # the share, when another tile follows
+    draining: float = 1.48  # the time of a store while all SMs store, over that
+    backlog: float = 0.35  # as `overlap`, between that and the next tile's loops
+    beside_one_dot: float = 0.6  # the share of a loop's arithmetic that its only dot does not hide
+    joining: float = 1690  # the second launch of a split
+    parts: float = 1800  # bytes a cycle, for the whole card, at which parts are written and read again
 
     # Such timings cannot tell the rest, so they are set by hand.
-    tensor_cores: float = 0.89  # their time over the nominal one, at the boost clock
     shared: float = 128  # bytes a cycle, to the tensor cores
     turn: float = 8  # what ping-pong adds to a trip
-    arriving: float = 200  # bytes a cycle into one SM, multicast included
+    arriving: float = 256  # bytes a cycle into one SM, multicast included
     joined: float = 48  # bytes a cycle that one block reads
     by_threads: float = 16  # bytes a cycle into or out of one SM, without TMA
     shifts: float = 1.5  # what reading a skewed operand costs shared memory, over an aligned one
+    lone_shifts: float = 3
     lanes: float = 100  # elements a cycle, for each instruction
-    exposed_arithmetic: float = 0.3  # the share that a loop's dots do not hide
+    exposed_arithmetic: float = 0.3  # the share that a loop's several dots do not hide
     next_dot: float = 250  # what each further dot of a loop adds to a trip
     cluster_dot: float = 0.06  # the share by which that grows in a cluster
     sms_in_fours: float = 0.91  # clusters of four leave over some SMs of each group
@@ -56,4 +65,4 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-FITTED = Rates._fields[: Rates._fields.index("tensor_cores")]
+FITTED = Rates._fields[: Rates._fields.index("shared")]

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from tmajit.ir.core import Op, Value
 from tmajit.ir.dtypes import bool_, int64
 from tmajit.ir.hardware.targets import MAX_TILES
+from tmajit.ir.layouts import SECTOR_BYTES
 from tmajit.ir.steps import Steps, Term
 from tmajit.passes.analysis.access import Access, tensor_parts
 from tmajit.passes.model.workload import Survey, step_of
@@ -86,13 +87,14 @@ class SizeReader:
         return total
 
     def straddles(self) -> list[Term]:
-        """For each transfer, whether it is a dot's loop that loads it, in rows that start off the cache's lines."""
+        """For each load in a loop of dots, 1 if rows start off the cache's lines, and 2 if off its sectors too."""
         regions = [region for region in self.survey.workload.regions for _ in region.transfers]
         pitches = [
             self.pitch(access) if region.dots and access.op.results else None
             for region, access in zip(regions, self.survey.accesses, strict=True)
         ]
-        return [self.steps.term(0) if pitch is None else ~pitch.is_multiple(L2_LINE) for pitch in pitches]
+        zero = self.steps.term(0)
+        return [zero if x is None else ~x.is_multiple(L2_LINE) + ~x.is_multiple(SECTOR_BYTES) for x in pitches]
 
     def pitch(self, access: Access) -> Term | None:
         strides = tensor_parts(access.tensor)[3]

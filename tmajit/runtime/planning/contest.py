@@ -34,7 +34,7 @@ class Contest:
         look, self.prober, self.source = prober.base, prober, source
         self.sizes, self.workload = look.reader.sizes, look.survey.workload
         self.conditions: list[Term] = []
-        self.straddles = [bool(self.decided(term)) for term in look.reader.straddles()]
+        self.straddles = list(map(self.decided, look.reader.straddles()))
         may_cluster = not why_no_cluster(look.kernel, target)
         families = [(each, list(styles(each.workload, schedule, target, may_cluster))) for each in prober.families()]
         self.field = Field(families, self.straddles, schedule.split, target)
