@@ -56,13 +56,17 @@ def usual_values(base: Workload, probe: Workload, target: Target) -> tuple[int, 
 
 
 def _clusters(workload: Workload) -> Iterator[tuple[int, ...]]:
-    """Along the last two axes whose neighbours share a load. A loop of several dots is not bound by the L2."""
+    """Along the last two axes whose neighbours share a load.
+
+    Fours are for a lone dot that shares along both: several dots are not bound by the L2, and where only one axis is
+    known to share, the model overrates the traffic.
+    """
     rank = len(workload.tile_steps)
     streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]
     axes = [axis for axis in range(rank) if any(each.shared_along[axis] for each in streamed)][-2:]
     for sizes in _CLUSTERS:
         along = dict(zip(axes, sizes, strict=False))
-        if math.prod(along.values()) == math.prod(sizes) <= (4 if len(workload.dots) == 1 else 2):
+        if math.prod(along.values()) == math.prod(sizes) <= (4 if (len(workload.dots), len(axes)) == (1, 2) else 2):
             yield tuple(along.get(axis, 1) for axis in range(rank))
 
 

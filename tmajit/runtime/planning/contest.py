@@ -17,8 +17,9 @@ from tmajit.runtime.planning.probing import Prober, values_of
 
 _BUCKETS = (0, 1, 4, 16, 64, 256, 512, 1024, 2048, 4096, 8192, 16384, LONGEST)  # sizes within one share a shortlist
 _LENGTHS = (0, 4096, 8192, 16384, LONGEST)  # the same for the first axis with tiles, which varies most between calls
-# On the other axes, a round width is likely to be a weight's, which never changes. So it has a shortlist of its own.
-_LEAST_GRAIN, _GRAINS, _WIDEST = 128, 16, 2**16
+# Where there are many tiles to choose among, the best follow the other tiled axes closely. Those seldom vary.
+_MANY = 64
+_WIDTHS = (*range(0, 128, 16), *(eighths << power for power in range(4, 13) for eighths in range(8, 16)), 2**16, LONGEST)
 
 
 class Entrant(NamedTuple):
@@ -91,12 +92,10 @@ class Contest:
             (value,) = values_of([size], self.source)
             if size.constant is not None:
                 return value, value
-            edges = _LENGTHS if size.position in tiled[:1] else _BUCKETS
+            is_width = size.position in tiled[1:] and len(self.field) > _MANY
+            edges = _LENGTHS if size.position in tiled[:1] else _WIDTHS if is_width else _BUCKETS
             bucket = bisect.bisect_left(edges, value)
             least, most = edges[bucket - 1] + 1, edges[bucket]
-            if size.position in tiled[1:] and most > _LEAST_GRAIN:
-                is_round = size.is_multiple(max(min(most, _WIDEST) // _GRAINS, _LEAST_GRAIN)) & (size <= _WIDEST)
-                least, most = (value, value) if self.decided(is_round) else (least, most)
             self.conditions.append(size.is_within(least, most))
             return least, most
 
