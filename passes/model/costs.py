@@ -35,6 +35,7 @@ class Costs(NamedTuple):
     bound: list[Amount]  # the busiest unit of the SM
     l2: list[Amount]  # while all SMs work
     l2_shared: list[list[Amount]]  # more of that, for each of the last two axes, before it is divided by its crowd
+    l2_missed: list[list[Amount]]  # likewise, before it is divided by the clusters that share what memory brings
     added: list[Amount]
     band: Amount  # clusters
     alone: Amount  # the crowd of one cluster
@@ -61,6 +62,7 @@ class _Traffic(NamedTuple):
     asked: Amount  # of the L2, if no request merged with another
     requested: Amount  # of the L2, for those that cannot
     shared: list[Amount]  # and for those that can, as in `Costs`
+    missed: list[Amount]
     storing: Amount
     by_threads: Amount  # of threads that store, and cannot start on their next dots meanwhile
 
@@ -69,6 +71,7 @@ class _Trip(NamedTuple):
     bound: Amount
     l2: Amount
     l2_shared: list[Amount]
+    l2_missed: list[Amount]
     added: Amount
     storing: Amount
     arithmetic: Amount  # that no dot hides
@@ -144,7 +147,7 @@ class Pricing(NamedTuple):
     def traffic(self, region: Region, straddles: Sequence[int]) -> _Traffic:
         workload, style, _, rates = self
         arriving = asked = requested = storing = by_threads = 0.0
-        shared = [0.0 for _ in style.cluster[-2:]]
+        shared, missed = ([0.0 for _ in style.cluster[-2:]] for _ in range(2))
         for transfer, straddle in zip(region.transfers, straddles, strict=True):
             nbytes = _bytes_asked(transfer, rates, is_operand=bool(region.dots) and transfer.is_load)
             if not transfer.is_load:
@@ -159,12 +162,14 @@ class Pricing(NamedTuple):
             asking, along = lines / sharers / rates.l2 * self.sms_used, transfer.shared_along[-2:]
             asked += asking
             requested += lines / rates.delivered
-            can_merge = not (straddle or any(each.is_skewed for each in region.transfers))
-            if sharers == 1 and True in along and can_merge:
+            is_asked_again = sharers == 1 and True in along
+            if is_asked_again:
+                missed[along.index(True)] += asking * rates.missing
+            if is_asked_again and not (straddle or any(each.is_skewed for each in region.transfers)):
                 shared[along.index(True)] += asking * rates.crowd
             else:
                 requested += asking * {1: 1, 2: rates.multicast}.get(sharers, rates.multicast_in_fours)
-        return _Traffic(arriving, asked, requested, shared, storing, by_threads)
+        return _Traffic(arriving, asked, requested, shared, missed, storing, by_threads)
 
     def busy(self, region: Region, dots: Amount, arithmetic: Amount) -> Amount:
         """The more warpgroups there are, the more of one's arithmetic lies beside another's dots."""
@@ -174,7 +179,7 @@ class Pricing(NamedTuple):
 
     def trip(self, region: Region, straddles: Sequence[int]) -> _Trip:
         workload, style, target, rates = self
-        arriving, asked, requested, shared, storing, by_threads = self.traffic(region, straddles)
+        arriving, asked, requested, shared, missed, storing, by_threads = self.traffic(region, straddles)
         dots = sum(self.dot(dot, region) for dot in region.dots)
         special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
         arithmetic = np.maximum(region.instructions / rates.lanes, special)
@@ -183,9 +188,8 @@ class Pricing(NamedTuple):
             waiting = rates.round_trip * any(each.is_load for each in region.transfers) * (not workload.dots)
             arithmetic = arithmetic * (rates.epilogue if workload.dots else 1) + by_threads
             bound = arriving + waiting + dots * blocks
-            return _Trip(
-                bound, requested * blocks, [each * blocks for each in shared], rates.trip, storing, arithmetic * blocks
-            )
+            shared, missed = ([each * blocks for each in amounts] for amounts in (shared, missed))
+            return _Trip(bound, requested * blocks, shared, missed, rates.trip, storing, arithmetic * blocks)
         stages = np.maximum(stages_of(workload, region, target), 2) * len(region.dots)  # each dot has its own ring
         further = rates.next_dot * sum(not dot.repeats for dot in region.dots[1:])
         busy = self.busy(region, dots, arithmetic + by_threads) + further * (1 - rates.exposed_arithmetic)
@@ -197,7 +201,7 @@ class Pricing(NamedTuple):
         waiting = np.maximum(rates.cluster_trip - arithmetic, 0) + further * rates.cluster_dot
         waiting *= math.prod(style.cluster) > 1
         added += rates.turn * style.pingpong + waiting + rates.fours * bound * (math.prod(style.cluster) > 2)
-        return _Trip(bound, requested, shared, added, storing, 0.0)
+        return _Trip(bound, requested, shared, missed, added, storing, 0.0)
 
     def strangers(self) -> list[float]:
         """Of `n` blocks that ask for a line at once, `n * crowd / (n + strangers)` reach the L2.
@@ -247,6 +251,7 @@ class Pricing(NamedTuple):
             bound=[trip.bound for trip in (outside, *inner)],
             l2=[trip.l2 for trip in (outside, *inner)],
             l2_shared=[trip.l2_shared for trip in (outside, *inner)],
+            l2_missed=[trip.l2_missed for trip in (outside, *inner)],
             added=[outside.added, *(x.added + x.arithmetic + x.storing * rates.exposed_store for x in inner)],
             band=max(BAND // style.cluster[-2:][0], 1),
             alone=rates.crowd,

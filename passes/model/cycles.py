@@ -60,7 +60,9 @@ def _requests(costs: Costs, counts: list[Number], slots: Number) -> list[Number]
     rows = _least(counts[-2], costs.band) if len(counts) > 1 else 1
     at_once = [rows, _least(counts[-1], slots // rows)][-len(counts) :]
     crowds = [_where(n > 1, n + others, costs.alone) for n, others in zip(at_once, costs.strangers, strict=True)]
-    return [sum(map(floordiv, shared, crowds), l2) for l2, shared in zip(costs.l2, costs.l2_shared, strict=True)]
+    askers = [_where(n > 1, n, _MOST_TILES) for n in counts[-2:]]  # the only one to ask misses just once
+    regions = zip(costs.l2, costs.l2_shared, costs.l2_missed, strict=True)
+    return [sum(map(floordiv, [*shared, *missed], [*crowds, *askers]), l2) for l2, shared, missed in regions]
 
 
 def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Number | None) -> tuple[Number, Number]:
