@@ -18,13 +18,12 @@ from tmajit.passes.model.sizes import Sizes
 from tmajit.passes.model.workload import Workload, mapped
 
 SHORTLIST = 8
-_SAMPLES = 192
-_SCOUTING, _NEAR = 7, 1.15  # a candidate is dropped unless it comes this near the best at one sample in so many
+_SAMPLES = 384
+_SCOUTING, _NEAR = 7, 1.05  # a candidate is dropped unless it comes this near the best at one sample in so many
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
-_STERNNESS = 12  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
+_STERNNESS = 8  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 _NEGLIGIBLE = 0.001  # a candidate that saves no more than this share of the time is dropped
-_WEIGHT = 0.2  # the power of its time that a sample counts with
 
 _SIDES = (8, *range(16, 257, 16))
 _CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1))  # along the last two axes; (1, 4) seldom wins, and often loses much
@@ -163,7 +162,6 @@ class Field:
         times = self.times(samples, near)
         losses = np.minimum(times / times.min(0), 8) ** _STERNNESS
         useful = np.flatnonzero((losses < 1.1**_STERNNESS).any(1))
-        losses *= times.min(0) ** _WEIGHT
         at_peak = int(times[:, 0].argmin())
         chosen: list[int] = []
         for turn in range(2 * (SHORTLIST - 1)):  # the second round reconsiders each choice, given the others
@@ -179,13 +177,13 @@ class Field:
 
 
 def _samples(ranges: Sizes[tuple[int, int]], workload: Workload) -> Sizes[np.ndarray]:
-    """The largest sizes, and then some spread evenly in the logarithm. Real sizes are often round, so half are."""
+    """The largest sizes, and then some spread evenly in the logarithm. Real sizes are often round, so most are."""
     rng, longest = np.random.default_rng(0), _LONGEST_WITH_DOTS if workload.dots else _LONGEST_WITHOUT
 
     def sample(least: int, most: int) -> np.ndarray:
         lo, hi = math.log2(min(max(least, _SHORTEST), most)), math.log2(min(most, max(longest, 2 * least)))
         powers = np.append(hi, rng.permutation(np.linspace(lo, hi, _SAMPLES)[1:]))
-        kept_bits = np.resize([0, 2, 20, 20], _SAMPLES)
+        kept_bits = np.resize([0, 2, 3, 20], _SAMPLES)
         grain = 2 ** np.maximum(np.floor(powers) - kept_bits, 0)
         return np.minimum(np.ceil(2**powers / grain) * grain, most)
 

@@ -57,7 +57,7 @@ def in_terms(costs: Costs, steps: Steps) -> Costs:
 
 def _requests(costs: Costs, counts: list[Number], slots: Number) -> list[Number]:
     """The L2's time for a trip of each region. It falls with the clusters that want the same lines in one wave."""
-    rows = _least(counts[-2], costs.band) if len(counts) > 1 else 1
+    rows = _least(counts[-2], _most(slots // counts[-1], costs.band)) if len(counts) > 1 else 1
     at_once = [rows, _least(counts[-1], slots // rows)][-len(counts) :]
     crowds = [_where(n > 1, n + others, costs.alone) for n, others in zip(at_once, costs.strangers, strict=True)]
     askers = [_where(n > 1, n, _MOST_TILES) for n in counts[-2:]]  # the only one to ask misses just once

@@ -96,6 +96,14 @@ class SizeReader:
         zero = self.steps.term(0)
         return [zero if x is None else ~x.is_multiple(L2_LINE) + ~x.is_multiple(SECTOR_BYTES) for x in pitches]
 
+    def lies_along_rows(self, axis: int) -> bool:
+        """Whether this axis of `tiles` runs along the rows of something that is loaded, as a weight's width does."""
+        origins = self.survey.tiles.blocks[0].args
+        columns = [
+            x.at[x.unit_axis] for x in self.survey.accesses if x.op.results and x.minor is not None and x.tile.shape[1:]
+        ]
+        return origins[axis] in self.survey.structure.slice(values=columns, until=origins).values
+
     def pitch(self, access: Access) -> Term | None:
         strides = tensor_parts(access.tensor)[3]
         axes = [axis for position, axis in enumerate(access.axes) if position != access.minor]

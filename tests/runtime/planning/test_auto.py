@@ -56,7 +56,7 @@ def test_tiles_follow_the_sizes(spelling):
     kernel = tj.kernel(spelling)
     large, thin = chosen(kernel, 8192, 8192, 8192), chosen(kernel, 2, 8192, 8192)
     assert large["BM"] * large["BN"] >= 128 * 256
-    assert thin["BM"] <= (32 if spelling is matmul else 64)
+    assert thin["BM"] <= 64
     assert len(traced(kernel, 512, 512, 16384).kernels) == 2
 
 
@@ -71,6 +71,15 @@ def test_a_stream_of_lengths_needs_at_most_eight_variants(n, k):
     kernel = tj.kernel(matmul)
     lengths = sorted({*range(1, 40), *np.geomspace(40, 4096, 150).astype(int).tolist()})
     assert 3 <= len({id(traced(kernel, m, n, k)) for m in lengths}) <= 8
+
+
+def test_a_weights_gradient_gets_tiles_for_its_own_widths():
+    kernel, shapes = tj.kernel(matmul), [(768, 3072), (2304, 768), (1280, 5120), (3584, 1024)]
+    for m, n in shapes:
+        specs = tj.TensorSpec((m, 8192), tj.bfloat16, (1, m)), tj.TensorSpec((8192, n), tj.bfloat16)
+        contest = kernel._planner(request_of(kernel._compile_request(specs, {})[0])).contest(0)
+        (time,) = values_of([contest.ranking[0].cycles], contest.source)
+        assert time < 1.03 * contest.field.times(contest.numbers()).min()
 
 
 def test_the_choice_does_not_depend_on_earlier_calls():

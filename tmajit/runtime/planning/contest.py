@@ -17,9 +17,15 @@ from tmajit.runtime.planning.probing import Prober, values_of
 
 _BUCKETS = (0, 1, 4, 16, 64, 256, 512, 1024, 2048, 4096, 8192, 16384, LONGEST)  # sizes within one share a shortlist
 _LENGTHS = (0, 4096, 8192, 16384, LONGEST)  # the same for the first axis with tiles, which varies most between calls
-# Where there are many tiles to choose among, the best follow the other tiled axes closely. Those seldom vary.
+# Where there are many tiles to choose among, the best follow the other tiled axes closely. Those seldom vary, and nor
+# does the first if it lies along an operand's rows, as in a weight's gradient.
 _MANY = 64
-_WIDTHS = (*range(0, 128, 16), *(eighths << power for power in range(4, 13) for eighths in range(8, 16)), 2**16, LONGEST)
+_WIDTHS = (
+    *range(0, 128, 16),
+    *(eighths << power for power in range(4, 13) for eighths in range(8, 16)),
+    2**16,
+    LONGEST,
+)
 
 
 class Entrant(NamedTuple):
@@ -86,16 +92,18 @@ class Contest:
     def ranges(self, target: Target) -> Sizes[tuple[int, int]]:
         """The shortlist is that of the target's usual card, so a bundle's builds serve the others too."""
         extents, spans, *_ = self.sizes
-        tiled = [extent.position for extent, step in zip(extents, self.workload.tile_steps, strict=True) if step > 1]
+        tiled = [axis for axis, step in enumerate(self.workload.tile_steps) if step > 1]
+        edges = {extents[axis].position: _WIDTHS for axis in tiled if len(self.field) > _MANY}
+        if tiled and not (len(edges) > 1 and self.prober.base.reader.lies_along_rows(tiled[0])):
+            edges[extents[tiled[0]].position] = _LENGTHS
 
         def range_of(size: Term) -> tuple[int, int]:
             (value,) = values_of([size], self.source)
             if size.constant is not None:
                 return value, value
-            is_width = size.position in tiled[1:] and len(self.field) > _MANY
-            edges = _LENGTHS if size.position in tiled[:1] else _WIDTHS if is_width else _BUCKETS
-            bucket = bisect.bisect_left(edges, value)
-            least, most = edges[bucket - 1] + 1, edges[bucket]
+            own = edges.get(size.position, _BUCKETS)
+            bucket = bisect.bisect_left(own, value)
+            least, most = own[bucket - 1] + 1, own[bucket]
             self.conditions.append(size.is_within(least, most))
             return least, most
 
