@@ -56,7 +56,7 @@ class Rates(NamedTuple):
     joined: float = 48  # bytes a cycle that one block reads
     by_threads: float = 16  # bytes a cycle into or out of one SM, without TMA
     shifts: float = 1.5  # what reading a skewed operand costs shared memory, over an aligned one
-    lone_shifts: float = 3
+    lone_shifts: float = 3  # and how much longer a warpgroup takes over it alone
     lanes: float = 100  # elements a cycle, for each instruction
     exposed_arithmetic: float = 0.3  # the share that a loop's several dots do not hide
     next_dot: float = 250  # what each further dot of a loop adds to a trip
