@@ -14,7 +14,7 @@ from tmajit.passes.choices import BAND
 from tmajit.passes.model.capacity import Style, bytes_of, resident_blocks, runs_by_warps, sharers_of, stages_of
 from tmajit.passes.model.other_dots import by_warps, without_own_atom
 from tmajit.passes.model.rates import Rates
-from tmajit.passes.model.sizes import L2_LINE
+from tmajit.passes.model.sizes import L2_LINE, OFF_SECTORS
 from tmajit.passes.model.workload import Amount, Dot, Region, Transfer, Workload
 from tmajit.passes.split.bands import BAND_ELEMENTS
 from tmajit.passes.split.launches import ELEMENTS_AT_ONCE, MOST_AT_ONCE
@@ -59,8 +59,7 @@ class _Traffic(NamedTuple):
     """The cycles that a trip's transfers take of each thing."""
 
     arriving: Amount  # of the SM's port
-    asked: Amount  # of the L2, if no request merged with another
-    requested: Amount  # of the L2, for those that cannot
+    requested: Amount  # of the L2, for the requests that cannot merge
     shared: list[Amount]  # and for those that can, as in `Costs`
     missed: list[Amount]
     storing: Amount
@@ -122,7 +121,7 @@ class Pricing(NamedTuple):
             tall = rates.third * (rows == 3 * LEAST_ROWS) + rates.slabs * (rows > 3 * LEAST_ROWS)
             kept = left if atom.scope == "warpgroup" and dot.skewed[left] else None
             busy = busy if kept is None else self.beside_shifts(busy, dot, rows, columns)
-            forms.append(busy * (1 + penalty + tall) + rates.rereading * reading + self.restaging(dot, kept))
+            forms.append(busy * (1 + penalty + tall) + self.restaging(dot, kept))
         return np.minimum(*forms)
 
     def beside_shifts(self, busy: Amount, dot: Dot, rows: Amount, columns: Amount) -> Amount:
@@ -146,7 +145,7 @@ class Pricing(NamedTuple):
 
     def traffic(self, region: Region, straddles: Sequence[int]) -> _Traffic:
         workload, style, _, rates = self
-        arriving = asked = requested = storing = by_threads = 0.0
+        arriving = requested = storing = by_threads = 0.0
         shared, missed = ([0.0 for _ in style.cluster[-2:]] for _ in range(2))
         for transfer, straddle in zip(region.transfers, straddles, strict=True):
             nbytes = _bytes_asked(transfer, rates, is_operand=bool(region.dots) and transfer.is_load)
@@ -157,10 +156,9 @@ class Pricing(NamedTuple):
                     by_threads += nbytes / rates.by_threads
                 continue
             sharers = sharers_of(transfer, style)
-            lines = nbytes * (1 + (0, rates.straddling, rates.off_sectors)[straddle] * (not transfer.is_skewed))
+            lines = nbytes * (1 + rates.off_sectors * (straddle == OFF_SECTORS and not transfer.is_skewed))
             arriving += self.arrival(transfer, nbytes, region)
             asking, along = lines / sharers / rates.l2 * self.sms_used, transfer.shared_along[-2:]
-            asked += asking
             requested += lines / rates.delivered
             is_asked_again = sharers == 1 and True in along
             if is_asked_again:
@@ -169,7 +167,7 @@ class Pricing(NamedTuple):
                 shared[along.index(True)] += asking * rates.crowd
             else:
                 requested += asking * {1: 1, 2: rates.multicast}.get(sharers, rates.multicast_in_fours)
-        return _Traffic(arriving, asked, requested, shared, missed, storing, by_threads)
+        return _Traffic(arriving, requested, shared, missed, storing, by_threads)
 
     def busy(self, region: Region, dots: Amount, arithmetic: Amount) -> Amount:
         """The more warpgroups there are, the more of one's arithmetic lies beside another's dots."""
@@ -179,7 +177,7 @@ class Pricing(NamedTuple):
 
     def trip(self, region: Region, straddles: Sequence[int]) -> _Trip:
         workload, style, target, rates = self
-        arriving, asked, requested, shared, missed, storing, by_threads = self.traffic(region, straddles)
+        arriving, requested, shared, missed, storing, by_threads = self.traffic(region, straddles)
         dots = sum(self.dot(dot, region) for dot in region.dots)
         special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
         arithmetic = np.maximum(region.instructions / rates.lanes, special)
@@ -195,7 +193,7 @@ class Pricing(NamedTuple):
         busy = self.busy(region, dots, arithmetic + by_threads) + further * (1 - rates.exposed_arithmetic)
         bound = _together(busy, arriving, (rates.latency + self.first_stage()) / stages)
         shallow = rates.shallow / (_BY_WARPS if runs_by_warps(workload, target) else 1)
-        added = rates.power * asked + shallow * bound * 4 / stages**2 + rates.trip
+        added = shallow * bound * 4 / stages**2 + rates.trip
         added += further * rates.exposed_arithmetic
         # Waiting for the cluster's other blocks hides behind any arithmetic, but not between one dot and the next.
         waiting = np.maximum(rates.cluster_trip - arithmetic, 0) + further * rates.cluster_dot
@@ -206,12 +204,12 @@ class Pricing(NamedTuple):
     def strangers(self) -> list[float]:
         """Of `n` blocks that ask for a line at once, `n * crowd / (n + strangers)` reach the L2.
 
-        Consecutive blocks share a TPC, whose two SMs ask as one. Consecutive clusters at least start together.
+        Consecutive blocks share a TPC, whose two SMs ask as one, unless they are in a cluster.
         """
         steps = self.workload.tile_steps[-2:]
         consecutive = 0 if np.all(steps[0] > 1) and np.all(steps[-1] > 1) else len(steps) - 1
-        nearness = 1 if math.prod(self.style.cluster) == 1 else self.rates.neighbours
-        return [(self.rates.crowd - 1) * (1 + nearness * (axis == consecutive)) for axis in range(len(steps))]
+        is_plain = math.prod(self.style.cluster) == 1
+        return [(self.rates.crowd - 1) * (1 + (is_plain and axis == consecutive)) for axis in range(len(steps))]
 
     def staging(self) -> Amount:
         """How much longer a lone dot's result takes to leave if it comes transposed, or in narrow pieces."""

@@ -14,6 +14,7 @@ from tmajit.passes.analysis.access import Access, tensor_parts
 from tmajit.passes.model.workload import Survey, step_of
 
 L2_LINE = 128
+OFF_SECTORS = 2  # as `straddles` counts
 LONGEST = 2**31  # past this a size changes no choice, and within it no estimate overflows
 _UNKNOWN_TRIPS = 16
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "min", "max", "lt", "le")
