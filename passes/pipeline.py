@@ -167,8 +167,8 @@ def run_passes(traced: Kernel, target: Target, schedule: Schedule, timeline: int
     """The kernel as traced and after each pass, under the first plan that fits."""
     verify(traced, "the tracer")
     start = with_attrs(traced, target=target.name, **({} if timeline is None else {"timeline": timeline}))
-    if schedule.split == 1:  # it promises that a float32 dot is a chain of multiply-adds, whatever the tiles
-        start = with_attrs(start, keeps_wide_dots=True)
+    if schedule.split == 1:  # a row's bits may then depend neither on the tiles nor on the rows beside it
+        start = with_attrs(start, keeps_wide_dots=True, promises_bits=True)
     unplanned = run(BEFORE_PLANNING, {"trace": start})
     simple = next(reversed(unplanned.values()))
     refusals: list[DoesNotFit] = []

@@ -51,17 +51,32 @@ def scaled(e: Emitter, op: Op) -> Registers:
     def times(x: Reg, y: Reg) -> Reg:
         return apply(code, "rounded_mul", float32, x, y)
 
+    def are_normal(partials: list[list[Reg]]) -> Reg:
+        """Takes running products, of which one that has overflowed stays so, or becomes NaN."""
+        sizes = [[apply(code, "abs", float32, product) for product in partial] for partial in partials]
+        tests = [apply(code, "le", float32, literal(2.0**-126, float32), size) for each in sizes for size in each]
+        tests += [apply(code, "lt", float32, each[-1], literal(math.inf, float32)) for each in sizes]
+        return code.all(*tests)
+
     factors = {at: tuple(scale[at] for scale in scales) for at in tile}
     products = {each: list(accumulate(each, times))[1:] for each in dict.fromkeys(factors.values())}
-    sizes = [apply(code, "abs", float32, product) for partial in products.values() for product in partial]
-    tests = [apply(code, "le", float32, literal(2.0**-126, float32), size) for size in sizes]
-    # A product that has overflowed stays so, or becomes NaN.
-    totals = [partial[-1] for partial in products.values()]
-    tests += [apply(code, "lt", float32, apply(code, "abs", float32, x), literal(math.inf, float32)) for x in totals]
+
+    def steps_of(each: tuple[Reg, ...]) -> list[Reg]:
+        """A warp takes the slow way if any row must. Where bits are promised, the others still take their product."""
+        if not e.kernel.attrs.get("promises_bits"):
+            return list(each)
+        is_normal, joined = are_normal([products[each]]), [literal(1, float32)] * (len(each) - 1) + products[each][-1:]
+        return [code.select(is_normal, x, y) for x, y in zip(joined, each, strict=True)]
+
+    def one_after_another() -> list[Reg]:
+        steps = {each: steps_of(each) for each in products}
+        all_but_last = [reduce(times, steps[factors[at]][:-1], tile[at]) for at in tile]
+        return [*(each[-1] for each in steps.values()), *all_but_last]
+
     chosen = code.choose(
-        code.in_all_lanes(code.all(*tests)),
-        lambda: [*totals, *tile.values()],
-        lambda: [*(each[-1] for each in products), *(reduce(times, factors[at][:-1], tile[at]) for at in tile)],
+        code.in_all_lanes(are_normal(list(products.values()))),
+        lambda: [*(partial[-1] for partial in products.values()), *tile.values()],
+        one_after_another,
     )
     lasts = dict(zip(products, chosen, strict=False))
     terms = zip(tile, chosen[len(products) :], strict=True)

@@ -39,7 +39,8 @@ def _sum_of_warps(following: Value, total: Value, structure: Structure) -> _Sum 
     users, update = structure.users, following.made_by("add")
     if not update or users[total] != [update] or len(users[following]) > 1:
         return None
-    term, meeting = update.operands[update.operands[0] is total], list[Op]()
+    (term,) = (operand for operand in update.operands if operand is not total)
+    meeting: list[Op] = []
     while len(users[term]) == 1 and (op := term.made_by("reshape", "partial_reduce", "shared_load")):
         term, meeting = op.operands[0], [op, *meeting]
     steps = [(op.name, op.get("op")) for op in meeting if op.name != "reshape"]

@@ -109,7 +109,9 @@ class _Cutter(Rewriter):
     def visit(self, op: Op) -> Replacement:
         """Ops that are cut wait until one needs their whole results."""
         is_cut = bool(op.results) and op.results[0] in self.counts
-        wholes = op.operands if not is_cut else op.operands[:2] if op.name == "dot" else []
+        wholes = op.operands
+        if is_cut:
+            wholes = op.operands[:2] if op.name == "dot" else []
         if op.blocks or op.name == "yield" or any(value.op in self.pending for value in wholes):
             self.emit_parts()
         if is_cut:
@@ -144,15 +146,16 @@ class _Cutter(Rewriter):
         b, body = self.b, op.blocks[0]
         counts = [self.counts.get(arg) for _, (arg, _) in carried(op)]
 
+        def counted(olds: list[Value]) -> list[tuple[Value, int | None]]:
+            return list(zip(olds, [None] * (len(olds) - len(counts)) + counts, strict=True))
+
         def spread(olds: list[Value]) -> list[Value]:
             """With the parts in place of each carried tile that is cut."""
-            padded = [None] * (len(olds) - len(counts)) + counts
-            pairs = zip(olds, padded, strict=True)
+            pairs = counted(olds)
             return [new for old, count in pairs for new in (self.columns(old, count) if count else [self[old]])]
 
         def gathered(olds: list[Value], news: list[Value]) -> list[Value]:
-            padded, rest = [None] * (len(olds) - len(counts)) + counts, iter(news)
-            pairs = zip(olds, padded, strict=True)
+            pairs, rest = counted(olds), iter(news)
             return [self.join(old, [next(rest) for _ in range(count)]) if count else next(rest) for old, count in pairs]
 
         operands = spread(op.operands)

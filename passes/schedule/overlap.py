@@ -26,6 +26,7 @@ from tmajit.passes.schedule.turns import finish_turns, start_turns
 from tmajit.passes.simplify.dead_code import remove_dead_code
 
 SPARE_REGISTERS = 16  # addresses, cursors, loop counters and the temporaries of arithmetic
+_DOUBTFUL = 8  # registers by which a peak may be too high, as ptxas interleaves tiles that are counted whole
 _TURNS_FROM = 0.25  # the arithmetic, as a share of the dots' time, that is worth taking turns for
 _CROWDED = 160  # registers in tiles, beside which ptxas is short of some for the arithmetic
 _CROWDED_BETWEEN_LOOPS = 192  # as in an epilogue with a row of biases
@@ -183,11 +184,23 @@ class _Scheduler:
     def has_nested_dots(loop: Op) -> bool:
         return any(op.blocks and _has_dots(op) for op in loop.blocks[0].ops)
 
-    def schedule_loop(self, b: Builder, loop: Op, machine: Machine) -> tuple[list[Value], int]:
-        tasks = Tasks(loop.blocks[0], {}, self.halfway.get(loop, ()))
+    def choose(self, loop: Op, machine: Machine, ends: list[Value]) -> tuple[Tasks, Choice]:
+        tasks = Tasks(loop.blocks[0], {}, ends)
         rotator = Rotator(Graph(tasks, self.context, trips=2), machine, loop, self.slot_bytes)
-        # A rotation would part the two dots of a pair.
-        choice = Choice(rotator.evaluate(frozenset()), None) if loop in self.halfway else rotator.choose()
+        if loop in self.halfway:  # a rotation would part the two dots of a pair
+            return tasks, Choice(rotator.evaluate(frozenset()), None)
+        return tasks, rotator.choose()
+
+    def order_of(self, loop: Op, machine: Machine) -> tuple[Tasks, Choice]:
+        """A chain of sums is one task, which needs all its products at once. If that spills, each sum ends a task."""
+        tasks, choice = self.choose(loop, machine, self.halfway.get(loop, []))
+        if not _spills(choice, machine):
+            return tasks, choice
+        sums = [op.result for op in loop.blocks[0].ops if op.name in ("add", "sub") and op.result.is_tile]
+        return min((tasks, choice), self.choose(loop, machine, sums), key=lambda each: each[1].rotation.listing.peak)
+
+    def schedule_loop(self, b: Builder, loop: Op, machine: Machine) -> tuple[list[Value], int]:
+        tasks, choice = self.order_of(loop, machine)
         late, listing, _ = choice.rotation
         steady = [(node.task, node.trip) for node in listing.order]
         turns = machine.warpgroups if self.suits_turns(steady) else 0
@@ -198,7 +211,7 @@ class _Scheduler:
         held = self.machine.registers - machine.registers
         self.is_thrifty |= listing.is_thrifty
         self.is_crowded |= held + listing.peak >= _CROWDED
-        if listing.peak > machine.registers + SPARE_REGISTERS:
+        if _spills(choice, machine):
             warn_of_spill(self.kernel, loop, held + listing.peak, self.machine.registers + SPARE_REGISTERS)
         attrs = {"spare": machine.registers - self.borrowable() - listing.peak} if loop.name == "for" else {}
         if not late:
@@ -236,6 +249,10 @@ class _Scheduler:
         dots = sum(dot_cycles(tasks[position].op, machine.atom) for position in issues)
         arithmetic = machine.warpgroups * sum(task.work.cycles for task in tasks)
         return is_burst and arithmetic >= _TURNS_FROM * dots
+
+
+def _spills(choice: Choice, machine: Machine) -> bool:
+    return choice.rotation.listing.peak > machine.registers + SPARE_REGISTERS + _DOUBTFUL
 
 
 def _has_barrier(tasks: list[Task]) -> bool:

@@ -75,7 +75,7 @@ class Producer:
         self.describe(copy, buffer, bool(conditions))
         if not conditions:
             is_plain_operand = bool(feed.dots) and not (copy.access.by_rows or feed.holds_scales)
-            # A producer whose threads copy too has no time to spare: block-scaled float8 would lose up to 9%.
+            # A producer whose threads copy too has no time to spare, as with block-scaled float8.
             is_idle = all(each.boxes for other in self.ring.feeds for each in other.copies)
             edge = self.laps.edge_of(tma, buffer.shared, copy.boxes) if is_plain_operand and is_idle else None
             self.by_tma(copy, tma, buffer, barrier, edge)

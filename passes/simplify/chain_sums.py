@@ -14,7 +14,7 @@ _MOST_TWICE = 128 * 192  # elements of a sum of which the registers hold two; th
 def chain_sums(kernel: Kernel) -> Kernel:
     large = [op for op in kernel.find("add") if math.prod(op.result.shape) > _MOST_TWICE]
     adds = [op for op in large if any(operand.made_by("for", "while") for operand in op.operands)]
-    if not adds:
+    if not adds or kernel.attrs.get("promises_bits"):  # the tiles may follow the batch
         return kernel
     structure = Structure(kernel)
     starts = {

@@ -8,7 +8,8 @@ from tmajit.ir.dtypes import float32
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
-from tmajit.passes.simplify.scores import loops_of_dots, scaling
+from tmajit.passes.simplify.scales import scaling
+from tmajit.passes.simplify.scores import loops_of_dots
 
 
 def delay_scales(kernel: Kernel) -> Kernel:

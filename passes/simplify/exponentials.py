@@ -12,7 +12,8 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import float32
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.simplify.scores import MODERATE, is_moderate, scores_of
+from tmajit.passes.simplify.scales import MODERATE, is_moderate
+from tmajit.passes.simplify.scores import scores_of
 
 _BASES = {"exp": math.log2(math.e), "exp2": 1.0}
 

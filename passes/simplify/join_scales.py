@@ -4,19 +4,19 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
-from tmajit.passes.simplify.scores import loops_of_dots, scaling, scores_of, sharing_axes
+from tmajit.passes.simplify.scales import Scaling, multiplication, sharing_axes
+from tmajit.passes.simplify.scores import loops_of_dots, scores_of
 
 
 def join_scales(kernel: Kernel) -> Kernel:
     products = (_product(op.result) for loop in loops_of_dots(kernel) for op in loop.walk() if op.name == "mul")
-    has_chain = any(product and _product(product[0]) for product in products)
+    has_chain = any(product and _product(product.tile) for product in products)
     return remove_dead_code(_Joiner(kernel).run()) if has_chain else kernel
 
 
-def _product(value: Value) -> tuple[Value, Value] | None:
-    """The tile and its scale."""
-    found = scaling(value)
-    return found[1:] if found and found[0].name == "mul" and not found[0].get("rounded") else None
+def _product(value: Value) -> Scaling | None:
+    found = multiplication(value)
+    return None if found and found.op.get("rounded") else found
 
 
 class _Joiner(Rewriter):
@@ -26,8 +26,11 @@ class _Joiner(Rewriter):
 
     def visit_mul(self, op: Op) -> Replacement:
         tile, scales, axes = op.result, list[Value](), set(range(len(op.result.shape)))
-        while (product := _product(tile)) and product[0] in self.scores and (axes := axes & sharing_axes(product[1])):
-            tile, scales = product[0], [product[1], *scales]
+        while product := _product(tile):
+            axes &= sharing_axes(product.scales)
+            if not axes or product.tile not in self.scores:
+                break
+            tile, scales = product.tile, [product.scales, *scales]
             if len(self.users[tile]) > 1:
                 break
         if len(scales) < 2:

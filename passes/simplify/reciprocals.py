@@ -10,8 +10,10 @@ from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.analysis.tolerance import flows_only_into, rounds_to_halves
 from tmajit.passes.choices import target_of, uses_tensor_cores
 from tmajit.passes.rewriter import Replacement, Rewriter
-from tmajit.passes.simplify.scores import FORGIVING, is_moderate, loops_of_dots, scores_of
+from tmajit.passes.simplify.scales import is_moderate
+from tmajit.passes.simplify.scores import loops_of_dots, scores_of
 
+_FORGIVING = ("exp", "exp2", "scaled_exp2", "tanh", "fast_tanh", "sigmoid", "erf")  # their own error covers an ulp
 _EXTREME, _NEARER = 2.0**100, 2.0**32
 _QUARTER = 0.25  # of any float32, the reciprocal is a normal number
 
@@ -29,14 +31,14 @@ def reciprocals(kernel: Kernel) -> Kernel:
         """Wherever it stands, a quotient may if a function with a greater error makes its divisor or takes it."""
         if (op in repeated and op.result in scores) or _is_one_plus_exp(op.operands[1]):
             return flows_only_into(op.result, _forgives, structure)
-        return op.operands[1].constant is not None and all(x.name in FORGIVING for x in structure.users[op.result])
+        return op.operands[1].constant is not None and all(x.name in _FORGIVING for x in structure.users[op.result])
 
     forgiven = set(filter(may_differ, divisions))
     return _Inverter(kernel, forgiven).run() if forgiven else kernel
 
 
 def _forgives(op: Op) -> bool:
-    return op.name in FORGIVING or op.name == "store" or rounds_to_halves(op)
+    return op.name in _FORGIVING or op.name == "store" or rounds_to_halves(op)
 
 
 def _is_one_plus_exp(divisor: Value) -> bool:

@@ -324,6 +324,12 @@ def test_the_sums_of_several_loops_share_an_accumulator(hopper, nested):
     assert_clean(hopper.built)
 
 
+def test_a_split_of_one_keeps_them_apart_as_smaller_tiles_would():
+    with pytest.warns(tj.PerformanceWarning, match="spills"):
+        built = in_stretches.compile(*[SQUARE] * 3, nested=False, schedule=tj.Schedule(split=1), target="sm_90a")
+    assert built.ir("chain_sums") == built.ir("accumulate")
+
+
 @tj.kernel
 def with_column_sums(a, w, c, sums):
     acc, totals = tj.zeros((128, 64)), tj.zeros(128)

@@ -106,6 +106,51 @@ def test_a_scale_is_left_to_the_product_unless_it_changes_along_k(hopper, axis, 
     assert form in hopper.built.explain() and not np.signbit(c[c == 0]).any()
 
 
+@tj.kernel
+def by_rows(a, w, scales, c, *, constant=None):
+    rows = tj.load(a, (0, 0), (16, 16)).astype(F32)
+    if scales is not None or constant is not None:
+        rows *= tj.load(scales, 0, 16)[:, None] if constant is None else constant
+    tj.store(c, (0, 0), rows @ tj.load(w, (0, 0), (16, 16)).astype(F32))
+
+
+def check_by_rows(run, a, w, scales=None, constant=None):
+    c = poisoned((16, 16))
+    run(by_rows, a, w, scales, c, constant=constant)
+    with np.errstate(all="ignore"):
+        rows = a.astype(F32) * np.float32((constant or 1) if scales is None else scales[:, None])
+        expected = (rows.astype(np.float64)[:, :, None] * w.astype(np.float64)).sum(1).astype(F32)
+    np.testing.assert_allclose(c, expected, rtol=2.0**-21, atol=2.0**-146)
+    assert "cast up from narrower" in run.built.explain() or (w.dtype, constant) == (F32, -np.inf)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("left", "right"), [(BF16, BF16), (F16, F16), (tj.int8, tj.int8), (F16, F32)], ids=str)
+def test_an_infinite_scale_lands_as_written(run, left, right):
+    a, w = np.ones((16, 16), left), np.full((16, 16), 3, right)
+    a[2, 0], w[:, 1], w[0, 2] = 0, -3, -3
+    scales = np.resize(np.array([np.inf, -np.inf, np.inf, np.nan, 0, -0.3, 2.0**-140, 2.0**100], F32), 16)
+    check_by_rows(run, a, w, scales)
+    check_by_rows(run, a, w, constant=-np.inf)
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1e25, 1e-30), (1e-25, 1e30)])
+def test_a_product_need_not_fit_without_its_scale(hopper, size, scale):
+    a = np.full((16, 16), size, BF16)
+    check_by_rows(hopper, a, a, np.array([scale, 0] * 8, F32))
+    check_by_rows(hopper, a, a, constant=scale)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("right", [BF16, F16], ids=str)
+def test_a_float32_of_any_size_keeps_its_bits(run, right):
+    a = np.diag(np.float32(4 / 3) * np.exp2([-149, -140, -134, -130, -126, -120, -112, 0, 100, 127] + [-135] * 6))
+    w = np.diag([2.0**15] * 9 + [1] * 7) + 0.5
+    w[:, 15] = np.inf
+    check_by_rows(run, a.astype(F32), w.astype(right))
+    check_by_rows(run, np.full((16, 16), -(2.0**-145), F32), w.astype(right))
+
+
 def test_a_split_of_one_keeps_the_multiply_adds():
     a = tj.TensorSpec((64, 64), BF16)
     assert "without tensor cores" in cast_up.compile(a, a, a, schedule=tj.Schedule(split=1)).explain()

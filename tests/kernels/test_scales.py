@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_clean, poisoned
+from harness import assert_clean, integers, normal, poisoned
 
 import tmajit as tj
 
@@ -91,3 +91,32 @@ def test_a_column_of_scales_may_have_any_stride_and_end_early(run, rows):
     run(from_a_step, a.astype(np.float16), b.astype(np.float16), scales[rows], c, 0)
     padded[: len(scales[rows])] = scales[rows]
     np.testing.assert_array_equal(c, (a * (padded * [1001, 1001, 1]).repeat(16, 1)) @ b)
+
+
+@tj.kernel
+def unrolled(a, b, scales, c, *, steps=1, width=128):
+    total = tj.zeros((128, width))
+    for first in range(0, scales.shape[1], steps):
+        for more in tj.unroll(steps):
+            step = first + more
+            product = tj.load(a, (0, 32 * step), (128, 32)) @ tj.load(b, (0, 32 * step), (width, 32)).T
+            total += product * tj.load(scales[:, step], 0, 128)[:, None] * scales[0, step]
+    tj.store(c, (0, 0), total)
+
+
+def test_a_loop_that_is_unrolled_by_hand_adds_each_product_as_it_comes(hopper):
+    a, b = (integers((128, 256), tj.float8_e4m3fn, seed) for seed in (0, 1))
+    scales, c = integers((128, 8), np.float32), poisoned((128, 128))
+    hopper(unrolled, a, b, scales, c, steps=4)
+    np.testing.assert_array_equal(c, (a.astype(np.float32) * (scales * scales[0]).repeat(32, 1)) @ b.T.astype(float))
+    assert_clean(hopper.built)
+
+
+def test_with_a_split_of_one_the_scales_of_other_rows_change_no_bit(hopper):
+    """Those past the end are 0, so the warp cannot join its scales."""
+    a, b, scales = normal((16, 64)), normal((32, 64)), normal((16, 2), np.float32)
+    results = [poisoned((rows, 32)) for rows in (16, 1)]
+    for c in results:
+        hopper(unrolled, a[: len(c)], b, scales[: len(c)], c, width=32, schedule=tj.Schedule(split=1))
+    np.testing.assert_array_equal(results[0][:1], results[1])
+    np.testing.assert_allclose(c, (a[:1] * (scales[:1] ** 2).repeat(32, 1)) @ b.T.astype(float), atol=1e-4)

@@ -11,7 +11,6 @@ from tmajit import tracing
 from tmajit.backends.cuda.driver import Device
 from tmajit.ir import core
 from tmajit.ir.auto import Auto
-from tmajit.ir.dtypes import float32
 from tmajit.ir.errors import ArgumentError, CompileError, Error
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.program import Program
@@ -71,8 +70,8 @@ class Variant:
 
 
 def _for_passes(schedule: Schedule, kernel: core.Kernel) -> Schedule:
-    """Loops are split by now. But a split of 1 also says how float32 dots are computed."""
-    matters = schedule.split == 1 and any(dot.operands[0].dtype is float32 for dot in kernel.find("dot"))
+    """Loops are split by now. But a split of 1 also says how dots, and the arithmetic beside them, are computed."""
+    matters = schedule.split == 1 and bool(kernel.find("dot"))
     return schedule if matters else replace(schedule, split=None)
 
 
