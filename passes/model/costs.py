@@ -85,15 +85,10 @@ def _together(*times: Amount) -> Amount:
     return sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS)
 
 
-def _bytes_asked(transfer: Transfer, rates: Rates, *, is_operand: bool) -> Amount:
-    """An operand whose rows do not fill whole swizzles comes in narrow panels, whose rows leave lines part empty."""
+def _bytes_asked(transfer: Transfer, *, is_operand: bool) -> Amount:
     if transfer.is_skewed:
         return transfer.rows * (transfer.row_bytes + L2_LINE)
-    panel = np.gcd(np.rint(transfer.row_bytes).astype(int), L2_LINE)
-    is_in_panels = (panel < transfer.row_bytes) & (is_operand and transfer.is_aligned)
-    in_one = np.maximum(transfer.row_bytes, _LEAST_ROW_BYTES * transfer.is_aligned)
-    wasted = np.where(is_in_panels, transfer.row_bytes / panel * L2_LINE, in_one) - transfer.row_bytes
-    return transfer.rows * (transfer.row_bytes + wasted * (rates.panel if is_operand else 1))
+    return transfer.rows * np.maximum(transfer.row_bytes, _LEAST_ROW_BYTES * (transfer.is_aligned and not is_operand))
 
 
 class Pricing(NamedTuple):
@@ -139,16 +134,23 @@ class Pricing(NamedTuple):
         return sum(sides) * dot.k * dot.dtype.itemsize / self.rates.by_threads
 
     def arrival(self, transfer: Transfer, nbytes: Amount, region: Region) -> Amount:
-        if region.dots and not (transfer.is_aligned or transfer.is_skewed):
-            return nbytes / self.rates.by_threads
-        return nbytes / (self.rates.im2col if transfer.is_im2col else self.rates.arriving)
+        rates = self.rates
+        if not region.dots or transfer.is_skewed:
+            return nbytes / rates.arriving
+        if not transfer.is_aligned:
+            return nbytes / rates.by_threads
+        # Rows that do not fill whole swizzles come in narrow panels. TMA takes as long over each panel's row.
+        panel = np.gcd(np.rint(transfer.row_bytes).astype(int), L2_LINE)
+        narrow_row = rates.narrow_row * (1 + 1 / sharers_of(transfer, self.style)) / 2
+        in_lines = nbytes / (rates.im2col if transfer.is_im2col else rates.arriving)
+        return np.where(panel < L2_LINE, nbytes / panel * narrow_row, in_lines)
 
     def traffic(self, region: Region, straddles: Sequence[int]) -> _Traffic:
         workload, style, _, rates = self
         arriving = requested = storing = by_threads = 0.0
         shared, missed = ([0.0 for _ in style.cluster[-2:]] for _ in range(2))
         for transfer, straddle in zip(region.transfers, straddles, strict=True):
-            nbytes = _bytes_asked(transfer, rates, is_operand=bool(region.dots) and transfer.is_load)
+            nbytes = _bytes_asked(transfer, is_operand=bool(region.dots) and transfer.is_load)
             if not transfer.is_load:
                 if transfer.is_aligned or not any(dot.on_tensor_cores for dot in workload.dots):
                     storing += nbytes / rates.stored
@@ -231,6 +233,12 @@ class Pricing(NamedTuple):
         nbytes = sum(bytes_of(each) / len(x.dots) for x in regions for each in x.transfers if each.is_load)
         return nbytes / self.rates.first_stage
 
+    def memory_rate(self) -> Amount:
+        """The memory is slower where each trip takes only one line from each of an operand's rows."""
+        loads = [each for region in self.workload.regions if region.dots for each in region.transfers if each.is_load]
+        short = sum(bytes_of(each) * (each.row_bytes <= L2_LINE) for each in loads)
+        return self.rates.memory / (1 + self.rates.short_rows * short / sum(map(bytes_of, loads), 1))
+
     def costs(self, straddles: Sequence[int]) -> Costs:
         """`straddles` are those of `SizeReader`."""
         workload, style, _, rates = self
@@ -260,7 +268,7 @@ class Pricing(NamedTuple):
             backlog=UNIT * rates.backlog,
             filling=self.first_stage(),
             once=once + (2 * arithmetic + rates.tile) * style.pingpong,
-            kibibyte=UNIT * 1024 / rates.memory,
+            kibibyte=UNIT * 1024 / self.memory_rate(),
             overlap=UNIT * rates.overlap,
             crowding=UNIT * rates.crowding,
             thin_wave=UNIT * rates.thin_wave,

@@ -1,7 +1,6 @@
 """Products of groups of rows, each with a matrix of its own."""
 
 import tmajit as tj
-from tmajit.language.launch_values import traced_target
 from tmajit.ops._arguments import INDICES, REAL, Arguments, ArrayT, LibraryKernel, OpKernel, runs
 from tmajit.ops._formats import Encoding
 from tmajit.ops._indexing import _gather_rows, summed_by_index
@@ -21,7 +20,6 @@ from tmajit.ops._views import is_column_major, swapped
 from tmajit.runtime.arrays import ArrayLike
 
 _SHORT_GROUP = 2048  # rows
-_TWO_TILES = 512  # columns
 
 
 @LibraryKernel
@@ -83,12 +81,8 @@ def _grouped_matmul(
     y = _output(arguments, x, groups, n, offsets, index, out, result_type(x.dtype))
     rows = y.shape[0]
     BM = 64 if rows <= 64 * groups else 128  # the model cannot know how full a group's last tile is
-    # Neighbouring SMs that gather the same rows at once have their requests merged.
-    target = traced_target()
-    in_twos = index is not None and BM > 64 and target.has_multicast and not target.has_gather4 and n % _TWO_TILES == 0
     # A band of tiles that spans many groups has as many right operands in the L2 at once.
-    band = 8 if rows < _SHORT_GROUP * groups else None
-    schedule = unless_given(tj.Schedule(group=band, cluster=(1, 2) if in_twos else None))
+    schedule = unless_given(tj.Schedule(group=8 if rows < _SHORT_GROUP * groups else None))
     grouped_kernel(x, w, offsets, index, y, BM=BM, BK=depth_for(x.dtype), schedule=schedule)
     return y
 
