@@ -54,10 +54,11 @@ class Fit:
         sizes = {problem: contest.numbers() for problem, contest in contests.items()}
         members = defaultdict(list)  # rows that one workload prices
         for number, (problem, (_, cluster, pingpong, parts), _) in enumerate(self.rows):
-            contest = contests[problem]
-            members[contest.workload, Style(cluster, pingpong, parts > 1), tuple(contest.straddles)].append(number)
+            contest, style = contests[problem], Style(cluster, pingpong, parts > 1)
+            # Square tiles look alike however their operands lie, so the workload alone does not tell the kind.
+            members[problem.kind, contest.workload, style, tuple(contest.straddles)].append(number)
         self.groups = []
-        for (_, style, straddles), numbers in members.items():
+        for (*_, style, straddles), numbers in members.items():
             rows = [self.rows[number] for number in numbers]
             (family,) = contests[rows[0].problem].prober.families()
             chosen = [family.choices.index(dict(row.setting.constants)) for row in rows]
