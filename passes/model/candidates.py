@@ -19,10 +19,10 @@ from tmajit.passes.model.workload import Workload, mapped
 
 SHORTLIST = 8
 _SAMPLES = 384
-_SCOUTING, _NEAR = 7, 1.05  # a candidate is dropped unless it comes this near the best at one sample in so many
+_SCOUTING, _NEAR = 3, 1.03  # a candidate is dropped unless it comes this near the best at one sample in so many
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
-_STERNNESS = 8  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
+_STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 _NEGLIGIBLE = 0.001  # a candidate that saves no more than this share of the time is dropped
 
 _SIDES = (8, *range(16, 257, 16))
