@@ -139,7 +139,7 @@ class Pricing(NamedTuple):
             return nbytes / rates.arriving
         if not transfer.is_aligned:
             return nbytes / rates.by_threads
-        # Rows that do not fill whole swizzles come in panels. Each panel's row takes a line's time, or longer if narrow.
+        # Rows that do not fill whole swizzles come in panels. A panel's row takes a line's time, or more if narrow.
         panel = np.gcd(np.rint(transfer.row_bytes).astype(int), L2_LINE)
         narrow_row = rates.narrow_row * (1 + 1 / sharers_of(transfer, self.style)) / 2
         line = L2_LINE / (rates.im2col if transfer.is_im2col else rates.arriving)
