@@ -46,7 +46,7 @@ class Costs(NamedTuple):
     backlog: Amount  # in UNITs
     filling: Amount  # of the ring, before the first dot
     once: Amount
-    kibibyte: Amount  # the memory's time for one, in UNITs
+    kibibyte: Amount  # the memory's time for one, in UNITs; alike for all candidates, as the bytes may be overrated
     overlap: Amount  # in UNITs
     crowding: Amount  # in UNITs
     thin_wave: Amount  # in UNITs
@@ -233,12 +233,6 @@ class Pricing(NamedTuple):
         nbytes = sum(bytes_of(each) / len(x.dots) for x in regions for each in x.transfers if each.is_load)
         return nbytes / self.rates.first_stage
 
-    def memory_rate(self) -> Amount:
-        """The memory is slower where each trip takes only one line from each of an operand's rows."""
-        loads = [each for region in self.workload.regions if region.dots for each in region.transfers if each.is_load]
-        short = sum(bytes_of(each) * (each.row_bytes <= L2_LINE) for each in loads)
-        return self.rates.memory / (1 + self.rates.short_rows * short / sum(map(bytes_of, loads), 1))
-
     def costs(self, straddles: Sequence[int]) -> Costs:
         """`straddles` are those of `SizeReader`."""
         workload, style, _, rates = self
@@ -268,7 +262,7 @@ class Pricing(NamedTuple):
             backlog=UNIT * rates.backlog,
             filling=self.first_stage(),
             once=once + (2 * arithmetic + rates.tile) * style.pingpong,
-            kibibyte=UNIT * 1024 / self.memory_rate(),
+            kibibyte=UNIT * 1024 / rates.memory,
             overlap=UNIT * rates.overlap,
             crowding=UNIT * rates.crowding,
             thin_wave=UNIT * rates.thin_wave,

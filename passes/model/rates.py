@@ -9,8 +9,7 @@ from typing import NamedTuple
 class Rates(NamedTuple):
     launch: float = 2700
     tensor_cores: float = 0.884  # their time over the nominal one, at the boost clock
-    memory: float = 1800  # bytes a cycle, for the whole card
-    short_rows: float = 0.019  # what it adds to fetch a row one line at a time
+    memory: float = 1780  # bytes a cycle, for the whole card
     overlap: float = 0.22  # the share of the shorter of the memory's and the SMs' time that the longer does not hide
     l2: float = 46.7  # bytes a cycle that one SM can ask for while all others do
     delivered: float = 316  # the same, for what reaches it, however few asked

@@ -253,7 +253,7 @@ def test_whole_functions_and_ops_on_the_command_line(run, monkeypatch):
 def test_build_ships_an_op_with_its_variants(run, compilations, monkeypatch):
     monkeypatch.setattr(toolkit, "find", lambda tool: None)
     words = ["tmajit.ops:matmul", "f16[M,512]", "f16[64,512].T", "--sms", "2", "-o", "shipped"]
-    assert int(re.search(r"with (\d+) builds", run("build", *words, "--vary", "M=20..130"))[1]) >= 2
+    assert int(re.search(r"with (\d+) builds", run("build", *words, "--vary", "M=4..300"))[1]) >= 2
     matmul = tj.load_bundle("shipped")
     compilations.clear()
     for rows in (24, 100, 300):

@@ -120,7 +120,9 @@ def check_by_rows(run, a, w, scales=None, constant=None):
     with np.errstate(all="ignore"):
         rows = a.astype(F32) * np.float32((constant or 1) if scales is None else scales[:, None])
         expected = (rows.astype(np.float64)[:, :, None] * w.astype(np.float64)).sum(1).astype(F32)
-    np.testing.assert_allclose(c, expected, rtol=2.0**-21, atol=2.0**-146)
+    # Tensor cores align a subnormal's terms as if it were the least normal number, and cut off what lies far below.
+    largest = float(np.abs(w[np.isfinite(w)]).max()) if a.dtype == F32 else 0
+    np.testing.assert_allclose(c, expected, rtol=2.0**-21, atol=2.0**-146 + 2.0**-150 * largest)
     assert "cast up from narrower" in run.built.explain() or (w.dtype, constant) == (F32, -np.inf)
 
 

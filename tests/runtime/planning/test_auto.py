@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tmajit as tj
+from tmajit import ops
 from tmajit.passes.model.cycles import time_of
 from tmajit.passes.model.sizes import Sizes
 from tmajit.runtime.kernel import request_of
@@ -80,6 +81,13 @@ def test_a_weights_gradient_gets_tiles_for_its_own_widths():
         contest = kernel._planner(request_of(kernel._compile_request(specs, {})[0])).contest(0)
         (time,) = values_of([contest.ranking[0].cycles], contest.source)
         assert time < 1.03 * contest.field.times(contest.numbers()).min()
+
+
+@pytest.mark.parametrize("index", [None, tj.TensorSpec(32768, tj.int32)], ids=["in order", "gathered"])
+def test_large_products_get_large_tiles_where_the_model_cannot_see_what_they_share(index):
+    x, w = tj.TensorSpec((32768, 4096), tj.bfloat16), tj.TensorSpec((8, 4096, 4096), tj.bfloat16)
+    built = ops.grouped_matmul.kernel.compile(x, w, tj.TensorSpec(9, tj.int32), index, x)
+    assert "dot 128x256x64" in built.explain()
 
 
 def test_the_choice_does_not_depend_on_earlier_calls():
