@@ -144,7 +144,8 @@ class RingPlanner:
             is_same_trip and ring.span != other.span
         ):
             return False
-        return all(map(self.is_brief_and_plain, (ring, other)))
+        # A block that needs nothing from a peer for some slot could release it twice within one of that peer's phases.
+        return all(map(self.is_brief_and_plain, (ring, other))) and self.peers([ring]) == self.peers([other])
 
     def is_brief_and_plain(self, ring: Ring) -> bool:
         """A channel has one way of signalling, and the blocks of a cluster must take its slots in step."""

@@ -418,3 +418,18 @@ def test_an_address_from_a_reduction_of_two_tiles_is_computed_ahead(blackwell):
     x, y = np.arange(32 * 64, dtype=np.uint16).reshape(32, 64), np.zeros((2, 33, 32), np.int32)
     blackwell(kernel, x, y, np.arange(33))
     assert_array_equal([y[0, :32], y[1, 1:]], [x[:, :32], x[:, 32:]])
+
+
+def test_a_ring_that_is_multicast_shares_no_slots_with_one_that_is_not(hopper):
+    @tj.kernel
+    def kernel(own, common, y):
+        for m in tj.tiles(y.shape[0], 128):
+            doubled, acc = tj.load(own, (m, 0), (128, 64)) * 2, tj.zeros((128, 128))
+            for k in range(0, common.shape[0], 128):
+                acc += doubled @ tj.load(common, (k, 0), (128, 64)).T
+            tj.store(y, (m, 0), acc)
+
+    own, common, y = integers((2048, 64), tj.bfloat16), integers((256, 64), tj.bfloat16), poisoned((2048, 128))
+    hopper(kernel, own, common, y, schedule=tj.Schedule(cluster=(2,), split=1), sms=2)
+    assert "multicast" in hopper.built.explain() and "common|own" not in hopper.built.explain()
+    assert_array_equal(y, 2 * product(own, (common[:128] + common[128:]).T))
