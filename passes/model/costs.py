@@ -9,7 +9,7 @@ import numpy as np
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import LEAST_ROWS
 from tmajit.ir.hardware.targets import Target
-from tmajit.ir.layouts import SECTOR_BYTES, WARPGROUP
+from tmajit.ir.layouts import WARPGROUP
 from tmajit.passes.choices import BAND
 from tmajit.passes.model.capacity import Style, bytes_of, resident_blocks, runs_by_warps, sharers_of, stages_of
 from tmajit.passes.model.other_dots import by_warps, without_own_atom
@@ -139,11 +139,11 @@ class Pricing(NamedTuple):
             return nbytes / rates.arriving
         if not transfer.is_aligned:
             return nbytes / rates.by_threads
-        # Rows that do not fill whole swizzles come in panels. A panel's row takes a line's time, or more if narrow.
+        # Rows that do not fill whole swizzles come in narrow panels, whose rows each take longer than a whole line.
         panel = np.gcd(np.rint(transfer.row_bytes).astype(int), L2_LINE)
         narrow_row = rates.narrow_row * (1 + 1 / sharers_of(transfer, self.style)) / 2
         line = L2_LINE / (rates.im2col if transfer.is_im2col else rates.arriving)
-        return nbytes / panel * np.where(panel <= SECTOR_BYTES, np.maximum(narrow_row, line), line)
+        return nbytes / panel * np.where(panel < L2_LINE, np.maximum(narrow_row, line), line)
 
     def traffic(self, region: Region, straddles: Sequence[int]) -> _Traffic:
         workload, style, _, rates = self

@@ -21,7 +21,7 @@ class Rates(NamedTuple):
     off_sectors: float = 0.3  # what it adds that rows start inside a sector
     crowding: float = 0.169  # as `overlap`, between the L2 and the SM's busiest unit
     thin_wave: float = 0.192  # the share of the time of its idle SMs that a last wave gets back, in clock and L2
-    narrow_row: float = 1.67  # for each row of a box that is at most a sector wide
+    narrow_row: float = 1.67  # for each row of a box that is narrower than a line
     im2col: float = 79.8  # bytes a cycle into one SM, in that mode
     first_stage: float = 68.5  # and as a ring starts to fill
     latency: float = 1430  # of a load under full traffic

@@ -81,6 +81,7 @@ def test_a_weights_gradient_gets_tiles_for_its_own_widths():
         contest = kernel._planner(request_of(kernel._compile_request(specs, {})[0])).contest(0)
         (time,) = values_of([contest.ranking[0].cycles], contest.source)
         assert time < 1.03 * contest.field.times(contest.numbers()).min()
+        assert all(side % 32 == 0 for side in contest.ranking[0].candidate.constants.values())  # no narrow panels
 
 
 @pytest.mark.parametrize("index", [None, tj.TensorSpec(32768, tj.int32)], ids=["in order", "gathered"])
