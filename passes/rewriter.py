@@ -79,3 +79,14 @@ class Rewriter:
         self.bind(block.args, args)
         self.emit_all(block.ops[:-1])
         return self.operands(block.ops[-1])
+
+
+class Copier(Rewriter):
+    """Copies ops within their own kernel, through `b`. Values that it has not replaced stay as they are."""
+
+    def __init__(self, b: Builder) -> None:
+        super().__init__(Kernel(""))
+        self.b = b
+
+    def __getitem__(self, old: Value) -> Value:
+        return self.values.get(old, old)

@@ -6,26 +6,26 @@ Trips are peeled, not predicated, since ptxas serialises wgmmas that are predica
 from collections.abc import Sequence
 
 from tmajit.ir.builder import Builder
-from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.core import Block, Op, Value
 from tmajit.ir.ops import OPS
-from tmajit.passes.rewriter import Rewriter
+from tmajit.passes.rewriter import Copier
 from tmajit.passes.schedule.estimates import work_of
 from tmajit.passes.schedule.tasks import Kind, Task, Tasks
 
 Step = tuple[Task, int]  # a task, and 0 for the earlier of two trips or 1 for the later
 
 
-class Trip(Rewriter):
+class Trip(Copier):
     """The new values for one trip's old ones. Those from outside the block stay as they are."""
 
     def __init__(self, b: Builder, tasks: Tasks, previous: "Trip | None" = None) -> None:
-        super().__init__(Kernel(""))
-        self.b, self.tasks, self.previous = b, tasks, previous
+        super().__init__(b)
+        self.tasks, self.previous = tasks, previous
         self.carried = dict(zip(reversed(tasks.block.args), reversed(tasks.block.yielded), strict=False))
 
     def __getitem__(self, old: Value) -> Value:
         if old in self.values or old not in self.tasks.roots:
-            return self.values.get(old, old)
+            return super().__getitem__(old)
         if old.op in self.tasks.free:
             self.emit(old.source)
             return self.values[old]

@@ -7,11 +7,11 @@ turn, the other has enough to do meanwhile.
 from typing import NamedTuple
 
 from tmajit.ir.builder import Builder
-from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.core import Block, Op, Value
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.layout.registers import registers
-from tmajit.passes.rewriter import Rewriter
+from tmajit.passes.rewriter import Copier
 from tmajit.passes.schedule.estimates import dot_cycles
 from tmajit.passes.schedule.listing import Machine
 from tmajit.passes.schedule.tasks import is_free
@@ -53,7 +53,7 @@ def in_pairs(loop: Op) -> Pairs:
     end = b.add(start, b.mul(pairs, 2 * step))
 
     def trip(*args: Value) -> list[Value]:
-        return _Copier(b).inline(loop.blocks[0], args)
+        return Copier(b).inline(loop.blocks[0], args)
 
     with b.inside(Block([Value(arg.type) for arg in loop.blocks[0].args])) as both:
         halfway = trip(*both.args)
@@ -68,14 +68,3 @@ def in_pairs(loop: Op) -> Pairs:
     for result in last.results:
         result.op = last
     return Pairs(b.block.ops, paired, halfway)
-
-
-class _Copier(Rewriter):
-    """Values from outside the trip stay as they are."""
-
-    def __init__(self, b: Builder) -> None:
-        super().__init__(Kernel(""))
-        self.b = b
-
-    def __getitem__(self, old: Value) -> Value:
-        return self.values.get(old, old)

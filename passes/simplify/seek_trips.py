@@ -8,29 +8,21 @@ from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import bool_
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import scalar
-from tmajit.passes.analysis.facts import Facts
-from tmajit.passes.analysis.linear import Linear
-from tmajit.passes.analysis.structure import Slice, Structure
-from tmajit.passes.rewriter import Replacement, Rewriter
+from tmajit.passes.analysis.structure import Slice
+from tmajit.passes.rewriter import Replacement
 from tmajit.passes.simplify.dead_code import Pruner, remove_dead_code
-from tmajit.passes.simplify.skip_trips import guards_of, has_guarded_dot
+from tmajit.passes.simplify.skip_trips import GuardRemover, guards_of, has_guarded_dot
 
 
 def seek_trips(kernel: Kernel) -> Kernel:
     return remove_dead_code(_Seeker(kernel).run()) if has_guarded_dot(kernel) else kernel
 
 
-class _Seeker(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        self.facts, self.structure = Facts(kernel), Structure(kernel)
-        self.decided: dict[Op, bool] = {}
-
+class _Seeker(GuardRemover):
     def visit_for(self, op: Op) -> Replacement:
         b, body = self.b, op.blocks[0]
         guards = guards_of(body, body.args[1:])
-        is_plain = not op.attrs and all(Linear({x: 1}).is_small(self.facts) for x in op.operands[:3])
-        if not (guards and is_plain and (tests := self.tests(op, guards))):
+        if not (guards and self.is_plain(op) and (tests := self.tests(op, guards))):
             return self.copy(op)
         self.decided |= dict(guards)
         start, stop, step, *initial = self.operands(op)
@@ -42,9 +34,6 @@ class _Seeker(Rewriter):
             b.op("yield", [b.apply("lt", following, stop), following, *state])
         types = [arg.type for arg in body.args]
         return b.op("while", [b.apply("lt", first, stop), first, *initial], types, [block]).results[1:]
-
-    def visit_if(self, op: Op) -> Replacement:
-        return self.inline(op.blocks[not self.decided[op]]) if op in self.decided else self.copy(op)
 
     def tests(self, loop: Op, guards: list[tuple[Op, bool]]) -> Slice | None:
         """What the guards' conditions are made of, if any thread can compute that from the index alone."""

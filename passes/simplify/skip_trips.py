@@ -44,14 +44,24 @@ def guards_of(block: Block, before: list[Value]) -> list[tuple[Op, bool]]:
     return []
 
 
-class _Skipper(Rewriter):
+class GuardRemover(Rewriter):
+    """Inlines the branches in `decided`, whose truth a subclass has ensured by choosing the trips."""
+
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.facts, self.structure = Facts(kernel), Structure(kernel)
         self.decided: dict[Op, bool] = {}
 
+    def is_plain(self, loop: Op) -> bool:
+        return not loop.attrs and all(Linear({x: 1}).is_small(self.facts) for x in loop.operands[:3])
+
+    def visit_if(self, op: Op) -> Replacement:
+        return self.inline(op.blocks[not self.decided[op]]) if op in self.decided else self.copy(op)
+
+
+class _Skipper(GuardRemover):
     def visit_for(self, op: Op) -> Replacement:
-        if op.attrs or not all(Linear({x: 1}).is_small(self.facts) for x in op.operands[:3]):
+        if not self.is_plain(op):
             return self.copy(op)
         b, body, (start, stop, step, *initial) = self.b, op.blocks[0], self.operands(op)
         for branch, truth in guards_of(body, body.args[1:]):
@@ -80,6 +90,3 @@ class _Skipper(Rewriter):
         if dividend is not index or divisor < 1 or not all(x.times(divisor).is_small(self.facts) for x in sides):
             return None
         return _Limit(-gap.terms[moving[0]], divisor, gap.at({moving[0]: Linear({})}))
-
-    def visit_if(self, op: Op) -> Replacement:
-        return self.inline(op.blocks[not self.decided[op]]) if op in self.decided else self.copy(op)

@@ -218,25 +218,6 @@ def test_a_product_with_no_room_beside_its_sum_is_cut(run):
 
 
 @tj.kernel
-def low_rank(x, w, c, down, up):
-    for m, n in tj.tiles(c.shape, (128, 256)):
-        acc, low = tj.zeros((128, 256)), tj.zeros((128, 16))
-        for k in range(0, x.shape[1], 64):
-            rows = tj.load(x, (m, k), (128, 64))
-            acc += rows @ tj.load(w, (n, k), (256, 64)).T
-            low += rows @ tj.load(down, (0, k), (16, 64)).T
-        tj.store(c, (m, n), acc + 3.0 * (low.astype(x.dtype) @ tj.load(up, (n, 0), (256, 16)).T))
-
-
-def test_a_scaled_product_in_an_epilogue_is_cut(hopper):
-    x, w, down, up = (integers(shape, tj.bfloat16) for shape in ((72, 128), (200, 128), (16, 128), (200, 16)))
-    c = poisoned((72, 200))
-    hopper(low_rank, x, w, c, down, up, schedule=tj.Schedule(split=1))
-    np.testing.assert_array_equal(c, product(x, w) + 3 * product(product(x, down).astype(x.dtype), up))
-    assert_clean(hopper.built)
-
-
-@tj.kernel
 def floored(a, w, c, divisor):
     for m in tj.tiles(c.shape[0], 64):
         acc = tj.zeros((64, 40))

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from accuracy import assert_close, attention, exact, product
-from harness import BY_WARPS, assert_clean, normal, poisoned
+from harness import BY_WARPS, assert_clean, integers, normal, poisoned
 
 import tmajit as tj
 from tmajit.ir.text.parser import parse_kernel
@@ -93,14 +93,15 @@ def test_a_small_ring_keeps_its_stages_where_a_large_one_has_room_for_one(run):
 
 
 @tj.kernel
-def adapted(x, w, down, up, y):
+def adapted(x, w, down, up, y, *, scale=None):
     for m, n in tj.tiles(y.shape, (128, 256)):
         acc, low = tj.zeros((128, 256)), tj.zeros((128, 16))
         for k in range(0, x.shape[1], 64):
             rows = tj.load(x, (m, k), (128, 64))
             acc += rows @ tj.load(w, (n, k), (256, 64)).T
             low += rows @ tj.load(down, (0, k), (16, 64)).T
-        tj.store(y, (m, n), acc + low.astype(x.dtype) @ tj.load(up, (n, 0), (256, 16)).T)
+        update = low.astype(x.dtype) @ tj.load(up, (n, 0), (256, 16)).T
+        tj.store(y, (m, n), acc + (update if scale is None else scale * update))
 
 
 def test_a_small_second_dot_keeps_the_tuned_plan(run):
@@ -109,6 +110,16 @@ def test_a_small_second_dot_keeps_the_tuned_plan(run):
     run_fast(run, adapted, x, w, down, up, y)
     assert_close(y, product(x, w.T) + product(x, down.T).astype(x.dtype) @ up.T)
     assert stages(run.built)["x+w+down"] >= 4
+
+
+def test_a_scaled_product_in_an_epilogue_is_cut(hopper):
+    x, w, down, up = (integers(shape, tj.bfloat16) for shape in ((72, 128), (200, 128), (16, 128), (200, 16)))
+    y = poisoned((72, 200))
+    hopper(adapted, x, w, down, up, y, scale=3.0, schedule=tj.Schedule(split=1))
+    x, w, down, up = (each.astype(np.float32) for each in (x, w, down, up))
+    low = (x @ down.T).astype(tj.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(y, x @ w.T + 3 * (low @ up.T))
+    assert_clean(hopper.built)
 
 
 @tj.kernel

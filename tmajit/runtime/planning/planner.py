@@ -76,15 +76,16 @@ class Planner:
         """The constants and schedules that the model likes best, for the launch that has the first say."""
         options = []
         for number in self.launches()[:1]:
+            look = self.look(number, self.values)
+            workload = look.survey.workload
+            in_pieces = look.kernel.attrs.get("narrows_dots") or any(dot.in_pieces for dot in workload.dots)
             for (constants, style, *_), _, parts in self.contest(number).quickest(count):
                 (split,) = values_of([parts], self.source)
-                schedule, workload = self.request.schedule, self.look(number, self.values).survey.workload
+                schedule = self.request.schedule
                 # No number stands for shares, and a split of 1 would rule pieces out.
-                is_narrowed = self.look(number, self.values).kernel.attrs.get("narrows_dots")
-                in_pieces = is_narrowed or any(dot.in_pieces for dot in workload.dots)
                 stays_open = any(workload.uneven) if style.is_split else in_pieces
                 schedule = schedule if stays_open else dataclasses.replace(schedule, split=split)
-                if self.request.target.has_wgmma and self.look(number, self.values).kernel.find("dot"):
+                if self.request.target.has_wgmma and look.kernel.find("dot"):
                     schedule = dataclasses.replace(schedule, cluster=style.cluster, pingpong=style.pingpong)
                 options.append({**constants, "schedule": schedule})
         return options
