@@ -54,7 +54,7 @@ class Fit:
         sizes = {problem: contest.numbers() for problem, contest in contests.items()}
         members = defaultdict(list)  # rows that one workload prices
         for number, (problem, (_, cluster, pingpong, parts), _) in enumerate(self.rows):
-            contest, style = contests[problem], Style(cluster, pingpong, parts > 1)
+            contest, style = contests[problem], Style(cluster[-2:], pingpong, parts > 1, math.prod(cluster[:-2]))
             # Square tiles look alike however their operands lie, so the workload alone does not tell the kind.
             members[problem.kind, contest.workload, style, tuple(contest.straddles)].append(number)
         self.groups = []
@@ -63,7 +63,7 @@ class Fit:
             (family,) = contests[rows[0].problem].prober.families()
             chosen = [family.choices.index(dict(row.setting.constants)) for row in rows]
             workload = mapped(family.workload, lambda amounts: amounts[chosen])
-            parts = np.array([[row.setting.parts] for row in rows]) if style.is_split else 1
+            parts = np.array([[row.setting.parts] for row in rows])
             fields = zip(*(sizes[row.problem] for row in rows), strict=True)
             extents, spans, *rest = (np.array(field, float).T[..., None] for field in fields)
             self.groups.append((numbers, workload, style, straddles, Sizes(list(extents), list(spans), *rest), parts))
@@ -79,7 +79,7 @@ class Fit:
         cycles = np.empty(len(self.rows))
         for numbers, workload, style, straddles, sizes, parts in self.groups:
             costs = Pricing(workload, style, TARGET, rates).costs(straddles)
-            cycles[numbers] = time_of(workload, costs, sizes, parts)[0][:, 0]
+            cycles[numbers] = time_of(workload, costs, sizes, style, parts)[0][:, 0]
         return np.log(cycles / self.measured)
 
     def losses(self, rates):

@@ -39,7 +39,7 @@ def jobs_for(problem):
         *(contest.entrant(contest.field[number]) for number in (*order[:NEAREST], *further)),
     ):
         (count,) = values_of([parts], contest.source)
-        settings.append(Setting(tuple(constants.items()), style.cluster, style.pingpong, count))
+        settings.append(Setting(tuple(constants.items()), style.whole_cluster, style.pingpong, count))
     return [(problem, setting) for setting in (*dict.fromkeys(settings), None)]
 
 

@@ -9,13 +9,13 @@ _MODES = {"tile": ".tile", "im2col": ".im2col", "gather4": ".tile::gather4", "sc
 _ROWS = 4
 
 
-def _remote(e: Emitter, address: Reg, rank: Value) -> Reg:
+def remote_address(e: Emitter, address: Reg, rank: Value) -> Reg:
     return e.code.asm("mapa.shared::cluster.u32 $0, $1, $2;", [address, e.index(rank)], ["i32"], pure=True)[0]
 
 
 @emits("remote")
 def remote(e: Emitter, op: Op) -> Reg:
-    return _remote(e, e[op.operands[0]], op.operands[1])
+    return remote_address(e, e[op.operands[0]], op.operands[1])
 
 
 def _barrier(e: Emitter, op: Op, rank_position: int) -> tuple[str, Reg]:
@@ -23,7 +23,7 @@ def _barrier(e: Emitter, op: Op, rank_position: int) -> tuple[str, Reg]:
     address = e[op.operands[0]]
     if len(op.operands) > rank_position:
         ordering = ".release.cluster" if op.get("cluster") else ""
-        return f"{ordering}.shared::cluster", _remote(e, address, op.operands[rank_position])
+        return f"{ordering}.shared::cluster", remote_address(e, address, op.operands[rank_position])
     return ".shared::cta", address
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tmajit.backends.ptx.code import TRUE, Reg, integer
+from tmajit.backends.ptx.copies import remote_address
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, operand_list, vectors, word_types
 from tmajit.backends.ptx.tiles import registers_of
 from tmajit.ir.core import Op, Value
@@ -179,12 +180,26 @@ def load_vectors(e: Emitter, buffer: Value, tile: Value, op: Op | None, shift: S
     return loaded
 
 
-def _load(e: Emitter, buffer: Value, address: Reg, offset: int, count: int, valid: Reg = TRUE) -> list[Reg]:
+@emits("peer_load")
+def peer_load(e: Emitter, op: Op) -> Registers:
+    (buffer, rank, band), tile, axis = op.operands, op.result, op["axis"]
+    extent = tile.shape[axis]
+    shift = Shift(axis, e.code.op("mul", e.index(band), extent), range(0, buffer.shape[axis], extent))
+    loaded: Registers = {}
+    for run, (address, offset), valid in _vector_moves(e, buffer, tile, None, shift):
+        elements = _load(e, buffer, remote_address(e, address, rank), offset, len(run), valid, "shared::cluster")
+        loaded.update(zip(run, elements, strict=True))
+    return {at: loaded[at] for at in registers_of(tile)}
+
+
+def _load(
+    e: Emitter, buffer: Value, address: Reg, offset: int, count: int, valid: Reg = TRUE, space: str = "shared"
+) -> list[Reg]:
     dtype = buffer.dtype
     suffix, types = word_types(count * dtype.itemsize, dtype.itemsize)
     size = len(types)
     clear = "" if valid == TRUE else "".join(f"mov.b{types[0][1:]} ${position}, 0;\n" for position in range(size))
-    text = f"{clear}@P ld.shared{suffix} {operand_list(0, size)}, [${size}+{offset}];"
+    text = f"{clear}@P ld.{space}{suffix} {operand_list(0, size)}, [${size}+{offset}];"
     return e.unpack(e.code.asm(text, [address], types, when=valid), dtype, count)
 
 

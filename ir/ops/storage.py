@@ -1,6 +1,7 @@
 """Shared buffers and mbarriers. `allocate` gives each declaration its `offset`."""
 
 from tmajit.ir.core import Op
+from tmajit.ir.layouts import with_axis
 from tmajit.ir.ops.declaration import declare
 from tmajit.ir.ops.kinds import (
     BARRIER,
@@ -14,20 +15,23 @@ from tmajit.ir.ops.kinds import (
     SHARED,
     TEXT,
     TILE,
+    many,
     need,
     optional,
     same_types,
 )
 from tmajit.ir.ops.tiles import check_lookup
+from tmajit.ir.types import Shared, Tile
 
 _PLACED = {"name": TEXT, "slots": optional(COUNT), "offset": optional(COUNT)}
 
 declare(
     "shared",
-    "declares a buffer and gives its first slot; with a channel it has one per stage; `temporary` ones share bytes",
+    "declares a buffer and gives its first slot; with a channel it has one per stage; `temporary` ones share bytes, "
+    "and one that is written once `after_rings` may take theirs",
     [optional(CHANNEL)],
     [SHARED],
-    attrs={**_PLACED, "temporary": FLAG},
+    attrs={**_PLACED, "temporary": FLAG, "after_rings": FLAG},
     pinned=True,
 )
 declare(
@@ -81,6 +85,38 @@ declare(
     writes="shared",
 )
 declare("shared_lookup", "a `lookup` in a buffer", [SHARED, INTEGERS], [TILE], reads="shared")(check_lookup)
+
+
+
+@declare(
+    "meet",
+    "the `parts` blocks along a cluster's first axis cut each tile into as many bands, along its entry of `axes`; "
+    "block i gets band i of every block's tiles, in their order. `layout` puts the tiles in buffers, after two barriers",
+    [many(TILE | BARRIER | SHARED)],
+    [many(TILE)],
+    attrs={"axes": INTS, "parts": COUNT},
+    reads="shared",
+    pinned=True,
+)
+def _meet(op: Op) -> None:
+    wholes = [value for value in op.operands if isinstance(value.type, Tile | Shared)]
+    need(len(wholes) == len(op["axes"]), "expected an axis for each tile")
+    bands = [
+        (with_axis(whole.shape, axis, whole.shape[axis] // max(op["parts"], 1)), whole.dtype)
+        for whole, axis in zip(wholes, op["axes"], strict=True)
+        if 0 <= axis < len(whole.shape)
+    ]
+    need([(x.shape, x.dtype) for x in op.results] == bands * op["parts"], "expected each part's band of each tile")
+
+
+declare(
+    "peer_load",
+    "(buffer, rank, band): one of the equal bands along `axis` of that block's buffer",
+    [SHARED, INTEGER, INTEGER],
+    [TILE],
+    attrs={"axis": COUNT},
+    reads="shared",
+)
 
 # A last operand names the rank of the block whose barrier is meant.
 declare("remote", "the same barrier in another block", [BARRIER, INTEGER], [BARRIER])

@@ -142,6 +142,8 @@ class _Layouts(Rewriter):
             return self.control(op)
         if op.name in TILE_ACCESSES and Access.of(op).tile.is_tile:
             return self.access(op)
+        if op.name == "meet":
+            return self.meet(op)
         if fixed := demands(op, self.threads):
             operands = [self.get(operand, fixed.get(operand)) for operand in op.operands]
             types = [_in(fixed[result], result) if result.is_tile else result.type for result in op.results]
@@ -198,6 +200,11 @@ class _Layouts(Rewriter):
         ]
         new = self.b.op(op.name, operands, [_in(layout, result) for result in op.results], **op.attrs)
         return list(map(self.settled, op.results, new.results))
+
+    def meet(self, op: Op) -> list[Value]:
+        types = [_in(layout, band) for band, layout in demands(op, self.threads).items()]
+        places = self.exchange.offer(list(map(self.current, op.operands)), op["parts"])
+        return list(map(self.settled, op.results, self.b.op("meet", places, types, **op.attrs).results))
 
     def visit_atomic(self, op: Op) -> Value:
         """A scalar's atomic runs in one thread, and all of them need its result."""

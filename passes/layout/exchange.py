@@ -7,7 +7,7 @@ from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import DType
 from tmajit.ir.layouts import VECTOR_BYTES, Digit, Index, Layout, Shape, SharedLayout, dense, round_up, widest_swizzle
-from tmajit.ir.types import Shared, Tile
+from tmajit.ir.types import BARRIER, Shared, Tile
 
 _SWIZZLE_FROM_ROWS = 8
 
@@ -35,6 +35,19 @@ class Exchange:
         for part, start in parts:
             self.b.op("shared_store", [buffer, part], start=start)
         return buffer
+
+    def offer(self, tiles: Sequence[Value], blocks: int) -> list[Value]:
+        """The barriers and buffers through which these blocks of a cluster read each other's tiles."""
+        self.declare.loc = self.b.loc
+        places = [self.declare.value("barrier", [], BARRIER, name="meeting", count=blocks, slots=2)]
+        for tile in tiles:
+            shape, itemsize = tile.shape, tile.dtype.itemsize
+            swizzles = len(shape) > 1 and shape[-1] * itemsize % VECTOR_BYTES == 0
+            layout = widest_swizzle(shape, itemsize, len(shape) - 1) if swizzles else dense(shape, itemsize)
+            type_ = Shared(shape, tile.dtype, layout)
+            places.append(self.declare.value("shared", [], type_, name="part", temporary=True, after_rings=True))
+            self.b.op("shared_store", [places[-1], tile])
+        return places
 
     def convert(self, tile: Value, layout: Layout) -> Value:
         shape, dtype = tile.shape, tile.dtype

@@ -25,11 +25,23 @@ class Placement:
         self.kernel, self.plan, self.structure = kernel, plan_of(kernel), Structure(kernel)
         self.capacity = target_of(kernel).shared_bytes
         self.channels, self.barriers, buffers = kernel.find("channel"), kernel.find("barrier"), kernel.find("shared")
+        self.successors = [op for op in buffers if op.get("after_rings")]
+        buffers = [op for op in buffers if op not in self.successors]
         self.lasting = [op for op in buffers if not op.get("temporary") or self.plan.pingpong]
         self.lasting.sort(key=_alignment, reverse=True)
         self.temporaries = [op for op in buffers if op not in self.lasting]
         self.packed, self.packed_bytes = self.pack(self.temporaries, _nbytes, _alignment)
         self.has_tmem = bool(kernel.find("tmem"))
+        self.retired = list(filter(self.is_retired, self.lasting)) if self.successors else []
+
+    def is_retired(self, buffer: Op) -> bool:
+        """Whether it is a ring's, and the role that writes the successors has by then had all that it brings."""
+        structure = self.structure
+        first = min((user for op in self.successors for user in self.users(op)), key=structure.position.__getitem__)
+        users = self.users(buffer) + [user for channel in buffer.operands for user in structure.users[channel]]
+        own = [op for op in users if structure.role_of(op) is structure.role_of(first) and op.name != "release"]
+        is_waited_for = any(op.name == "wait" for op in own) and not self.has_tmem
+        return is_waited_for and self.lifetime(own)[1] < structure.position[first]
 
     def users(self, op: Op) -> list[Op]:
         direct = self.structure.users[op.result]
@@ -98,11 +110,18 @@ class Placement:
         """Every buffer's and barrier's offset, and the total. With `spread`, tiny temporaries do not share."""
         offsets: dict[Op, int] = {}
         end = 0
+        for layer in (self.retired, self.successors):  # these lie over each other
+            top = 0
+            for op in layer:
+                offsets[op] = round_up(top, _alignment(op))
+                top = offsets[op] + self.slots(op, depths) * _nbytes(op)
+            end = max(end, top)
+        lasting = [op for op in self.lasting if op not in self.retired]
         tiny = [op for op in self.temporaries if _nbytes(op) <= _TINY_BYTES][:_MOST_TINY] if spread else []
         others = [op for op in self.temporaries if op not in tiny]
         packed, nbytes = self.pack(others, _nbytes, _alignment) if tiny else (self.packed, self.packed_bytes)
         alignment = max(map(_alignment, others), default=0)
-        for op in sorted([*self.lasting, *tiny, None], key=lambda op: -(_alignment(op) if op else alignment - 1)):
+        for op in sorted([*lasting, *tiny, None], key=lambda op: -(_alignment(op) if op else alignment - 1)):
             start = round_up(end, _alignment(op) if op else alignment or 1)
             offsets |= {op: start} if op else {each: start + offset for each, offset in packed.items()}
             end = start + (self.slots(op, depths) * _nbytes(op) if op else nbytes)

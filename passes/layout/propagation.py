@@ -126,6 +126,8 @@ def demands(op: Op, threads: int) -> dict[Value, Layout]:
         return {tiles[-1]: blocked(tiles[-1].shape, threads, vector=_ROWS_PER_GATHER)}
     if op.name == "atomic" and tiles:
         return dict.fromkeys(tiles, without_copies(natural_layout(op.result, threads, vector=1), op.result.shape[0]))
+    if op.name == "meet":  # what comes from another SM should fill its packets
+        return {band: natural_layout(band, threads) for band in op.results}
     if op.name == "disassemble":
         return {tiles[0]: Layout(tuple(Digit(*digit) for digit in op["digits"]))}
     return {tile: tile.layout for tile in op.results if isinstance(tile.type, Tile) and tile.type.layout}

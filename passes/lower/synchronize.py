@@ -1,5 +1,6 @@
 """Channels become mbarriers with counts and phases, and the kernel gets its prologue and epilogue."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.schedule.fences import tensor_memory_barrier
 
 _SIGNALLERS = {"threads": 1, "copies": 1, "warp": WARP, "warpgroup": WARPGROUP}  # threads per arrival
+STRONG = [True, True]
 _I32, _I64 = scalar(int32), scalar(int64)
 
 
@@ -47,6 +49,7 @@ class _Synchronizer(Rewriter):
         self.cluster = plan.cluster_size
         self.awaits_releases = self.cluster > 1 and not plan.explicit
         self.rings: dict[Value, _Ring] = {}
+        self.awaited: dict[Op, Value] = {}  # a barrier, by the end of the block that waits for it
         self.prologue = Builder(Block())  # of the role being rewritten
         self.cursors: dict[tuple[Value, str], tuple[Value, Value]] = {}
 
@@ -131,6 +134,36 @@ class _Synchronizer(Rewriter):
                         f"a role must {name} a channel in the same way each time", fix="use one form", loc=op.loc
                     )
         return sum(by_role.values()) or 1
+
+    def visit_meet(self, op: Op) -> list[Value]:
+        """`fences` has put a barrier after the writes. No block leaves until the others have read its buffers."""
+        b, parts, (barriers, *buffers) = self.b, op["parts"], self.operands(op)
+        written, read = (self.barrier(barriers, b.const(slot)) for slot in range(2))
+        apart = self.cluster // parts
+        band = b.value("cluster_rank", [], _I64, size=parts, stride=apart)
+        first = b.apply("mod", b.value("cluster_rank", [], _I64), apart)
+
+        def signal(barrier: Value) -> None:
+            thread = b.value("thread_index", [], _I64)
+            with b.when(b.apply("lt", thread, parts)):
+                b.op("barrier_arrive", [barrier, b.add(first, b.mul(thread, apart))], cluster=STRONG[barrier is read])
+
+        signal(written)
+        b.op("barrier_wait", [written, b.const(0, int32)], cluster=STRONG[0])
+        sources = itertools.product(range(parts), zip(buffers, op["axes"], strict=True))
+        bands = [
+            b.value("peer_load", [buffer, b.add(first, part * apart), band], result.type, axis=axis)
+            for (part, (buffer, axis)), result in zip(sources, op.results, strict=True)
+        ]
+        b.op("sync", scope="role")
+        signal(read)
+        self.awaited[self.structure.block[op].ops[-1]] = read
+        return bands
+
+    def visit_yield(self, op: Op) -> None:
+        if op in self.awaited:
+            self.b.op("barrier_wait", [self.awaited[op], self.b.const(0, int32)])
+        self.copy(op)
 
     def visit_shared(self, op: Op) -> Replacement:
         return self.copy(op, [])

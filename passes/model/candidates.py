@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tmajit.ir.hardware.targets import Target
+from tmajit.ir.hardware.targets import MAX_CLUSTER, Target
 from tmajit.ir.schedule import Schedule
-from tmajit.passes.model.capacity import Style, bytes_of, fits, runs_by_warps
+from tmajit.passes.model.capacity import Style, bytes_of, can_meet, fits, runs_by_warps
 from tmajit.passes.model.costs import Costs, Pricing
 from tmajit.passes.model.cycles import time_of
 from tmajit.passes.model.rates import RATES, Rates
@@ -27,6 +27,7 @@ _NEGLIGIBLE = 0.001  # a candidate that saves no more than this share of the tim
 
 _SIDES = (8, *range(16, 257, 16))
 _CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1))  # along the last two axes; (1, 4) seldom wins, and often loses much
+_MEETINGS = (2, 4, 8)
 _SHALLOW_BITS, _DEPTH_BITS = 512, (1024, 2048, 4096)
 
 
@@ -84,6 +85,10 @@ def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: 
     turns = [False, True] if takes_turns and schedule.pingpong is None else [bool(schedule.pingpong)]
     parts = 1 if workload.divisible is None else schedule.split
     splits = [False, True] if parts is None else [parts > 1]
+    may_meet = may_cluster and True in splits and not schedule.pingpong
+    if may_meet and parts and (schedule.cluster or ())[:-rank] == (parts,):
+        yield Style(clusters[0], is_split=True, meeting=parts)
+        return
     for is_split, pingpong, cluster in itertools.product(splits, turns, clusters):
         is_in_line = (
             is_split
@@ -92,6 +97,10 @@ def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: 
         )
         if not (is_in_line or (is_split and pingpong and schedule.pingpong is None)):
             yield Style(cluster, pingpong, is_split)
+    if may_meet and is_free and schedule.cluster is None and not (any(workload.uneven) and parts is None):
+        for meeting, cluster in itertools.product(_MEETINGS, clusters):
+            if parts in (None, meeting) and meeting * math.prod(cluster) <= MAX_CLUSTER:
+                yield Style(cluster, is_split=True, meeting=meeting)
 
 
 class Field:
@@ -111,7 +120,8 @@ class Field:
         for family, options in families:
             for style in options:
                 is_given = is_fixed and style.pingpong == options[0].pingpong
-                rows = np.broadcast_to(fits(family.workload, style, target) | is_given, (len(family.choices), 1))
+                is_fit = (fits(family.workload, style, target) | is_given) & can_meet(family.workload, style.meeting, target)
+                rows = np.broadcast_to(is_fit, (len(family.choices), 1))
                 self.add(family, np.flatnonzero(rows), style, straddles, target, rates)
         if not self.groups:
             family, options = families[0]
@@ -147,12 +157,9 @@ class Field:
         rows = []
         for (family, style, costs), own in zip(self.groups, np.split(wanted, ends), strict=False):
             if own.any():
-                time, _ = time_of(family.workload, mapped(costs, itemgetter(own)), sizes, self.parts_in(style))
+                time, _ = time_of(family.workload, mapped(costs, itemgetter(own)), sizes, style, self.parts)
                 rows.append(np.broadcast_to(time, (own.sum(), np.size(sizes.kibibytes))))
         return np.concatenate(rows)
-
-    def parts_in(self, style: Style) -> int | None:
-        return self.parts if style.is_split else 1
 
     def shortlist(self, ranges: Sizes[tuple[int, int]], numbers: np.ndarray) -> list[int]:
         """The few of these candidates that between them come nearest to the best, for sizes within these ranges."""

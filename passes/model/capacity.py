@@ -16,7 +16,7 @@ from tmajit.passes.model.sizes import L2_LINE
 from tmajit.passes.model.workload import Amount, Region, Transfer, Workload
 
 _MOST_STAGES = 8
-_STAGING_BYTES = 16384
+_STAGING_BYTES, _BESIDE_STATE_BYTES = 16384, 65536
 _ELEMENTS_PER_SM = 32768  # of the largest tile of each block, that an SM holds at once without tensor cores
 _MOST_BLOCKS = 16
 _USUAL_ROW_BITS, _ENOUGH_STAGES = 1024, 5  # a longer step along K must leave this many
@@ -34,6 +34,11 @@ class Style(NamedTuple):
     cluster: tuple[int, ...]  # along each axis of `tiles`
     pingpong: bool = False
     is_split: bool = False
+    meeting: int = 1  # the parts of a split, if they meet in a cluster, which then has that many times the blocks
+
+    @property
+    def whole_cluster(self) -> tuple[int, ...]:
+        return (self.meeting, *self.cluster) if self.meeting > 1 else self.cluster
 
 
 def bytes_of(transfer: Transfer) -> Amount:
@@ -76,6 +81,12 @@ def fits(workload: Workload, style: Style, target: Target) -> Amount:
     most = 2 * _ELEMENTS_PER_SM if workload.dots else _ELEMENTS_PER_SM
     with_dots = (_dots_fit(workload, region, style, target) for region in workload.regions if region.dots)
     return _all([*(region.largest <= most for region in workload.regions), *with_dots])
+
+
+def can_meet(workload: Workload, parts: int, target: Target) -> Amount:
+    """Whether the state divides into this many bands, and fits where the rings were."""
+    has_room = workload.state_bytes <= target.shared_bytes - _BESIDE_STATE_BYTES
+    return parts == 1 or (np.rint(workload.state_rows) % parts == 0) & has_room
 
 
 def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) -> Amount:

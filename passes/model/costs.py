@@ -99,7 +99,12 @@ class Pricing(NamedTuple):
 
     @property
     def sms_used(self) -> float:
-        return self.rates.sms_in_fours if math.prod(self.style.cluster) > 2 else 1
+        return {1: 1, 2: 1, 4: self.rates.sms_in_fours}.get(self.blocks, self.rates.sms_in_eights)
+
+    @property
+    def blocks(self) -> int:
+        """Of a cluster."""
+        return math.prod(self.style.whole_cluster)
 
     def dot(self, dot: Dot, region: Region) -> Amount:
         """In the better of its two forms."""
@@ -210,7 +215,7 @@ class Pricing(NamedTuple):
         """
         steps = self.workload.tile_steps[-2:]
         consecutive = 0 if np.all(steps[0] > 1) and np.all(steps[-1] > 1) else len(steps) - 1
-        is_plain = math.prod(self.style.cluster) == 1
+        is_plain = self.blocks == 1
         return [(self.rates.crowd - 1) * (1 + (is_plain and axis == consecutive)) for axis in range(len(steps))]
 
     def staging(self) -> Amount:
@@ -223,9 +228,14 @@ class Pricing(NamedTuple):
 
     def joining(self) -> Amount:
         workload, rates = self.workload, self.rates
-        nbytes = np.minimum(workload.state_bytes, 4 * BAND_ELEMENTS) if workload.has_bands else workload.state_bytes
+        nbytes = np.minimum(workload.state_bytes, np.where(workload.state_rows > 1, 4 * BAND_ELEMENTS, np.inf))
         at_once = np.clip(4 * ELEMENTS_AT_ONCE // np.maximum(nbytes, 1), 1, MOST_AT_ONCE)
         return nbytes / rates.joined + rates.round_trip / at_once
+
+    def meeting(self) -> Amount:
+        """From a block's last dot until it has the other blocks' parts of its band."""
+        nbytes, rates = self.workload.state_bytes, self.rates
+        return rates.meeting + nbytes / rates.shared + nbytes * (1 - 1 / self.style.meeting) / rates.between_sms
 
     def first_stage(self) -> Amount:
         """The first dot starts when its share of a trip's loads has arrived."""
@@ -239,12 +249,17 @@ class Pricing(NamedTuple):
         flags, size = iter(straddles), math.prod(style.cluster)
         outside, *inner = (self.trip(region, [next(flags) for _ in region.transfers]) for region in workload.regions)
         storing, arithmetic = outside.storing, outside.arithmetic
-        if style.is_split:
+        has_workspace = style.is_split and style.meeting == 1
+        if has_workspace:
             storing, arithmetic = workload.state_bytes / rates.stored, 0.0
         storing = storing * self.staging()
         hidden = storing * (1 if style.pingpong else 1 - rates.exposed_store)
-        clustering = rates.cluster * (size > 1) * len(workload.dots) ** 2
-        once = rates.launch + hidden + clustering + rates.joining * style.is_split
+        exposed = 0.0 if style.pingpong else storing - hidden + arithmetic + rates.tile
+        clustering = rates.cluster * (self.blocks > 1) * len(workload.dots) ** 2
+        once = rates.launch + hidden + clustering + rates.joining * has_workspace
+        if style.meeting > 1:  # each tile has a block of its own, and nothing of its start or end is hidden
+            band = (outside.storing * rates.band_store + arithmetic) / style.meeting
+            exposed, once, storing = self.meeting() + band + rates.launch, clustering, 0.0
         return Costs(
             tile_steps=[FINE * step * size for step, size in zip(workload.tile_steps, style.cluster, strict=True)],
             loop_steps=[FINE * step for step in workload.loop_steps],
@@ -257,7 +272,7 @@ class Pricing(NamedTuple):
             alone=rates.crowd,
             strangers=self.strangers(),
             slots=UNIT * resident_blocks(workload) / size * self.sms_used,
-            exposed=0.0 if style.pingpong else storing - hidden + arithmetic + rates.tile,
+            exposed=exposed,
             draining=storing * rates.draining + arithmetic * style.pingpong,
             backlog=UNIT * rates.backlog,
             filling=self.first_stage(),
@@ -266,7 +281,7 @@ class Pricing(NamedTuple):
             overlap=UNIT * rates.overlap,
             crowding=UNIT * rates.crowding,
             thin_wave=UNIT * rates.thin_wave,
-            half_load=UNIT * (1 if size > 2 else rates.half_load),
-            part=workload.state_bytes * size / rates.parts,
-            joining=self.joining(),
+            half_load=UNIT * (1 if self.blocks > 2 else rates.half_load),
+            part=workload.state_bytes * size / rates.parts * has_workspace,
+            joining=self.joining() * has_workspace,
         )

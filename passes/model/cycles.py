@@ -11,6 +11,7 @@ import numpy as np
 
 from tmajit.ir.schedule import MOST_PARTS
 from tmajit.ir.steps import Steps, Term
+from tmajit.passes.model.capacity import Style
 from tmajit.passes.model.costs import FINE, UNIT, Costs
 from tmajit.passes.model.sizes import Sizes
 from tmajit.passes.model.workload import Workload
@@ -65,8 +66,10 @@ def _requests(costs: Costs, counts: list[Number], slots: Number) -> list[Number]
     return [sum(map(floordiv, [*shared, *missed], [*crowds, *askers]), l2) for l2, shared, missed in regions]
 
 
-def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Number | None) -> tuple[Number, Number]:
-    """The cycles, and the number of parts. That is given as 1 for no split, or as None to leave it to the model."""
+def time_of(
+    workload: Workload, costs: Costs, sizes: Sizes[Number], style: Style, parts: Number | None = None
+) -> tuple[Number, Number]:
+    """The cycles, and the number of parts. For a split through a workspace, that may be given."""
     tiles: Number = 1
     in_line: Number = 1  # the tiles along the uneven axes
     counts = []
@@ -99,7 +102,7 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
         loop = workload.divisible
         assert loop is not None
         length = _cdiv(trips[loop], wanted)
-        count = _cdiv(trips[loop], length)
+        count = wanted if style.meeting > 1 else _cdiv(trips[loop], length)
         time = cycles(tiles * count, [*trips[:loop], length, *trips[loop + 1 :]])
         return time + (tiles * costs.part + costs.joining) * count, count
 
@@ -114,10 +117,12 @@ def time_of(workload: Workload, costs: Costs, sizes: Sizes[Number], parts: Numbe
         records = count + _least(in_line, count)  # of the tiles that are cut
         return time + rows * records * costs.part + costs.joining * (count // in_line + 2), count
 
-    if isinstance(parts, int) and parts == 1:
+    if not style.is_split:
         whole = cycles(tiles, trips)
         # Where lengths come from memory, the longest tile is taken to outlast the others by half of its time.
         return whole + tile_cycles(tiles, trips) // 2 if any(workload.uneven) else whole, 1
+    if style.meeting > 1:
+        return in_parts(style.meeting)
     if parts is not None:
         return in_parts(parts)
     if any(workload.uneven):

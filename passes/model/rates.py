@@ -44,6 +44,9 @@ class Rates(NamedTuple):
     beside_one_dot: float = 0.483  # the share of a loop's arithmetic that its only dot does not hide
     joining: float = 1440  # the second launch of a split
     parts: float = 1800  # bytes a cycle, for the whole card, at which parts are written and read again
+    meeting: float = 1200  # what it takes for parts to meet in a cluster, beside their bytes
+    between_sms: float = 24  # bytes a cycle that one block reads from the others
+    band_store: float = 1  # how much longer a result takes to leave from there
 
     # Such timings cannot tell the rest, so they are set by hand.
     shared: float = 128  # bytes a cycle, to the tensor cores
@@ -58,6 +61,7 @@ class Rates(NamedTuple):
     next_dot: float = 250  # what each further dot of a loop adds to a trip
     cluster_dot: float = 0.06  # the share by which that grows in a cluster
     sms_in_fours: float = 0.91  # clusters of four leave over some SMs of each group
+    sms_in_eights: float = 0.85
     round_trip: float = 600  # of a load that a block waits for
 
 

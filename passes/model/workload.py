@@ -23,7 +23,7 @@ from tmajit.passes.analysis.structure import Structure, carried, controls
 from tmajit.passes.analysis.views import view_of
 from tmajit.passes.choices import uses_tensor_cores
 from tmajit.passes.plan.skew_loads import skewed_loads
-from tmajit.passes.split.bands import cuts_of
+from tmajit.passes.split.bands import cuts_of, rows_of
 from tmajit.passes.split.loops import Divisible
 
 Amount = Any  # a float, or an array of them
@@ -70,7 +70,7 @@ class Workload(NamedTuple):
     regions: tuple[Region, ...]  # the first lies in no loop
     divisible: int | None  # the loop that may be split
     state_bytes: Amount
-    has_bands: bool
+    state_rows: Amount  # among which its epilogue may be cut into bands; 1 if it may not
     uneven: tuple[bool, ...]  # the axes of `tiles` along which memory sets that loop's length
 
     @property
@@ -103,7 +103,7 @@ class Survey:
             regions=tuple(self.region(nest, ops) for nest, ops in nests.items()),
             divisible=self.loops.index(divisible.loop) if divisible and divisible.loop in self.loops else None,
             state_bytes=sum((_size(value) * value.dtype.itemsize for value in state), 0.0),
-            has_bands=bool(divisible and cuts_of(divisible, self.structure)),
+            state_rows=float(rows_of(cuts_of(divisible, self.structure) if divisible else None)),
             uneven=divisible.uneven if divisible else (),
         )
 

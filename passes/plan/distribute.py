@@ -49,7 +49,7 @@ class _Distributor(Rewriter):
 
     def visit_tiles(self, op: Op) -> None:
         b, plan = self.b, self.plan
-        if op.get("parts"):
+        if op.get("parts") and not self.kernel.find("meet"):
             self.output.attrs["is_joined"] = True
         if plan.block_per_tile and self.is_bounded:
             self.output.attrs["block_per_tile"] = True

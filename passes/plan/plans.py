@@ -53,25 +53,26 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
     # Bands of rows pay where neighbours along both of the last two axes share an operand.
     planar = any(len(loop["steps"]) > 1 and min(loop["steps"][-2:]) > 1 for loop in kernel.find("tiles"))
     group = schedule.group or (BAND if (dots or are_tiled) and planar else 1)
+    meeting = _meeting_cluster(kernel)
     if schedule.plan != "plain" and (asked or dots or rows_by_tma or are_tiled):
-        cluster = _cluster(kernel, target, schedule)
+        cluster = _cluster(kernel, target, schedule) or meeting
         tuned = Plan(
             threads=min(round_up(threads, WARPGROUP), 4 * WARPGROUP),
             producer=target.has_tma,
             prefetches=not target.has_tma,
-            tma_stores="all" if target.has_tma else "none",
+            tma_stores="reduce" if meeting else "all" if target.has_tma else "none",  # a band is not worth staging
             cluster=cluster,
             group=schedule.group or max(1, group // math.prod(cluster[-2:-1])),
             stages=schedule.stages,
             overlap=schedule.stages != 1,
-            block_per_tile=bool(schedule.block_per_tile),
+            block_per_tile=bool(schedule.block_per_tile or meeting),
             strict=schedule.strict,
         )
         if schedule.pingpong and target.has_wgmma:  # tensor memory overlaps the epilogue without it
             if schedule.consumers not in (None, TEAMS):
                 raise CompileError(f"ping-pong has {TEAMS} consumers", fix="leave out `consumers` or `pingpong`")
             tuned = replace(tuned, threads=WARPGROUP, pingpong=True)
-        if schedule.cluster is None and _suits_pairs(kernel, dots, target):
+        if schedule.cluster is None and not meeting and _suits_pairs(kernel, dots, target):
             rank = len(kernel.find("tiles")[0].operands)
             yield replace(
                 tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
@@ -93,12 +94,18 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
             yield replace(tuned, tma_stores="none")
         if asked or schedule.strict or schedule.consumers:
             return
-    plain = Plan(threads, group=group, strict=schedule.strict)
+    plain = Plan(threads, cluster=meeting, group=group, strict=schedule.strict)
     reduces_by_tma = target.has_tma and not schedule.plan
     if reduces_by_tma:
         yield replace(plain, tma_stores="reduce")
     if not reduces_by_tma or any(op.get("reduce") for op in kernel.find("store", "scatter")):
         yield plain
+
+
+def _meeting_cluster(kernel: Kernel) -> tuple[int, ...]:
+    """Every plan needs this much of a cluster, if the parts of a split loop meet in one."""
+    meetings = kernel.find("meet")
+    return (meetings[0]["parts"], *[1] * (len(kernel.find("tiles")[0].operands) - 1)) if meetings else ()
 
 
 def _advised(kernel: Kernel, plan: Plan, schedule: Schedule) -> Plan:

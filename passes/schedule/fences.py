@@ -2,6 +2,7 @@
 
 | After | Before | Comes |
 | an access to a temporary | a conflicting one by other threads | a barrier of the role, as late as it can |
+| the rings' last use | a write to a buffer that takes their bytes | a barrier of the role |
 | a thread's write | an asynchronous read | a proxy fence: after the write, or for a ring after the wait |
 | a thread's read of a ring | an asynchronous write | a proxy fence, before the release |
 | a tcgen05 instruction | a signal to another thread, and the reverse | a tcgen05 fence |
@@ -56,6 +57,8 @@ class _Fencer(Rewriter):
             for channel in touch.memory.operands:
                 self.memories[channel.source].add(touch.memory)
         self.barriers: dict[Op, bool] = {}  # before or in place of an op, and whether for tensor memory
+        for op in [op for op, found in self.touches.items() if any(x.memory.get("after_rings") for x in found)][:1]:
+            self.barriers[op] = False
         self.leftovers: dict[Op, _State] = {}
         while True:  # what one round finds at the end of a loop, the next brings to its start
             before = dict(self.leftovers), dict(self.barriers)

@@ -23,6 +23,11 @@ def epilogue_of(found: Divisible) -> list[Op]:
     return ops[ops.index(found.last) + 1 : -1]
 
 
+def rows_of(cuts: Cuts | None) -> int:
+    """A number of bands must divide this."""
+    return math.gcd(*(value.shape[axis] for value, axis in cuts.items())) if cuts else 1
+
+
 def band_count(rows: int, elements: int) -> int:
     """The largest power of two that divides the rows and leaves a band worth a block."""
     least = BAND_ELEMENTS * (2 if elements > _LARGE_TILE else 1)

@@ -5,23 +5,20 @@ No block waits for another, and parts are joined in the order of their ranges, s
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
 from tmajit.ir.builder import Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
-from tmajit.ir.dtypes import int64
 from tmajit.ir.layouts import VECTOR_BYTES, round_up
 from tmajit.ir.schedule import MOST_PARTS
-from tmajit.ir.types import Global, Tile, scalar
+from tmajit.ir.types import Global, Tile
 from tmajit.passes.analysis.structure import Structure
-from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
-from tmajit.passes.split.bands import Bands, Uncut, band_count, cuts_of, epilogue_of
+from tmajit.passes.split.bands import Bands, Uncut, band_count, cuts_of, rows_of
 from tmajit.passes.split.loops import Divisible
+from tmajit.passes.split.parts import INDEX, Parted
 
-INDEX = scalar(int64)
 _RECORD_ALIGNMENT = 128
 ELEMENTS_AT_ONCE = 8192  # of the parts that a block loads before it needs the first
 MOST_AT_ONCE = 16
@@ -53,12 +50,12 @@ def parts_at_once(elements: int) -> int:
     return max(1, min(MOST_AT_ONCE, ELEMENTS_AT_ONCE // elements))
 
 
-class Half(Rewriter):
+class Half(Parted):
     notes = 0  # numbers that a record holds after the carried values
 
     def __init__(self, kernel: Kernel, found: Divisible, first_argument: int) -> None:
-        super().__init__(kernel)
-        self.found, self.first_argument, self.body = found, first_argument, found.tiles.blocks[0]
+        super().__init__(kernel, found)
+        self.first_argument = first_argument
         self.fields = [*found.loop.results, *(Value(INDEX) for _ in range(self.notes))]
         self.state = [Tile(value.shape, value.dtype) for value in self.fields]
         sizes = (round_up(each.size * each.dtype.itemsize, _RECORD_ALIGNMENT) for each in self.state)
@@ -95,19 +92,6 @@ class Half(Rewriter):
             number = b.add(b.mul(number, counts[axis]), index)
         return number
 
-    def trips(self) -> Value:
-        b, (start, stop, step) = self.b, (self[value] for value in self.found.loop.operands[:3])
-        return b.cdiv(b.apply("max", b.sub(stop, start), 0), step)
-
-    def run_part(self, first: Value, last: Value) -> list[Value]:
-        """Makes the trips from one number up to another, and returns the state."""
-        b, loop = self.b, self.found.loop
-        start, stop, step = (self[value] for value in loop.operands[:3])
-        bounds = b.add(start, b.mul(first, step)), b.apply("min", b.add(start, b.mul(last, step)), stop), step
-        # A sum's first value is added when the parts are joined.
-        initial = [self[x] if self.found.combiner else b.const(0, x.type) for x in loop.operands[3:]]
-        return self.copy(loop, [*bounds, *initial])
-
     def leave(self, state: list[Value], row: Value, record: Value) -> None:
         for old, new in zip(self.found.loop.results, state, strict=True):
             self.store(old, new, row, record)
@@ -128,10 +112,7 @@ class _Parts(Half):
             part, *origins = block.args
             self.bind(self.body.args, origins)
             self.emit_all(self.found.prologue)
-            b.loc, trips = self.found.loop.loc, self.trips()
-            each = b.cdiv(trips, self.count)
-            first, last = (b.apply("min", b.mul(number, each), trips) for number in (part, b.add(part, 1)))
-            self.leave(self.run_part(first, last), self.tile_number(counts), part)
+            self.leave(self.run_equal_part(part), self.tile_number(counts), part)
             b.op("yield")
         b.op("tiles", [self.count, *self.operands(op)], [], [block], steps=(1, *op["steps"]), parts=True)
 
@@ -144,8 +125,7 @@ class Joining(Half):
         super().__init__(kernel, found, first_argument)
         self.output.attrs["is_brief"] = True  # its blocks are too few to hide each other's waits
         self.cuts = cuts_of(found, Structure(kernel)) or {}
-        rows = reduce(math.gcd, (value.shape[axis] for value, axis in self.cuts.items()), 0)
-        self.bands = band_count(rows, max(math.prod(value.shape) for value in found.loop.results)) if self.cuts else 1
+        self.bands = band_count(rows_of(self.cuts), max(math.prod(value.shape) for value in found.loop.results))
 
     def record_of(self, part: Value) -> Value:
         """One outside the workspace for a part past the last."""
@@ -165,13 +145,8 @@ class Joining(Half):
 
     def join(self, band: Value) -> None:
         """Joins one band of the tile's parts, and runs the epilogue on it."""
-        found, loop = self.found, self.found.loop
-        tiles = Bands(self, found, self.cuts, self.bands, band) if self.bands > 1 else Uncut(self)
-        initial = dict(zip(loop.results, loop.operands[3:], strict=True))
-        needed = {result: field for result, field in found.results.items() if tiles.has(field)}
-        state = self.joined(tiles, [tiles.values[initial[field]] for field in needed.values()])
-        tiles.values.update(zip(needed, state, strict=True))
-        tiles.emit_all(epilogue_of(found))
+        tiles = Bands(self, self.found, self.cuts, self.bands, band) if self.bands > 1 else Uncut(self)
+        self.finish(tiles, self.joined(tiles, self.first_state(tiles)))
 
     def joined(self, tiles: Uncut, initial: list[Value]) -> list[Value]:
         """The state after all parts. Several are loaded at once, and those past the last read as 0."""
@@ -182,8 +157,7 @@ class Joining(Half):
             numbers = [b.add(first, more) for more in range(at_once)]
             parts = [[self.load(tiles, field, number) for field in fields] for number in numbers]
             for number, part in zip(numbers, parts, strict=True):
-                tiles.values.update(zip(fields, part, strict=True))
-                state = self.combined(tiles, state, part, number)
+                state = self.combined_if_real(tiles, state, part, number)
             b.op("yield", state)
         return b.op("for", [0, self.parts, at_once, *initial], types, [block]).results
 
@@ -191,17 +165,12 @@ class Joining(Half):
         at = [self.row, self.record_of(part), *tiles.origin(field)]
         return self.b.value("load", [self.views[field], *at], tiles.type_of(field), axes=_axes(field), fill=0)
 
-    def combined(self, tiles: Uncut, state: list[Value], part: list[Value], number: Value) -> list[Value]:
-        b, combiner = self.b, self.found.combiner
-        if combiner is None:
-            return list(map(b.add, state, part))
-        (body,) = combiner.blocks
-        needed = [place for place, field in enumerate(combiner.operands[3:]) if tiles.has(field)]
-        self.values[body.args[0]] = number
-        tiles.values.update(zip((body.args[1 + place] for place in needed), state, strict=True))
+    def combined_if_real(self, tiles: Uncut, state: list[Value], part: list[Value], number: Value) -> list[Value]:
+        b = self.b
+        if self.found.combiner is None:
+            return self.combined(tiles, state, part, number)
         with b.inside(Block()) as real:
-            tiles.emit_all(body.ops[:-1])
-            b.op("yield", [tiles.values[body.yielded[place]] for place in needed])
+            b.op("yield", self.combined(tiles, state, part, number))
         with b.inside(Block()) as past_the_last:
             b.op("yield", state)
         return b.op("if", [b.apply("lt", number, self.parts)], [x.type for x in state], [real, past_the_last]).results

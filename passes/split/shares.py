@@ -22,8 +22,9 @@ from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
 from tmajit.passes.split.bands import epilogue_of
-from tmajit.passes.split.launches import INDEX, Half, Joining, Split, made_by
+from tmajit.passes.split.launches import Half, Joining, Split, made_by
 from tmajit.passes.split.loops import Divisible
+from tmajit.passes.split.parts import INDEX
 
 RECORDS_OF_A_SHARE = 2
 TILES_AT_ONCE = 128  # whose lengths a block computes

@@ -75,8 +75,8 @@ class Contest:
 
     def entrant(self, candidate: Candidate) -> Entrant:
         steps = self.sizes.sms.steps
-        parts = self.field.parts_in(candidate.style)
-        cycles, count = time_of(candidate.workload, in_terms(candidate.costs, steps), self.sizes, parts)
+        _, style, workload, costs = candidate
+        cycles, count = time_of(workload, in_terms(costs, steps), self.sizes, style, self.field.parts)
         return Entrant(candidate, cycles, steps.term(count))
 
     def numbers(self) -> Sizes[int]:

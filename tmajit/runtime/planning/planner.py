@@ -15,8 +15,9 @@ from tmajit.ir.schedule import Schedule
 from tmajit.ir.steps import Step, Steps, Term, needed_by
 from tmajit.ir.types import Tile
 from tmajit.passes.choices import note, with_attrs
-from tmajit.passes.model.capacity import Style
+from tmajit.passes.model.capacity import Style, can_meet
 from tmajit.passes.split.launches import split
+from tmajit.passes.split.meetings import in_one_cluster
 from tmajit.passes.split.shares import RECORDS_OF_A_SHARE, split_into_shares
 from tmajit.runtime.launch.evaluation import source_of
 from tmajit.runtime.planning.contest import Contest, Entrant
@@ -86,7 +87,7 @@ class Planner:
                 stays_open = any(workload.uneven) if style.is_split else in_pieces
                 schedule = schedule if stays_open else dataclasses.replace(schedule, split=split)
                 if self.request.target.has_wgmma and look.kernel.find("dot"):
-                    schedule = dataclasses.replace(schedule, cluster=style.cluster, pingpong=style.pingpong)
+                    schedule = dataclasses.replace(schedule, cluster=style.whole_cluster, pingpong=style.pingpong)
                 options.append({**constants, "schedule": schedule})
         return options
 
@@ -132,6 +133,11 @@ class Planner:
                 note(kernel, None, f"no split: {look.why_whole}")
             return [each._replace(kernel=kernel)]
         found, parts = look.divisible, host.term(winner.parts)
+        if style.meeting > 1 and can_meet(look.survey.workload, style.meeting, self.request.target):
+            host.launches.append(launch)
+            kernel = _advised(in_one_cluster(look.kernel, found, style.meeting), style, schedule)
+            note(kernel, found.loop, f"the loop is split over {style.meeting} blocks, which meet in their cluster")
+            return [each._replace(kernel=kernel)]
         in_shares = any(found.uneven) and schedule.split is None
         halves = (split_into_shares if in_shares else split)(look.kernel, found, len(launch.arguments))
         rows = look.reader.tile_count([not each for each in found.uneven] if in_shares else None)
@@ -140,7 +146,7 @@ class Planner:
         views = host.workspace(host.term(rows), records, halves.state, halves.offsets)
         names = (*launch.names, *["the parts of a split loop"] * (1 + len(views)))
         host.launches += [Launch(names, (*launch.arguments, parts.position, *views))] * 2
-        first = _advised(halves.parts, style._replace(cluster=(1, *style.cluster)), schedule)
+        first = _advised(halves.parts, style._replace(cluster=(1, *style.cluster), meeting=1), schedule)
         how = "into equal shares of all tiles' trips" if in_shares else "over several blocks"
         note(first, found.loop, f"the loop is split {how}, and the next launch joins the parts")
         joining = with_attrs(halves.joining, planned=True)
@@ -150,7 +156,7 @@ class Planner:
 def _advised(kernel: Kernel, style: Style, schedule: Schedule) -> Kernel:
     advice: dict[str, object] = {"planned": True}
     if schedule.cluster is None and math.prod(style.cluster) > 1:
-        advice["advised_cluster"] = style.cluster
+        advice["advised_cluster"] = style.whole_cluster
     if schedule.pingpong is None and style.pingpong:
         advice["advised_pingpong"] = True
     return with_attrs(kernel, **advice)
@@ -159,7 +165,7 @@ def _advised(kernel: Kernel, style: Style, schedule: Schedule) -> Kernel:
 def _estimate(entrant: Entrant, host: "_Host") -> Estimate:
     constants, style = entrant.candidate[:2]
     words = [f"{name}={value!r}" for name, value in constants.items()]
-    words += [f"cluster {'x'.join(map(str, style.cluster))}"] * (math.prod(style.cluster) > 1)
+    words += [f"cluster {'x'.join(map(str, style.whole_cluster))}"] * (math.prod(style.whole_cluster) > 1)
     words += ["ping-pong"] * style.pingpong
     return Estimate(", ".join(words), host.term(entrant.cycles).position, host.term(entrant.parts).position)
 
