@@ -75,15 +75,16 @@ class Pools:
         self.results, self.one = torch.empty_like(self.inputs[tj.bfloat16]), torch.ones((), device="cuda")
 
     def sets(self, problem):
-        *operands, result = specs = problem.specs()
-        pools = [*(self.inputs[spec.dtype] for spec in operands), self.results]
-        found, start = [], 0
+        """All have one result, as an allocator gives the vendor's library the same block on each call."""
+        *operands, result = problem.specs()
+        found, start, target = [], 0, self.results.as_strided(result.shape, result.strides)
         for _ in range(min(max(2, ROTATED_BYTES // problem.nbytes + 1), 32)):
             arrays = []
-            for spec, pool in zip(specs, pools, strict=True):
+            for spec in operands:
+                pool = self.inputs[spec.dtype]
                 arrays.append(pool.as_strided(spec.shape, spec.strides, start // spec.dtype.itemsize))
                 start += math.ceil(arrays[-1].nbytes / ALIGNMENT) * ALIGNMENT
-            found.append((*arrays, self.inputs[tj.bfloat16][: result.shape[1]]))
+            found.append((*arrays, target, self.inputs[tj.bfloat16][: result.shape[1]]))
         return found
 
 

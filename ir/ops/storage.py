@@ -87,11 +87,10 @@ declare(
 declare("shared_lookup", "a `lookup` in a buffer", [SHARED, INTEGERS], [TILE], reads="shared")(check_lookup)
 
 
-
 @declare(
     "meet",
     "the `parts` blocks along a cluster's first axis cut each tile into as many bands, along its entry of `axes`; "
-    "block i gets band i of every block's tiles, in their order. `layout` puts the tiles in buffers, after two barriers",
+    "block i gets band i of each block's tiles, in their order. From `layout` on it takes two barriers, and buffers",
     [many(TILE | BARRIER | SHARED)],
     [many(TILE)],
     attrs={"axes": INTS, "parts": COUNT},

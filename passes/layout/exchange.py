@@ -6,7 +6,18 @@ from collections.abc import Sequence
 from tmajit.ir.builder import Builder
 from tmajit.ir.core import Block, Value
 from tmajit.ir.dtypes import DType
-from tmajit.ir.layouts import VECTOR_BYTES, Digit, Index, Layout, Shape, SharedLayout, dense, round_up, widest_swizzle
+from tmajit.ir.layouts import (
+    VECTOR_BYTES,
+    WARP,
+    Digit,
+    Index,
+    Layout,
+    Shape,
+    SharedLayout,
+    dense,
+    round_up,
+    widest_swizzle,
+)
 from tmajit.ir.types import BARRIER, Shared, Tile
 
 _SWIZZLE_FROM_ROWS = 8
@@ -39,7 +50,8 @@ class Exchange:
     def offer(self, tiles: Sequence[Value], blocks: int) -> list[Value]:
         """The barriers and buffers through which these blocks of a cluster read each other's tiles."""
         self.declare.loc = self.b.loc
-        places = [self.declare.value("barrier", [], BARRIER, name="meeting", count=blocks, slots=2)]
+        warps = blocks * tiles[0].layout.threads // WARP
+        places = [self.declare.value("barrier", [], BARRIER, name="meeting", count=warps, slots=2)]
         for tile in tiles:
             shape, itemsize = tile.shape, tile.dtype.itemsize
             swizzles = len(shape) > 1 and shape[-1] * itemsize % VECTOR_BYTES == 0

@@ -19,7 +19,6 @@ from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.schedule.fences import tensor_memory_barrier
 
 _SIGNALLERS = {"threads": 1, "copies": 1, "warp": WARP, "warpgroup": WARPGROUP}  # threads per arrival
-STRONG = [True, True]
 _I32, _I64 = scalar(int32), scalar(int64)
 
 
@@ -136,7 +135,10 @@ class _Synchronizer(Rewriter):
         return sum(by_role.values()) or 1
 
     def visit_meet(self, op: Op) -> list[Value]:
-        """`fences` has put a barrier after the writes. No block leaves until the others have read its buffers."""
+        """No block leaves until the others have read its buffers.
+
+        Each warp signals for itself, at the cluster's scope: a block's barrier does not wait for remote loads.
+        """
         b, parts, (barriers, *buffers) = self.b, op["parts"], self.operands(op)
         written, read = (self.barrier(barriers, b.const(slot)) for slot in range(2))
         apart = self.cluster // parts
@@ -144,18 +146,18 @@ class _Synchronizer(Rewriter):
         first = b.apply("mod", b.value("cluster_rank", [], _I64), apart)
 
         def signal(barrier: Value) -> None:
-            thread = b.value("thread_index", [], _I64)
-            with b.when(b.apply("lt", thread, parts)):
-                b.op("barrier_arrive", [barrier, b.add(first, b.mul(thread, apart))], cluster=STRONG[barrier is read])
+            b.op("sync", scope="warp")
+            lane = b.apply("mod", b.value("thread_index", [], _I64), WARP)
+            with b.when(b.apply("lt", lane, parts)):
+                b.op("barrier_arrive", [barrier, b.add(first, b.mul(lane, apart))], cluster=True)
 
         signal(written)
-        b.op("barrier_wait", [written, b.const(0, int32)], cluster=STRONG[0])
+        b.op("barrier_wait", [written, b.const(0, int32)], cluster=True)
         sources = itertools.product(range(parts), zip(buffers, op["axes"], strict=True))
         bands = [
             b.value("peer_load", [buffer, b.add(first, part * apart), band], result.type, axis=axis)
             for (part, (buffer, axis)), result in zip(sources, op.results, strict=True)
         ]
-        b.op("sync", scope="role")
         signal(read)
         self.awaited[self.structure.block[op].ops[-1]] = read
         return bands

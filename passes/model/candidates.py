@@ -85,7 +85,7 @@ def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: 
     turns = [False, True] if takes_turns and schedule.pingpong is None else [bool(schedule.pingpong)]
     parts = 1 if workload.divisible is None else schedule.split
     splits = [False, True] if parts is None else [parts > 1]
-    may_meet = may_cluster and True in splits and not schedule.pingpong
+    may_meet = may_cluster and True in splits and not schedule.pingpong and schedule.block_per_tile is not False
     if may_meet and parts and (schedule.cluster or ())[:-rank] == (parts,):
         yield Style(clusters[0], is_split=True, meeting=parts)
         return
@@ -120,8 +120,8 @@ class Field:
         for family, options in families:
             for style in options:
                 is_given = is_fixed and style.pingpong == options[0].pingpong
-                is_fit = (fits(family.workload, style, target) | is_given) & can_meet(family.workload, style.meeting, target)
-                rows = np.broadcast_to(is_fit, (len(family.choices), 1))
+                is_fit = fits(family.workload, style, target) | is_given
+                rows = np.broadcast_to(is_fit & can_meet(family.workload, style, target), (len(family.choices), 1))
                 self.add(family, np.flatnonzero(rows), style, straddles, target, rates)
         if not self.groups:
             family, options = families[0]

@@ -83,10 +83,10 @@ def fits(workload: Workload, style: Style, target: Target) -> Amount:
     return _all([*(region.largest <= most for region in workload.regions), *with_dots])
 
 
-def can_meet(workload: Workload, parts: int, target: Target) -> Amount:
-    """Whether the state divides into this many bands, and fits where the rings were."""
+def can_meet(workload: Workload, style: Style, target: Target) -> Amount:
+    """Whether the state divides into a band for each part that meets, and fits where the rings were."""
     has_room = workload.state_bytes <= target.shared_bytes - _BESIDE_STATE_BYTES
-    return parts == 1 or (np.rint(workload.state_rows) % parts == 0) & has_room
+    return style.meeting == 1 or (np.rint(workload.state_rows) % style.meeting == 0) & has_room
 
 
 def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) -> Amount:

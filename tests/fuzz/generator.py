@@ -140,11 +140,14 @@ def _schedules(w, rank):
         "consumers": (0.2, (1, 1, 2, 2, 2, 3, 4)),
         "cluster": (0.3, clusters),
         "group": (0.2, (1, 2, 3, 8)),
-        "split": (0.3, (2, 3, 7)),
+        "split": (0.3, (2, 2, 3, 4, 7)),
         "pingpong": (0.25 if rank else 0, (True, True, False)),
     }
     tuned = {name: w.pick(*values) for name, (chance, values) in choices.items() if w.chance(chance)}
     if tuned.get("pingpong"):
         tuned.pop("consumers", None)  # it always has two
+    if tuned.get("split") in (2, 4) and rank and w.chance(0.5):
+        along = tuned.get("cluster", (1,)) if tuned["split"] == 2 else (1,)
+        tuned["cluster"] = (tuned["split"], *((1,) * rank + along)[-rank:])
     plain = {"warps": w.pick(1, 2, 2, 3, 4, 5, 8)} if w.chance(0.35) else {}
     return plain | ({"group": 2} if w.chance(0.15) else {}), tuned

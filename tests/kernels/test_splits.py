@@ -7,6 +7,7 @@ import pytest
 from harness import normal, poisoned
 
 import tmajit as tj
+from tmajit.ir.hardware.targets import target_named
 
 
 def integers(*shape, dtype=tj.bfloat16):
@@ -45,7 +46,7 @@ def matmul(a, b, bias, c, *, epilogue=EPILOGUES["none"][0], start=0):
 def test_a_sum_in_parts_gets_its_first_value_and_its_epilogue_once(run, epilogue, parts, sms):
     a, b, bias, c = integers(100, 424), integers(424, 64), integers(64, dtype=tj.float32), poisoned((100, 64))
     ours, numpys = EPILOGUES[epilogue]
-    run(matmul, a, b, bias, c, epilogue=ours, start=3, schedule=tj.Schedule(split=parts), sms=sms)
+    run(matmul, a, b, bias, c, epilogue=ours, start=3, schedule=tj.Schedule(split=parts, cluster=(1,)), sms=sms)
     np.testing.assert_array_equal(c, numpys(wide(a) @ wide(b) + 3, bias))
     assert len(run.built.launches) == 2
 
@@ -53,16 +54,55 @@ def test_a_sum_in_parts_gets_its_first_value_and_its_epilogue_once(run, epilogue
 @pytest.mark.parametrize(("epilogue", "rows"), [("bias and relu", 8), ("along rows", 8), ("across rows", 64)])
 def test_blocks_share_the_joining_of_a_tile_if_its_rows_are_independent(epilogue, rows):
     specs = [tj.TensorSpec(shape, tj.bfloat16) for shape in ((64, 4096), (4096, 64), (64,), (64, 64))]
-    built = matmul.compile(*specs, epilogue=EPILOGUES[epilogue][0], schedule=tj.Schedule(split=2))
+    built = matmul.compile(*specs, epilogue=EPILOGUES[epilogue][0], schedule=tj.Schedule(split=2, cluster=(1,)))
     assert f"f32[{rows},64] = load" in built.launches[1].ir()
 
 
-def test_few_tiles_and_a_long_loop_are_split_by_default():
-    def launches(rows, **schedule):
-        specs = [tj.TensorSpec(shape, tj.bfloat16) for shape in ((rows, 32768), (32768, 64), (64,), (rows, 64))]
-        return len(matmul.compile(*specs, schedule=tj.Schedule(**schedule)).launches)
+@pytest.mark.sampled
+@pytest.mark.parametrize("plan", [None, "plain"])
+@pytest.mark.parametrize("cluster", [(2, 1), (4, 2), (8, 1)])
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_parts_meet_in_a_cluster_if_the_epilogue_has_bands(run, epilogue, cluster, plan):
+    a, b, bias, c = integers(130, 424), integers(424, 64), integers(64, dtype=tj.float32), poisoned((130, 64))
+    (ours, numpys), schedule = EPILOGUES[epilogue], tj.Schedule(split=cluster[0], cluster=cluster, plan=plan)
+    run(matmul, a, b, bias, c, epilogue=ours, start=3, schedule=schedule)
+    np.testing.assert_array_equal(c, numpys(wide(a) @ wide(b) + 3, bias))
+    meets = epilogue != "across rows" and target_named(run.target).has_multicast
+    assert len(run.built.launches) == (1 if meets else 2)
 
-    assert (launches(128), launches(128, split=1), launches(132 * 64)) == (2, 1, 1)
+
+@tj.kernel
+def tiled(a, b, c, *, BM, BN):
+    for m, n in tj.tiles(c.shape, (BM, BN)):
+        acc = tj.zeros((BM, BN))
+        for k in range(0, a.shape[1], 64):
+            acc += tj.load(a, (m, k), (BM, 64)) @ tj.load(b, (k, n), (64, BN))
+        tj.store(c, (m, n), acc)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("rows", "columns", "cluster"),
+    [(128, 256, (2, 1, 2)), (160, 192, (4, 1, 1)), (64, 80, (2, 2, 2)), (8, 64, (8, 1, 1)), (208, 128, (4, 2, 1))],
+)
+def test_parts_give_the_same_bits_wherever_they_meet(hopper, rows, columns, cluster):
+    """The larger states fit only where the rings were."""
+    a, b = normal((rows + 3, 1000)), normal((columns + 8, 1000), seed=1).T
+    near, far = (poisoned((len(a), b.shape[1])) for _ in range(2))
+    hopper(tiled, a, b, near, BM=rows, BN=columns, schedule=tj.Schedule(split=cluster[0], cluster=cluster))
+    assert hopper.ran("ld.shared::cluster")
+    assert bool(hopper.ran("multicast")) == (cluster[1:] != (1, 1))
+    hopper(tiled, a, b, far, BM=rows, BN=columns, schedule=tj.Schedule(split=cluster[0], cluster=(1, 1)))
+    np.testing.assert_array_equal(near, far)
+    np.testing.assert_allclose(near, wide(a) @ wide(b), atol=1e-3)
+
+
+def test_few_tiles_and_a_long_loop_are_split_by_default():
+    def is_split(rows, **schedule):
+        specs = [tj.TensorSpec(shape, tj.bfloat16) for shape in ((rows, 32768), (32768, 64), (64,), (rows, 64))]
+        return "the loop is split" in matmul.compile(*specs, schedule=tj.Schedule(**schedule)).explain()
+
+    assert (is_split(128), is_split(128, split=1), is_split(132 * 64)) == (True, False, False)
 
 
 def test_the_same_inputs_give_the_same_bits_in_any_order_of_blocks():
@@ -171,10 +211,11 @@ def recurrence(a, b, y, *, step):
         tj.store(y, j, state[1])
 
 
+@pytest.mark.parametrize(("parts", "cluster"), [(5, None), (4, (4, 1))])
 @pytest.mark.parametrize("step", [1, -2])
-def test_a_folds_parts_are_joined_in_order(run, step):
+def test_a_folds_parts_are_joined_in_order(run, step, parts, cluster):
     a, b, y = integers(37, 40, dtype=tj.int32) | 1, integers(37, 41, dtype=tj.int32)[:, 1:], np.zeros(40, np.int32)
-    run(recurrence, a, b, y, step=step, schedule=tj.Schedule(split=5, strict=True))
+    run(recurrence, a, b, y, step=step, schedule=tj.Schedule(split=parts, cluster=cluster))
     wanted, by_reference = np.zeros(40, np.int32), np.zeros(40, np.int32)
     for scale, term in zip(a[::step], b[::step], strict=True):
         wanted = scale * wanted + term

@@ -133,7 +133,7 @@ class Planner:
                 note(kernel, None, f"no split: {look.why_whole}")
             return [each._replace(kernel=kernel)]
         found, parts = look.divisible, host.term(winner.parts)
-        if style.meeting > 1 and can_meet(look.survey.workload, style.meeting, self.request.target):
+        if style.meeting > 1 and can_meet(look.survey.workload, style, self.request.target):
             host.launches.append(launch)
             kernel = _advised(in_one_cluster(look.kernel, found, style.meeting), style, schedule)
             note(kernel, found.loop, f"the loop is split over {style.meeting} blocks, which meet in their cluster")
