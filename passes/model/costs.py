@@ -46,8 +46,10 @@ class Costs(NamedTuple):
     backlog: Amount  # in UNITs
     filling: Amount  # of the ring, before the first dot
     once: Amount
+    restart: Amount  # of each later wave, where each tile has a block of its own
     kibibyte: Amount  # the memory's time for one, in UNITs; alike for all candidates, as the bytes may be overrated
     overlap: Amount  # in UNITs
+    few_sms: Amount  # in UNITs
     crowding: Amount  # in UNITs
     thin_wave: Amount  # in UNITs
     half_load: Amount  # in UNITs
@@ -257,9 +259,9 @@ class Pricing(NamedTuple):
         exposed = 0.0 if style.pingpong else storing - hidden + arithmetic + rates.tile
         clustering = rates.cluster * (self.blocks > 1) * len(workload.dots) ** 2
         once = rates.launch + hidden + clustering + rates.joining * has_workspace
-        if style.meeting > 1:  # each tile has a block of its own, and nothing of its start or end is hidden
+        if style.meeting > 1:  # nothing hides a tile's end
             band = (outside.storing * rates.band_store + arithmetic) / style.meeting
-            exposed, once, storing = self.meeting() + band + rates.launch, clustering, 0.0
+            exposed, storing, once = 0.0, 0.0, rates.launch + clustering + self.meeting() + band
         return Costs(
             tile_steps=[FINE * step * size for step, size in zip(workload.tile_steps, style.cluster, strict=True)],
             loop_steps=[FINE * step for step in workload.loop_steps],
@@ -277,8 +279,10 @@ class Pricing(NamedTuple):
             backlog=UNIT * rates.backlog,
             filling=self.first_stage(),
             once=once + (2 * arithmetic + rates.tile) * style.pingpong,
+            restart=(once + self.first_stage()) * (style.meeting > 1),
             kibibyte=UNIT * 1024 / rates.memory,
             overlap=UNIT * rates.overlap,
+            few_sms=UNIT * rates.few_sms,
             crowding=UNIT * rates.crowding,
             thin_wave=UNIT * rates.thin_wave,
             half_load=UNIT * (1 if self.blocks > 2 else rates.half_load),

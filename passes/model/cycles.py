@@ -20,7 +20,7 @@ from tmajit.passes.split.shares import TILES_AT_ONCE
 Number = Any  # an array or a term
 
 _MOST_TILES, _MOST_TRIPS = 2**24, 2**18
-_MARGIN = 32  # a split must save one part in this many, to be worth a second launch and a workspace
+_MARGIN = 32  # a split must save one part in this many, to be worth bits that depend on the batch
 _SWEEP_CYCLES = 1000  # to add up the lengths of some tiles
 
 
@@ -66,6 +66,10 @@ def _requests(costs: Costs, counts: list[Number], slots: Number) -> list[Number]
     return [sum(map(floordiv, [*shared, *missed], [*crowds, *askers]), l2) for l2, shared, missed in regions]
 
 
+def _with_margin(time: Number, parts: Number) -> tuple[Number, Number]:
+    return time + time // _MARGIN, parts
+
+
 def time_of(
     workload: Workload, costs: Costs, sizes: Sizes[Number], style: Style, parts: Number | None = None
 ) -> tuple[Number, Number]:
@@ -95,8 +99,9 @@ def time_of(
         tile = tile_cycles(items, trips) + costs.exposed
         waves, wave = _least((items - 1) // slots, _MOST_TILES), _beside(tile, costs.draining, costs.backlog)
         later = waves * wave - wave // 8 * (-items % slots * costs.thin_wave // slots) // (UNIT // 8)
-        busy = tile + _most(later, 0)
-        return _beside(busy + costs.filling, memory, costs.overlap) + costs.once
+        busy = tile + _most(later, 0) + costs.filling
+        unasked = _least(busy, memory) // UNIT * (_most(slots - items, 0) * costs.few_sms // slots)
+        return _beside(busy, memory + unasked, costs.overlap) + waves * costs.restart + costs.once
 
     def in_parts(wanted: Number) -> tuple[Number, Number]:
         loop = workload.divisible
@@ -122,11 +127,10 @@ def time_of(
         # Where lengths come from memory, the longest tile is taken to outlast the others by half of its time.
         return whole + tile_cycles(tiles, trips) // 2 if any(workload.uneven) else whole, 1
     if style.meeting > 1:
-        return in_parts(style.meeting)
+        return _with_margin(*in_parts(style.meeting))
     if parts is not None:
         return in_parts(parts)
     if any(workload.uneven):
         return in_shares()
     (one, few), (two, more) = (in_parts(_least(_most(slots * waves // tiles, 2), MOST_PARTS)) for waves in (1, 2))
-    time = _least(one, two)
-    return time + time // _MARGIN, _where(one <= two, few, more)
+    return _with_margin(_least(one, two), _where(one <= two, few, more))

@@ -11,6 +11,7 @@ class Rates(NamedTuple):
     tensor_cores: float = 0.884  # their time over the nominal one, at the boost clock
     memory: float = 1780  # bytes a cycle, for the whole card
     overlap: float = 0.22  # the share of the shorter of the memory's and the SMs' time that the longer does not hide
+    few_sms: float = 0.09  # how much slower the memory gets as the SMs that ask for it dwindle
     l2: float = 46.7  # bytes a cycle that one SM can ask for while all others do
     delivered: float = 316  # the same, for what reaches it, however few asked
     crowd: float = 46.6  # about this many blocks must want a line at once for their requests to merge in pairs
@@ -44,9 +45,9 @@ class Rates(NamedTuple):
     beside_one_dot: float = 0.483  # the share of a loop's arithmetic that its only dot does not hide
     joining: float = 1440  # the second launch of a split
     parts: float = 1800  # bytes a cycle, for the whole card, at which parts are written and read again
-    meeting: float = 1200  # what it takes for parts to meet in a cluster, beside their bytes
-    between_sms: float = 24  # bytes a cycle that one block reads from the others
-    band_store: float = 1  # how much longer a result takes to leave from there
+    meeting: float = 1100  # what it takes for parts to meet in a cluster, beside their bytes
+    between_sms: float = 12  # bytes a cycle that one block reads from the others
+    band_store: float = 0.35  # how much longer a result takes to leave from there
 
     # Such timings cannot tell the rest, so they are set by hand.
     shared: float = 128  # bytes a cycle, to the tensor cores

@@ -179,6 +179,13 @@ def test_a_large_operand_with_unaligned_rows_comes_by_tma(call, transposed):
     assert "by threads, because" not in ops.matmul.kernel.compile(a, b).explain()
 
 
+def test_a_copy_of_an_operand_with_very_short_rows_lies_the_other_way(call):
+    a, b = normal((648, 2200)), normal((2200, 31))
+    assert_close(call(ops.matmul, a, b, poisoned((648, 31)), names=["out"]), product(a, b))
+    long = tj.TensorSpec((4096, 65536), tj.bfloat16), tj.TensorSpec((65536, 4), tj.bfloat16)
+    assert "load of b: TMA (tiled), swizzle 128" in ops.matmul.kernel.compile(*long).explain()
+
+
 @pytest.mark.parametrize("size", [2.0**8, 2.0**20, 2.0**60])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_attention_with_huge_scores(call, size, sign):

@@ -92,8 +92,11 @@ def starts_alike(first: tj.Tensor, second: tj.Tensor) -> bool:
 
 
 def with_aligned_rows(tensor: tj.Tensor) -> tj.Tensor:
-    """An uninitialised tensor of this shape, contiguous along the same one of its last two axes, that TMA can read."""
+    """An uninitialised tensor of this shape that TMA can read. It lies alike, unless its rows are very short."""
     is_transposed = is_column_major(tensor)
+    height, width = (swapped(tensor) if is_transposed else tensor).shape[-2:]
+    if (width * tensor.dtype.itemsize < _LINE_BYTES // 2) & (width < height):
+        is_transposed = not is_transposed
     rows = allocate_aligned((swapped(tensor) if is_transposed else tensor).shape, tensor.dtype)
     return swapped(rows) if is_transposed else rows
 
