@@ -112,9 +112,9 @@ class Placement:
         end = 0
         for layer in (self.retired, self.successors):  # these lie over each other
             top = 0
-            for op in layer:
-                offsets[op] = round_up(top, _alignment(op))
-                top = offsets[op] + self.slots(op, depths) * _nbytes(op)
+            for buffer in layer:
+                offsets[buffer] = round_up(top, _alignment(buffer))
+                top = offsets[buffer] + self.slots(buffer, depths) * _nbytes(buffer)
             end = max(end, top)
         lasting = [op for op in self.lasting if op not in self.retired]
         tiny = [op for op in self.temporaries if _nbytes(op) <= _TINY_BYTES][:_MOST_TINY] if spread else []

@@ -146,7 +146,7 @@ class Joining(Half):
     def join(self, band: Value) -> None:
         """Joins one band of the tile's parts, and runs the epilogue on it."""
         tiles = Bands(self, self.found, self.cuts, self.bands, band) if self.bands > 1 else Uncut(self)
-        self.finish(tiles, self.joined(tiles, self.first_state(tiles)))
+        self.run_epilogue(tiles, self.joined(tiles, self.first_state(tiles)))
 
     def joined(self, tiles: Uncut, initial: list[Value]) -> list[Value]:
         """The state after all parts. Several are loaded at once, and those past the last read as 0."""

@@ -41,4 +41,4 @@ class _Meeting(Parted):
         state = self.first_state(tiles)
         for number in range(self.parts):
             state = self.combined(tiles, state, [next(bands) for _ in whole], b.const(number))
-        self.finish(tiles, state)
+        self.run_epilogue(tiles, state)

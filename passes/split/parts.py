@@ -52,8 +52,7 @@ class Parted(Rewriter):
         tiles.emit_all(body.ops[:-1])
         return [tiles.values[body.yielded[place]] for place in needed]
 
-    def finish(self, tiles: Uncut, state: list[Value]) -> None:
-        """Runs the epilogue on the joined state."""
+    def run_epilogue(self, tiles: Uncut, state: list[Value]) -> None:
         results = [result for result, field in self.found.results.items() if tiles.has(field)]
         tiles.values.update(zip(results, state, strict=True))
         tiles.emit_all(epilogue_of(self.found))

@@ -41,6 +41,14 @@ def collector_paused() -> Iterator[None]:
         _end_pause(pause)
 
 
+def collect_during_pause() -> None:
+    """Does now, in a thread that has time for it, what the collector would do as the pause ends."""
+    with _PAUSES_LOCK.here():
+        is_due = any(_pauses.values())
+    if is_due:
+        gc.collect(0)
+
+
 def _end_pause(pause: object) -> None:
     with _PAUSES_LOCK.here():
         if len(_pauses) == 1 and _pauses.get(pause):

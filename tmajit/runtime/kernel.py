@@ -85,6 +85,8 @@ class Kernel(Dispatcher):
     __name__: str
     __qualname__: str
 
+    _selects_by_compiling = True
+
     def __init__(self, fn: Callable[..., object], parameters: Parameters | None = None) -> None:
         super().__init__(parameters or Parameters.of(fn))
         functools.update_wrapper(self, fn)

@@ -6,6 +6,7 @@ native code does the rest. Last, Python checks and classifies them itself: it ra
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +45,8 @@ RunTimeValue: TypeAlias = ArrayLike | Tensor | Tile | int | float | bool | np.ge
 
 class Dispatcher:
     """Runs a call where its arrays are. A subclass says which program serves it."""
+
+    _selects_by_compiling = False  # and does nothing else, such as running trials
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
@@ -128,13 +131,15 @@ class Dispatcher:
         self, args: Sequence[object], arguments: Sequence[Argument], options: Mapping[str, object], key: Hashable
     ) -> Any:
         call, device = self._located(arguments, options)
-        executable = self._select(call, call.machine, device)
-        call.check_written(executable.written)
-        if device is None:
+        # With one pause over both, what the passes leave is collected while the driver compiles.
+        with collector_paused() if self._selects_by_compiling else nullcontext():
+            executable = self._select(call, call.machine, device)
+            call.check_written(executable.written)
+            launchers = self._plain_launchers if key is None else self._launchers.get(key)
+            with collector_paused():
+                checked = None if device is None else gpu.CheckedCall(executable, call, device, launchers)
+        if checked is None:
             return simulation.run(executable, call, args)
-        launchers = self._plain_launchers if key is None else self._launchers.get(key)
-        with collector_paused():
-            checked = gpu.CheckedCall(executable, call, device, launchers)
         self._warner.warn(checked.warnings)
         if checked.launcher.offer(args, call.arguments, checked.queueing, checked.is_current) or checked.is_new:
             launchers = gpu.Launchers(checked.key, checked.launcher, launchers)

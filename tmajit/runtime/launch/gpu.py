@@ -15,6 +15,7 @@ from tmajit.ir.errors import ArgumentError
 from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arrays import Argument
 from tmajit.runtime.arrays.frames import frame_of
+from tmajit.runtime.forking import collect_during_pause
 from tmajit.runtime.launch import native_code
 from tmajit.runtime.launch.allocations import output_positions
 from tmajit.runtime.launch.entrance import Entrance
@@ -44,13 +45,14 @@ def loaded(executable: Executable, device: Device) -> list[Function]:
 
 
 @contextmanager
-def _meanwhile(work: Callable[[], object]) -> Iterator[None]:
-    """Tries it in another thread. It is for work that keeps its result, and that is done again if it has none."""
+def _meanwhile(*jobs: Callable[[], object]) -> Iterator[None]:
+    """Tries them in another thread. It is for work that keeps its result, and that is done again if it has none."""
 
     def attempt() -> None:
         is_over.wait(_HEAD_START)
         with suppress(Exception):
-            work()
+            for job in jobs:
+                job()
 
     is_over = threading.Event()
     helper = threading.Thread(target=attempt, name="tmajit launcher")
@@ -109,7 +111,7 @@ class CheckedCall:
         self.key = identity, executable.ranges, call.classes, partition
         found = known.by_key.get(self.key) if known else None
         code = cache(partial(code_for, executable, call, partition.sms))
-        with nullcontext() if found else _meanwhile(code):
+        with nullcontext() if found else _meanwhile(code, collect_during_pause):
             functions = loaded(executable, device)  # the driver's compiler leaves the GIL free
         resident_blocks = [each.resident_blocks(partition) for each in functions]
         values = checked_values(executable.host, executable.programs, call, resident_blocks)

@@ -50,6 +50,8 @@ class _Candidate(NamedTuple):
 class TunedKernel(Kernel):
     """A kernel that tunes itself on its first GPU call for each class of shapes."""
 
+    _selects_by_compiling = False
+
     def __init__(self, kernel: Kernel, space: SearchSpace, executor: Executor | None, progress: bool | None) -> None:
         super().__init__(kernel.fn)
         self._backward = kernel._backward
