@@ -164,8 +164,6 @@ def _suits_four_warps(kernel: Kernel, dots: list[Op], target: Target) -> bool:
 def _cluster(kernel: Kernel, target: Target, schedule: Schedule) -> tuple[int, ...]:
     loops = kernel.find("tiles")
     asked = schedule.cluster or ()
-    if loops and asked[: -len(loops[0].operands)] == (schedule.split,):  # for parts, but this loop stays whole
-        asked = asked[1:]
     if math.prod(asked) == 1:
         return ()
     if not loops:  # the user may have written one that turned out to do nothing

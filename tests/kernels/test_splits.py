@@ -163,9 +163,9 @@ def test_a_loop_that_is_no_plain_sum_stays_whole_and_says_why(step, reason):
             tj.store(y, (0, 0), total)
 
     x, y = integers(64, 32, dtype=tj.float32), poisoned((72, 32))
-    built = kernel.compile(x, y, schedule=tj.Schedule(split=2))
+    built = kernel.compile(x, y, schedule=tj.Schedule(split=2, cluster=(2, 1)))
     assert len(built.launches) == 1
-    assert reason in built.explain()
+    assert reason in built.explain() and "cluster" not in built.explain()
     with pytest.raises(tj.CompileError, match=reason):
         kernel.compile(x, y, schedule=tj.Schedule(split=2, strict=True))
 

@@ -71,6 +71,10 @@ class Variant:
 
 def _for_passes(schedule: Schedule, kernel: core.Kernel) -> Schedule:
     """Loops are split by now. But a split of 1 also says how dots, and the arithmetic beside them, are computed."""
+    for tiles in kernel.find("tiles") if schedule.cluster and not kernel.find("meet") else ():
+        own = (schedule.cluster or ())[bool(tiles.get("parts")) - len(tiles.operands) :]
+        if schedule.cluster == (schedule.split, *own):  # the first axis was for parts, but none meet
+            schedule = replace(schedule, cluster=own)
     matters = schedule.split == 1 and bool(kernel.find("dot"))
     return schedule if matters else replace(schedule, split=None)
 
