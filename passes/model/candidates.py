@@ -20,7 +20,6 @@ from tmajit.passes.model.workload import Workload, mapped
 SHORTLIST = 8
 _SAMPLES = 384
 _SCOUTING, _NEAR = 3, 1.03  # a candidate is dropped unless it comes this near the best at one sample in so many
-_FEW = 64  # candidates, which are not worth scouting
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
 _STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
@@ -165,10 +164,8 @@ class Field:
     def shortlist(self, ranges: Sizes[tuple[int, int]], numbers: np.ndarray) -> list[int]:
         """The few of these candidates that between them come nearest to the best, for sizes within these ranges."""
         samples = _samples(ranges, self[0].workload)
-        near = numbers
-        if len(numbers) > _FEW:
-            rough = self.times(mapped(samples, lambda sizes: sizes[::_SCOUTING]), numbers)
-            near = numbers[(rough < _NEAR * rough.min(0)).any(1)]
+        rough = self.times(mapped(samples, lambda sizes: sizes[::_SCOUTING]), numbers)
+        near = numbers[(rough < _NEAR * rough.min(0)).any(1)]
         times = self.times(samples, near)
         losses = np.minimum(times / times.min(0), 8) ** _STERNNESS
         useful = np.flatnonzero((losses < 1.1**_STERNNESS).any(1))

@@ -200,6 +200,7 @@ class Pricing(NamedTuple):
         stages = np.maximum(stages_of(workload, region, target), 2) * len(region.dots)  # each dot has its own ring
         further = rates.next_dot * sum(not dot.repeats for dot in region.dots[1:])
         busy = self.busy(region, dots, arithmetic + by_threads) + further * (1 - rates.exposed_arithmetic)
+        busy = np.maximum(busy, rates.chain * (further > 0) * (arithmetic > 0))
         bound = _together(busy, arriving, (rates.latency + self.first_stage()) / stages)
         shallow = rates.shallow / (_BY_WARPS if runs_by_warps(workload, target) else 1)
         added = shallow * bound * 4 / stages**2 + rates.trip

@@ -60,6 +60,7 @@ class Rates(NamedTuple):
     lanes: float = 100  # elements a cycle, for each instruction
     exposed_arithmetic: float = 0.3  # the share that a loop's several dots do not hide
     next_dot: float = 250  # what each further dot of a loop adds to a trip
+    chain: float = 900  # the least that a trip takes with arithmetic between its dots, however small they are
     cluster_dot: float = 0.06  # the share by which that grows in a cluster
     sms_in_fours: float = 0.91  # clusters of four leave over some SMs of each group
     sms_in_eights: float = 0.85
