@@ -97,9 +97,9 @@ def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: 
         )
         if not (is_in_line or (is_split and pingpong and schedule.pingpong is None)):
             yield Style(cluster, pingpong, is_split)
-    if may_meet and is_free and schedule.cluster is None and not (any(workload.uneven) and parts is None):
+    if may_meet and is_free and parts is None and schedule.cluster is None and not any(workload.uneven):
         for meeting, cluster in itertools.product(_MEETINGS, clusters):
-            if parts in (None, meeting) and meeting * math.prod(cluster) <= MAX_CLUSTER:
+            if meeting * math.prod(cluster) <= MAX_CLUSTER:
                 yield Style(cluster, is_split=True, meeting=meeting)
 
 

@@ -146,7 +146,7 @@ def _schedules(w, rank):
     tuned = {name: w.pick(*values) for name, (chance, values) in choices.items() if w.chance(chance)}
     if tuned.get("pingpong"):
         tuned.pop("consumers", None)  # it always has two
-    if tuned.get("split") in (2, 4) and rank and w.chance(0.5):
+    if tuned.get("split") in (2, 4) and rank and w.chance(0.6):
         along = tuned.get("cluster", (1,)) if tuned["split"] == 2 else (1,)
         tuned["cluster"] = (tuned["split"], *((1,) * rank + along)[-rank:])
     plain = {"warps": w.pick(1, 2, 2, 3, 4, 5, 8)} if w.chance(0.35) else {}

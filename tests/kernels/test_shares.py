@@ -108,7 +108,7 @@ def test_sums_of_dots_in_shares(run):
     np.testing.assert_array_equal(c, np.maximum(kept @ b[:1280].astype(np.float32) + 2, 0))
 
 
-@pytest.mark.parametrize(("depth", "split", "launches"), [(64, None, 1), (8192, 1, 1), (8192, 3, 2)])
+@pytest.mark.parametrize(("depth", "split", "launches"), [(64, None, 1), (8192, 1, 1), (8192, 4, 2)])
 def test_a_short_loop_and_a_given_split_are_not_shared(depth, split, launches):
     a, b, c = (tj.TensorSpec(shape, tj.bfloat16) for shape in ((512, depth), (depth, 64), (512, 64)))
     built = prefix_products.compile(a, b, tj.TensorSpec(8, tj.int32), c, schedule=tj.Schedule(split=split))

@@ -46,7 +46,7 @@ def matmul(a, b, bias, c, *, epilogue=EPILOGUES["none"][0], start=0):
 def test_a_sum_in_parts_gets_its_first_value_and_its_epilogue_once(run, epilogue, parts, sms):
     a, b, bias, c = integers(100, 424), integers(424, 64), integers(64, dtype=tj.float32), poisoned((100, 64))
     ours, numpys = EPILOGUES[epilogue]
-    run(matmul, a, b, bias, c, epilogue=ours, start=3, schedule=tj.Schedule(split=parts, cluster=(1,)), sms=sms)
+    run(matmul, a, b, bias, c, epilogue=ours, start=3, schedule=tj.Schedule(split=parts), sms=sms)
     np.testing.assert_array_equal(c, numpys(wide(a) @ wide(b) + 3, bias))
     assert len(run.built.launches) == 2
 
@@ -54,7 +54,7 @@ def test_a_sum_in_parts_gets_its_first_value_and_its_epilogue_once(run, epilogue
 @pytest.mark.parametrize(("epilogue", "rows"), [("bias and relu", 8), ("along rows", 8), ("across rows", 64)])
 def test_blocks_share_the_joining_of_a_tile_if_its_rows_are_independent(epilogue, rows):
     specs = [tj.TensorSpec(shape, tj.bfloat16) for shape in ((64, 4096), (4096, 64), (64,), (64, 64))]
-    built = matmul.compile(*specs, epilogue=EPILOGUES[epilogue][0], schedule=tj.Schedule(split=2, cluster=(1,)))
+    built = matmul.compile(*specs, epilogue=EPILOGUES[epilogue][0], schedule=tj.Schedule(split=2))
     assert f"f32[{rows},64] = load" in built.launches[1].ir()
 
 
@@ -92,7 +92,7 @@ def test_parts_give_the_same_bits_wherever_they_meet(hopper, rows, columns, clus
     hopper(tiled, a, b, near, BM=rows, BN=columns, schedule=tj.Schedule(split=cluster[0], cluster=cluster))
     assert hopper.ran("ld.shared::cluster")
     assert bool(hopper.ran("multicast")) == (cluster[1:] != (1, 1))
-    hopper(tiled, a, b, far, BM=rows, BN=columns, schedule=tj.Schedule(split=cluster[0], cluster=(1, 1)))
+    hopper(tiled, a, b, far, BM=rows, BN=columns, schedule=tj.Schedule(split=cluster[0]))
     np.testing.assert_array_equal(near, far)
     np.testing.assert_allclose(near, wide(a) @ wide(b), atol=1e-3)
 
