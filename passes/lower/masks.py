@@ -23,7 +23,7 @@ class _Rebaser(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.facts = Facts(kernel)
-        self.counts_along: dict[Value, set[int]] = {}  # the axes along which a tile has a term that counts up
+        self.counts_along: dict[Value, dict[int, int]] = {}  # by axis, 1 if a term counts up along it, or -1 if down
 
     def visit(self, op: Op) -> Replacement:
         if len(op.results) == 1 and op.result.is_tile:
@@ -42,27 +42,29 @@ class _Rebaser(Rewriter):
                 return self.rebased(op, position, axis)
         return self.copy(op)
 
-    def counting_axes(self, op: Op) -> set[int]:
+    def counting_axes(self, op: Op) -> dict[int, int]:
         if op.name == "arange":
-            return {0}
-        sources = [self.counts_along.get(operand, set()) for operand in op.operands]
-        if op.name == "reshape" and sources[0] and len(op.operands[0].shape) == 1:
-            return {axis for axis, extent in enumerate(op.result.shape) if extent == op.operands[0].shape[0]}
-        if op.name in ("broadcast", "sub"):
-            return sources[0]
-        return set().union(*sources) if op.name == "add" else set()
+            return {0: 1}
+        sources = [self.counts_along.get(operand, {}) for operand in op.operands]
+        if op.name == "reshape" and sources[0] and len(line := op.operands[0].shape) == 1:
+            return {axis: sources[0][0] for axis, extent in enumerate(op.result.shape) if extent == line[0]}
+        if op.name in ("sub", "neg"):
+            sources[-1] = {axis: -step for axis, step in sources[-1].items()}
+        return sources[-1] | sources[0] if op.name in ("broadcast", "add", "sub", "neg") else {}
 
     def rebased(self, op: Op, position: int, axis: int) -> Value:
         b, operands = self.b, self.operands(op)
         index, bound = operands[position], operands[1 - position]
-        numbers = {offset: b.const(offset) for offset in index.layout.offsets(axis, index.shape[axis])}
+        step = self.counts_along[op.operands[position]][axis]
+        lo, hi = sorted((0, step * index.shape[axis]))
+        numbers = {offset: b.const(step * offset) for offset in index.layout.offsets(axis, index.shape[axis])}
         offsets = b.value("assemble", [numbers[at[axis]] for at in index.layout.registers(index.shape)], index.type)
-        offsets = b.value("assume", [offsets], index.type, lo=0, hi=index.shape[axis])
+        offsets = b.value("assume", [offsets], index.type, lo=lo, hi=hi)
         first = b.sub(index, offsets)
         if all(max(-self.facts[x].lo, self.facts[x].hi) <= 2**30 for x in op.operands):
             moved = b.sub(bound, first)
         else:  # clamped, so that 32 bits hold it
             moved = b.sub(b.apply("max", b.apply("min", bound, 2 * _SAFE), -2 * _SAFE), first)
-            moved = b.apply("max", b.apply("min", moved, index.shape[axis]), -1)
+            moved = b.apply("max", b.apply("min", moved, hi + (step < 0)), lo - (step > 0))
             moved = b.cast(b.value("cast", [moved], with_dtype(moved, int32), opaque=True), int64)
         return b.apply(op.name, *((moved, offsets) if position else (offsets, moved)))

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 from accuracy import assert_close, attention, product
-from harness import assert_clean, normal, poisoned, ptxas_logs
+from harness import assert_clean, normal, poisoned
 from spellings import Family, spelled
 
 import tmajit as tj
@@ -166,10 +166,7 @@ def test_every_spelling_gets_the_schedule_of_the_plain_one(name, target, seed):
     is_unpaired = "cannot work in pairs, because operand B is a concatenation" in built.explain()
     plain, _ = built_for(name, 0, target, tj.Schedule(cluster=(1,)) if is_unpaired else None)
     assert schedule_of(built) == schedule_of(plain), source
-    if name == "normalized":  # its further scales may push a few words out, once for each tile
-        assert built.resources.spill_bytes <= 16 and "C75" not in "".join(ptxas_logs(built))
-    else:
-        assert_clean(built)
+    assert_clean(built)
 
 
 @pytest.mark.sampled(8)
