@@ -29,15 +29,30 @@ def scaled_exp2(e: Emitter, op: Op) -> Registers:
     def difference(at: tuple[int, ...]) -> Reg:
         return on_floats("sub", on_floats("rounded_mul", tile[at], scales[at]), shifts[at])
 
-    if len(tile) < _LEAST_SHARING * len(distinct):
+    if len(tile) < _LEAST_SHARING * len(distinct) and not e.kernel.attrs.get("promises_bits"):
         return {at: on_floats("fast_exp2", on_floats("mul", difference(at), base)) for at in tile}
-    offsets = [on_floats("rounded_mul", shift, literal(-op["base"], float32)) for shift in distinct]
-    largest = reduce(lambda x, y: on_floats("max", x, y), (on_floats("abs", offset) for offset in offsets))
-    is_modest = on_floats("lt", largest, literal(_MODEST, float32))
+    offsets = {shift: on_floats("rounded_mul", shift, literal(-op["base"], float32)) for shift in distinct}
+
+    def are_modest(*some: Reg) -> Reg:
+        largest = reduce(lambda x, y: on_floats("max", x, y), (on_floats("abs", offset) for offset in some))
+        return on_floats("lt", largest, literal(_MODEST, float32))
+
+    def exponent(at: tuple[int, ...]) -> Reg:
+        offset = offsets[shifts[at]]
+        fused, written = on_floats("fma", tile[at], slopes[at], offset), on_floats("rounded_mul", difference(at), base)
+        return code.select(are_modest(offset), fused, written)
+
+    def as_written() -> list[Reg]:
+        """Where bits are promised, the warp's other rows still take their multiply-add."""
+        zeros = [literal(0, float32)] * len(offsets)
+        if e.kernel.attrs.get("promises_bits"):
+            return [literal(1, float32), *zeros, *map(exponent, tile)]
+        return [base, *zeros, *map(difference, tile)]
+
     slope, *rest = code.choose(
-        code.in_all_lanes(is_modest),
-        lambda: [next(iter(slopes.values())), *offsets, *tile.values()],
-        lambda: [base, *[literal(0, float32)] * len(offsets), *map(difference, tile)],
+        code.in_all_lanes(are_modest(*offsets.values())),
+        lambda: [next(iter(slopes.values())), *offsets.values(), *tile.values()],
+        as_written,
     )
     addends = dict(zip(distinct, rest, strict=False))
     terms = zip(tile, rest[len(offsets) :], strict=True)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from accuracy import assert_close, exact
 from harness import assert_clean, integers, normal, poisoned
 
 import tmajit as tj
@@ -120,3 +121,24 @@ def test_with_a_split_of_one_the_scales_of_other_rows_change_no_bit(hopper):
         hopper(unrolled, a[: len(c)], b, scales[: len(c)], c, width=32, schedule=tj.Schedule(split=1))
     np.testing.assert_array_equal(results[0][:1], results[1])
     np.testing.assert_allclose(c, (a[:1] * (scales[:1] ** 2).repeat(32, 1)) @ b.T.astype(float), atol=1e-4)
+
+
+@tj.kernel
+def sums_of_exponentials(a, b, tops, sums):
+    top, total = tj.load(tops, 0, 64)[:, None], tj.zeros((64, 64))
+    for n in range(0, b.shape[0], 64):
+        total += tj.exp(tj.load(a, (0, 0), (64, 32)) @ tj.load(b, (n, 0), (64, 32)).T * 0.3 - top)
+    tj.store(sums, (0, 0), total)
+
+
+@pytest.mark.parametrize("neighbour", [1e4, np.inf])
+def test_with_a_split_of_one_a_huge_shift_changes_no_bit_of_other_rows(hopper, neighbour):
+    a, b, tops = normal((64, 32)), normal((128, 32), seed=1), 5 + normal(64, np.float32)
+    usual, beside_huge = poisoned((64, 64)), poisoned((64, 64))
+    hopper(sums_of_exponentials, a, b, tops, usual, schedule=tj.Schedule(split=1))
+    first, second = (np.exp((exact(a) @ half.T) * 0.3 - tops[:, None]) for half in (b[:64], b[64:]))
+    assert_close(usual, first + second)
+    tops[0] = neighbour
+    hopper(sums_of_exponentials, a, b, tops, beside_huge, schedule=tj.Schedule(split=1))
+    np.testing.assert_array_equal(beside_huge[1:], usual[1:])
+    assert not beside_huge[0].any()
