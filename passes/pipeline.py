@@ -41,10 +41,12 @@ from tmajit.passes.schedule.overlap import overlap
 from tmajit.passes.schedule.prefetch import prefetch
 from tmajit.passes.schedule.turns import pingpong
 from tmajit.passes.schedule.unfold import unfold
+from tmajit.passes.schedule.unhoist import unhoist
 from tmajit.passes.select.instructions import select
 from tmajit.passes.select.order import order
 from tmajit.passes.select.specialize import specialize
 from tmajit.passes.simplify.accumulate import accumulate
+from tmajit.passes.simplify.block_accesses import block_accesses
 from tmajit.passes.simplify.block_scale import block_scale
 from tmajit.passes.simplify.chain_sums import chain_sums
 from tmajit.passes.simplify.clip_loads import clip_loads
@@ -76,6 +78,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     simplify,
     count_loops,
     first_trip,
+    block_accesses,
     block_scale,
     low_precision,
     narrow_dots,
@@ -121,6 +124,7 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     allocate,
     unfold,
     fences,
+    unhoist,
     synchronize,
     timeline,
     expand_math,

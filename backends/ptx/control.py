@@ -18,6 +18,7 @@ from tmajit.ir.types import Global, Tile
 
 FIRST_LOCATION = 10  # metadata numbers below this belong to the module's header
 _FIRST_TURN_BARRIER = 8
+_BY_THREAD = ("arange", "shared_load", "shared_store", "load", "store", "gather", "scatter", "take", "put", "atomic")
 _SPECIAL_REGISTERS = {"block_index": "ctaid", "block_count": "nctaid"}
 
 
@@ -39,7 +40,13 @@ def _emit(e: Emitter, op: Op) -> None:
     outer = e.code.debug
     if op.loc:
         e.code.debug = f", !dbg !{e.locations.setdefault(op.loc, FIRST_LOCATION + len(e.locations))}"
-    results = RULES[op.name](e, op)
+    loop, e.loop = e.loop, op if op.name in ("for", "while") else e.loop
+    if loop and op.name in _BY_THREAD and loop.get("afresh"):
+        with e.afresh():
+            results = RULES[op.name](e, op)
+    else:
+        results = RULES[op.name](e, op)
+    e.loop = loop
     if op.results:
         for value, emitted in zip(op.results, results if isinstance(results, list) else [results], strict=True):
             e.define(value, emitted)

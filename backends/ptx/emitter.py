@@ -98,6 +98,7 @@ class Emitter:
         self.values: dict[Value, Any] = {}
         self.locations: dict[Location, int] = {}
         self.packed: dict[tuple[Reg, ...], Reg] = {}
+        self.loop: Op | None = None  # the innermost around the code being emitted
         self.fields: dict[Reg, Field] = {}  # the bytes and nibbles that were cut from words
         thread = code.call("i32", "nvvm.read.ptx.sreg.tid.x")
         # The shuffle tells ptxas that the warp's number is uniform, which keeps descriptors in uniform registers.

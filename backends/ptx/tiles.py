@@ -9,7 +9,7 @@ from tmajit.backends.ptx.code import Reg, integer
 from tmajit.backends.ptx.emitter import Emitter, Registers, emits, literal, storage
 from tmajit.backends.ptx.shuffles import shuffle
 from tmajit.ir.core import Op, Value
-from tmajit.ir.dtypes import DType, int32, uint32
+from tmajit.ir.dtypes import DType, float32, int32, uint32
 from tmajit.ir.layouts import WARP, Index, Layout, with_axis
 
 
@@ -30,7 +30,8 @@ def undefined(e: Emitter, op: Op) -> Registers:
 @emits("arange")
 def arange(e: Emitter, op: Op) -> Registers:
     first, type_ = e.thread_offset(op.result.layout, 0), storage(op.result.dtype)
-    return {at: e.code.resize(e.code.op("add", first, at[0]), type_) for at in registers_of(op.result)}
+    step = 0 if op.get("first") else 1
+    return {at: e.code.resize(e.code.op("add", first, step * at[0]), type_) for at in registers_of(op.result)}
 
 
 @emits("broadcast")
@@ -122,16 +123,20 @@ def _combined(e: Emitter, name: str, dtype: DType, x: Reg, y: Reg) -> Reg:
     return e.code.op("fadd", x, y) if name == "add" and dtype.is_float else apply(e.code, name, dtype, x, y)
 
 
+def _tree(e: Emitter, name: str, dtype: DType, terms: list[Reg]) -> Reg:
+    """It is more accurate than a chain, and has more to run at once."""
+    while len(terms) > 1:
+        pairs = [apply(e.code, name, dtype, x, y) for x, y in zip(terms[::2], terms[1::2], strict=False)]
+        terms = pairs + terms[2 * len(pairs) :]
+    return terms[0]
+
+
 @emits("partial_reduce")
 def partial_reduce(e: Emitter, op: Op) -> Registers:
     (tile,), name, axis = op.operands, op["op"], op["axis"]
     (layout, has_elements), identity, result = e.split_at_edge(tile, [axis]), _identity(name, tile.dtype), {}
     for at, line in _lines(e, tile, layout, axis, identity).items():
-        terms = list(line.values())
-        while len(terms) > 1:  # a tree is more accurate than a chain, and has more to run at once
-            pairs = [apply(e.code, name, tile.dtype, x, y) for x, y in zip(terms[::2], terms[1::2], strict=False)]
-            terms = pairs + terms[2 * len(pairs) :]
-        result[at] = e.code.select(has_elements, terms[0], identity)
+        result[at] = e.code.select(has_elements, _tree(e, name, tile.dtype, list(line.values())), identity)
     lanes = [bit for bit, digit in enumerate(tile.layout.lanes) if digit.axis == axis and not op.get("per_lane")]
     return _across_lanes(e, name, tile.dtype, result, lanes)
 
@@ -148,3 +153,10 @@ def _across_lanes(e: Emitter, name: str, dtype: DType, parts: Registers, lanes: 
     for bit in lanes:
         parts = {at: _combined(e, name, dtype, x, _from_partner(e, x, bit)) for at, x in parts.items()}
     return parts
+
+
+@emits("small_in_warp")
+def small_in_warp(e: Emitter, op: Op) -> Reg:
+    code = e.code
+    largest = _tree(e, "max", float32, [apply(code, "abs", float32, x) for x in e[op.operands[0]].values()])
+    return code.in_all_lanes(apply(code, "lt", float32, largest, literal(op["bound"], float32)))

@@ -42,10 +42,18 @@ def _tiles(op: Op) -> None:
     "the trips of a `parallel` one are tiles, an `entered` one makes at least one, the index of one that "
     "`may_pass_end` of int64 saturates, and `spare` counts the "
     "registers that its schedule leaves; one that `combines` makes no trip, and shows how a fold's parts are joined: "
-    "its carried values are the left part, and the initial ones the right",
+    "its carried values are the left part, and the initial ones the right; in one that is `afresh`, nothing that "
+    "follows from the thread's number is hoisted",
     [INTEGER, INTEGER, INTEGER, many(ANY)],
     [many(ANY)],
-    attrs={"parallel": FLAG, "entered": FLAG, "may_pass_end": FLAG, "spare": optional(INT), "combines": FLAG},
+    attrs={
+        "parallel": FLAG,
+        "entered": FLAG,
+        "may_pass_end": FLAG,
+        "spare": optional(INT),
+        "combines": FLAG,
+        "afresh": FLAG,
+    },
     blocks=1,
 )
 def _for(op: Op) -> None:
@@ -63,6 +71,7 @@ def _for(op: Op) -> None:
     "(condition, *initial) runs block(*carried), which yields the next condition and carried values",
     [CONDITION, many(ANY)],
     [many(ANY)],
+    attrs={"afresh": FLAG},
     blocks=1,
 )
 def _while(op: Op) -> None:

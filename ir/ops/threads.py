@@ -13,6 +13,7 @@ from tmajit.ir.ops.kinds import (
     FACTS,
     FLAG,
     INTEGER,
+    NUMBER,
     SCALAR,
     SIDE,
     TEXT,
@@ -71,6 +72,14 @@ declare(
     "whether any element of these bool tiles is true; the role meets at a barrier",
     [many(TILE)],
     [CONDITION],
+    pinned=True,
+)
+declare(
+    "small_in_warp",
+    "true only if all that this warp holds of a float32 tile are nearer to 0 than `bound`",
+    [TILE],
+    [CONDITION],
+    attrs={"bound": NUMBER},
     pinned=True,
 )
 declare(

@@ -44,7 +44,13 @@ def _const(op: Op) -> None:
 declare("undefined", "a tile whose registers hold anything", [], [TILE])
 
 
-@declare("arange", "a tile that counts from 0", [], [INTEGERS])
+@declare(
+    "arange",
+    "a tile that counts from 0; with `first`, each of a thread's registers has the number of its first",
+    [],
+    [INTEGERS],
+    attrs={"first": FLAG},
+)
 def _arange(op: Op) -> None:
     need(len(op.result.shape) == 1, "expected a 1-D integer tile")
 

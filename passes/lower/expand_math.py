@@ -1,4 +1,4 @@
-"""Rewrites exp, log, sin and the other MATH ops into branch-free arithmetic.
+"""Rewrites exp, log, sin and the other MATH ops into arithmetic.
 
 A kernel may hold no call (ptxas would serialise its wgmmas), so there is no libdevice. docs/math.md gives the errors.
 """
@@ -12,13 +12,14 @@ from tmajit.ir import dtypes as dt
 from tmajit.ir.core import Kernel, Op
 from tmajit.passes.lower import math_coefficients as fitted
 from tmajit.passes.lower.math_remainder import fmod
-from tmajit.passes.lower.math_terms import Term, fma, polynomial, power_of_two, select, with_sign_of
+from tmajit.passes.lower.math_terms import Term, by_size, fma, polynomial, power_of_two, select, with_sign_of
 from tmajit.passes.lower.math_trig import cos, sin
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 LN2 = math.log(2)
 LN2_TAIL = 2.3190468138462996e-17  # ln(2) - LN2
 LOG2_E = math.log2(math.e)
+_SCALED_DOWN = 1 / 16
 
 
 def expand_math(kernel: Kernel) -> Kernel:
@@ -71,12 +72,25 @@ def _rsqrt(x: Term) -> Term:
     return select(subnormal, root * 2.0**12, root)
 
 
-def _tanh(x: Term) -> Term:
+def _tanh_near_zero(x: Term) -> Term:
+    square = x * x
+    return fma(fma(polynomial(square, fitted.TANH), square, 0), x, x)  # adding 0 keeps the sign of a zero x
+
+
+def _tanh_anywhere(x: Term) -> Term:
     size, square = abs(x), x * x
     near_zero = fma(polynomial(square, fitted.TANH) * square, size, size)
     growth = _exp2(size * (2 * LOG2_E))
     far = fma((growth + 1).reciprocal(), -2, 1)
     return with_sign_of(x, select(size < fitted.TANH_SPLIT, near_zero, far))
+
+
+def _tanh(x: Term) -> Term:
+    """Of a tile that was scaled down, as under a soft cap, a whole warp mostly needs only the polynomial."""
+    product = x.value.made_by("mul", "scaled") if x.value.is_tile and x.dtype is dt.float32 else None
+    if product and abs(product.operands[-1].constant or 1) <= _SCALED_DOWN:
+        return by_size(x, fitted.TANH_SPLIT, _tanh_near_zero, _tanh_anywhere)
+    return _tanh_anywhere(x)
 
 
 def _erf(x: Term) -> Term:

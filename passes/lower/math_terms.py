@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tmajit.ir import dtypes as dt
 from tmajit.ir.builder import Builder
-from tmajit.ir.core import Value
+from tmajit.ir.core import Block, Value
+from tmajit.ir.layouts import round_up, with_axis
+from tmajit.ir.types import Tile, scalar
+from tmajit.passes.layout.registers import elements
+
+_BRANCH_ELEMENTS = 16  # of a thread. A branch needs registers for both its operands and its results
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +102,24 @@ def fma(x: Term, y: Term | float, z: Term | float) -> Term:
 
 def select(condition: Term, x: Term, y: Term | float) -> Term:
     return x.wrap(x.builder.select(condition.value, x.value, x.operand(y)))
+
+
+def by_size(x: Term, bound: float, small: Callable[[Term], Term], general: Callable[[Term], Term]) -> Term:
+    """Of a tile, part by part: the first formula in a warp whose elements are all below the bound, else the second."""
+    b, shape, layout = x.builder, x.value.shape, x.value.layout
+    axis = max(range(len(shape)), key=lambda axis: len(layout.offsets(axis, shape[axis])))
+    width = round_up(max(shape[axis] * _BRANCH_ELEMENTS // elements(x.value), 1), layout.span(axis))
+    results = []
+    for first in range(0, shape[axis], width):
+        type_ = Tile(with_axis(shape, axis, min(width, shape[axis] - first)), x.dtype, layout)
+        start = with_axis((0,) * len(shape), axis, first)
+        part, arms = b.value("slice", [x.value], type_, start=start, step=(1,) * len(shape)), [Block(), Block()]
+        for formula, arm in zip((small, general), arms, strict=True):
+            with b.inside(arm):
+                b.op("yield", [formula(x.wrap(part)).value])
+        is_small = b.value("small_in_warp", [part], scalar(dt.bool_), bound=bound)
+        results.append(b.op("if", [is_small], [type_], arms).result)
+    return x.wrap(b.value("concat", results, x.value.type, axis=axis))
 
 
 def polynomial(x: Term, coefficients_by_width: Mapping[int, Sequence[float]]) -> Term:

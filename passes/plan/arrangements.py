@@ -10,11 +10,11 @@ Dots that feed each other choose together, since a tile that changes its layout 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.hardware import costs
 from tmajit.ir.hardware.atoms import Atom
 from tmajit.ir.hardware.targets import Target
@@ -72,6 +72,7 @@ class _Origin(NamedTuple):
     flipped: bool
 
 
+_Reader = tuple[Op, int]  # a dot, and the position of an operand
 _Cost = Callable[[dict[Op, Form]], float]
 
 
@@ -115,6 +116,11 @@ class _Arranger:
         self.terms: dict[Op, list[_Cost]] = defaultdict(list)  # by the leaders that each depends on
         for op in kernel.walk():
             self.add_terms(op)
+        self.readers: dict[tuple[Value, Block], list[_Reader]] = defaultdict(list)  # of each computed operand
+        for dot, position in itertools.product(dots, (0, 1)):
+            if not _is_loaded(dot.operands[position]):
+                self.readers[self.reading(dot, position)].append((dot, position))
+        self.add_staging()
         for held in held_together(kernel, dots) if atom.home == "tensor memory" else ():
             if len(held) > 1:
                 self.add(held[0], held, partial(self.overflow, held))
@@ -160,6 +166,30 @@ class _Arranger:
         if op.name == "store" and (minor := Access.of(op).minor) is not None:
             self.add(op, [first.dot], lambda form: _EXCHANGE * (minor ^ first.flipped == form.swapped))
 
+    def add_staging(self) -> None:
+        """A computed tile goes through shared memory once, for all the dots of a block that read it there."""
+        for (tile, _), readers in self.readers.items():
+            dots = [dot for dot, _ in readers]
+            feeding = self.origins.get(tile, _Origin(dots[0], False)).dot
+            self.add(dots[0], [feeding, *dots], partial(self.staging, tile, readers))
+
+    def staging(self, tile: Value, readers: list[_Reader], feeding: Form, *forms: Form) -> float:
+        pairs = zip(readers, forms, strict=True)
+        stays = all(at == form.swapped and self.left_can_stay(dot, form, feeding) for (dot, at), form in pairs)
+        is_free = stays and not self.is_read_two_ways(tile, readers, forms)
+        return 0 if is_free else _exchanging(tile) / self.uses_per_value(tile, readers[0][0])
+
+    def is_read_two_ways(self, tile: Value, readers: list[_Reader], forms: Sequence[Form]) -> bool:
+        """A tile that lies like no dot's result can then be written as it was loaded, and need not be kept."""
+        ways = {
+            (at == form.swapped, view_of(dot.operands[at]).transposed ^ at)
+            for (dot, at), form in zip(readers, forms, strict=True)
+        }
+        return tile not in self.origins and len(ways) > 1
+
+    def reading(self, dot: Op, position: int) -> tuple[Value, Block]:
+        return view_of(dot.operands[position], slices=False).source, self.structure.block[dot]
+
     def reducing(self, tile: Value, axis: int, form: Form) -> float:
         """Along rows, a reduction spans lanes and warps; along columns, the warpgroups that lie side by side."""
         if axis == form.swapped:
@@ -186,15 +216,13 @@ class _Arranger:
 
     def dot_cycles(self, dot: Op, form: Form, feeding: Form) -> float:
         (m, n, k), dtype = self.extents(dot, form), dot.operands[0].dtype
-        left, right = dot.operands[form.swapped], dot.operands[not form.swapped]
+        left = dot.operands[form.swapped]
         stays = not _is_loaded(left) and self.left_can_stay(dot, form, feeding)
         readers = self.sharers // form.across if self.atom.scope == "warp" else -(-m // self.atom.rows)
         elements = (0 if stays else m * k * form.working) + n * k * readers
         reading = elements * dtype.bits / 8 / costs.SHARED_BYTES_PER_CYCLE
         cycles = max(self.atom.cycles(m, n, k, dtype), reading) + _TRAFFIC_SHARE * reading
         cycles *= 1 + _SWAP_BIAS * form.swapped + _SPLIT_BIAS * (form.across > 1 and self.atom.scope != "warp")
-        staged = [operand for operand in (right, *([] if stays else [left])) if not _is_loaded(operand)]
-        cycles += sum(_exchanging(operand) / self.uses_per_value(operand, dot) for operand in staged)
         if stays or any(OPS[user.name].elementwise for user in self.structure.users[dot.result]):
             cycles += _PADDING_INSTRUCTIONS * (m - dot.result.shape[form.swapped]) * (n + k * stays) / WARPGROUP
         if form.alone:  # it is waited for at once, and the others go through the arithmetic on its result too
@@ -237,6 +265,9 @@ class _Arranger:
         m, n, k = self.extents(dot, form)
         origin = self.origins.get(dot.operands[form.swapped], _Origin(dot, False))
         stages_left = not self.left_can_stay(dot, form, forms[self.leader[origin.dot]])
+        tile, _ = reading = self.reading(dot, form.swapped)
+        readers = self.readers[reading]
+        stages_left |= self.is_read_two_ways(tile, readers, [forms[self.leader[each]] for each, _ in readers])
         # The lanes that read a skewed operand at once must read different banks, as those of one class do.
         lefts = [each.operands[form.swapped] for each in self.dots if self.leader[each] is self.leader[dot]]
         is_skewed = any(map(comes_skewed, lefts))

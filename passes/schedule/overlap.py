@@ -45,6 +45,9 @@ def overlap(kernel: Kernel) -> Kernel:
         is_cramped = plan.producer and plan.stages is None
         reason = "overlapping them takes too much memory" if is_cramped else "no ring of two stages feeds it"
         note(kernel, kernel.find(*ISSUES)[0], f"each dot is waited for at once, as {reason}")
+        if is_cramped:  # such tiles crowd the registers too
+            scheduler = _Scheduler(kernel)
+            scheduler.move_registers(scheduler.borrowable())
         return kernel
     return remove_dead_code(_Scheduler(Rewriter(kernel).run()).run())
 

@@ -332,7 +332,19 @@ class Selector(Rewriter):
         view = view_of(operand, slices=False)
         is_early = type_ in self.to_stage.get(view.source, ()) and self.is_invariant(view.source.source, dot)
         block = self.structure.block[view.source.source if is_early else dot]
+        if not is_early and is_asynchronous(dot):
+            self.note_staging(dot, position)
         return view.of_buffer(self.b, self.stage(view.source, type_, block))
+
+    def note_staging(self, dot: Op, position: int) -> None:
+        operand = dot.operands[position]
+        feed = self.feeds.get(view_of(operand).source)
+        if feed and not takes_order(dot, position, feed.buffer.layout.minor ^ view_of(operand).transposed, self.target):
+            text = f"threads transpose {feed.name}, as the tensor cores need K contiguous in {operand.dtype}"
+            note(self.output, dot, f"{text}; keep it transposed in memory")
+        elif position and not feed and contiguous_axis(operand) is not None:
+            text = "B is computed, so threads write it to shared memory and wait for each other"
+            note(self.output, dot, f"{text}; if you can, load it in the dot's type and scale A or the result")
 
     def scale_feed(self, scales: Value) -> Feed | None:
         feed = self.feeds.get(scales)

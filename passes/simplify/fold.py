@@ -8,7 +8,7 @@ from typing import Any
 
 from tmajit.ir.builder import with_dtype
 from tmajit.ir.core import Block, Kernel, Op, Value
-from tmajit.ir.dtypes import DType, bool_, int32, int64
+from tmajit.ir.dtypes import DType, bool_, float32, int32, int64
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile, Type
 from tmajit.passes.analysis.facts import Fact, Facts, is_integral
@@ -37,6 +37,12 @@ def simplify(kernel: Kernel) -> Kernel:
 def _wrapped(number: int, dtype: DType) -> int:
     lo, hi = dtype.limits
     return (int(number) - lo) % (hi - lo + 1) + lo
+
+
+def _before_rounding(halves: Sequence[Value]) -> list[Value] | None:
+    """The float32 tiles from which these are all cast. Choosing among those spares a cast, and unpacking the pairs."""
+    wide = [x.source.operands[0] for x in halves if x.is_tile and x.dtype.bits == 16 and x.made_by("cast")]
+    return wide if len(wide) == len(halves) and all(x.dtype is float32 for x in wide) else None
 
 
 class _Simplifier(Rewriter):
@@ -109,6 +115,8 @@ class _Simplifier(Rewriter):
         x = operands[0]
         if name == "select" and (x.constant is not None or operands[1] is operands[2]):
             return operands[1] if x.constant else operands[2]
+        if name == "select" and (wide := _before_rounding(operands[1:])):
+            return self.make("cast", [self.make(name, [x, *wide], wide[0].type)], type_)
         if name in ("cast", "bitcast") and x.type == type_:
             return x
         if all(map(is_integral, operands)) and (folded := self.fold_integers(name, operands, type_)):

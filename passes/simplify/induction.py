@@ -7,7 +7,6 @@ from functools import partial, reduce
 
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int64
-from tmajit.ir.types import scalar
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.linear import Clause, Linear, clauses
 from tmajit.passes.analysis.structure import Structure, carried
@@ -23,11 +22,11 @@ def count_loops(kernel: Kernel) -> Kernel:
 
 
 def _steps(loop: Op) -> dict[Value, int]:
-    """The carried integers to which each trip adds a constant."""
+    """The carried integers, or tiles of them, to which each trip adds a constant."""
     steps = {}
     for (_, following), (arg, _) in carried(loop):
         op = following.made_by("add", "sub")
-        if op and arg.type == scalar(int64) and op.operands[0] is arg and op.operands[1].constant:
+        if op and arg.dtype is int64 and op.operands[0] is arg and op.operands[1].constant:
             steps[arg] = op.operands[1].constant * (1 if op.name == "add" else -1)
     return steps
 
@@ -85,7 +84,9 @@ class _Counter(Rewriter):
             trip = b.sub(index, start) if step.constant == 1 else b.apply("floordiv", b.sub(index, start), step)
             for position, (_, (old, _)) in enumerate(carried(loop)):
                 if old in steps:
-                    args[position] = b.add(initial[position], b.mul(trip, steps[old]))
+                    moved = b.mul(trip, steps[old])
+                    moved = b.value("broadcast", [moved], old.type) if old.is_tile else moved
+                    args[position] = b.add(initial[position], moved)
             yielded = self.inline(body, [index, *args] if loop.name == "for" else args)
             following = list(yielded[len(yielded) - len(initial) :])
             for position, (_, (old, _)) in enumerate(carried(loop)):

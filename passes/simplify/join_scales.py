@@ -4,7 +4,7 @@ from tmajit.ir.core import Kernel, Op, Value
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
-from tmajit.passes.simplify.scales import Scaling, multiplication, sharing_axes
+from tmajit.passes.simplify.scales import Scaling, is_moderate, multiplication, sharing_axes
 from tmajit.passes.simplify.scores import loops_of_dots, scores_of
 
 
@@ -35,4 +35,7 @@ class _Joiner(Rewriter):
                 break
         if len(scales) < 2:
             return self.copy(op)
+        numbers = [scale.constant for scale in scales if scale.constant is not None]
+        if len(numbers) == len(scales) == 2 and all(is_moderate(abs(number)) for number in numbers):
+            return self.b.mul(self[tile], numbers[0] * numbers[1])
         return self.b.value("scaled", [self[value] for value in (tile, *scales)], op.result.type)

@@ -29,9 +29,10 @@ def reciprocals(kernel: Kernel) -> Kernel:
 
     def may_differ(op: Op) -> bool:
         """Wherever it stands, a quotient may if a function with a greater error makes its divisor or takes it."""
-        if (op in repeated and op.result in scores) or _is_one_plus_exp(op.operands[1]):
+        divisor = op.operands[1]
+        if (op in repeated and op.result in scores) or _is_one_plus_exp(divisor) or divisor.made_by("exp", "exp2"):
             return flows_only_into(op.result, _forgives, structure)
-        return op.operands[1].constant is not None and all(x.name in _FORGIVING for x in structure.users[op.result])
+        return divisor.constant is not None and all(x.name in _FORGIVING for x in structure.users[op.result])
 
     forgiven = set(filter(may_differ, divisions))
     return _Inverter(kernel, forgiven).run() if forgiven else kernel

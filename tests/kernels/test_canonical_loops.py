@@ -328,3 +328,24 @@ def test_warps_join_their_parts_of_a_running_sum_after_the_loop(run):
     np.testing.assert_array_equal(c, product(a.T, w.T))
     np.testing.assert_array_equal(sums, a.astype(np.float32).sum(0))
     assert run.built.ir("warp_sums") != run.built.ir("layout")
+
+
+@tj.kernel
+def by_indices(a, w, c, *, step=1, BM=64, BN=64):
+    for m, n in tj.tiles(c.shape, (BM, BN)):
+        rows, columns, depths, acc = m + tj.arange(BM), n + tj.arange(BN), tj.arange(64), tj.zeros((BM, BN))
+        for k in range(0, a.shape[1], 64):
+            left = tj.take(a, (rows[:, None] * step, depths[None, :]))
+            acc += left @ tj.take(w, (columns, tj.arange(64)[:, None] + k))
+            depths += 64
+        tj.put(c, (rows[:, None], columns), acc)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("step", [1, 2])
+def test_indices_that_count_through_a_block_are_its_load_or_store(run, step):
+    (a, w), c = operands(), poisoned((72, 40))
+    run(by_indices, a, w, c, step=step)
+    np.testing.assert_array_equal(c, product(np.pad(a, ((0, 72), (0, 0)))[::step][:72], w))
+    assert ("take(" in run.built.ir("block_accesses")) == (step > 1)
+    assert_pipelined(by_indices)

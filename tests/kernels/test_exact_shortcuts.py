@@ -93,3 +93,20 @@ def test_every_small_integer_becomes_its_16_bit_float(hopper, source, mask, zero
     hopper(kernel, x, y)
     assert_same_bits(y, ((x & mask) - zero).astype(dtype))
     assert "small_to_halves" in hopper.built.ir("pack_halves")
+
+
+@tj.kernel
+def scaled_tanh(x, y, *, scale):
+    tj.store(y, (0, 0), tj.tanh(tj.load(x, (0, 0), (40, 200)) * scale))
+
+
+def test_a_warp_that_needs_only_the_polynomial_of_tanh_gives_the_same_bits(hopper):
+    x = np.random.default_rng(0).uniform(-0.62, 0.62, (40, 200)).astype(np.float32)
+    x[0, :4], x[20, 150], x[30, :3] = (0, -0.0, 1e-30, -1e-30), -0.63, (np.inf, np.nan, 5)
+    expected, actual = np.zeros_like(x), np.zeros_like(x)
+    hopper(scaled_tanh, x, expected, scale=1, schedule=tj.Schedule(warps=4))
+    everywhere = hopper.ran("ex2")
+    hopper(scaled_tanh, x * 32, actual, scale=1 / 32, schedule=tj.Schedule(warps=4))
+    assert_same_bits(actual, expected)
+    np.testing.assert_allclose(actual, np.tanh(x), rtol=1e-6)
+    assert hopper.on_gpu or 0 < hopper.ran("ex2") < everywhere / 2
