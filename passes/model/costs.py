@@ -78,6 +78,15 @@ class _Trip(NamedTuple):
     arithmetic: Amount  # that no dot hides
 
 
+class _Ends(NamedTuple):
+    """What a launch and its tiles take beside their loops, as in `Costs`."""
+
+    exposed: Amount
+    draining: Amount
+    once: Amount
+    restart: Amount = 0.0
+
+
 def _round_up(x: Amount, step: float) -> Amount:
     return np.ceil(x / step) * step
 
@@ -246,23 +255,27 @@ class Pricing(NamedTuple):
         nbytes = sum(bytes_of(each) / len(x.dots) for x in regions for each in x.transfers if each.is_load)
         return nbytes / self.rates.first_stage
 
+    def ends(self, outside: _Trip) -> _Ends:
+        workload, style, _, rates = self
+        storing, arithmetic = outside.storing, outside.arithmetic
+        starting = rates.launch + rates.cluster * (self.blocks > 1) * len(workload.dots) ** 2
+        if style.meeting > 1:  # each tile has its own blocks, so nothing hides its start or its end
+            once = starting + self.meeting() + (storing * rates.band_store + arithmetic) / style.meeting
+            return _Ends(0.0, 0.0, once, once + self.first_stage())
+        if style.is_split:
+            storing, arithmetic, starting = workload.state_bytes / rates.stored, 0.0, starting + rates.joining
+        storing = storing * self.staging()
+        if style.pingpong:
+            return _Ends(0.0, storing * rates.draining + arithmetic, starting + storing + 2 * arithmetic + rates.tile)
+        exposed = storing * rates.exposed_store
+        return _Ends(exposed + arithmetic + rates.tile, storing * rates.draining, starting + storing - exposed)
+
     def costs(self, straddles: Sequence[int]) -> Costs:
         """`straddles` are those of `SizeReader`."""
         workload, style, _, rates = self
         flags, size = iter(straddles), math.prod(style.cluster)
         outside, *inner = (self.trip(region, [next(flags) for _ in region.transfers]) for region in workload.regions)
-        storing, arithmetic = outside.storing, outside.arithmetic
-        has_workspace = style.is_split and style.meeting == 1
-        if has_workspace:
-            storing, arithmetic = workload.state_bytes / rates.stored, 0.0
-        storing = storing * self.staging()
-        hidden = storing * (1 if style.pingpong else 1 - rates.exposed_store)
-        exposed = 0.0 if style.pingpong else storing - hidden + arithmetic + rates.tile
-        clustering = rates.cluster * (self.blocks > 1) * len(workload.dots) ** 2
-        once = rates.launch + hidden + clustering + rates.joining * has_workspace
-        if style.meeting > 1:  # nothing hides a tile's end
-            band = (outside.storing * rates.band_store + arithmetic) / style.meeting
-            exposed, storing, once = 0.0, 0.0, rates.launch + clustering + self.meeting() + band
+        ends, has_workspace = self.ends(outside), style.is_split and style.meeting == 1
         return Costs(
             tile_steps=[FINE * step * size for step, size in zip(workload.tile_steps, style.cluster, strict=True)],
             loop_steps=[FINE * step for step in workload.loop_steps],
@@ -275,12 +288,12 @@ class Pricing(NamedTuple):
             alone=rates.crowd,
             strangers=self.strangers(),
             slots=UNIT * resident_blocks(workload) / size * self.sms_used,
-            exposed=exposed,
-            draining=storing * rates.draining + arithmetic * style.pingpong,
+            exposed=ends.exposed,
+            draining=ends.draining,
             backlog=UNIT * rates.backlog,
             filling=self.first_stage(),
-            once=once + (2 * arithmetic + rates.tile) * style.pingpong,
-            restart=(once + self.first_stage()) * (style.meeting > 1),
+            once=ends.once,
+            restart=ends.restart,
             kibibyte=UNIT * 1024 / rates.memory,
             overlap=UNIT * rates.overlap,
             few_sms=UNIT * rates.few_sms,

@@ -47,7 +47,7 @@ class Rates(NamedTuple):
     parts: float = 1800  # bytes a cycle, for the whole card, at which parts are written and read again
     meeting: float = 1100  # what it takes for parts to meet in a cluster, beside their bytes
     between_sms: float = 12  # bytes a cycle that one block reads from the others
-    band_store: float = 0.35  # how much longer a result takes to leave from there
+    band_store: float = 0.35  # the share of a store's usual time that a joined band takes
 
     # Such timings cannot tell the rest, so they are set by hand.
     shared: float = 128  # bytes a cycle, to the tensor cores
@@ -63,7 +63,7 @@ class Rates(NamedTuple):
     chain: float = 900  # the least that a trip takes with arithmetic between its dots, however small they are
     cluster_dot: float = 0.06  # the share by which that grows in a cluster
     sms_in_fours: float = 0.91  # clusters of four leave over some SMs of each group
-    sms_in_eights: float = 0.85
+    sms_in_eights: float = 0.85  # and those of eight more
     round_trip: float = 600  # of a load that a block waits for
 
 

@@ -57,8 +57,9 @@ class _Fencer(Rewriter):
             for channel in touch.memory.operands:
                 self.memories[channel.source].add(touch.memory)
         self.barriers: dict[Op, bool] = {}  # before or in place of an op, and whether for tensor memory
-        for op in [op for op, found in self.touches.items() if any(x.memory.get("after_rings") for x in found)][:1]:
-            self.barriers[op] = False
+        after_rings = (op for op, found in self.touches.items() for touch in found if touch.memory.get("after_rings"))
+        if first := next(after_rings, None):
+            self.barriers[first] = False
         self.leftovers: dict[Op, _State] = {}
         while True:  # what one round finds at the end of a loop, the next brings to its start
             before = dict(self.leftovers), dict(self.barriers)

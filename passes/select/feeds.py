@@ -80,6 +80,8 @@ class FeedPlanner:
         self.facts = Facts(kernel)
         self.host = host_values(kernel)
         self.steering = Steering(kernel, self.structure)
+        # Parts that meet share no load, so each may take its own path.
+        self.axes_of_parts = {0} if self.plan.cluster and kernel.find("meet") else set()
         self.writes = [op for op in kernel.walk() if writes_global(op)]
         self.optional = set(other_loads(kernel, self.structure) if self.plan.feeds_all else ())
 
@@ -285,18 +287,15 @@ class FeedPlanner:
         return [write for write in self.writes if self.orders(write, load) and position[write] > position[load]]
 
     def varying_axes(self, op: Op, data: bool) -> set[int]:
-        """The cluster's axes along which an op's control flow, or also its operands, may differ.
-
-        Parts that meet share no ring, so their control flow does not count.
-        """
+        """The cluster's axes along which an op's control flow, or also its operands, may differ."""
         ops = self.structure.slice([op] if data else self.structure.ancestors(op)[:1]).ops
         cluster = self.plan.cluster
         digits = {(op["stride"], op["size"]) for op in ops if op.name == "cluster_rank" and "size" in op.attrs}
         axes = {axis for axis, size in enumerate(cluster) if (math.prod(cluster[axis + 1 :]), size) in digits}
-        return axes - {0} if self.kernel.find("meet") and not data else axes
+        return axes | self.axes_of_parts if data else axes - self.axes_of_parts
 
     def sharing_axes(self, load: Op) -> tuple[int, ...]:
-        varying = self.varying_axes(load, data=True) | ({0} if self.kernel.find("meet") else set())
+        varying = self.varying_axes(load, data=True)
         return tuple(axis for axis, size in enumerate(self.plan.cluster) if size > 1 and axis not in varying)
 
     def share(self, copy: Copy, buffer: Shared) -> None:
