@@ -235,6 +235,12 @@ class Selector(Rewriter):
         self.b.op("if", [usable], [], [fast, general])
         return None
 
+    def visit_atomic(self, op: Op) -> Replacement:
+        if op.result.is_tile and not self.structure.users[op.result] and op["op"] != "exchange":
+            text = "this atomic orders memory for each element, and its result is unused"
+            note(self.output, op, f"{text}; a store or put with reduce={op['op']!r} is much faster")
+        return self.copy(op)
+
     def visit_thread_copy(self, op: Op) -> Replacement:
         """One from `hw`, which has no other path to fall back to."""
         access, panels = Access.of(op), op.operands[1].shared.layout

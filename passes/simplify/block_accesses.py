@@ -1,13 +1,19 @@
-"""Beside a dot, a `take` or a `put` whose indices count through a block becomes a load or a store, which TMA serves."""
+"""Beside a dot, a `take` or a `put` whose indices count through a block becomes a load or a store, which TMA serves.
+
+One that counts through the columns of any rows becomes a gather or a scatter.
+"""
 
 import math
 
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.dtypes import int64
+from tmajit.ir.types import Tile
 from tmajit.passes.analysis.facts import Facts
 from tmajit.passes.analysis.linear import Linear
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.simplify.dead_code import remove_dead_code
+
+_NAMES = {"take": ("load", "gather"), "put": ("store", "scatter")}
 
 
 def block_accesses(kernel: Kernel) -> Kernel:
@@ -31,6 +37,12 @@ def _counting(index: Value) -> tuple[Linear, int | None] | None:
     return form.at({tile: inner[0]}), inner[1]
 
 
+def _lists_rows(index: Value) -> bool:
+    """Whether it has one number for each row of a matrix."""
+    is_spread = index.dtype is int64 and len(index.shape) == 2 and index.made_by("broadcast")
+    return bool(is_spread) and index.source.operands[0].shape == (index.shape[0], 1)
+
+
 class _Blocker(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
@@ -39,13 +51,23 @@ class _Blocker(Rewriter):
     def visit_take(self, op: Op) -> Replacement:
         is_put = op.name == "put"
         tile, indices = op.operands[1] if is_put else op.result, op.operands[1 + is_put :]
-        found = [each for index in indices if index.dtype is int64 and (each := _counting(index))]
-        counted = sorted((tile_axis, axis) for axis, (_, tile_axis) in enumerate(found) if tile_axis is not None)
-        is_block = [tile_axis for tile_axis, _ in counted] == list(range(len(tile.shape)))
-        if len(found) < len(indices) or not is_block or not all(first.is_small(self.facts) for first, _ in found):
+        found = [_counting(index) if index.dtype is int64 else None for index in indices]
+        counted = [(each[1], axis) for axis, each in enumerate(found) if each and each[1] is not None]
+        listed = [(0, axis) for axis, each in enumerate(found) if not each and _lists_rows(indices[axis])]
+        axes = sorted(counted + listed)
+        are_small = all(each[0].is_small(self.facts) for each in found if each)
+        is_block = [tile_axis for tile_axis, _ in axes] == list(range(len(tile.shape)))
+        if found.count(None) > len(listed) or not (is_block and are_small):
             return self.copy(op)
-        operands = self.operands(op)[: 1 + is_put] + [first.emit(self.b, self.__getitem__) for first, _ in found]
-        types, axes = [result.type for result in op.results], tuple(axis for _, axis in counted)
-        return self.b.op("store" if is_put else "load", operands, types, axes=axes, **op.attrs).results
+        at = [
+            each[0].emit(self.b, self.__getitem__) if each else self.rows(index)
+            for each, index in zip(found, indices, strict=True)
+        ]
+        name, types = _NAMES[op.name][len(listed)], [result.type for result in op.results]
+        attrs = op.attrs | {"axes": tuple(axis for _, axis in axes)}
+        return self.b.op(name, self.operands(op)[: 1 + is_put] + at, types, **attrs).results
+
+    def rows(self, index: Value) -> Value:
+        return self.b.value("reshape", self.operands(index.source), Tile(index.shape[:1], int64))
 
     visit_put = visit_take

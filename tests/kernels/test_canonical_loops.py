@@ -1,5 +1,7 @@
 """Habits from other tile languages and from scalar code cost a loop of dots neither its ring nor its registers."""
 
+import re
+
 import numpy as np
 import pytest
 from harness import BY_WARPS, assert_clean, integers, poisoned
@@ -331,21 +333,21 @@ def test_warps_join_their_parts_of_a_running_sum_after_the_loop(run):
 
 
 @tj.kernel
-def by_indices(a, w, c, *, step=1, BM=64, BN=64):
+def by_indices(a, w, c, *, step=(1, 1), BM=64, BN=64):
     for m, n in tj.tiles(c.shape, (BM, BN)):
         rows, columns, depths, acc = m + tj.arange(BM), n + tj.arange(BN), tj.arange(64), tj.zeros((BM, BN))
         for k in range(0, a.shape[1], 64):
-            left = tj.take(a, (rows[:, None] * step, depths[None, :]))
+            left = tj.take(a, (rows[:, None] * step[0], depths[None, :] * step[1]))
             acc += left @ tj.take(w, (columns, tj.arange(64)[:, None] + k))
             depths += 64
         tj.put(c, (rows[:, None], columns), acc)
 
 
-@pytest.mark.sampled(2)
-@pytest.mark.parametrize("step", [1, 2])
-def test_indices_that_count_through_a_block_are_its_load_or_store(run, step):
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("step", "read"), [((1, 1), "load"), ((2, 1), "gather"), ((1, 2), "take")])
+def test_indices_that_count_through_a_block_are_its_load_or_store(run, step, read):
     (a, w), c = operands(), poisoned((72, 40))
     run(by_indices, a, w, c, step=step)
-    np.testing.assert_array_equal(c, product(np.pad(a, ((0, 72), (0, 0)))[::step][:72], w))
-    assert ("take(" in run.built.ir("block_accesses")) == (step > 1)
+    np.testing.assert_array_equal(c, product(np.pad(a, 200)[200 :: step[0], 200 :: step[1]][:72, :200], w))
+    assert set(re.findall(r"(load|gather|take|put)\(", run.built.ir("block_accesses"))) == {"load", read}
     assert_pipelined(by_indices)

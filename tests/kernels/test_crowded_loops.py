@@ -92,3 +92,14 @@ def gated_layer(x, gate, up, down, y):
 def test_an_operand_that_would_spill_waits_in_shared_memory_at_the_cost_of_a_stage():
     built = gated_layer.compile(*[tj.TensorSpec((65536, 256), tj.bfloat16)] * 5, target="sm_90a")
     assert "1 stage" in built.explain() and built.resources.spill_bytes <= 64
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_an_atomic_that_only_adds_is_named(is_used):
+    @tj.kernel
+    def count(counts, before):
+        old = tj.atomic(counts, tj.arange(128), "add", 1)
+        tj.store(before, 0, old if is_used else tj.arange(128))
+
+    explanation = count.compile(*[tj.TensorSpec((128,), tj.int32)] * 2).explain()
+    assert ("reduce='add' is much faster" in explanation) != is_used
