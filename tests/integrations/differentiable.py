@@ -38,6 +38,10 @@ def _mapped_gradient(dy, y, x, scale, *, function):
     return {"x": dx}
 
 
+linear = tj.kernel(mapped.fn)  # for a linear function, which is its own gradient
+linear.gradient(lambda dy, y, *, function: {"x": mapped(dy, function=function)})
+
+
 @tj.kernel
 def several(x):
     """x.T doubled, as a view; three times x; and the signs, as integers."""

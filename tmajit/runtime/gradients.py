@@ -132,6 +132,13 @@ class Backward(Kernel):
         return super()._executable(self._settled(call, target), target)
 
 
+def changed_state(kernel: str) -> GradientError:
+    return GradientError(
+        f"a Python value that {kernel} read has changed since the call, so its gradient would be another function's",
+        fix="pass the value as an argument, or bind a loop's variable with functools.partial",
+    )
+
+
 class Plan(NamedTuple):
     """For the calls that are like one that has been looked at."""
 
@@ -139,6 +146,12 @@ class Plan(NamedTuple):
     wanted: frozenset[str]
     saved: tuple[int, ...]  # the kept arrays whose elements are needed
     unsaved: tuple[int, ...]
+    guards: tuple[Callable[[], bool], ...]  # of the forward trace, and of the backward one if there is one
+
+    def check_state(self) -> None:
+        """What only one of the two passes reads may change between them."""
+        if not any(guard() for guard in self.guards):
+            raise changed_state(self.backward._convention.forward.kernel)
 
     def options(
         self, forward_options: Mapping[str, object], *, deterministic: bool, is_last: bool = False
@@ -218,7 +231,7 @@ class Gradient:
             self._kernels[form] = Backward(self.fn, forward, *form)
         kept = [*results, *outline.call.arguments]
         arrays = tuple(index for index, each in enumerate(kept) if isinstance(each, Array))
-        plan = Plan(self._kernels[form], wanted, arrays, ())
+        plan = Plan(self._kernels[form], wanted, arrays, (), (guards,))
         gradients = [
             stand_in(each.shape, dense_strides(each.shape), each.dtype, each.device, -1 - index)
             if each.dtype.is_float
@@ -234,7 +247,8 @@ class Gradient:
         touched = {index - len(results) for index in _touched(backward.traced)}
         saved = tuple(index for index in arrays if index in touched)
         unsaved = tuple(index for index in arrays if index not in touched)
-        return _Known(plan._replace(saved=saved, unsaved=unsaved), (guards, backward.traced.guards))
+        both = guards, backward.traced.guards
+        return _Known(plan._replace(saved=saved, unsaved=unsaved, guards=both), both)
 
 
 _gradients: weakref.WeakKeyDictionary[Dispatcher, Gradient] = weakref.WeakKeyDictionary()

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from integrations.differentiable import mapped, product, several
+from integrations.differentiable import linear, mapped, product, several
 from runtime import programs, whole_programs
 
 import tmajit as tj
@@ -88,6 +88,22 @@ def test_numbers_and_changed_state_get_their_own_call(array):
 
     for scale, state["shift"] in [(1.0, 1), (2.0, 1), (2.0, 5)]:
         assert_equal(jax.jit(lambda x: mapped(x, scale, function=shifted))(x), scale * x + state["shift"])
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_state_that_both_passes_read_may_not_change_between_them(array, jit):
+    def loss(x):
+        for factor in (2.0, 3.0):
+            x = linear(x, function=lambda tile: tile * factor)
+        return x.sum()
+
+    with pytest.raises(tj.GradientError, match="has changed since the call"):
+        jax.grad(jit(loss))(array(8))
+
+
+def test_symbolic_shapes_are_refused():
+    with pytest.raises(tj.ArgumentError, match="symbolic shape"):
+        jax.eval_shape(mapped, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32))
 
 
 def test_what_has_no_derivative_raises(array):

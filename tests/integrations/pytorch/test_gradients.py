@@ -4,7 +4,7 @@ import gc
 import weakref
 
 import pytest
-from integrations.differentiable import mapped, product, several
+from integrations.differentiable import linear, mapped, product, several
 
 import tmajit as tj
 
@@ -36,6 +36,21 @@ def test_gradients_of_any_layout(device, loss):
         a, b = leaf(4, 8), leaf(4, 8)
         ours, theirs = (torch.autograd.grad(loss(f(a + 1, b)), (a, b)) for f in (product, torch.mul))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: torch.nn.functional.embedding(torch.tensor([1, 1]), y, sparse=True).sum(),
+        lambda y: y.sgn().sum(),
+        lambda y: (torch.complex(y.detach(), y).conj() * torch.full((4, 8), 2j)).real.sum(),
+    ],
+    ids=["sparse", "zero", "negated"],
+)
+def test_gradients_that_autograd_does_not_spell_out(device, loss):
+    a, b = leaf(4, 8), leaf(4, 8).detach()
+    ours, theirs = (torch.autograd.grad(loss(f(a, b)), a)[0].to_dense() for f in (product, torch.mul))
+    assert torch.equal(ours, theirs)
 
 
 def test_stand_ins_pass_through_the_native_launcher(stub, cuda_on_stub, monkeypatch):
@@ -122,6 +137,15 @@ def test_a_changed_backward_function_is_traced_again():
         assert torch.autograd.grad(kernel(a, b).sum(), a)[0][0, 0] == (7 if state["reads"] else 1)
 
 
+def test_state_that_both_passes_read_may_not_change_between_them():
+    x, results = leaf(8), []
+    for factor in (2.0, 3.0):
+        results.append(linear(x, function=lambda tile: tile * factor))
+    assert (torch.autograd.grad(results[1].sum(), x)[0] == 3).all()
+    with pytest.raises(tj.GradientError, match="has changed since the call"):
+        results[0].sum().backward()
+
+
 def test_a_tuned_kernel_keeps_the_gradient():
     a = leaf(4, 8)
     tj.autotune(product, dtype=[tj.float32])(a, a).sum().backward()
@@ -137,6 +161,8 @@ def test_what_has_no_derivative_raises(device):
     torch.testing.assert_close(first, x.exp())
     with pytest.raises(tj.GradientError, match="the gradient of mapped has no derivative"):
         torch.autograd.grad(first.sum() + x.sum(), x)
+    with pytest.raises(tj.ArgumentError, match="batch of gradients"):
+        torch.autograd.grad(mapped(x), x, torch.ones(2, 8), is_grads_batched=True)
     with forward_ad.dual_level(), pytest.raises(tj.GradientError, match="forward-mode"):
         mapped(forward_ad.make_dual(x, torch.ones(8)))
 

@@ -18,7 +18,7 @@ from tmajit.runtime.arguments.constants import ConstantsKey, constant_key
 from tmajit.runtime.arrays import Argument, Array, as_dtype, stand_in, xla_ffi
 from tmajit.runtime.arrays.array import dense_strides, no_derivative
 from tmajit.runtime.bounded_table import BoundedTable
-from tmajit.runtime.gradients import Gradient, Plan
+from tmajit.runtime.gradients import Gradient, Plan, changed_state
 from tmajit.runtime.launch import simulation
 from tmajit.runtime.launch.dispatch import Dispatcher
 
@@ -42,6 +42,9 @@ def _is_array(value: object) -> bool:
 def _examples(kernel: Dispatcher, args: Sequence[Any]) -> list[Argument]:
     def example(position: int, each: Any) -> object:
         if _is_array(each) or isinstance(each, jax.ShapeDtypeStruct):
+            if any(map(jax.export.is_symbolic_dim, each.shape)):
+                rule = f"{kernel._parameters.kernel}: one array has the symbolic shape {each.shape}"
+                raise ArgumentError(rule, fix="trace the call for each size")
             return stand_in(each.shape, dense_strides(each.shape), as_dtype(each.dtype), _gpu(), position)
         if hasattr(each, "shape") and not isinstance(each, np.generic):
             rule = f"{kernel._parameters.kernel}: JAX is tracing the call, and one array is a {type(each).__name__}"
@@ -149,6 +152,8 @@ class _Call(NamedTuple):
         is_wanted = [each.perturbed and jnp.issubdtype(each.value.dtype, jnp.floating) for each in primals]
         results, args, plan = self.differentiable(*arrays), self.args(arrays), None
         if kernel._backward:
+            if not self.site.is_current():  # `jit` traced the call earlier
+                raise changed_state(kernel._parameters.kernel)
             names = [kernel._parameters.names[index] for index in self.positions]
             wanted = frozenset(name for name, flag in zip(names, is_wanted, strict=True) if flag)
             plan = Gradient.of(kernel).plan(kernel, _examples(kernel, args), self.options, wanted, deterministic=False)
@@ -166,6 +171,7 @@ class _Call(NamedTuple):
             return (None,) * len(self.positions)
         if rest.plan is None:
             raise no_derivative(self.kernel._parameters.kernel, "jax.lax.stop_gradient")
+        rest.plan.check_state()
         kept = [saved.get(index, each) for index, each in enumerate(rest.kept)]
         found = iter(traced(rest.plan.backward, [*given, *kept], rest.plan.options(self.options, deterministic=False)))
         dtypes = [kept[count + index].dtype for index in self.positions]

@@ -44,10 +44,18 @@ class _Call(NamedTuple):
     run: Run
 
 
-def _unbroadcast(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """The gradient of a sum has strides of 0, for which kernels would be compiled again, and without TMA."""
-    is_broadcast = gradient is not None and 0 in gradient.stride()
-    return gradient.contiguous() if gradient is not None and is_broadcast else gradient
+def _materialized(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Autograd may pass one that is sparse, lazily negated, or zero with no memory.
+
+    That of a sum has strides of 0, for which kernels would be compiled again, and without TMA.
+    """
+    if gradient is None:
+        return None
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    if gradient.is_neg() or gradient._is_zerotensor() or 0 in gradient.stride():
+        return gradient.clone(memory_format=torch.contiguous_format)
+    return gradient
 
 
 class KernelCall(torch.autograd.Function):
@@ -75,13 +83,14 @@ class KernelCall(torch.autograd.Function):
         names, kept = kernel._parameters.names, list(context.kept)
         if all(each is None for each in gradients):
             return (None,) * (1 + len(names))
+        plan.check_state()
         is_recorded = run is not run_now or torch.is_grad_enabled()
         is_last = not (is_recorded or torch._C._autograd._get_current_graph_task_keep_graph())
         for index, tensor in zip(context.saved, context.saved_tensors, strict=True):
             kept[index] = tensor.detach() if is_last and index < len(gradients) else tensor  # it may be handed on
         deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
         options = plan.options(options, deterministic=deterministic, is_last=is_last)
-        found = iter(run(plan.backward, [*map(_unbroadcast, gradients), *kept], options))
+        found = iter(run(plan.backward, [*map(_materialized, gradients), *kept], options))
         return None, *[next(found) if name in plan.wanted else None for name in names]
 
 

@@ -78,6 +78,11 @@ def _refusal(tensor: torch.Tensor) -> ArgumentError:
             "it is being transformed by torch.func, and a plain call has no derivative and no batching rule",
             fix="call the kernel outside the transform, or in a torch.autograd.Function that supplies them",
         )
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return ArgumentError(
+            "it is a batch of gradients, and a plain call has no batching rule",
+            fix="turn off `is_grads_batched` or `vectorize`",
+        )
     if tensor.layout != torch.strided or tensor.is_nested:
         return ArgumentError("it is a sparse or nested tensor", fix="pass a dense tensor")
     if tensor.is_neg():
