@@ -118,6 +118,22 @@ def without_gradient(x, w, b):
     return y + x
 
 
+def changed_with_no_new_version(x, w, b):
+    y = x @ w
+    torch._foreach_mul_([x], 2)
+    return y.relu()
+
+
+def statistic_changed(x, w, b):
+    y = F.linear(x, w, b)
+    return F.batch_norm(x, b, b + 1, training=True), y.relu()
+
+
+def with_tangent(x, w, b):
+    with torch.autograd.forward_ad.dual_level():
+        return torch.autograd.forward_ad.make_dual(x, x * 2) @ w
+
+
 _PRODUCTS = {
     "linear": (lambda x, w, b: F.gelu(F.linear(x, w, b), approximate="tanh") + x, "FUSED"),
     "gpt2": (lambda x, w, b: spelled_gelu(torch.addmm(b, x, w).view(2, -1, 64)), "FUSED view"),
@@ -151,6 +167,28 @@ _MUTATING = ("into the input", "mutated between", "changed by a view", "operand 
 @pytest.mark.parametrize(("function", "expected"), _PRODUCTS.values(), ids=_PRODUCTS)
 def test_which_products_are_taken(function, expected):
     assert rewritten(function, normal("cpu", 8, 64), normal("cpu", 64, 64), normal("cpu", 64)) == expected
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("function", [changed_with_no_new_version, statistic_changed])
+def test_a_product_never_waits_past_a_write_that_no_version_counts(function):
+    found = rewritten(function, normal("cpu", 8, 64), normal("cpu", 64, 64), normal("cpu", 64))
+    assert found.startswith("FUSED") and found.endswith("relu")
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b: torch.vmap(lambda row: row * (x @ w))(x),
+        lambda x, w, b: torch.func.grad(lambda w: (x @ w).sum())(w),
+        with_tangent,
+        lambda x, w, b: (x @ w).unsqueeze_(0),
+    ],
+    ids=["vmap", "grad", "tangent", "unsqueeze_"],
+)
+def test_graphs_that_are_left_to_inductor_whole(function):
+    assert "matmul" in rewritten(function, normal("cpu", 8, 64), normal("cpu", 64, 64), normal("cpu", 64))
 
 
 def test_cpu_tensors_and_slow_gradients_are_left_to_inductor():
@@ -224,6 +262,38 @@ def test_attention(device, queries, keys, options):
         return F.scaled_dot_product_attention(*heads, enable_gqa=True, **options).transpose(1, 2).flatten(2)
 
     check(function, (q, k, v), expected="ATTENTION")
+
+
+@pytest.mark.thorough
+def test_a_head_that_grows_too_wide_gets_a_new_graph(device):
+    outlines = []
+
+    def record(module, inputs):
+        backend.rewrite(module, simulates=True)
+        outlines.append(outline(module))
+        return lambda *inputs: [None]
+
+    compiled = torch.compile(lambda q: F.scaled_dot_product_attention(q, q, q), backend=record, dynamic=True)
+    for width in (32, 40, 264):
+        compiled(normal(device, 2, 3, 4, width))
+    assert outlines == ["ATTENTION", "scaled_dot_product_attention"]
+
+
+@pytest.mark.thorough
+def test_autocast_rounds_a_mask_too(device):
+    mask = torch.tensor([[0], [torch.finfo(torch.float32).min]], device=device).repeat(1, 8)
+    q, k = (normal(device, 1, 1, length, 32).float() for length in (2, 8))
+    with torch.autocast(device, torch.bfloat16):
+        check(lambda q, k: F.scaled_dot_product_attention(q, k, k, mask), (q, k), expected="ATTENTION")
+
+
+@pytest.mark.thorough
+def test_an_index_is_no_new_axis(device):
+    def function(q, k):
+        repeated = k[2].expand(3, 2, 2, 5, 32).reshape(3, 4, 5, 32)
+        return F.scaled_dot_product_attention(q, repeated, repeated)
+
+    check(function, (normal(device, 3, 4, 3, 32), normal(device, 3, 2, 5, 32)), expected="ATTENTION")
 
 
 def causal_then_changed(i, j, kept):

@@ -20,6 +20,7 @@ from tmajit.integrations.inductor.nodes import (
     suits_tma,
 )
 from tmajit.integrations.inductor.writes import Writes
+from tmajit.integrations.pytorch.autocast import autocast
 from tmajit.ops._attention_scores import Window
 
 _DIMS = range(32, 257, 8)
@@ -38,7 +39,7 @@ def attention(
     dtype: torch.dtype,
     order: Sequence[int],
 ) -> torch.Tensor:
-    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    q, k, v, mask = q.to(dtype), k.to(dtype), v.to(dtype), autocast(mask)
     if is_causal:  # PyTorch's rule aligns top left, and ours bottom right
         surplus = k.shape[2] - q.shape[2]
         if surplus > 0:
@@ -58,7 +59,8 @@ def _before_repeating(heads: fx.Node, user: fx.Node, writes: Writes) -> fx.Node:
             return heads
         spread, source = source, source.args[0]
     every = slice(None)
-    has_new_axis = spread.args[1:] in [(2,), *(((every, every, None, *[every] * count),) for count in range(3))]
+    indices = [((every, every, None, *[every] * count),) for count in range(3)]
+    has_new_axis = spread.args[1:] in (indices if name_of(spread) == "getitem" else [(2,)])
     if not (has_new_axis and are_plain(source) and example(source).ndim == 4 and suits_tma(source, [3])):
         return heads
     before, after, (batch, groups, _, *rest) = example(source), example(heads), example(heads.args[0]).shape
@@ -84,6 +86,8 @@ def rewrite(node: fx.Node, writes: Writes) -> bool:
     if are_equal(*(example(each).shape[:2] for each in shared)):
         k, v = shared
     if not all(example(each).ndim == 4 and sizes(each)[3] in _DIMS and suits_tma(each, [3]) for each in (q, k, v)):
+        return False
+    if not all(example(each).shape[3] <= _DIMS[-1] for each in (k, v)):  # for a dynamic width, this adds a guard
         return False
     if sizes(k)[:3] != sizes(v)[:3] or sizes(q)[0] != sizes(k)[0] or sizes(q)[1] % sizes(k)[1]:
         return False

@@ -10,12 +10,16 @@ import torch
 from torch import fx
 
 from tmajit.integrations.inductor import attention, convolutions, products
-from tmajit.integrations.inductor.nodes import example
+from tmajit.integrations.inductor.nodes import example, name_of
 from tmajit.integrations.inductor.writes import Writes
 
 SIMULATE = "tmajit.simulate"
 _HOPPER = (9, 0)  # the only GPUs on which the ops have been timed against PyTorch's
 _REWRITES = (products.rewrite, convolutions.rewrite, attention.rewrite)
+_CHANGE_METADATA = (
+    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
+    *("as_strided_", "resize_", "resize_as_", "set_", "detach_"),
+)
 
 
 def _is_ours(result: Any, *, simulates: bool) -> bool:
@@ -27,8 +31,18 @@ def _is_ours(result: Any, *, simulates: bool) -> bool:
     return simulates and result.device.type == "cpu"
 
 
+def _rules_out_the_graph(node: fx.Node) -> bool:
+    """The ops have no rules for transforms or tangents. And an example shows only its tensor's last shape."""
+    result = example(node)
+    is_transformed = isinstance(result, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(result)
+    has_tangents = getattr(node.target, "__name__", None) == "_enter_dual_level"
+    return is_transformed or has_tangents or name_of(node) in _CHANGE_METADATA
+
+
 def rewrite(module: fx.GraphModule, *, simulates: bool = False) -> None:
     """Changes it in place, and its checkpointed parts too. Other subgraphs have rules of their own."""
+    if any(map(_rules_out_the_graph, module.graph.nodes)):
+        return
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             rewrite(getattr(module, node.args[0].target), simulates=simulates)

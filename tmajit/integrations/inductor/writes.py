@@ -18,14 +18,21 @@ def _memory(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-class Writes:
-    """PyTorch's own functions count their writes in a tensor's version. Any other is taken to write all it is given."""
+def _may_write(node: fx.Node, tensor: torch.Tensor) -> bool:
+    """PyTorch's public functions count their writes in a tensor's version, but for those to running statistics."""
+    name = name_of(node)
+    if name is None or (name.startswith("_") and not name.startswith("__")):
+        return True
+    is_statistic = tensor.ndim == 1 and name.endswith(("batch_norm", "instance_norm"))
+    return is_statistic or tensor.is_inference() or bool(tensor._version)
 
+
+class Writes:
     def __init__(self, graph: fx.Graph) -> None:
         self._suspects: dict[int, list[fx.Node]] = defaultdict(list)
         for node in graph.nodes:
             for tensor in (each for given in node.all_input_nodes for each in _tensors(given)):
-                if name_of(node) is None or tensor.is_inference() or tensor._version:
+                if _may_write(node, tensor):
                     self._suspects[_memory(tensor)].append(node)
 
     def spare(self, value: fx.Node, after: fx.Node, before: fx.Node) -> bool:
