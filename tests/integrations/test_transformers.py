@@ -193,6 +193,8 @@ def test_what_the_op_cannot_do_is_refused():
     for kind in ("bloom", "gpt_neo"):
         with pytest.raises(tj.ArgumentError, match="attention of its own"):
             pair(kind, SIZES | {"attention_types": [[["global"], 2]]}, "cpu")
+    with pytest.raises(tj.ArgumentError, match="attention of its own"):  # with no mask, its decoder is not causal
+        pair("pegasus_x", {"vocab_size": 64, "d_model": 32}, "cpu", "AutoModel")
 
 
 def rewriting_backend(module, inputs):

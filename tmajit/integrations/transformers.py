@@ -158,8 +158,10 @@ def attend(
 
 
 def _calls_the_interface(model: Any) -> bool:
-    can_do_without_a_mask = model._supports_sdpa or model._supports_flash_attn
-    return can_do_without_a_mask and (model._supports_attention_backend or model._can_set_attn_implementation())
+    """With no mask, its layers must say if they are causal. Pegasus-X claims FlashAttention, and yet does not."""
+    if model._supports_attention_backend:
+        return model._supports_sdpa or model._supports_flash_attn
+    return model._supports_sdpa and model._can_set_attn_implementation()
 
 
 _unchecked_choice = PreTrainedModel.get_correct_attn_implementation
