@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from integrations.differentiable import mapped, product, several
+from integrations.differentiable import linear, mapped, product, several
 from runtime import programs, whole_programs
 
 import tmajit as tj
@@ -198,6 +198,22 @@ def test_a_changed_result_is_never_taken_for_the_old_one(device):
     state["dtype"] = tj.int32
     with pytest.raises(tj.Error, match="returns other tensors"):
         ours(x)
+
+
+@pytest.mark.parametrize("as_operator", [False, True])
+def test_state_may_change_between_steps_but_not_between_their_passes(device, as_operator):
+    state, x = {"factor": 2.0}, leaf(device, 8)
+
+    def scaled(tile):
+        return tile * state["factor"]
+
+    operator = as_operator and tj.torch_op(f"test_{device}::scaled", linear, function=scaled)
+    ours = compiled(lambda x: operator(x) if operator else linear(x, function=scaled), device)
+    for state["factor"] in (2.0, 3.0):
+        assert (torch.autograd.grad(ours(x).sum(), x)[0] == state["factor"]).all()
+    loss, state["factor"] = ours(x).sum(), 4.0
+    with pytest.raises(tj.GradientError, match="has changed since the call"):
+        loss.backward()
 
 
 def test_an_operator_has_its_kernels_gradient(device):

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 from integrations.differentiable import linear, mapped, product, several
 
@@ -144,6 +145,13 @@ def test_state_that_both_passes_read_may_not_change_between_them():
     assert (torch.autograd.grad(results[1].sum(), x)[0] == 3).all()
     with pytest.raises(tj.GradientError, match="has changed since the call"):
         results[0].sum().backward()
+
+
+def test_another_librarys_array_may_change_before_the_backward_pass():
+    a, b = leaf(4, 8), np.full((4, 8), 3, np.float32)
+    y = product(a, b[::-1])
+    b[:] = 5
+    assert (torch.autograd.grad(y.sum(), a)[0] == 3).all()
 
 
 def test_a_tuned_kernel_keeps_the_gradient():

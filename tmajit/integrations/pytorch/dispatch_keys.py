@@ -11,6 +11,7 @@ from tmajit.integrations.pytorch import derivatives, gradients, graphs
 from tmajit.integrations.pytorch.autocast import with_autocast
 from tmajit.integrations.pytorch.results import examples_of
 from tmajit.integrations.pytorch.schema import Input, with_defaults
+from tmajit.integrations.pytorch.state import state_of
 from tmajit.runtime.launch.dispatch import Dispatcher
 
 
@@ -36,7 +37,7 @@ def register_autograd(
 
         def run_either(called: Dispatcher, given: Sequence[Any], constants: Mapping[str, Any]) -> Any:
             if called is not kernel:
-                return graphs.run_anywhere(called, given, constants)
+                return graphs.run_anywhere(state_of(kernel, options), called, given, constants)
             with torch._C._AutoDispatchBelowAutograd():
                 return below(*given)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from tmajit import ops
 from tmajit.integrations.pytorch.results import ordinal_of
 from tmajit.runtime.arrays import Argument, Array, as_dtype, autograd, stand_in
 from tmajit.runtime.gradients import Gradient, Plan
@@ -58,6 +59,13 @@ def _materialized(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return gradient
 
 
+def _copy_of(example: Argument, array: Any) -> torch.Tensor:
+    """Autograd would not notice a write to another library's array."""
+    assert isinstance(example, Array)
+    device = "cpu" if example.device is None else example.device
+    return ops.copy(array, torch.empty(example.shape, dtype=getattr(torch, example.dtype.name), device=device))
+
+
 class KernelCall(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: _Call, *args: object) -> object:
@@ -67,8 +75,10 @@ class KernelCall(torch.autograd.Function):
             each.detach() if each._is_view() else each for each in (returned if type(returned) is tuple else [returned])
         ]
         kept: list[Any] = [*results, *args]
-        context.saved = [index for index in call.plan.saved if isinstance(kept[index], torch.Tensor)]
-        context.save_for_backward(*[kept[index] for index in context.saved])
+        for index in call.plan.saved:
+            if not isinstance(kept[index], torch.Tensor):
+                kept[index] = _copy_of(call.kernel._parameters.read(args)[index - len(results)], kept[index])
+        context.save_for_backward(*[kept[index] for index in call.plan.saved])
         for index, each in enumerate(kept):
             if isinstance(each, torch.Tensor):
                 kept[index] = Unsaved(each.shape, each.stride(), each.dtype, each.device)
@@ -86,7 +96,7 @@ class KernelCall(torch.autograd.Function):
         plan.check_state()
         is_recorded = run is not run_now or torch.is_grad_enabled()
         is_last = not (is_recorded or torch._C._autograd._get_current_graph_task_keep_graph())
-        for index, tensor in zip(context.saved, context.saved_tensors, strict=True):
+        for index, tensor in zip(plan.saved, context.saved_tensors, strict=True):
             kept[index] = tensor.detach() if is_last and index < len(gradients) else tensor  # it may be handed on
         deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
         options = plan.options(options, deterministic=deterministic, is_last=is_last)

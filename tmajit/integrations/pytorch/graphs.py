@@ -19,6 +19,7 @@ from tmajit.integrations.pytorch import derivatives, gradients
 from tmajit.integrations.pytorch.gradients import Unsaved
 from tmajit.integrations.pytorch.results import examples_of, result_sizes
 from tmajit.integrations.pytorch.schema import Input, schema
+from tmajit.integrations.pytorch.state import State, state_of
 from tmajit.integrations.pytorch.writes import DeclaredWrites
 from tmajit.ir.errors import Error
 from tmajit.language.core.code_origin import is_the_users
@@ -26,7 +27,7 @@ from tmajit.runtime.arguments.call import Call
 from tmajit.runtime.arguments.constants import ConstantsKey
 from tmajit.runtime.arrays import Array
 from tmajit.runtime.arrays.device_array import DeviceArray
-from tmajit.runtime.gradients import Backward
+from tmajit.runtime.gradients import Backward, changed_state
 from tmajit.runtime.launch.dispatch import Dispatcher
 from tmajit.runtime.launch.outline import Outline
 
@@ -85,7 +86,11 @@ def _stand_in(numbers: tuple[int, ...], dtype: torch.dtype, device: torch.device
 
 
 class _Operator:
-    def __init__(self, kernel: Dispatcher, options: Mapping[str, Any], signature: _Signature) -> None:
+    def __init__(
+        self, kernel: Dispatcher, options: Mapping[str, Any], signature: _Signature, forward: State | None
+    ) -> None:
+        """`forward` is for a backward function's operator."""
+        self._forward, self._state = forward, state_of(kernel, options) if forward or kernel._backward else None
         self._kernel = _WithConstants(kernel, set(signature.written), options)
         self._names, self._signature = kernel._parameters.names, signature
         self._made = [each for each in signature.results if isinstance(each, _Result)]
@@ -117,6 +122,10 @@ class _Operator:
             args[position] = value
         for position, dtype in self._unsaved:
             args[position] = _stand_in(tuple(args[position]), dtype, values[self._first_tensor].device, position)
+        if self._state:
+            if self._forward and not (self._state.holds() or self._forward.holds()):
+                raise changed_state(self._kernel._parameters.kernel)
+            self._state.note(args)
         returned = torch.no_grad()(self._kernel.__call__)(*args) if torch.is_grad_enabled() else self._kernel(*args)
         listed = returned if type(returned) is tuple else (returned,)
         if len(listed) != len(self._signature.results):
@@ -154,7 +163,9 @@ def _packed(tensors: Sequence[torch.Tensor]) -> object:
     return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
 
-def _in_graph(kernel: Dispatcher, args: Sequence[Any], options: Mapping[str, Any], outline: Outline) -> Any:
+def _in_graph(
+    kernel: Dispatcher, args: Sequence[Any], options: Mapping[str, Any], outline: Outline, forward: State | None = None
+) -> Any:
     host, names = outline.host, kernel._parameters.names
     results = [
         each if isinstance(each, int) and each < host.arity else _Result.like(example)
@@ -172,9 +183,11 @@ def _in_graph(kernel: Dispatcher, args: Sequence[Any], options: Mapping[str, Any
         tuple((name, each.dtype) for name, each in given.items() if isinstance(each, Unsaved)),
         tuple(results),
     )
-    key = kernel, ConstantsKey.of(options).key, signature
+    key = kernel, ConstantsKey.of(options).key, signature, forward
+    if forward:
+        state_of(kernel, options).holds = outline.traced.guards
     if key not in _operators:
-        _operators[key] = _Operator(kernel, options, signature).define()
+        _operators[key] = _Operator(kernel, options, signature, forward).define()
     returned = _operators[key](
         *([*each.shape, *each.strides] if isinstance(each, Unsaved) else each for each in given.values())
     )
@@ -187,12 +200,13 @@ def _kind(value: object) -> str:
     return next((kind for types, kind in _KINDS if isinstance(value, types)), "SymInt[]")
 
 
-def run_anywhere(kernel: Dispatcher, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """A `gradients.Run` for real and fake tensors."""
+def run_anywhere(forward: State, kernel: Dispatcher, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Given the state of a call's forward pass, this is a `gradients.Run` for real and fake tensors."""
     if not any(map(is_fake, args)):
         return gradients.run_now(kernel, args, options)
     try:
-        return _in_graph(kernel, args, options, kernel._outline(examples_of(args), options))
+        outline = kernel._outline(examples_of(args), options)
+        return _in_graph(kernel, args, options, outline, forward if isinstance(kernel, Backward) else None)
     except Error as error:
         if not isinstance(kernel, Backward):
             raise
@@ -206,7 +220,7 @@ def traced(kernel: Dispatcher, args: Sequence[Any], options: Mapping[str, Any]) 
     tensors = {name: each for name, each in zip(names, args, strict=True) if isinstance(each, torch.Tensor)}
     needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())
     if needs_gradient and kernel._backward:
-        result = gradients.recorded(kernel, args, examples, options, run_anywhere)
+        result = gradients.recorded(kernel, args, examples, options, partial(run_anywhere, state_of(kernel, options)))
         if result is not NotImplemented:
             return result
     outline = kernel._outline(examples, options)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tmajit.integrations.pytorch.results import count_of, examples_of, fake_results
 from tmajit.integrations.pytorch.schema import Input, schema, with_defaults
+from tmajit.integrations.pytorch.state import state_of
 from tmajit.integrations.pytorch.writes import DeclaredWrites
 from tmajit.ir.errors import ArgumentError, Error
 from tmajit.ir.host_program import HostProgram
@@ -79,6 +80,7 @@ def torch_op(
     check_results = partial(_check_results, parameters.kernel, count)
     options: dict[str, Any] = constants | {"schedule": schedule}
     checked, dispatcher = DeclaredWrites(kernel, set(declared), check_results), kernel
+    state = state_of(kernel, options) if kernel._backward else None
 
     def allocate(args: tuple[object, ...]) -> dict[str, Any]:
         given = with_defaults(inputs, args)
@@ -91,7 +93,10 @@ def torch_op(
     def run(*args: object) -> object:
         with torch.no_grad():  # the operator has seen to autograd already
             arguments = allocate(args)
-            returned = checked(*[arguments[each] for each in parameters.names], **options)
+            values = [arguments[each] for each in parameters.names]
+            returned = checked(*values, **options)
+            if state:
+                state.note(values)
         return results(arguments, returned if isinstance(returned, tuple) else [returned])
 
     def run_on_fakes(*args: object) -> object:
