@@ -38,7 +38,6 @@ class Plan:
     feeds_all: bool = False  # the producer loads every tile of a loop of dots, and not only what their operands need
     parks_operands: bool = False  # a computed operand that a loop holds throughout waits in shared memory
     loads_parked: bool = False  # the threads load what it is computed from, which saves that a ring
-    must_park: bool = False  # it would spill from the registers, so even a ring of one stage is the better
     pingpong: bool = False  # two teams of `threads` take tiles in turn
     block_per_tile: bool = False  # even with a producer
     must_pair: bool = False  # the cluster is there only for MMAs that span two blocks

@@ -24,7 +24,7 @@ from tmajit.passes.analysis.access import Access
 from tmajit.passes.analysis.accumulators import webs
 from tmajit.passes.analysis.structure import Structure, carried
 from tmajit.passes.analysis.views import contiguous_axis, view_of
-from tmajit.passes.choices import atom_of
+from tmajit.passes.choices import atom_of, consumer_registers
 from tmajit.passes.plan.skew_loads import comes_skewed
 
 _TRIPS = 16  # that a loop is taken to make
@@ -33,6 +33,7 @@ _MOST_COMBINATIONS = 256  # past this, dots choose in turns
 _NEVER = 10**6
 _LARGEST_ACCUMULATOR = 128 * 256 * 4  # bytes
 _MOST_ALONE = 64 * 64  # elements of a result that one warpgroup of several holds
+_SPARE_REGISTERS = 16
 _FEW_COLUMNS = 64  # of tensor memory, that another dot is taken to need
 
 # Costs beside the instructions' own, in cycles.
@@ -120,6 +121,7 @@ class _Arranger:
         for dot, position in itertools.product(dots, (0, 1)):
             if not _is_loaded(dot.operands[position]):
                 self.readers[self.reading(dot, position)].append((dot, position))
+        self.would_spill = {reader: self.has_no_room(*reader) for reader in itertools.product(dots, (0, 1))}
         self.add_staging()
         for held in held_together(kernel, dots) if atom.home == "tensor memory" else ():
             if len(held) > 1:
@@ -206,10 +208,22 @@ class _Arranger:
         step = atom.step_of_columns(left.dtype) * form.working
         return round_up(rows, slab), round_up(columns, step), round_up(left.shape[1], atom.depth(left.dtype))
 
+    def has_no_room(self, dot: Op, position: int) -> bool:
+        """Whether shared memory can take an operand that would not fit beside the result and the carried tiles."""
+        operand, loops = dot.operands[position], self.structure.loops_around(dot)
+        if self.atom.scope != "warpgroup" or not loops or _nbytes(operand) > self.target.shared_bytes // 3:
+            return False
+        tiles = [operand, *(value for value in loops[0].results if value.is_tile)]
+        tiles += [dot.result] * (dot.operands[2].constant is not None)
+        tiles += [operand] * (self.uses_per_value(operand, dot) > 1)  # each use takes a copy
+        warpgroups = max(self.sharers, 2)  # one is tried only to count how many are needed
+        words = sum(map(_nbytes, tiles)) / 4 / WARPGROUP / warpgroups
+        return words > consumer_registers(warpgroups) - _SPARE_REGISTERS
+
     def left_can_stay(self, dot: Op, form: Form, feeding: Form) -> bool:
         """Whether a computed left operand already lies as the instruction wants it, or can be made to."""
         left = dot.operands[form.swapped]
-        if left.dtype.bits not in self.atom.computed_bits or form.across > 1:
+        if left.dtype.bits not in self.atom.computed_bits or form.across > 1 or self.would_spill[dot, form.swapped]:
             return False
         origin = self.origins.get(left)
         return not origin or _lying(origin, feeding) == Form(form.swapped, 1)
@@ -300,6 +314,10 @@ def _is_loaded(operand: Value) -> bool:
 
 def _lying(origin: _Origin, form: Form) -> Form:
     return form._replace(swapped=form.swapped ^ origin.flipped)
+
+
+def _nbytes(tile: Value) -> int:
+    return math.prod(tile.shape) * tile.dtype.itemsize
 
 
 def _exchanging(tile: Value) -> float:

@@ -16,7 +16,7 @@ from tmajit.passes.analysis.dot_loads import operand_loads, other_loads
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.recasts import is_tiled, recast_in
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
-from tmajit.passes.choices import BAND, TEAMS, Plan, atom_of, consumer_registers, note, target_of, uses_tensor_cores
+from tmajit.passes.choices import BAND, TEAMS, Plan, atom_of, note, target_of, uses_tensor_cores
 from tmajit.passes.plan.arrangements import arrange, held_together
 from tmajit.passes.plan.recast_dots import recast
 from tmajit.passes.plan.skew_loads import skewed_loads, with_marks
@@ -79,15 +79,12 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
             )
         structure = Structure(kernel)
         feeds_more = bool(other_loads(kernel, structure))
-        held = dots_with_held_operands(kernel, structure, tuned.threads) if target.accumulates_in_registers else []
-        must_park = any(_would_spill(dot, structure, tuned) for dot in held)
+        can_park = target.accumulates_in_registers and dots_with_held_operands(kernel, structure, tuned.threads)
         for each in dict.fromkeys((_advised(kernel, tuned, schedule), tuned)):
-            if held:
+            if can_park:
                 yield replace(each, feeds_all=feeds_more, parks_operands=True)
                 if not schedule.strict:
                     yield replace(each, feeds_all=feeds_more, parks_operands=True, loads_parked=True)
-                if must_park:
-                    yield replace(each, feeds_all=feeds_more, parks_operands=True, must_park=True)
             if feeds_more:
                 yield replace(each, feeds_all=True)
             yield each
@@ -109,13 +106,6 @@ def _meeting_cluster(kernel: Kernel) -> tuple[int, ...]:
     """Every plan needs this much of a cluster, if the parts of a split loop meet in one."""
     meetings = kernel.find("meet")
     return (meetings[0]["parts"], *[1] * (len(kernel.find("tiles")[0].operands) - 1)) if meetings else ()
-
-
-def _would_spill(dot: Op, structure: Structure, plan: Plan) -> bool:
-    """If its held operand were in registers, with the copy that each use takes, beside all that the loop carries."""
-    tiles = [dot.operands[0], dot.operands[0], *(x for x in structure.loops_around(dot)[0].results if x.is_tile)]
-    nbytes = sum(math.prod(tile.shape) * tile.dtype.itemsize for tile in tiles)
-    return nbytes > 4 * plan.threads * consumer_registers(plan.consumers)
 
 
 def _advised(kernel: Kernel, plan: Plan, schedule: Schedule) -> Plan:

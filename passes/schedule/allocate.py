@@ -18,7 +18,7 @@ def allocate(kernel: Kernel) -> Kernel:
     starved = [op for op, depth in depths.items() if depth == 1 and op.get("streaming") and not op.get("optional")]
     if starved and any(op.get("optional") for op in depths) and not placement.plan.stages:
         raise DoesNotFit(f"with a ring for every load, that of {starved[0]['name']} has one stage")
-    if starved and placement.plan.parks_operands and not (placement.plan.stages or placement.plan.must_park):
+    if starved and placement.plan.parks_operands and not placement.plan.stages:
         raise DoesNotFit(f"with a computed operand in shared memory, the ring of {starved[0]['name']} has one stage")
     offsets, total = placement.offsets(depths, spread=True)
     if total > placement.capacity:
