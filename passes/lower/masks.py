@@ -4,7 +4,7 @@ As written, `arange(n) < bound` has one index per register. LLVM hoists those ou
 accumulators.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from tmajit.ir.builder import with_dtype
 from tmajit.ir.core import Kernel, Op, Value
@@ -27,7 +27,8 @@ class _Rebaser(Rewriter):
         self.facts = Facts(kernel)
         compared = [op.operands for op in kernel.find("lt", "le")]
         self.bounds = Counter(x for pair in compared for x, y in (pair, pair[::-1]) if y.constant is not None)
-        self.counts_along: dict[Value, dict[int, int]] = {}  # by axis, 1 if a term counts up along it, or -1 if down
+        # By axis, 1 if a term counts up along it, or -1 if down. A carried value has none.
+        self.counts_along: dict[Value, dict[int, int]] = defaultdict(dict)
 
     def visit(self, op: Op) -> Replacement:
         if len(op.results) == 1 and op.result.is_tile:
@@ -37,7 +38,7 @@ class _Rebaser(Rewriter):
                 (
                     (len(x.layout.offsets(axis, x.shape[axis])), position, axis)
                     for position, x in enumerate(op.operands)
-                    for axis in self.counts_along.get(x, ())
+                    for axis in self.counts_along[x]
                 ),
                 default=(0, 0, 0),
             )
@@ -50,7 +51,7 @@ class _Rebaser(Rewriter):
     def counting_axes(self, op: Op) -> dict[int, int]:
         if op.name == "arange":
             return {0: 1} if op.result.shape[0] > 1 else {}
-        sources = [self.counts_along.get(operand, {}) for operand in op.operands]
+        sources = [self.counts_along[operand] for operand in op.operands]
         if op.name == "reshape" and sources[0] and len(line := op.operands[0].shape) == 1:
             return {axis: sources[0][0] for axis, extent in enumerate(op.result.shape) if extent == line[0]}
         if op.name in ("sub", "neg"):
