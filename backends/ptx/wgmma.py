@@ -138,7 +138,8 @@ def _issue(e: Emitter, op: Op) -> Registers:
         slab = warpgroup if ways == 1 else code.op("urem", warpgroup, down)
         left = Descriptors(e, a, 1)
         left.move_to_part((WGMMA.rows, 0), slab)
-    options = "" if a.dtype.is_integer else f", {-1 if op.get('subtracts') else 1}, 1"  # the operands' signs
+    # B takes the sign: where a register of A is a constant, ptxas negates A's words as if they were integers.
+    options = "" if a.dtype.is_integer else f", 1, {-1 if op.get('subtracts') else 1}"
     if a.dtype.bits == 16:
         options += "".join(f", {int(not side.k_major)}" for side in (left, right) if side)
     types = ".".join(

@@ -60,7 +60,7 @@ def _outlives(product: Op, structure: Structure) -> bool:
 def _fresh(loop: Op) -> set[Value]:
     """The values whose every register is written on each trip, by an instruction that cannot leave the loop."""
     fresh: set[Value] = set()
-    from_last_trip = set(loop.blocks[0].args)
+    from_last_trip = {arg for arg in loop.blocks[0].args if arg.is_tile}  # the index may cancel, as in a mask
 
     def visit(op: Op) -> None:
         for inner in (inner for block in op.blocks for inner in block.ops):

@@ -28,5 +28,7 @@ def is_read_once(new: Rewriter, access: Access, dot: Op, host: set[Value]) -> Va
     # One with fewer axes serves a whole batch.
     if len(sizes) < 2 or ranks[True] < ranks[False] or not host.issuperset(sizes.values()):
         return None
+    if not all(size in new.values for size in sizes.values()):  # the other's view is made after this load
+        return None
     b, own, other = new.b, new[sizes[True]], new[sizes[False]]
     return b.apply("and", b.apply("le", other, _FEW), b.apply("le", other, b.apply("floordiv", own, _MANY_TIMES)))
