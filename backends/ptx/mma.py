@@ -73,7 +73,7 @@ def mma(e: Emitter, op: Op) -> Registers:
         for column in columns:
             right = _words(e, b, 1, [column])
             places = [(row + down, column + across) for down in (0, _MATRIX) for across in (0, 1)]
-            if a.dtype is dt.float64 and not e.target.has_hopper_instructions:
+            if a.dtype is dt.float64 and (op.get("small") or not e.target.has_hopper_instructions):
                 steps = [(left[i : i + 1], [right[i // 2]], places[i % 2 * 2 :][:2], "m8n8k4") for i in range(4)]
             else:
                 steps = [(left, right, places, f"m16n8k{a.shape[1]}")]

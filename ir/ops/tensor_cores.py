@@ -47,10 +47,10 @@ declare(
     "mma",
     "acc + a @ b by mma.sync; each warp takes 16 rows in turn, and with `split` a share of the columns; after "
     "`fragments`, both operands are in registers, one instruction deep; the last two are block scales, as for a dot, "
-    "of which the instruction uses those from `first_scale` on",
+    "of which the instruction uses those from `first_scale` on; with `small`, float64 takes m8n8k4 on any target",
     [SHARED | MATRIX, SHARED | MATRIX, MATRIX, optional(SHARED | MATRIX), optional(SHARED | MATRIX)],
     [MATRIX],
-    attrs={"subtracts": FLAG, "split": optional(INTS), "first_scale": optional(COUNT)},
+    attrs={"subtracts": FLAG, "split": optional(INTS), "first_scale": optional(COUNT), "small": FLAG},
     reads="shared",
 )
 def _mma(op: Op) -> None:

@@ -5,27 +5,45 @@ the copy that protects a carried operand while the wgmma is in flight. The drive
 
 Also marks those whose accumulator must be copied first. LLVM may put that copy among the instructions of the dot, and
 ptxas then serialises every wgmma.
+
+And marks the float64 `mma`s that must use the small instruction. Hopper's large one gives wrong sums where ptxas leaves
+out the wait between two that follow each other closely across a loop's back edge, and where it folds a choice between
+a sum and zero into the instruction.
 """
 
 from tmajit.ir.core import Kernel, Op, Value
+from tmajit.ir.dtypes import float64
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.structure import Structure, carried
+from tmajit.passes.layout.registers import elements
 from tmajit.passes.rewriter import Rewriter
 
 _RENAMINGS = ("slice", "concat", "reshape", "transpose", "bitcast")
+_LEAST_SUMS = 16  # of a thread, which makes four instructions
 
 
 def protect_operands(kernel: Kernel) -> Kernel:
-    if not kernel.find("wgmma"):
+    if not any(op.name == "wgmma" or op.result.dtype is float64 for op in kernel.find("wgmma", "mma")):
         return kernel
     kernel = Rewriter(kernel).run()
     structure = Structure(kernel)
+    for op in kernel.find("mma"):
+        if op.result.dtype is float64 and not _is_long_plain_sum(op, structure):
+            op.attrs["small"] = True
     for op in kernel.find("wgmma"):
         if op.operands[0].is_tile and _outlives(op, structure):
             op.attrs["refresh"] = True
         if _is_displaced(op, structure):
             op.attrs["detach"] = True
     return kernel
+
+
+def _is_long_plain_sum(step: Op, structure: Structure) -> bool:
+    """Whether a warp has many instructions for it, and adds to what earlier steps left, in a loop or before it."""
+    total = step.operands[2]
+    sources = structure.inflows.get(total, [total]) if not total.made_by("if") else []
+    are_steps = [bool(x.made_by("mma")) for x in sources if x.constant is None]
+    return bool(are_steps) and all(are_steps) and elements(step.result) >= _LEAST_SUMS
 
 
 def _is_displaced(product: Op, structure: Structure) -> bool:

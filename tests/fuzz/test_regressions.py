@@ -433,3 +433,52 @@ def test_a_ring_that_is_multicast_shares_no_slots_with_one_that_is_not(hopper):
     hopper(kernel, own, common, y, schedule=tj.Schedule(cluster=(2,), split=1), sms=2)
     assert "multicast" in hopper.built.explain() and "common|own" not in hopper.built.explain()
     assert_array_equal(y, 2 * product(own, (common[:128] + common[128:]).T))
+
+
+def test_a_subtracted_operand_may_have_constant_registers(hopper):
+    @tj.kernel
+    def kernel(a, b, v, y):
+        acc = tj.zeros((64, 16))
+        for k in range(0, a.shape[1], 16):
+            scores = tj.load(a, (0, k), (64, 16)) @ tj.load(b, (k, 0), (16, 64))
+            weights = tj.where(k + tj.arange(64)[:, None] <= k + tj.arange(64), scores, 0) - 3
+            acc -= weights.astype(v.dtype) @ tj.load(v, (0, k), (64, 16))
+        tj.store(y, (0, 0), acc)
+
+    (a, v), b, y = integers((2, 64, 32), tj.float16), integers((32, 64), tj.float16), poisoned((64, 16))
+    hopper(kernel, a, b, v, y, schedule=tj.Schedule(plan="plain"))
+    terms = [product(np.triu(product(a[:, k : k + 16], b[k : k + 16])) - 3, v[:, k : k + 16]) for k in (0, 16)]
+    assert_array_equal(y, -sum(terms))
+    assert "right, 1, 1, -1," in hopper.built.ptx
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+@pytest.mark.parametrize("shape", [(8, 64), (16, 32), (128, 64)])
+def test_float64_takes_the_large_instruction_only_in_long_plain_sums(hopper, shape, forgets):
+    @tj.kernel
+    def kernel(a, b, kept, y):
+        acc = tj.zeros(shape, tj.float64)
+        for k in range(0, a.shape[1], 8):
+            acc = tj.where(tj.load(kept, 0, shape[0])[:, None], acc, 0) if forgets else acc
+            acc = tj.dot(tj.load(a, (0, k), (shape[0], 8)), tj.load(b, (0, k), (shape[1], 8)).T, acc)
+        tj.store(y, (0, 0), acc)
+
+    a, b, y = integers((shape[0], 24), np.float64), integers((shape[1], 24), np.float64), poisoned(shape, tj.float64)
+    kept = np.arange(shape[0]) % 3 > 0
+    hopper(kernel, a, b, kept, y, schedule=tj.Schedule(plan="plain"))
+    assert_array_equal(y, np.where(kept[:, None] | (not forgets), a @ b.T, a[:, 16:] @ b[:, 16:].T))
+    assert bool(hopper.ran("m16n8k8")) == (shape[0] == 128 and not forgets)
+
+
+def test_an_operand_is_loaded_before_its_partners_view_is_made(hopper):
+    @tj.kernel
+    def kernel(x, w, y):
+        for m in tj.tiles(y.shape[0], 64):
+            acc, right = tj.zeros((64, 16)), tj.load(w, (0, 0), (64, 16))
+            if m < 128:
+                acc += tj.load(x.reshape(-1, 64), (m, 0), (64, 64)) @ right
+            tj.store(y, (m, 0), acc)
+
+    x, w, y = integers((2, 64, 64), tj.bfloat16), integers((64, 16), tj.bfloat16), poisoned((128, 16))
+    hopper(kernel, x, w, y)
+    assert_array_equal(y, product(x.reshape(-1, 64), w))
