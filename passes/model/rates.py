@@ -1,6 +1,7 @@
 """The model's constants, in bytes and in cycles of 1.755 GHz.
 
-They are fitted to timings of products and convolutions on an H100. `tools/fit_model.py` takes such timings, and refits.
+They are fitted to timings of products and convolutions on an H100, but those of a meeting on an H200.
+`tools/fit_model.py` takes such timings, and refits.
 """
 
 from typing import NamedTuple
