@@ -123,9 +123,8 @@ class _Arranger:
                 self.readers[self.reading(dot, position)].append((dot, position))
         self.would_spill = {reader: self.has_no_room(*reader) for reader in itertools.product(dots, (0, 1))}
         self.add_staging()
-        for held in held_together(kernel, dots) if atom.home == "tensor memory" else ():
-            if len(held) > 1:
-                self.add(held[0], held, partial(self.overflow, held))
+        if atom.home == "tensor memory":
+            self.add_overflows(kernel)
 
     def find_origins(self, kernel: Kernel) -> dict[Value, _Origin]:
         origins = {dot.result: _Origin(dot, False) for dot in self.dots}
@@ -167,6 +166,17 @@ class _Arranger:
             self.add(op, [first.dot], lambda form: self.reducing(tile, op["axis"] ^ first.flipped, form))
         if op.name == "store" and (minor := Access.of(op).minor) is not None:
             self.add(op, [first.dot], lambda form: _EXCHANGE * (minor ^ first.flipped == form.swapped))
+
+    def add_overflows(self, kernel: Kernel) -> None:
+        """What a loop carries must fit tensor memory, and leave room for each other dot in the loop."""
+        for loop, held in zip(kernel.find("for", "while"), held_together(kernel, self.dots), strict=True):
+            if len(held) < 2:
+                continue
+            self.add(held[0], held, partial(self.overflow, held))
+            kept = {self.leader[dot] for dot in held}
+            for dot in self.dots:
+                if self.leader[dot] not in kept and loop in self.structure.loops_around(dot):
+                    self.add(dot, [*held, dot], partial(self.overflow, [*held, dot], spare=0))
 
     def add_staging(self) -> None:
         """A computed tile goes through shared memory once, for all the dots of a block that read it there."""
@@ -244,10 +254,10 @@ class _Arranger:
             cycles += _NEVER * (m * n > _MOST_ALONE)
         return cycles + self.overflow([dot], form) + _NEVER * is_crowded(dot, (m, n, k), self.target)
 
-    def overflow(self, dots: list[Op], *forms: Form) -> float:
+    def overflow(self, dots: list[Op], *forms: Form, spare: int = _FEW_COLUMNS) -> float:
         """Rules out forms in which these dots' accumulators do not fit tensor memory together."""
         columns = sum(-(-m // self.atom.rows) * n for m, n, _ in map(self.extents, dots, forms))
-        columns += _FEW_COLUMNS * (len(self.leaders) > len(dots))
+        columns += spare * (len(self.leaders) > len(dots))
         return _NEVER * (self.atom.home == "tensor memory" and self.target.tmem_columns < columns)
 
     def uses_per_value(self, operand: Value, dot: Op) -> float:

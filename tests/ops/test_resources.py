@@ -1,5 +1,7 @@
 """At the sizes of real models, the library's kernels neither spill nor warn. They are compiled here, and not run."""
 
+import itertools
+
 import numpy as np
 import pytest
 from harness import BY_WARPS, FEW_SPILLS, ptxas_logs
@@ -64,12 +66,14 @@ VARIANTS = {
     "score": {"window": (None, 0), "score": soft_cap},
     "dropout": {"window": (None, 0), "dropout": 0.1, "seed": 0},
 }
+FILLS_TENSOR_MEMORY = ("plain", 256, "sm_100a")
+TRAINING = [
+    pytest.param(*case, marks=() if case == FILLS_TENSOR_MEMORY else pytest.mark.thorough)
+    for case in itertools.product(VARIANTS, [64, 128, 256], ["sm_90a", "sm_100a"])
+]
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
-@pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(("name", "dim", "target"), TRAINING)
 def test_attentions_training_kernels_stay_on_the_fast_path(name, dim, target):
     options, x = VARIANTS[name], tj.TensorSpec((4, 16, 4096, dim), tj.bfloat16)
     rows, words = tj.TensorSpec(x.shape[:3], tj.float32), tj.TensorSpec((3, 4096), tj.uint32)
