@@ -106,15 +106,10 @@ def _axes(value: Value) -> tuple[int, ...]:
 
 class _Parts(Half):
     def visit_tiles(self, op: Op) -> None:
-        b, counts = self.b, self.tile_counts()
+        counts = self.tile_counts()
         self.declare_workspace(self.count)
-        with b.inside(Block([Value(INDEX) for _ in range(len(counts) + 1)])) as block:
-            part, *origins = block.args
-            self.bind(self.body.args, origins)
-            self.emit_all(self.found.prologue)
+        with self.for_each_part(op) as part:
             self.leave(self.run_equal_part(part), self.tile_number(counts), part)
-            b.op("yield")
-        b.op("tiles", [self.count, *self.operands(op)], [], [block], steps=(1, *op["steps"]), parts=True)
 
 
 class Joining(Half):

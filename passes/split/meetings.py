@@ -3,12 +3,12 @@
 Each block then joins one band of the tile. It takes the parts in order, so the bits are those of a second launch.
 """
 
-from tmajit.ir.core import Block, Kernel, Op, Value
+from tmajit.ir.core import Kernel, Op, Value
 from tmajit.passes.analysis.structure import Structure
 from tmajit.passes.simplify.dead_code import remove_dead_code
 from tmajit.passes.split.bands import Bands, cuts_of
 from tmajit.passes.split.loops import Divisible
-from tmajit.passes.split.parts import INDEX, Parted
+from tmajit.passes.split.parts import Parted
 
 
 def in_one_cluster(kernel: Kernel, found: Divisible, parts: int) -> Kernel:
@@ -22,14 +22,8 @@ class _Meeting(Parted):
         self.cuts = cuts_of(found, Structure(kernel)) or {}
 
     def visit_tiles(self, op: Op) -> None:
-        b = self.b
-        with b.inside(Block([Value(INDEX) for _ in range(len(op.operands) + 1)])) as block:
-            part, *origins = block.args
-            self.bind(self.body.args, origins)
-            self.emit_all(self.found.prologue)
+        with self.for_each_part(op) as part:
             self.join(self.run_equal_part(part), Bands(self, self.found, self.cuts, self.parts, part))
-            b.op("yield")
-        b.op("tiles", [self.count, *self.operands(op)], [], [block], steps=(1, *op["steps"]), parts=True)
 
     def join(self, own: list[Value], tiles: Bands) -> None:
         b, loop = self.b, self.found.loop

@@ -1,6 +1,9 @@
 """Runs one part of a split loop, and joins the parts' states, wherever those meet."""
 
-from tmajit.ir.core import Kernel, Value
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.types import scalar
 from tmajit.passes.rewriter import Rewriter
@@ -16,6 +19,18 @@ class Parted(Rewriter):
     def __init__(self, kernel: Kernel, found: Divisible) -> None:
         super().__init__(kernel)
         self.found, self.body = found, found.tiles.blocks[0]
+
+    @contextmanager
+    def for_each_part(self, tiles: Op) -> Iterator[Value]:
+        """Emits the loop over tiles with a first axis of parts, and gives the part's number after the prologue."""
+        b = self.b
+        with b.inside(Block([Value(INDEX) for _ in range(len(tiles.operands) + 1)])) as block:
+            part, *origins = block.args
+            self.bind(self.body.args, origins)
+            self.emit_all(self.found.prologue)
+            yield part
+            b.op("yield")
+        b.op("tiles", [self.count, *self.operands(tiles)], [], [block], steps=(1, *tiles["steps"]), parts=True)
 
     def trips(self) -> Value:
         b, (start, stop, step) = self.b, (self[value] for value in self.found.loop.operands[:3])
