@@ -23,6 +23,7 @@ class Schedule:
     pingpong: bool | None = None  # consumers take whole tiles in turn
     group: int | None = None  # rows of tiles that are walked together, for the L2's sake
     split: int | None = None  # parts of a fold or a loop of sums, which run on different blocks
+    stream_k: bool | None = None  # the trips of a last wave of tiles go to all blocks; not beside `split`
     block_per_tile: bool | None = None  # the GPU hands each tile to the next SM that is free
     strict: bool = False  # a fallback from the fast path is an error
 
@@ -36,7 +37,7 @@ class Schedule:
                     f"Schedule.{name} is an int from {least} to {most}, got {value!r}",
                     fix="choose one in that range, or leave it to the compiler",
                 )
-        for name in ("pingpong", "block_per_tile", "strict"):
+        for name in ("pingpong", "stream_k", "block_per_tile", "strict"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ArgumentError(f"Schedule.{name} is a bool, got {getattr(self, name)!r}", fix="pass True or False")
         if self.cluster is not None:

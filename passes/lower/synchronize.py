@@ -71,9 +71,7 @@ class _Synchronizer(Rewriter):
         for op in self.kernel.find("tmem") if base else ():
             self.values[op.result] = b.add(base or 0, op["offset"])
         if target_of(self.kernel).has_dependent_launch:  # all above overlaps the kernel before; nothing below may
-            # Started early, all blocks of the launch that joins a split would crowd onto the few SMs that are idle.
-            starts_next = not self.kernel.attrs.get("is_joined")
-            b.op("asm", text="griddepcontrol.wait;" + "\ngriddepcontrol.launch_dependents;" * starts_next)
+            self.follow_last_launch()
         start = len(b.block.ops)
         self.emit_all([op for op in ops if op.name not in DECLARATIONS])
         b.block.ops[start:start] = self.prologue.block.ops
@@ -84,6 +82,14 @@ class _Synchronizer(Rewriter):
         elif self.cluster > 1 and not self.awaits_releases:  # no block may leave while within reach
             b.op("sync", scope=scope)
         return self.output
+
+    def follow_last_launch(self) -> None:
+        """Started early, all blocks of the launch that joins a split would crowd onto the few SMs that are idle."""
+        b, attrs, start_next = self.b, self.kernel.attrs, "griddepcontrol.launch_dependents;"
+        b.op("asm", text="griddepcontrol.wait;" + f"\n{start_next}" * (not attrs.get("is_joined")))
+        if "joined_if" in attrs:  # the argument that counts the tiles to join
+            with b.when(b.apply("eq", b.value("arg", [], _I64, index=attrs["joined_if"], field="value"), 0)):
+                b.op("asm", text=start_next)
 
     @contextmanager
     def in_first_warp(self) -> Iterator[None]:

@@ -85,6 +85,11 @@ def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: 
     turns = [False, True] if takes_turns and schedule.pingpong is None else [bool(schedule.pingpong)]
     parts = 1 if workload.divisible is None else schedule.split
     splits = [False, True] if parts is None else [parts > 1]
+    if parts is None and schedule.stream_k and not any(workload.uneven):
+        yield from (Style(cluster, turns[0], is_split=True, streams=True) for cluster in clusters)
+        return
+    if parts is None and schedule.stream_k is not None and any(workload.uneven):
+        splits = [schedule.stream_k]
     may_meet = may_cluster and True in splits and not schedule.pingpong and schedule.block_per_tile is not False
     if may_meet and parts and (schedule.cluster or ())[:-rank] == (parts,):
         yield Style(clusters[0], is_split=True, meeting=parts)
@@ -97,6 +102,10 @@ def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: 
         )
         if not (is_in_line or (is_split and pingpong and schedule.pingpong is None)):
             yield Style(cluster, pingpong, is_split)
+    is_persistent = is_free and not (schedule.pingpong or schedule.block_per_tile)
+    if is_persistent and parts is None and schedule.stream_k is None and workload.is_uniform:
+        # How many larger clusters run at once depends on the card.
+        yield from (Style(cluster, streams=True) for cluster in clusters if math.prod(cluster) <= 2)
     if may_meet and is_free and parts is None and schedule.cluster is None and not any(workload.uneven):
         for meeting, cluster in itertools.product(_MEETINGS, clusters):
             if meeting * math.prod(cluster) <= MAX_CLUSTER:
@@ -157,7 +166,7 @@ class Field:
         rows = []
         for (family, style, costs), own in zip(self.groups, np.split(wanted, ends), strict=False):
             if own.any():
-                time, _ = time_of(family.workload, mapped(costs, itemgetter(own)), sizes, style, self.parts)
+                time = time_of(family.workload, mapped(costs, itemgetter(own)), sizes, style, self.parts).cycles
                 rows.append(np.broadcast_to(time, (own.sum(), np.size(sizes.kibibytes))))
         return np.concatenate(rows)
 

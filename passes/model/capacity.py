@@ -35,6 +35,7 @@ class Style(NamedTuple):
     pingpong: bool = False
     is_split: bool = False
     meeting: int = 1  # the parts of a split, if they meet in a cluster, which then has that many times the blocks
+    streams: bool = False  # only the last wave of tiles is cut; unless `is_split`, just at sizes where that is quicker
 
     @property
     def whole_cluster(self) -> tuple[int, ...]:

@@ -55,6 +55,8 @@ class Costs(NamedTuple):
     half_load: Amount  # in UNITs
     part: Amount  # the card's time to write and read one part of a cluster
     joining: Amount  # what a part adds to the second launch
+    leaving: Amount  # in a stream, of each part that a block writes
+    cutting: Amount  # and what it adds that any is cut
 
 
 class _Traffic(NamedTuple):
@@ -262,12 +264,12 @@ class Pricing(NamedTuple):
         if style.meeting > 1:  # each tile has its own blocks, so nothing hides its start or its end
             once = starting + self.meeting() + (storing * rates.band_store + arithmetic) / style.meeting
             return _Ends(0.0, 0.0, once, once + self.first_stage())
-        if style.is_split:
+        if style.is_split and not style.streams:
             storing, arithmetic, starting = workload.state_bytes / rates.stored, 0.0, starting + rates.joining
         storing = storing * self.staging()
         if style.pingpong:
             return _Ends(0.0, storing * rates.draining + arithmetic, starting + storing + 2 * arithmetic + rates.tile)
-        exposed = storing * rates.exposed_store
+        exposed, arithmetic = storing * rates.exposed_store, arithmetic + rates.piece * style.streams
         return _Ends(exposed + arithmetic + rates.tile, storing * rates.draining, starting + storing - exposed)
 
     def costs(self, straddles: Sequence[int]) -> Costs:
@@ -275,7 +277,8 @@ class Pricing(NamedTuple):
         workload, style, _, rates = self
         flags, size = iter(straddles), math.prod(style.cluster)
         outside, *inner = (self.trip(region, [next(flags) for _ in region.transfers]) for region in workload.regions)
-        ends, has_workspace = self.ends(outside), style.is_split and style.meeting == 1
+        ends, has_workspace = self.ends(outside), (style.is_split or style.streams) and style.meeting == 1
+        leaving = workload.state_bytes / rates.left * style.streams
         return Costs(
             tile_steps=[FINE * step * size for step, size in zip(workload.tile_steps, style.cluster, strict=True)],
             loop_steps=[FINE * step for step in workload.loop_steps],
@@ -302,4 +305,6 @@ class Pricing(NamedTuple):
             half_load=UNIT * (1 if self.blocks > 2 else rates.half_load),
             part=workload.state_bytes * size / rates.parts * has_workspace,
             joining=self.joining() * has_workspace,
+            leaving=leaving,
+            cutting=(rates.cutting + leaving - outside.storing) * style.streams,
         )

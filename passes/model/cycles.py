@@ -5,7 +5,7 @@ This is integer arithmetic only, so the same lines rank many candidates on array
 
 from functools import reduce
 from operator import floordiv
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,19 @@ from tmajit.passes.model.costs import FINE, UNIT, Costs
 from tmajit.passes.model.sizes import Sizes
 from tmajit.passes.model.workload import Workload
 from tmajit.passes.split.shares import TILES_AT_ONCE
+from tmajit.passes.split.streams import MOST_CLUSTERS, Cut
 
 Number = Any  # an array or a term
 
 _MOST_TILES, _MOST_TRIPS = 2**24, 2**18
 _MARGIN = 32  # a split must save one part in this many, to be worth bits that depend on the batch
 _SWEEP_CYCLES = 1000  # to add up the lengths of some tiles
+
+
+class Timing(NamedTuple):
+    cycles: Number
+    parts: Number = 1  # of each tile that is cut
+    cut: Cut[Number] | None = None  # of a stream
 
 
 def _most(x: Number, y: Number) -> Number:
@@ -66,14 +73,33 @@ def _requests(costs: Costs, counts: list[Number], slots: Number) -> list[Number]
     return [sum(map(floordiv, [*shared, *missed], [*crowds, *askers]), l2) for l2, shared, missed in regions]
 
 
-def _with_margin(time: Number, parts: Number) -> tuple[Number, Number]:
-    return time + time // _MARGIN, parts
+def _with_margin(time: Number) -> Number:
+    return time + time // _MARGIN
+
+
+def _root(square: Number) -> Number:
+    """Near enough for up to some hundreds."""
+    return reduce(lambda root, _: (square // root + root + 1) // 2, range(2), 4)
+
+
+def _cut(costs: Costs, tiles: Number, slots: Number, trips: Number, trip: Number) -> tuple[Cut[Number], Number]:
+    """The quickest for a wave of so many tiles, each of `trips` that take `trip`, and the records of a tile."""
+    most, record = _least(slots // tiles, MOST_PARTS - 1), _most(tiles * costs.part + costs.joining, 1)
+    helpers = _most(slots - most * tiles, 1)
+    rests = _cdiv(tiles, helpers)  # of a helper, which writes each before it starts the next
+    shortest = _cdiv(rests * trips + (rests - 1) * costs.leaving // trip, rests * most + 1)
+    equal = _cdiv(trips, _least(_most(_root(trips * trip // record), 2), most))
+    parts = _cdiv(trips, equal)
+    gain = (equal - shortest) * trip - (most + 1 - parts) * record
+    has_rests = (most * tiles < slots) & (most * shortest < trips) & ((gain > 0) | (parts < 2))
+    cut = Cut(tiles, _where(has_rests, most, parts), _where(has_rests, shortest, equal), helpers)
+    return cut, _where(has_rests, most + 1, parts)
 
 
 def time_of(
     workload: Workload, costs: Costs, sizes: Sizes[Number], style: Style, parts: Number | None = None
-) -> tuple[Number, Number]:
-    """The cycles, and the number of parts. For a split through a workspace, that may be given."""
+) -> Timing:
+    """For a split of all tiles through a workspace, the number of parts may be given."""
     tiles: Number = 1
     in_line: Number = 1  # the tiles along the uneven axes
     counts = []
@@ -84,6 +110,7 @@ def time_of(
         counts.append(along)
     trips = [_cdiv(span * FINE, step) for span, step in zip(sizes.spans, costs.loop_steps, strict=True)]
     slots = _most(sizes.sms * costs.slots // UNIT, 1)
+    slots = _least(slots, MOST_CLUSTERS) if style.streams else slots
     requests = _requests(costs, counts, slots)
     memory = sizes.kibibytes * costs.kibibyte // UNIT
 
@@ -95,23 +122,27 @@ def time_of(
             tile = (_beside(l2 * load // UNIT, bound, costs.crowding) + added) * repeats + tile
         return tile
 
-    def cycles(items: Number, trips: list[Number]) -> Number:
+    def later_waves(items: Number, trips: list[Number]) -> tuple[Number, Number]:
+        """How many follow the first, and the time of one."""
         tile = tile_cycles(items, trips) + costs.exposed
-        waves, wave = _least((items - 1) // slots, _MOST_TILES), _beside(tile, costs.draining, costs.backlog)
+        return _least((items - 1) // slots, _MOST_TILES), _beside(tile, costs.draining, costs.backlog)
+
+    def cycles(items: Number, trips: list[Number], before: Number = 0) -> Number:
+        waves, wave = later_waves(items, trips)
         later = waves * wave - wave // 8 * (-items % slots * costs.thin_wave // slots) // (UNIT // 8)
-        busy = tile + _most(later, 0) + costs.filling
+        busy = tile_cycles(items, trips) + costs.exposed + _most(later, 0) + costs.filling + before
         unasked = _least(busy, memory) // UNIT * (_most(slots - items, 0) * costs.few_sms // slots)
         return _beside(busy, memory + unasked, costs.overlap) + waves * costs.restart + costs.once
 
-    def in_parts(wanted: Number) -> tuple[Number, Number]:
+    def in_parts(wanted: Number) -> Timing:
         loop = workload.divisible
         assert loop is not None
         length = _cdiv(trips[loop], wanted)
         count = wanted if style.meeting > 1 else _cdiv(trips[loop], length)
         time = cycles(tiles * count, [*trips[:loop], length, *trips[loop + 1 :]])
-        return time + (tiles * costs.part + costs.joining) * count, count
+        return Timing(time + (tiles * costs.part + costs.joining) * count, count)
 
-    def in_shares() -> tuple[Number, Number]:
+    def in_shares() -> Timing:
         loop, rows = workload.divisible, _most(tiles // in_line, 1)
         assert loop is not None
         count = _least(_most(slots // rows, 1), MOST_PARTS)
@@ -120,17 +151,34 @@ def time_of(
         outside = costs.exposed + costs.bound[0] + costs.added[0]
         time += _cdiv(in_line, TILES_AT_ONCE) * _SWEEP_CYCLES + _cdiv(in_line, count) * outside
         records = count + _least(in_line, count)  # of the tiles that are cut
-        return time + rows * records * costs.part + costs.joining * (count // in_line + 2), count
+        return Timing(time + rows * records * costs.part + costs.joining * (count // in_line + 2), count)
 
+    def in_stream() -> Timing:
+        loop, (waves, wave) = workload.divisible, later_waves(tiles, trips)
+        assert loop is not None
+        last, trip = tiles - waves * slots, _most(tile_cycles(tiles, trips) // trips[loop], 1)
+        cut, records = _cut(costs, last, slots, trips[loop], trip)
+        working = _least(last * records, slots)
+        time = cycles(working, [*trips[:loop], cut.length, *trips[loop + 1 :]], before=waves * wave)
+        time = _with_margin(time + (last * costs.part + costs.joining) * records + costs.cutting)
+        whole = cycles(tiles, trips)
+        is_cut = records > 1 if style.is_split else (records > 1) & (time < whole)
+        cut = cut._replace(tiles=_where(is_cut, cut.tiles, 0))
+        return Timing(_where(is_cut, time, whole), _where(is_cut, records, 1), cut)
+
+    if style.streams:
+        return in_stream()
     if not style.is_split:
         whole = cycles(tiles, trips)
         # Where lengths come from memory, the longest tile is taken to outlast the others by half of its time.
-        return whole + tile_cycles(tiles, trips) // 2 if any(workload.uneven) else whole, 1
+        return Timing(whole + tile_cycles(tiles, trips) // 2 if any(workload.uneven) else whole)
     if style.meeting > 1:
-        return _with_margin(*in_parts(style.meeting))
+        return Timing(_with_margin(in_parts(style.meeting).cycles), style.meeting)
     if parts is not None:
         return in_parts(parts)
     if any(workload.uneven):
         return in_shares()
-    (one, few), (two, more) = (in_parts(_least(_most(slots * waves // tiles, 2), MOST_PARTS)) for waves in (1, 2))
-    return _with_margin(_least(one, two), _where(one <= two, few, more))
+    few, more = (in_parts(_least(_most(slots * waves // tiles, 2), MOST_PARTS)) for waves in (1, 2))
+    return Timing(
+        _with_margin(_least(few.cycles, more.cycles)), _where(few.cycles <= more.cycles, few.parts, more.parts)
+    )

@@ -46,6 +46,9 @@ class Rates(NamedTuple):
     beside_one_dot: float = 0.483  # the share of a loop's arithmetic that its only dot does not hide
     joining: float = 1440  # the second launch of a split
     parts: float = 1800  # bytes a cycle, for the whole card, at which parts are written and read again
+    piece: float = 250  # what a stream adds to each tile
+    cutting: float = 1440  # its second launch
+    left: float = 27.2  # bytes a cycle at which it writes a part
     meeting: float = 1100  # what it takes for parts to meet in a cluster, beside their bytes
     between_sms: float = 12  # bytes a cycle that one block reads from the others
     band_store: float = 0.35  # the share of a store's usual time that a joined band takes

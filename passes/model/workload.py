@@ -72,6 +72,7 @@ class Workload(NamedTuple):
     state_bytes: Amount
     state_rows: Amount  # among which its epilogue may be cut into bands; 1 if it may not
     uneven: tuple[bool, ...]  # the axes of `tiles` along which memory sets that loop's length
+    is_uniform: bool  # that length is the same in all tiles
 
     @property
     def dots(self) -> list[Dot]:
@@ -105,6 +106,7 @@ class Survey:
             state_bytes=sum((_size(value) * value.dtype.itemsize for value in state), 0.0),
             state_rows=float(rows_of(cuts_of(divisible, self.structure) if divisible else None)),
             uneven=divisible.uneven if divisible else (),
+            is_uniform=bool(divisible and divisible.is_uniform),
         )
 
     def region(self, nest: tuple[Op, ...], ops: list[Op]) -> Region:

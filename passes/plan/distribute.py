@@ -11,6 +11,7 @@ from tmajit.ir.types import scalar
 from tmajit.passes.analysis.launch_values import host_values
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure, controls, writes_global
 from tmajit.passes.choices import note, plan_of
+from tmajit.passes.plan.tile_order import TileOrder, among_tiles, tiles_along
 from tmajit.passes.rewriter import Replacement, Rewriter
 
 _INDEX = scalar(int64)
@@ -38,15 +39,6 @@ class _Distributor(Rewriter):
     def grid(self, blocks: Value) -> None:
         self.b.op("grid", [blocks, 1, 1], cluster=self.plan.cluster_size, warps=self.plan.threads // WARP)
 
-    def at_most(self, value: Value, limit: int) -> Value:
-        return self.b.value("assume", [value], _INDEX, lo=0, hi=limit)
-
-    def count(self, extent: Value, step: int) -> Value:
-        """Where the extent's range is known, the first choice folds away."""
-        b = self.b
-        is_near_end = b.apply("lt", int64.limits[1] - step, extent)
-        return b.select(is_near_end, b.add(b.apply("floordiv", b.sub(extent, 1), step), 1), b.cdiv(extent, step))
-
     def visit_tiles(self, op: Op) -> None:
         b, plan = self.b, self.plan
         if op.get("parts") and not self.kernel.find("meet"):
@@ -57,7 +49,7 @@ class _Distributor(Rewriter):
             note(self.output, op, "no block for each tile, as the number of tiles comes from memory")
         cluster = plan.cluster or (1,) * len(op.operands)
         extents = [b.apply("max", extent, 0) for extent in self.operands(op)]
-        tiles = [self.count(extent, step) for extent, step in zip(extents, op["steps"], strict=True)]
+        tiles = [tiles_along(b, extent, step) for extent, step in zip(extents, op["steps"], strict=True)]
         counts = [b.cdiv(count, size) for count, size in zip(tiles, cluster, strict=True)]
         clusters, _ = b.divmod(b.value("resident_blocks", [], _INDEX), plan.cluster_size)
         if self.is_bounded:
@@ -78,7 +70,7 @@ class _Distributor(Rewriter):
             b.op("marker", [b.add(b.mul(body.args[0], plan.cluster_size), rank)], text="tile")
             sizes = [b.apply("max", count, 1) for count in counts]
             if (axis := self.uneven_axis(op, cluster)) is None:
-                indices = self.tile_indices(body.args[0], sizes, plan.group)
+                indices = TileOrder(b, plan.group, self.is_bounded).indices(body.args[0], sizes)
             else:
                 indices = self.mirrored_indices(body.args[0], total, b.apply("max", clusters, 1), sizes, axis)
             if plan.cluster:
@@ -123,46 +115,10 @@ class _Distributor(Rewriter):
         pairs = b.apply("max", b.sub(b.sub(total, base), blocks), 0)  # the last two waves may lack some second tiles
         place = b.add(b.add(block, b.apply("min", block, pairs)), b.cast(is_second, int64))
         others = counts[:axis] + counts[axis + 1 :]
-        *indices, along = self.tile_indices(self.at_most(b.add(base, place), MAX_TILES), [*others, counts[axis]], 1)
+        *indices, along = TileOrder(b).indices(among_tiles(b, b.add(base, place)), [*others, counts[axis]])
         step, is_near = b.divmod(along, 2)
         indices.insert(axis, b.select(b.apply("eq", is_near, 1), step, b.sub(b.sub(counts[axis], 1), step)))
         return indices
-
-    def tile_indices(self, number: Value, counts: list[Value], group: int) -> list[Value]:
-        """Row-major, but the last two axes go in bands of `group` rows, column by column, to share the L2."""
-        b = self.b
-        if len(counts) == 1:
-            return [number]
-        if group == 1:
-            rest, last = b.divmod(number, counts[-1])
-            return [*self.tile_indices(rest, counts[:-1], 1), last]
-        *leading, rows, columns = counts
-        indices: list[Value] = []
-        if leading:
-            rest, number = b.divmod(number, self.capped(b.mul(rows, columns)))
-            for count in reversed(leading[1:]):
-                rest, index = b.divmod(rest, count)
-                indices.insert(0, index)
-            indices.insert(0, rest)
-        band, within = b.divmod(number, self.capped(b.mul(columns, group)))
-        top = b.mul(band, group)
-        top = self.at_most(top, MAX_TILES) if self.is_bounded else top
-        column, row = self.within_band(within, top, rows)
-        return [*indices, b.add(top, row), column]
-
-    def within_band(self, number: Value, top: Value, rows: Value) -> tuple[Value, Value]:
-        """The column and the row. The last band may be lower than the others."""
-        b, group = self.b, self.plan.group
-        if not self.is_bounded:
-            return b.divmod(number, b.apply("max", b.apply("min", b.sub(rows, top), group), 1))
-        # Two divisors that the launcher knows are cheaper than one that it does not.
-        full, last = b.divmod(number, group), b.divmod(number, b.add(b.apply("mod", b.sub(rows, 1), group), 1))
-        is_full = b.apply("le", b.add(top, group), rows)
-        return b.select(is_full, full[0], last[0]), b.select(is_full, full[1], last[1])
-
-    def capped(self, divisor: Value) -> Value:
-        """A divisor above every tile number acts like any other such, and this one fits 32 bits."""
-        return self.b.apply("min", divisor, MAX_TILES + 1) if self.is_bounded else divisor
 
     def spread_over_cluster(self, indices: list[Value], tiles: list[Value]) -> list[Value]:
         b, cluster = self.b, self.plan.cluster

@@ -50,9 +50,7 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
     )
     rows_by_tma = target.has_scatter4 and kernel.find("gather", "scatter")
     threads = _threads(kernel, dots, target, schedule)
-    # Bands of rows pay where neighbours along both of the last two axes share an operand.
-    planar = any(len(loop["steps"]) > 1 and min(loop["steps"][-2:]) > 1 for loop in kernel.find("tiles"))
-    group = schedule.group or (BAND if (dots or are_tiled) and planar else 1)
+    group = schedule.group or (band_of(kernel) if dots or are_tiled else 1)
     meeting = _meeting_cluster(kernel)
     if schedule.plan != "plain" and (asked or dots or rows_by_tma or are_tiled):
         cluster = _cluster(kernel, target, schedule) or meeting
@@ -100,6 +98,12 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
         yield replace(plain, tma_stores="reduce")
     if not reduces_by_tma or any(op.get("reduce") for op in kernel.find("store", "scatter")):
         yield plain
+
+
+def band_of(kernel: Kernel) -> int:
+    """Bands of rows pay where neighbours along both of the last two axes share an operand."""
+    is_planar = any(len(loop["steps"]) > 1 and min(loop["steps"][-2:]) > 1 for loop in kernel.find("tiles"))
+    return BAND if is_planar else 1
 
 
 def _meeting_cluster(kernel: Kernel) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ No block waits for another, and parts are joined in the order of their ranges, s
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ def split(kernel: Kernel, found: Divisible, first_argument: int) -> Split:
     return made_by((_Parts, Joining), kernel, found, first_argument)
 
 
-def made_by(kinds: Sequence[type["Half"]], kernel: Kernel, found: Divisible, first_argument: int) -> Split:
+def made_by(kinds: Sequence[Callable[..., "Half"]], kernel: Kernel, found: Divisible, first_argument: int) -> Split:
     halves = [kind(kernel, found, first_argument) for kind in kinds]
     parts, joining = (remove_dead_code(half.run()) for half in halves)
     return Split(parts, joining, halves[0].state, halves[0].offsets)

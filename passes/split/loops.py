@@ -15,6 +15,7 @@ class Divisible(NamedTuple):
     loop: Op
     combiner: Op | None  # a fold's; sums have none
     uneven: tuple[bool, ...]  # for each axis of `tiles`, whether a length from memory differs along it
+    is_uniform: bool  # all tiles make equally many trips
 
     @property
     def prologue(self) -> list[Op]:
@@ -56,7 +57,8 @@ def divisible_loop(kernel: Kernel) -> Divisible | str:
             return "the fold's body changes more than its state"
     elif not all(_adds_to(structure, yielded, total) for (_, yielded), (total, _) in carried(loop)):
         return "its loop carries more than sums of 32 bits or more; give it a combiner with tj.fold"
-    return Divisible(tiles, loop, combiner, _uneven_axes(tiles, loop, structure))
+    is_uniform = structure.slice(values=[start, stop]).values.isdisjoint(body.args)
+    return Divisible(tiles, loop, combiner, _uneven_axes(tiles, loop, structure), is_uniform)
 
 
 def _uneven_axes(tiles: Op, loop: Op, structure: Structure) -> tuple[bool, ...]:

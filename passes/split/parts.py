@@ -51,6 +51,16 @@ class Parted(Rewriter):
         each = b.cdiv(trips, self.count)
         return self.run_part(*(b.apply("min", b.mul(number, each), trips) for number in (part, b.add(part, 1))))
 
+    def finish(self, state: list[Value]) -> None:
+        """Runs the epilogue of a tile whose one part was its whole loop."""
+        loop = self.found.loop
+        if not self.found.combiner:
+            sums = zip(loop.operands[3:], state, strict=True)
+            state = [part if first.constant == 0 else self.b.add(self[first], part) for first, part in sums]
+        whole = dict(zip(loop.results, state, strict=True))
+        self.values.update((result, whole[own]) for result, own in self.found.results.items())
+        self.emit_all(epilogue_of(self.found))
+
     def first_state(self, tiles: Uncut) -> list[Value]:
         initial = dict(zip(self.found.loop.results, self.found.loop.operands[3:], strict=True))
         return [tiles.values[initial[field]] for field in self.found.results.values() if tiles.has(field)]

@@ -18,10 +18,9 @@ from typing import NamedTuple
 from tmajit.ir.builder import Operand
 from tmajit.ir.core import Block, Kernel, Op, Value
 from tmajit.ir.dtypes import int32, int64
-from tmajit.ir.hardware.targets import MAX_TILES
 from tmajit.ir.types import Tile
 from tmajit.passes.analysis.structure import GLOBAL_READS, Structure
-from tmajit.passes.split.bands import epilogue_of
+from tmajit.passes.plan.tile_order import among_tiles
 from tmajit.passes.split.launches import Half, Joining, Split, made_by
 from tmajit.passes.split.loops import Divisible
 from tmajit.passes.split.parts import INDEX
@@ -75,11 +74,7 @@ class _Uneven(Half):
         return [axis for axis, each in enumerate(self.found.uneven) if each == uneven]
 
     def tiles_in_line(self) -> Value:
-        return self.among_tiles(reduce(self.b.mul, (self.counts[axis] for axis in self.axes(uneven=True))), least=1)
-
-    def among_tiles(self, number: Value, least: int = 0) -> Value:
-        """A call with more tiles is refused."""
-        return self.b.value("assume", [number], INDEX, lo=least, hi=MAX_TILES)
+        return among_tiles(self.b, reduce(self.b.mul, (self.counts[axis] for axis in self.axes(uneven=True))), least=1)
 
     def record(self, share: Value, *, hands_on: Value | bool) -> Value:
         second = self.b.cast(hands_on, int64) if isinstance(hands_on, Value) else int(hands_on)
@@ -133,7 +128,7 @@ class _Shares(_Uneven):
 
     def note_first_tile(self, number: Value, share: _Share) -> None:
         b = self.b
-        self.go_to(self.among_tiles(share.first_tile))
+        self.go_to(among_tiles(b, share.first_tile))
         self.emit_all(self.bounds_ops())
         place, last = share.first_place, b.sub(b.add(share.first_place, b.apply("min", self.trips(), _LONGEST)), 1)
         first_share, last_share = (b.apply("floordiv", each, share.size) for each in (place, last))
@@ -146,7 +141,7 @@ class _Shares(_Uneven):
     def run_share(self, number: Value, share: _Share) -> None:
         b = self.b
         with b.inside(Block([Value(INDEX), Value(INDEX)])) as block:
-            tile, place = self.among_tiles(block.args[0]), block.args[1]
+            tile, place = among_tiles(b, block.args[0]), block.args[1]
             self.go_to(tile)
             self.emit_all(self.found.prologue)
             trips, is_begun_here = self.trips(), b.apply("le", share.begin, place)
@@ -166,14 +161,6 @@ class _Shares(_Uneven):
             b.op("yield", [b.apply("lt", following, share.end), b.add(tile, 1), following])
         is_entered = b.apply("lt", share.begin, share.end)
         b.op("while", [is_entered, share.first_tile, share.first_place], [INDEX] * 2, [block])
-
-    def finish(self, state: list[Value]) -> None:
-        loop = self.found.loop
-        if not self.found.combiner:
-            state = list(map(self.b.add, self.operands(loop)[3:], state))
-        whole = dict(zip(loop.results, state, strict=True))
-        self.values.update((result, whole[own]) for result, own in self.found.results.items())
-        self.emit_all(epilogue_of(self.found))
 
     def sweep(self, with_lengths: Callable[..., list[Value]], count: int) -> list[Value]:
         """A loop over all tiles' lengths, some at a time. It carries `count` numbers, which start at 0."""
@@ -248,14 +235,14 @@ class _Joining(_Uneven, Joining):
                 for field in self.fields[-self.notes :]
             )
             with b.when(b.apply("lt", 1, self.parts)):
-                self.go_to(self.among_tiles(tile))
+                self.go_to(among_tiles(b, tile))
                 self.emit_all(self.found.prologue)
                 own = b.add(b.mul(b.sub(b.sub(share, self.first), 1), joiners), joiner)
-                everyone = self.among_tiles(b.mul(b.sub(self.parts, 1), joiners), least=1)
+                everyone = among_tiles(b, b.mul(b.sub(self.parts, 1), joiners), least=1)
                 with b.inside(Block([Value(INDEX)])) as block:
                     self.join(block.args[0])
                     b.op("yield")
-                b.op("for", [self.among_tiles(own), self.bands, everyone], [], [block])
+                b.op("for", [among_tiles(b, own), self.bands, everyone], [], [block])
 
     def record_of(self, part: Value) -> Value:
         b = self.b

@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
 
 _FEATURES = {
     "split loop": "the loop is split",
+    "stream-K": r"\(stream-K\)",
     "parts in a cluster": "meet in their cluster",
     "producer role": "role load",
     "tensor cores": r"wgmma|tcgen05|mma.sync",

@@ -150,4 +150,6 @@ def _schedules(w, rank):
         along = tuned.get("cluster", (1,)) if tuned["split"] == 2 else (1,)
         tuned["cluster"] = (tuned["split"], *((1,) * rank + along)[-rank:])
     plain = {"warps": w.pick(1, 2, 2, 3, 4, 5, 8)} if w.chance(0.35) else {}
+    if "split" not in tuned and rank and w.chance(0.25):
+        tuned["stream_k"] = True
     return plain | ({"group": 2} if w.chance(0.15) else {}), tuned

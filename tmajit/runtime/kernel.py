@@ -76,7 +76,7 @@ def _for_passes(schedule: Schedule, kernel: core.Kernel) -> Schedule:
         if schedule.cluster == (schedule.split, *own):  # the first axis was for parts, but none meet
             schedule = replace(schedule, cluster=own)
     matters = schedule.split == 1 and bool(kernel.find("dot"))
-    return schedule if matters else replace(schedule, split=None)
+    return replace(schedule, split=1 if matters else None, stream_k=None)
 
 
 def request_of(call: Call) -> Request:

@@ -102,8 +102,8 @@ def test_the_launcher_computes_the_times_that_ranked_the_candidates():
     call = call_of(kernel, 600, 1280, 8192)
     contest = kernel._planner(request_of(call)).contest(0)
     sizes = Sizes([600, 1280], [8192], *values_of([contest.sizes.kibibytes, contest.sizes.sms], contest.source))
-    for candidate, cycles, _ in contest.ranking:
-        time, _ = time_of(candidate.workload, candidate.costs, sizes, candidate.style)
+    for candidate, cycles, *_ in contest.ranking:
+        time = time_of(candidate.workload, candidate.costs, sizes, candidate.style).cycles
         assert values_of([cycles], contest.source) == [pytest.approx(time, rel=0.01)]
 
 

@@ -32,6 +32,7 @@ class Entrant(NamedTuple):
     candidate: Candidate
     cycles: Term
     parts: Term
+    cut: tuple[Term, ...]  # of a stream
 
 
 class Contest:
@@ -76,8 +77,8 @@ class Contest:
     def entrant(self, candidate: Candidate) -> Entrant:
         steps = self.sizes.sms.steps
         _, style, workload, costs = candidate
-        cycles, count = time_of(workload, in_terms(costs, steps), self.sizes, style, self.field.parts)
-        return Entrant(candidate, cycles, steps.term(count))
+        cycles, count, cut = time_of(workload, in_terms(costs, steps), self.sizes, style, self.field.parts)
+        return Entrant(candidate, cycles, steps.term(count), cut or ())
 
     def numbers(self) -> Sizes[int]:
         """This call's sizes."""

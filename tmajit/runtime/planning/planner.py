@@ -2,25 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from tmajit.ir.auto import Auto
 from tmajit.ir.core import Kernel
-from tmajit.ir.dtypes import DType, uint8
 from tmajit.ir.errors import CompileError
-from tmajit.ir.host_program import Allocation, HostProgram, Launch, View
+from tmajit.ir.host_program import Launch
 from tmajit.ir.schedule import Schedule
-from tmajit.ir.steps import Step, Steps, Term, needed_by
-from tmajit.ir.types import Tile
+from tmajit.ir.steps import Steps, Term
 from tmajit.passes.choices import note, with_attrs
 from tmajit.passes.model.capacity import Style, can_meet
-from tmajit.passes.split.launches import split
+from tmajit.passes.plan.plans import band_of
+from tmajit.passes.split.launches import Split, split
 from tmajit.passes.split.meetings import in_one_cluster
 from tmajit.passes.split.shares import RECORDS_OF_A_SHARE, split_into_shares
+from tmajit.passes.split.streams import Cut, split_into_stream
 from tmajit.runtime.launch.evaluation import source_of
 from tmajit.runtime.planning.contest import Contest, Entrant
+from tmajit.runtime.planning.host import Host
 from tmajit.runtime.planning.openness import is_open
 from tmajit.runtime.planning.probing import Look, Prober, Tracing, values_of
 from tmajit.tracing.traced import DeviceKernel, Estimate, Request, Traced
@@ -80,12 +81,15 @@ class Planner:
             look = self.look(number, self.values)
             workload = look.survey.workload
             in_pieces = look.kernel.attrs.get("narrows_dots") or any(dot.in_pieces for dot in workload.dots)
-            for (constants, style, *_), _, parts in self.contest(number).quickest(count):
+            for (constants, style, *_), _, parts, _ in self.contest(number).quickest(count):
                 (split,) = values_of([parts], self.source)
                 schedule = self.request.schedule
                 # No number stands for shares, and a split of 1 would rule pieces out.
                 stays_open = any(workload.uneven) if style.is_split else in_pieces
-                schedule = schedule if stays_open else dataclasses.replace(schedule, split=split)
+                if style.streams and split > 1:
+                    schedule = dataclasses.replace(schedule, stream_k=True)
+                elif not stays_open:
+                    schedule = dataclasses.replace(schedule, split=split)
                 if self.request.target.has_wgmma and look.kernel.find("dot"):
                     schedule = dataclasses.replace(schedule, cluster=style.whole_cluster, pingpong=style.pingpong)
                 options.append({**constants, "schedule": schedule})
@@ -100,7 +104,7 @@ class Planner:
         traced = self.trace(self.values)
         if not contests:
             return traced
-        host = _Host(traced.host, self.steps)
+        host = Host(traced.host, self.steps)
         kernels: list[DeviceKernel] = []
         for number, (each, launch) in enumerate(zip(traced.kernels, host.program.launches, strict=True)):
             if number in winners:
@@ -121,36 +125,48 @@ class Planner:
         )
 
     def planned(
-        self, each: DeviceKernel, launch: Launch, look: Look, winner: Entrant, host: "_Host"
+        self, each: DeviceKernel, launch: Launch, look: Look, winner: Entrant, host: Host
     ) -> list[DeviceKernel]:
-        style, schedule = winner.candidate.style, self.request.schedule
-        if not (style.is_split and look.divisible):
+        style, schedule, found = winner.candidate.style, self.request.schedule, look.divisible
+        if not ((style.is_split or style.streams) and found):
             host.launches.append(launch)
             kernel = _advised(each.kernel, style, schedule)
-            if (schedule.split or 1) > 1:
+            if asked := "split" if (schedule.split or 1) > 1 else "stream_k" * bool(schedule.stream_k and not found):
                 if schedule.strict:
-                    raise CompileError(f"the kernel cannot be split: {look.why_whole}", fix="leave out `split`")
+                    raise CompileError(f"the kernel cannot be split: {look.why_whole}", fix=f"leave out `{asked}`")
                 note(kernel, None, f"no split: {look.why_whole}")
             return [each._replace(kernel=kernel)]
-        found, parts = look.divisible, host.term(winner.parts)
         if style.meeting > 1 and can_meet(look.survey.workload, style, self.request.target):
             host.launches.append(launch)
             kernel = _advised(in_one_cluster(look.kernel, found, style.meeting), style, schedule)
             note(kernel, found.loop, f"the loop is split over {style.meeting} blocks, which meet in their cluster")
             return [each._replace(kernel=kernel)]
-        in_shares = any(found.uneven) and schedule.split is None
-        halves = (split_into_shares if in_shares else split)(look.kernel, found, len(launch.arguments))
-        rows = look.reader.tile_count([not each for each in found.uneven] if in_shares else None)
-        assert rows is not None
-        records = parts * RECORDS_OF_A_SHARE if in_shares else parts
-        views = host.workspace(host.term(rows), records, halves.state, halves.offsets)
-        names = (*launch.names, *["the parts of a split loop"] * (1 + len(views)))
-        host.launches += [Launch(names, (*launch.arguments, parts.position, *views))] * 2
+        halves, rows, records, how = self.in_two_launches(look, winner, len(launch.arguments))
+        views = host.workspace(host.term(rows), host.term(records), halves.state, halves.offsets)
+        parts, *cut = (host.term(term).position for term in (winner.parts, *winner.cut))
+        names = (*launch.names, *["the parts of a split loop"] * (1 + len(views) + len(cut)))
+        host.launches += [Launch(names, (*launch.arguments, parts, *views, *cut))] * 2
         first = _advised(halves.parts, style._replace(cluster=(1, *style.cluster), meeting=1), schedule)
-        how = "into equal shares of all tiles' trips" if in_shares else "over several blocks"
         note(first, found.loop, f"the loop is split {how}, and the next launch joins the parts")
         joining = with_attrs(halves.joining, planned=True)
         return [each._replace(kernel=first), each._replace(kernel=joining, schedule=Schedule())]
+
+    def in_two_launches(self, look: Look, winner: Entrant, first_argument: int) -> tuple[Split, Term, Term, str]:
+        """The two kernels, the workspace's rows and the records in each, and the words for `explain()`."""
+        found, style, schedule = look.divisible, winner.candidate.style, self.request.schedule
+        assert found
+        if style.streams:
+            group = schedule.group or max(band_of(look.kernel) // math.prod(style.cluster[-2:-1]), 1)
+            halves = split_into_stream(look.kernel, found, first_argument, style.cluster, group)
+            rows = (Cut(*winner.cut).tiles * math.prod(style.cluster)).max(1)
+            return halves, rows, winner.parts, "in the last wave of tiles, at sizes that leave it thin (stream-K)"
+        in_shares = any(found.uneven) and schedule.split is None
+        halves = (split_into_shares if in_shares else split)(look.kernel, found, first_argument)
+        tiles = look.reader.tile_count([not each for each in found.uneven] if in_shares else None)
+        assert tiles is not None
+        if in_shares:
+            return halves, tiles, winner.parts * RECORDS_OF_A_SHARE, "into equal shares of all tiles' trips"
+        return halves, tiles, winner.parts, "over several blocks"
 
 
 def _advised(kernel: Kernel, style: Style, schedule: Schedule) -> Kernel:
@@ -162,46 +178,9 @@ def _advised(kernel: Kernel, style: Style, schedule: Schedule) -> Kernel:
     return with_attrs(kernel, **advice)
 
 
-def _estimate(entrant: Entrant, host: "_Host") -> Estimate:
+def _estimate(entrant: Entrant, host: Host) -> Estimate:
     constants, style = entrant.candidate[:2]
     words = [f"{name}={value!r}" for name, value in constants.items()]
     words += [f"cluster {'x'.join(map(str, style.whole_cluster))}"] * (math.prod(style.whole_cluster) > 1)
-    words += ["ping-pong"] * style.pingpong
+    words += ["ping-pong"] * style.pingpong + ["stream-K"] * style.streams
     return Estimate(", ".join(words), host.term(entrant.cycles).position, host.term(entrant.parts).position)
-
-
-class _Host:
-    """A trace's host program, to which the terms that the planner made in `scratch` are added as they are needed."""
-
-    def __init__(self, program: HostProgram, scratch: Steps) -> None:
-        self.scratch, self.steps = scratch, Steps()
-        self.program = program.over(self.steps, self.steps.include(program.steps, lambda *_: None))
-        self.allocations = list(self.program.allocations)
-        self.launches: list[Launch] = []
-        self.copies: dict[int, Term] = {}
-
-    def term(self, term: Term) -> Term:
-        for position in needed_by(self.scratch.steps, [term.position]):
-            if position not in self.copies:
-                step: Step = self.scratch.steps[position]
-                self.copies[position] = self.steps.add(step.op, *(self.copies[x] for x in step.operands), **step.attrs)
-        return self.copies[term.position]
-
-    def workspace(self, rows: Term, records: Term, state: Sequence[Tile], offsets: Sequence[int]) -> list[View]:
-        buffer, record = self.program.arity + len(self.allocations), offsets[-1]
-
-        def positions(numbers: Sequence[Term | int]) -> tuple[int, ...]:
-            return tuple(self.steps.term(number).position for number in numbers)
-
-        def view(dtype: DType, offset: int, shape: Sequence[int]) -> View:
-            apart, inner = record // dtype.itemsize, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-            (first,) = positions([offset // dtype.itemsize])
-            sizes, strides = positions([rows, records, *shape]), positions([records * apart, apart, *inner])
-            return View(buffer, dtype.name, first, sizes, strides)
-
-        self.allocations.append(Allocation("parts of a split loop", view(uint8, 0, [record])))
-        return [view(each.dtype, offset, each.shape) for each, offset in zip(state, offsets, strict=False)]
-
-    def finished(self) -> HostProgram:
-        steps, launches, allocations = tuple(self.steps.steps), tuple(self.launches), tuple(self.allocations)
-        return dataclasses.replace(self.program, steps=steps, launches=launches, allocations=allocations)

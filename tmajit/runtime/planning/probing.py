@@ -68,7 +68,7 @@ class Look:
         self.reader = SizeReader(self.survey, steps, self.argument)
         if self.divisible and self.reader.tile_count() is None:
             self.divisible, self.why_whole = None, "its number of tiles comes from memory"
-            self.survey.workload = self.survey.workload._replace(divisible=None, uneven=())
+            self.survey.workload = self.survey.workload._replace(divisible=None, uneven=(), is_uniform=False)
 
     def argument(self, op: Op) -> Term:
         given = self.arguments[op["index"]]
