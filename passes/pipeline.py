@@ -25,6 +25,7 @@ from tmajit.passes.lower.pack_halves import pack_halves
 from tmajit.passes.lower.protect_operands import protect_operands
 from tmajit.passes.lower.synchronize import synchronize
 from tmajit.passes.lower.timeline import timeline
+from tmajit.passes.lower.widths import widths
 from tmajit.passes.plan.cut_products import cut_products
 from tmajit.passes.plan.distribute import distribute
 from tmajit.passes.plan.legality import check_target
@@ -32,6 +33,7 @@ from tmajit.passes.plan.plans import plans
 from tmajit.passes.plan.recast_dots import recast_dots
 from tmajit.passes.plan.shape_dots import shape_dots
 from tmajit.passes.plan.skew_loads import skew_loads
+from tmajit.passes.plan.trim import trim
 from tmajit.passes.schedule.allocate import allocate
 from tmajit.passes.schedule.carry_stores import carry_stores
 from tmajit.passes.schedule.fences import fences
@@ -98,6 +100,7 @@ BEFORE_PLANNING: tuple[Pass, ...] = (
     join_guards,
     round_products,
     join_scales,
+    trim,
 )
 UNDER_A_PLAN: tuple[Pass, ...] = (
     recast_dots,
@@ -135,6 +138,7 @@ UNDER_A_PLAN: tuple[Pass, ...] = (
     pack_halves,
     narrow,
     protect_operands,
+    widths,
 )
 
 

@@ -42,9 +42,10 @@ def rows_in(file):
     def frozen(value):
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
-    return [
-        Row(Problem(*x), setting and Setting(*setting), us) for x, setting, us in frozen(json.loads(file.read_text()))
-    ]
+    def setting_of(constants, style, parts):
+        return Setting(constants, Style(*style), parts)
+
+    return [Row(Problem(*x), own and setting_of(*own), us) for x, own, us in frozen(json.loads(file.read_text()))]
 
 
 class Fit:
@@ -53,8 +54,8 @@ class Fit:
         contests = {problem: problem.contest() for problem in dict.fromkeys(row.problem for row in self.rows)}
         sizes = {problem: contest.numbers() for problem, contest in contests.items()}
         members = defaultdict(list)  # rows that one workload prices
-        for number, (problem, (_, cluster, pingpong, parts), _) in enumerate(self.rows):
-            contest, style = contests[problem], Style(cluster[-2:], pingpong, parts > 1, math.prod(cluster[:-2]))
+        for number, (problem, (_, style, _), _) in enumerate(self.rows):
+            contest = contests[problem]
             # Square tiles look alike however their operands lie, so the workload alone does not tell the kind.
             members[problem.kind, contest.workload, style, tuple(contest.straddles)].append(number)
         self.groups = []
@@ -79,7 +80,7 @@ class Fit:
         cycles = np.empty(len(self.rows))
         for numbers, workload, style, straddles, sizes, parts in self.groups:
             costs = Pricing(workload, style, TARGET, rates).costs(straddles)
-            cycles[numbers] = time_of(workload, costs, sizes, style, parts)[0][:, 0]
+            cycles[numbers] = time_of(workload, costs, sizes, style, parts).cycles[:, 0]
         return np.log(cycles / self.measured)
 
     def losses(self, rates):

@@ -4,14 +4,16 @@ import math
 import multiprocessing
 import time
 from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from problems import WINDOWS
 
 import tmajit as tj
+from tmajit.passes.model.capacity import Style
 from tmajit.runtime.planning.probing import values_of
 
 NEAREST, OTHERS = 12, 3  # candidates timed for a problem: the model's best, and some that it puts within twice the time
@@ -22,8 +24,7 @@ ROUNDS = 2
 
 class Setting(NamedTuple):
     constants: tuple[tuple[str, int], ...]
-    cluster: tuple[int, ...]
-    pingpong: bool
+    style: Style
     parts: int
 
 
@@ -34,19 +35,26 @@ def jobs_for(problem):
     order = np.argsort(times)
     further = rng.permutation(order[NEAREST : np.searchsorted(times[order], 2 * times.min())])[:OTHERS]
     settings = []
-    for (constants, style, *_), _, parts in (
+    for (constants, style, *_), _, parts, *_ in (
         contest.ranking[0],
         *(contest.entrant(contest.field[number]) for number in (*order[:NEAREST], *further)),
     ):
         (count,) = values_of([parts], contest.source)
-        settings.append(Setting(tuple(constants.items()), style.whole_cluster, style.pingpong, count))
+        settings.append(Setting(tuple(constants.items()), style, count))
     return [(problem, setting) for setting in (*dict.fromkeys(settings), None)]
 
 
+@cache
+def copy_of(kernel, style):
+    """A kernel remembers its plans, so each style gets its own."""
+    return tj.kernel(kernel.fn)
+
+
 def launch(problem, setting, a, b, c, bias):
+    """No schedule asks for heights, or for a stream that may stay whole, so the planner is left no other style."""
     kernel, arguments, constants = problem.call(a, b, c, bias)
-    schedule = tj.Schedule(cluster=setting.cluster, pingpong=setting.pingpong, split=setting.parts)
-    kernel(*arguments, **constants | dict(setting.constants), schedule=schedule)
+    with mock.patch("tmajit.runtime.planning.contest.styles", return_value=[setting.style]):
+        copy_of(kernel, setting.style)(*arguments, **constants | dict(setting.constants))
     return c
 
 
@@ -159,7 +167,7 @@ def measure(problems, workers, seconds):
         jobs, place = [job for some in listed for job in some], {x: n for some in listed for n, x in enumerate(some)}
         shares = defaultdict(list)  # by what is compiled
         for problem, setting in jobs:
-            shares[problem.kind, setting and setting._replace(parts=setting.parts > 1)].append((problem, setting))
+            shares[problem.kind, setting and setting._replace(parts=None)].append((problem, setting))
         # Should time run out, what is lost is what the model likes least.
         groups = sorted(shares.values(), key=lambda group: min(place[job] * bool(job[1]) for job in group))
         ready, turn = manager.Barrier(workers), manager.Lock()

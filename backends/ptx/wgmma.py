@@ -92,7 +92,7 @@ def _most_columns(e: Emitter) -> int:
 
 def _column_groups(e: Emitter, op: Op, skips_panels: bool) -> list[list[int]]:
     """For each instruction, the first of each 8 columns that it computes, in the first warpgroup."""
-    (ways, stride), n = op.get("split", UNSPLIT), op.result.shape[1]
+    (ways, stride), n = op.get("split", UNSPLIT), op.get("columns", op.result.shape[1])
     own = [column for column in range(0, n, 8) if ways == 1 or column // stride % ways == 0]
     run = len(own) if ways == 1 or skips_panels else stride // 8
     most = _most_columns(e) // 8
@@ -180,7 +180,7 @@ def _issue(e: Emitter, op: Op) -> Registers:
         updated = code.asm("\n".join(texts), args, tied=[sums[at] for at in places])
     sums = dict(zip(places, updated, strict=True))
     code.asm("wgmma.commit_group.sync.aligned;")
-    return {at: sums[at] for at in e[acc]}
+    return e[acc] | sums
 
 
 @emits("wgmma_wait")
@@ -189,6 +189,18 @@ def wgmma_wait(e: Emitter, op: Op) -> list[Registers]:
     flying = [register for tile in tiles for register in tile.values()]
     landed = iter(e.code.asm(f"wgmma.wait_group.sync.aligned {op['pending']};", tied=flying))
     return [{at: next(landed) for at in tile} for tile in tiles]
+
+
+@emits("renew")
+def renew(e: Emitter, op: Op) -> Registers:
+    """A product with a 1 that ptxas cannot see, which takes half the time of `_copied`."""
+    code, sums = e.code, e[op.operands[0]]
+    (clock,) = code.asm("mov.u32 $0, %clock;", outputs=["i32"])
+    (one,) = code.asm("bfind.u32 $0, $1;", [code.op("or", code.op("and", clock, 1), 2)], ["i32"])
+    is_integer = op.result.dtype.is_integer
+    one = one if is_integer else code.asm("cvt.rn.f32.u32 $0, $1;", [one], ["float"])[0]
+    text = f"mul.{'lo.s32' if is_integer else 'rn.f32'} $0, $1, $2;"
+    return {at: code.asm(text, [x, one], [x.type])[0] if at[1] < op["columns"] else x for at, x in sums.items()}
 
 
 @emits("settle")

@@ -129,9 +129,18 @@ def check_axes(axes: Sequence[int], tile: Value, at: Sequence[Value]) -> None:
 @declare(
     "store scatter",
     "the reverse of load and gather; `tma` marks one that `subtile` is to send through a staging ring, and "
-    "`narrow` one whose lanes it is to line up along the rows",
+    "`narrow` one whose lanes it is to line up along the rows; along the axis `short`, TMA is to clip it where its "
+    "view ends",
     [VIEW, TILE, many(INTEGERS)],
-    attrs={"axes": INTS, "reduce": REDUCE, "evict": EVICT, "tma": FLAG, "narrow": FLAG, **VECTORS},
+    attrs={
+        "axes": INTS,
+        "reduce": REDUCE,
+        "evict": EVICT,
+        "tma": FLAG,
+        "narrow": FLAG,
+        "short": optional(COUNT),
+        **VECTORS,
+    },
     writes="global",
 )
 def _boxed_access(op: Op) -> None:

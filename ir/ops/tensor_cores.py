@@ -3,17 +3,38 @@
 from tmajit.ir.core import Op
 from tmajit.ir.hardware.atoms import scaling_of
 from tmajit.ir.ops.declaration import declare
-from tmajit.ir.ops.kinds import CONDITION, COUNT, FLAG, INTS, MATRIX, SHARED, many, need, one_of, optional, same_types
+from tmajit.ir.ops.kinds import (
+    CONDITION,
+    COUNT,
+    FLAG,
+    INTEGER,
+    INTS,
+    MATRIX,
+    SHARED,
+    many,
+    need,
+    one_of,
+    optional,
+    same_types,
+)
 from tmajit.ir.ops.tiles import check_dot
 
 declare(
     "wgmma",
     "acc + a @ b, in flight, as one committed group; acc counts as zero if the last operand is false; each warpgroup "
     "takes 64 rows in turn, and with `split` a share of the columns, which may be none; `refresh` copies a's "
-    "registers first, and `detach` acc's; `subtracts` as for a dot",
-    [SHARED | MATRIX, SHARED, MATRIX, optional(CONDITION)],
+    "registers first, and `detach` acc's; `subtracts` as for a dot; only its first `columns` are computed, if that "
+    "is given; with `widths`, the last operand is instead that number, and one of them",
+    [SHARED | MATRIX, SHARED, MATRIX, optional(CONDITION | INTEGER)],
     [MATRIX],
-    attrs={"refresh": FLAG, "detach": FLAG, "subtracts": FLAG, "split": optional(INTS)},
+    attrs={
+        "refresh": FLAG,
+        "detach": FLAG,
+        "subtracts": FLAG,
+        "split": optional(INTS),
+        "widths": optional(INTS),
+        "columns": optional(COUNT),
+    },
     reads="shared",
     proxy="async",
     pinned=True,
@@ -30,6 +51,13 @@ declare(
 )
 def _wgmma_wait(op: Op) -> None:
     same_types(op.results, op.operands, "results")
+
+
+@declare(
+    "renew", "the same sums, with the first `columns` in other registers", [MATRIX], [MATRIX], attrs={"columns": COUNT}
+)
+def _renew(op: Op) -> None:
+    same_types(op.results, op.operands, "a result")
 
 
 declare("settle", "these tiles are computed by now, whatever later compilers would prefer", [many(MATRIX)], pinned=True)

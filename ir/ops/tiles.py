@@ -199,6 +199,7 @@ def check_lookup(op: Op) -> None:
         "rare": FLAG,  # it runs only where a quicker form of it fails
         "apart": FLAG,  # a sum that it is added to must be rounded, so it may not accumulate there
         "subtracts": FLAG,
+        "trimmed": optional(one_of(0, 1)),  # along this axis, no more of the result is used than the kernel's `height`
         "scaled": optional(one_of("a", "b", "ab")),
         "block_scaled": optional(list_of(one_of(*dt.BY_NAME))),
     },
@@ -232,10 +233,11 @@ def block_scaled_types(dot: Op) -> list[dt.DType]:
 
 def swapped_attrs(dot: Op) -> dict[str, object]:
     """The attributes that change when a dot's operands trade places."""
-    if not dot.get("block_scaled"):
-        return {}
-    a, b, scales = dot["block_scaled"]
-    return {"block_scaled": (b, a, scales)}
+    attrs: dict[str, object] = {"trimmed": 1 - dot["trimmed"]} if "trimmed" in dot.attrs else {}
+    if dot.get("block_scaled"):
+        a, b, scales = dot["block_scaled"]
+        attrs["block_scaled"] = (b, a, scales)
+    return attrs
 
 
 def _check_block_scaled(op: Op) -> None:

@@ -25,6 +25,7 @@ from tmajit.passes.layout.exchange import Exchange
 from tmajit.passes.layout.placement import Placement
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.feeds import name_of
+from tmajit.passes.select.short_stores import tma_store
 from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for, byte_offset, unswizzled
 from tmajit.passes.simplify.dead_code import remove_dead_code
 
@@ -174,11 +175,11 @@ class _Subtiler(Rewriter):
             self.store_along_rows(op, minor)
             return None
         if tile not in self.sinkable:
-            return self.copy(op, tma=None)
+            return self.copy(op, tma=None, short=None)
         shape = _chunk_shape(Tile(tile.shape, tile.dtype, tile.layout), minor, op["vector"], self.slot_bytes)
         for start in _starts(tile, shape):
             part = _Chunk(start, shape, tile.layout, [0] * len(shape))
-            self.copy(op, [self[view], self.chunk(tile, part, {}), *self.moved(op, part)], tma=None)
+            self.copy(op, [self[view], self.chunk(tile, part, {}), *self.moved(op, part)], tma=None, short=None)
         return None
 
     def store_along_rows(self, op: Op, minor: int) -> None:
@@ -200,7 +201,7 @@ class _Subtiler(Rewriter):
         boxes = boxes_of(buffer)
         if boxes is None:
             raise DoesNotFit("the stored tile does not divide into TMA boxes", fix="use smaller tiles", loc=op.loc)
-        tma = TmaAccess(self, access, self.facts)
+        tma = tma_store(self, access, self.facts, op.get("short"))
         offsets: list[Operand] = self.warp_offsets(tile.layout) if share else [0] * len(shape)
         target = [tma.tensor_map(boxes.shape, buffer.layout), *tma.coordinates(offsets)]
         assert whole.layout

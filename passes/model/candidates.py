@@ -28,6 +28,7 @@ _NEGLIGIBLE = 0.001  # a candidate that saves no more than this share of the tim
 _SIDES = (8, *range(16, 257, 16))
 _CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1))  # along the last two axes; (1, 4) seldom wins, and often loses much
 _MEETINGS = (2, 4, 8)
+_GRAINS = (8, 16)
 _SHALLOW_BITS, _DEPTH_BITS = 512, (1024, 2048, 4096)
 
 
@@ -71,6 +72,15 @@ def _clusters(workload: Workload) -> Iterator[tuple[int, ...]]:
             yield tuple(along.get(axis, 1) for axis in range(rank))
 
 
+def _grains(workload: Workload, target: Target) -> list[int]:
+    """Heights are left to the launcher only if they were left to the compiler, and the loop has nothing but its dot."""
+    (region,) = (each for each in workload.regions if each.dots)
+    (dot,), atom = region.dots, target.atom_for(region.dots[0].dtype)
+    is_lean = dot.on_tensor_cores and not np.any(region.instructions) and not any(dot.skewed)
+    is_open = len(np.unique(dot.m)) > 1 and all(each.is_aligned for each in region.transfers)
+    return [x for x in _GRAINS if atom and is_lean and is_open and x % atom.step_of_columns(dot.dtype) == 0]
+
+
 def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: bool) -> Iterator[Style]:
     """Those that the schedule leaves open, the plainest first."""
     rank = len(workload.tile_steps)
@@ -106,6 +116,15 @@ def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: 
     if is_persistent and parts is None and schedule.stream_k is None and workload.is_uniform:
         # How many larger clusters run at once depends on the card.
         yield from (Style(cluster, streams=True) for cluster in clusters if math.prod(cluster) <= 2)
+    if (
+        is_free
+        and workload.row_axis is not None
+        and False in splits
+        and not (schedule.pingpong or schedule.consumers or schedule.warps)
+    ):
+        yield from (
+            Style(cluster, grain=grain) for cluster, grain in itertools.product(clusters, _grains(workload, target))
+        )
     if may_meet and is_free and parts is None and schedule.cluster is None and not any(workload.uneven):
         for meeting, cluster in itertools.product(_MEETINGS, clusters):
             if meeting * math.prod(cluster) <= MAX_CLUSTER:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tmajit.ir.dtypes import float32
-from tmajit.ir.hardware.atoms import LEAST_ROWS
+from tmajit.ir.hardware.atoms import LEAST_ROWS, MOST_WIDTHS
 from tmajit.ir.hardware.targets import TMA_ALIGN, Target
 from tmajit.ir.layouts import SWIZZLE_ROWS, WARPGROUP
 from tmajit.passes.model.sizes import L2_LINE
@@ -36,10 +36,15 @@ class Style(NamedTuple):
     is_split: bool = False
     meeting: int = 1  # the parts of a split, if they meet in a cluster, which then has that many times the blocks
     streams: bool = False  # only the last wave of tiles is cut; unless `is_split`, just at sizes where that is quicker
+    grain: int = 0  # of the heights that the launcher may give the tiles, if it may
 
     @property
     def whole_cluster(self) -> tuple[int, ...]:
         return (self.meeting, *self.cluster) if self.meeting > 1 else self.cluster
+
+
+def least_height(height: Amount, style: Style) -> Amount:
+    return np.maximum(height - (MOST_WIDTHS - 1) * style.grain, style.grain)
 
 
 def bytes_of(transfer: Transfer) -> Amount:
@@ -99,7 +104,8 @@ def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) 
     if not all(dot.on_tensor_cores for dot in dots):
         sides = (side for dot in dots for side in (dot.m, dot.n))
         return _all([*(np.isin(side, _FMA_SIDES) for side in sides), *(dot.k <= _MOST_FMA_DEPTH for dot in dots)])
-    rows = np.max(np.broadcast_arrays(*(np.where(dot.m % LEAST_ROWS, dot.n, dot.m) for dot in dots)), axis=0)
+    sides = (np.where(dot.m % LEAST_ROWS + style.grain, dot.n, dot.m) for dot in dots)
+    rows = np.max(np.broadcast_arrays(*sides), axis=0)
     is_lean = len(dots) == 1 and not np.any(region.instructions)
     words: Amount = np.where(
         rows == 3 * LEAST_ROWS, 3 * _IN_THREE_WARPGROUPS, 2 * (_IN_ONE_SUM if is_lean else _IN_SEVERAL)
@@ -116,6 +122,8 @@ def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) 
     if is_lean:
         conditions += [(dot.k * dot.dtype.bits <= _USUAL_ROW_BITS) | (stages >= _ENOUGH_STAGES) for dot in dots]
     conditions += [_divides(each, sharers_of(each, style)) for each in region.transfers if each.is_load]
+    if style.grain:
+        conditions += [(dot.n % LEAST_ROWS == 0) & (dot.m % style.grain == 0) & (dot.m > style.grain) for dot in dots]
     if style.pingpong:
         conditions += [(dot.m % LEAST_ROWS == 0) & (dot.m * dot.n >= _LEAST_IN_TURNS) for dot in dots]
     if not target.accumulates_in_registers:  # half of tensor memory is for the next tile

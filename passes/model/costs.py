@@ -11,7 +11,15 @@ from tmajit.ir.hardware.atoms import LEAST_ROWS
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.layouts import WARPGROUP
 from tmajit.passes.choices import BAND
-from tmajit.passes.model.capacity import Style, bytes_of, resident_blocks, runs_by_warps, sharers_of, stages_of
+from tmajit.passes.model.capacity import (
+    Style,
+    bytes_of,
+    least_height,
+    resident_blocks,
+    runs_by_warps,
+    sharers_of,
+    stages_of,
+)
 from tmajit.passes.model.other_dots import by_warps, without_own_atom
 from tmajit.passes.model.rates import Rates
 from tmajit.passes.model.sizes import L2_LINE, OFF_SECTORS
@@ -57,6 +65,7 @@ class Costs(NamedTuple):
     joining: Amount  # what a part adds to the second launch
     leaving: Amount  # in a stream, of each part that a block writes
     cutting: Amount  # and what it adds that any is cut
+    lowest: "Costs | None" = None  # at the least height, if the launcher sets it
 
 
 class _Traffic(NamedTuple):
@@ -109,6 +118,7 @@ class Pricing(NamedTuple):
     style: Style
     target: Target
     rates: Rates
+    highest: Workload | None = None  # that the rings are made for, if this one's tiles are lower
 
     @property
     def sms_used(self) -> float:
@@ -135,7 +145,7 @@ class Pricing(NamedTuple):
             kept = left if atom.scope == "warpgroup" and dot.skewed[left] else None
             busy = busy if kept is None else self.beside_shifts(busy, dot, rows, columns)
             forms.append(busy * (1 + penalty + tall) + self.restaging(dot, kept))
-        return np.minimum(*forms)
+        return forms[1] if self.style.grain else np.minimum(*forms)
 
     def beside_shifts(self, busy: Amount, dot: Dot, rows: Amount, columns: Amount) -> Amount:
         """With a skewed operand in registers, the traffic of shared memory bounds a dot, TMA's writes included."""
@@ -164,7 +174,7 @@ class Pricing(NamedTuple):
         return nbytes / panel * np.where(panel < L2_LINE, np.maximum(narrow_row, line), line)
 
     def traffic(self, region: Region, straddles: Sequence[int]) -> _Traffic:
-        workload, style, _, rates = self
+        workload, style, rates = self.workload, self.style, self.rates
         arriving = requested = storing = by_threads = 0.0
         shared, missed = ([0.0 for _ in style.cluster[-2:]] for _ in range(2))
         for transfer, straddle in zip(region.transfers, straddles, strict=True):
@@ -196,7 +206,7 @@ class Pricing(NamedTuple):
         return np.maximum(dots, arithmetic) + exposed * 2 / warpgroups * np.minimum(dots, arithmetic)
 
     def trip(self, region: Region, straddles: Sequence[int]) -> _Trip:
-        workload, style, target, rates = self
+        workload, style, target, rates, highest = self
         arriving, requested, shared, missed, storing, by_threads = self.traffic(region, straddles)
         dots = sum(self.dot(dot, region) for dot in region.dots)
         special = region.special * costs.SPECIAL_FUNCTION_CYCLES / WARPGROUP
@@ -208,14 +218,15 @@ class Pricing(NamedTuple):
             bound = arriving + waiting + dots * blocks
             shared, missed = ([each * blocks for each in amounts] for amounts in (shared, missed))
             return _Trip(bound, requested * blocks, shared, missed, rates.trip, storing, arithmetic * blocks)
-        stages = np.maximum(stages_of(workload, region, target), 2) * len(region.dots)  # each dot has its own ring
+        held = next(each for each in (highest or workload).regions if each.loops == region.loops)
+        stages = np.maximum(stages_of(workload, held, target), 2) * len(region.dots)  # each dot has its own ring
         further = rates.next_dot * sum(not dot.repeats for dot in region.dots[1:])
         busy = self.busy(region, dots, arithmetic + by_threads) + further * (1 - rates.exposed_arithmetic)
         busy = np.maximum(busy, rates.chain * (further > 0) * (arithmetic > 0))
         bound = _together(busy, arriving, (rates.latency + self.first_stage()) / stages)
         shallow = rates.shallow / (_BY_WARPS if runs_by_warps(workload, target) else 1)
         added = shallow * bound * 4 / stages**2 + rates.trip
-        added += further * rates.exposed_arithmetic
+        added += further * rates.exposed_arithmetic + rates.branch * (style.grain > 0)
         # Waiting for the cluster's other blocks hides behind any arithmetic, but not between one dot and the next.
         waiting = np.maximum(rates.cluster_trip - arithmetic, 0) + further * rates.cluster_dot
         waiting *= math.prod(style.cluster) > 1
@@ -238,7 +249,9 @@ class Pricing(NamedTuple):
             return 1.0
         (dot,), rates = self.workload.dots, self.rates
         is_narrow = np.rint(dot.n) % (_PANEL // 2) > 0
-        return 1 + np.where(np.rint(dot.m) % LEAST_ROWS > 0, rates.transposed, rates.narrow * is_narrow)
+        return 1 + np.where(
+            np.rint(dot.m) % LEAST_ROWS + self.style.grain > 0, rates.transposed, rates.narrow * is_narrow
+        )
 
     def joining(self) -> Amount:
         workload, rates = self.workload, self.rates
@@ -258,7 +271,7 @@ class Pricing(NamedTuple):
         return nbytes / self.rates.first_stage
 
     def ends(self, outside: _Trip) -> _Ends:
-        workload, style, _, rates = self
+        workload, style, rates = self.workload, self.style, self.rates
         storing, arithmetic = outside.storing, outside.arithmetic
         starting = rates.launch + rates.cluster * (self.blocks > 1) * len(workload.dots) ** 2
         if style.meeting > 1:  # each tile has its own blocks, so nothing hides its start or its end
@@ -274,7 +287,7 @@ class Pricing(NamedTuple):
 
     def costs(self, straddles: Sequence[int]) -> Costs:
         """`straddles` are those of `SizeReader`."""
-        workload, style, _, rates = self
+        workload, style, rates = self.workload, self.style, self.rates
         flags, size = iter(straddles), math.prod(style.cluster)
         outside, *inner = (self.trip(region, [next(flags) for _ in region.transfers]) for region in workload.regions)
         ends, has_workspace = self.ends(outside), (style.is_split or style.streams) and style.meeting == 1
@@ -307,4 +320,9 @@ class Pricing(NamedTuple):
             joining=self.joining() * has_workspace,
             leaving=leaving,
             cutting=(rates.cutting + leaving - outside.storing) * style.streams,
+            lowest=self.lowest().costs(straddles) if style.grain and self.highest is None else None,
         )
+
+    def lowest(self) -> "Pricing":
+        (dot,) = self.workload.dots
+        return self._replace(workload=self.workload.lowered(least_height(dot.m, self.style)), highest=self.workload)

@@ -29,6 +29,7 @@ class Timing(NamedTuple):
     cycles: Number
     parts: Number = 1  # of each tile that is cut
     cut: Cut[Number] | None = None  # of a stream
+    height: Number | None = None
 
 
 def _most(x: Number, y: Number) -> Number:
@@ -60,7 +61,28 @@ def in_terms(costs: Costs, steps: Steps) -> Costs:
     def term(amount: Any) -> Any:
         return list(map(term, amount)) if isinstance(amount, list) else steps.term(round(float(amount)))
 
-    return Costs(*map(term, costs))
+    return Costs(*map(term, costs[:-1]))._replace(lowest=costs.lowest and in_terms(costs.lowest, steps))
+
+
+def _between(low: Any, high: Any, way: Number, whole: Number) -> Any:
+    if isinstance(low, list):
+        return [_between(*pair, way, whole) for pair in zip(low, high, strict=True)]
+    return low + (high - low) * way // whole
+
+
+def _at_best_height(workload: Workload, costs: Costs, sizes: Sizes[Number], style: Style) -> Timing:
+    """That is the least which needs no more waves than the greatest."""
+    axis, lowest = workload.row_axis, costs.lowest
+    assert axis is not None and lowest
+    least, most = (each.tile_steps[axis] // (FINE * style.cluster[axis]) for each in (lowest, costs))
+    counts = [_cdiv(extent * FINE, step) for extent, step in zip(sizes.extents, costs.tile_steps, strict=True)]
+    others = reduce(lambda x, y: _least(y * x, _MOST_TILES), counts[:axis] + counts[axis + 1 :], 1)
+    slots = _most(sizes.sms * costs.slots // UNIT, 1)
+    along = _cdiv(counts[axis] * others, slots) * slots // others * style.cluster[axis]
+    height = _most(_cdiv(sizes.extents[axis], along * style.grain) * style.grain, least)
+    pairs = zip(lowest[:-1], costs[:-1], strict=True)
+    between = Costs(*(_between(low, high, height - least, most - least) for low, high in pairs))
+    return time_of(workload, between, sizes, style)._replace(height=height)
 
 
 def _requests(costs: Costs, counts: list[Number], slots: Number) -> list[Number]:
@@ -100,6 +122,8 @@ def time_of(
     workload: Workload, costs: Costs, sizes: Sizes[Number], style: Style, parts: Number | None = None
 ) -> Timing:
     """For a split of all tiles through a workspace, the number of parts may be given."""
+    if costs.lowest:
+        return _at_best_height(workload, costs, sizes, style)
     tiles: Number = 1
     in_line: Number = 1  # the tiles along the uneven axes
     counts = []

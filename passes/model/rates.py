@@ -49,6 +49,7 @@ class Rates(NamedTuple):
     piece: float = 250  # what a stream adds to each tile
     cutting: float = 1440  # its second launch
     left: float = 27.2  # bytes a cycle at which it writes a part
+    branch: float = 4  # what it adds to a trip that the launcher sets the height
     meeting: float = 1100  # what it takes for parts to meet in a cluster, beside their bytes
     between_sms: float = 12  # bytes a cycle that one block reads from the others
     band_store: float = 0.35  # the share of a store's usual time that a joined band takes

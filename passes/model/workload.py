@@ -14,7 +14,7 @@ import numpy as np
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.dtypes import DType, bool_, float8_e4m3fn, float16, int64
 from tmajit.ir.hardware import costs
-from tmajit.ir.hardware.targets import TMA_ALIGN, Target
+from tmajit.ir.hardware.targets import TMA_ALIGN, TMA_MAX_RANK, Target
 from tmajit.ir.ops import OPS
 from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.facts import Facts
@@ -24,6 +24,7 @@ from tmajit.passes.analysis.views import view_of
 from tmajit.passes.choices import uses_tensor_cores
 from tmajit.passes.plan.skew_loads import skewed_loads
 from tmajit.passes.split.bands import cuts_of, rows_of
+from tmajit.passes.split.heights import Rows, independent_rows
 from tmajit.passes.split.loops import Divisible
 
 Amount = Any  # a float, or an array of them
@@ -73,6 +74,7 @@ class Workload(NamedTuple):
     state_rows: Amount  # among which its epilogue may be cut into bands; 1 if it may not
     uneven: tuple[bool, ...]  # the axes of `tiles` along which memory sets that loop's length
     is_uniform: bool  # that length is the same in all tiles
+    row_axis: int | None  # of `tiles`, along which the launcher may set a lower height
 
     @property
     def dots(self) -> list[Dot]:
@@ -81,6 +83,20 @@ class Workload(NamedTuple):
     @property
     def transfers(self) -> list[Transfer]:
         return [transfer for region in self.regions for transfer in region.transfers]
+
+    def lowered(self, height: Amount) -> "Workload":
+        """With tiles of that height. Only the dot and its loads shrink."""
+        axis, steps = self.row_axis, list(self.tile_steps)
+        assert axis is not None
+        steps[axis] = height
+
+        def low(region: Region) -> Region:
+            transfers = (x if x.shared_along[axis] else x._replace(rows=height) for x in region.transfers)
+            return region._replace(
+                dots=tuple(dot._replace(m=height) for dot in region.dots), transfers=tuple(transfers)
+            )
+
+        return self._replace(tile_steps=tuple(steps), regions=tuple(low(x) if x.dots else x for x in self.regions))
 
 
 class Survey:
@@ -97,7 +113,7 @@ class Survey:
                 nests[nest].append(op)
         self.loops = list(dict.fromkeys(loop for nest in nests for loop in nest))
         self.accesses = [Access.of(op) for ops in nests.values() for op in ops if _is_transfer(op)]
-        state = divisible.loop.results if divisible else []
+        state, self.rows = divisible.loop.results if divisible else [], self.rows_that_pay(kernel)
         self.workload = Workload(
             tile_steps=tuple(map(float, self.tiles["steps"])),
             loop_steps=tuple(float(step_of(loop)) for loop in self.loops),
@@ -107,7 +123,22 @@ class Survey:
             state_rows=float(rows_of(cuts_of(divisible, self.structure) if divisible else None)),
             uneven=divisible.uneven if divisible else (),
             is_uniform=bool(divisible and divisible.is_uniform),
+            row_axis=self.rows.axis if self.rows else None,
         )
+
+    def rows_that_pay(self, kernel: Kernel) -> Rows | None:
+        """Where lower tiles take less time: the rows are those of a lone dot, and of what TMA moves."""
+        dots = kernel.find("dot")
+        rows = (
+            independent_rows(kernel, self.structure, self.facts) if len(dots) == 1 and self.target.has_wgmma else None
+        )
+        if rows is None or rows.lines.made_by("dot") != {dots[0]: 0} or not dots[0].operands[0].made_by("load"):
+            return None
+        moved = {op: at for op, at in rows.accesses.items() if not op.results or op.result in dots[0].operands}
+        is_by_tma = all(
+            self.transfer(Access.of(op)).is_aligned and Access.of(op).minor != at for op, at in moved.items()
+        )
+        return rows if is_by_tma and all(len(Access.of(op).at) < TMA_MAX_RANK for op in moved) else None
 
     def region(self, nest: tuple[Op, ...], ops: list[Op]) -> Region:
         dots = [op for op in ops if op.name == "dot"]

@@ -252,6 +252,8 @@ class _Arranger:
         if form.alone:  # it is waited for at once, and the others go through the arithmetic on its result too
             cycles += 2 * costs.MMA_LATENCY + _IDLE_INSTRUCTIONS * m * n * (form.across - 1) / WARPGROUP
             cycles += _NEVER * (m * n > _MOST_ALONE)
+        if "trimmed" in dot.attrs:  # only an instruction's columns can be fewer
+            cycles += _NEVER * (form != Form(swapped=dot["trimmed"] == 0))
         return cycles + self.overflow([dot], form) + _NEVER * is_crowded(dot, (m, n, k), self.target)
 
     def overflow(self, dots: list[Op], *forms: Form, spare: int = _FEW_COLUMNS) -> float:

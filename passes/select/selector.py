@@ -21,6 +21,7 @@ from tmajit.passes.analysis.access import TILE_ACCESSES, Access
 from tmajit.passes.analysis.held_operands import dots_with_held_operands
 from tmajit.passes.analysis.views import contiguous_axis, is_view, view_of
 from tmajit.passes.choices import LOAD, PEER, atom_of, is_asynchronous, note
+from tmajit.passes.plan.trim import height_of, heights_of, is_narrowed
 from tmajit.passes.rewriter import Replacement, Rewriter
 from tmajit.passes.select.edges import Laps
 from tmajit.passes.select.feeds import LEAST_ASYNC_BYTES, Feed, FeedPlanner, name_of
@@ -28,8 +29,9 @@ from tmajit.passes.select.operands import is_aligned, operand_buffer, reads_in_p
 from tmajit.passes.select.producer import Producer
 from tmajit.passes.select.rings import Ring, RingPlanner
 from tmajit.passes.select.scales import scale_buffer
+from tmajit.passes.select.short_stores import short_axis, tma_store
 from tmajit.passes.select.skewed import SkewedAccess
-from tmajit.passes.select.tma import TmaAccess, boxes_of, buffer_for
+from tmajit.passes.select.tma import boxes_of, buffer_for
 
 _REARRANGEMENTS = ("slice", "pad", "concat", "reshape", "broadcast", "transpose", "scan", "scan_with", "lookup")
 _SMALL_STORE_BYTES = 2048  # beside a dot, smaller tiles go straight from registers
@@ -221,13 +223,14 @@ class Selector(Rewriter):
         access = Access.of(op)
         if op.results or not self.stores_by_tma(access):
             return self.by_threads(access, narrow=self.is_narrow_store(access) or None)
-        conditions = TmaAccess(self, access, self.facts).conditions()
+        short = short_axis(access, self.facts)
+        conditions = tma_store(self, access, self.facts, short).conditions()
         text = f"{op.name} of {name_of(access)}: TMA" + (f" (reduce {op['reduce']})" if op.get("reduce") else "")
         edges = "; threads write a tile that crosses the view's edge or starts off 16 bytes" if conditions else ""
         note(self.output, op, text + edges)
         usable = self.b.all(conditions)
         with self.b.inside(Block()) as fast:
-            self.copy(op, tma=True, minor=access.minor, vector=VECTOR_BYTES // access.dtype.itemsize)
+            self.copy(op, tma=True, short=short, minor=access.minor, vector=VECTOR_BYTES // access.dtype.itemsize)
             self.b.op("yield")
         with self.b.inside(Block()) as general:
             self.by_threads(access)
@@ -391,6 +394,9 @@ class Selector(Rewriter):
         return self.multiply(op, a, b, scales)
 
     def multiply(self, op: Op, a: Value, b: Value, scales: list[Value]) -> Replacement:
-        attrs = {"split": op.get("split"), "subtracts": op.get("subtracts")}
-        product = self.b.value("wgmma", [a, b, self[op.operands[2]]], op.result.type, **attrs)
+        operands, attrs = [a, b, self[op.operands[2]]], {"split": op.get("split"), "subtracts": op.get("subtracts")}
+        if is_narrowed(op, self.kernel):
+            attrs["widths"] = tuple(heights_of(self.kernel))
+            operands.append(height_of(self.b, self.kernel))
+        product = self.b.value("wgmma", operands, op.result.type, **attrs)
         return self.b.value("wgmma_wait", [product], op.result.type, pending=0, split=op.get("split"))

@@ -165,11 +165,14 @@ class TmaAccess:
         thin = [axis for axis in range(len(access.at)) if axis not in access.axes]
         self.order = [*thin, *outer, access.unit_axis]  # the map's axes follow the buffer's
 
+    def doubts(self) -> list[tuple[str, int]]:
+        return doubts(self.access, self.facts)
+
     def conditions(self) -> list[Value]:
         """What one tile must meet for TMA to serve it."""
         access, b, new = self.access, self.b, self.new
         conditions = []
-        for doubt, axis in doubts(access, self.facts):
+        for doubt, axis in self.doubts():
             at = new[access.at[axis]]
             if doubt == "alignment":
                 conditions.append(b.apply("eq", b.apply("mod", at, TMA_ALIGN // access.dtype.itemsize), 0))
@@ -200,21 +203,24 @@ class TmaAccess:
                 upper=upper,
                 cut=access.axes[cut[0]] - 1 if cut else None,
             )
-        pointer, offset, sizes, strides = tensor_parts(access.tensor)
-        ordered = [values[axis] for values in (sizes, strides) for axis in self.order]
-        operands = [self.new[value] for value in (pointer, offset, *ordered)]
-        tensor = self.b.value("tensor", operands, access.tensor.result.type)
+        tensor, whole_box = self.ordered_tensor(), self.in_map_order(list(box), others=1)
         if access.op.get("reduce") in ("and", "or", "xor"):
             dtype = dt.dtype_named(f"u{dtype.bits}")
         return self.b.value(
             "tensor_map",
             [tensor, *sides],
-            Global("map", dtype, len(sizes)),
-            box=tuple(extents.get(axis, 1) for axis in self.order),
+            Global("map", dtype, len(whole_box)),
+            box=tuple(whole_box),
             swizzle=layout.swizzle,
             l2_promotion=promotion,
             cut=self.order.index(access.axes[cut[0]]) if cut else None,
         )
+
+    def ordered_tensor(self) -> Value:
+        pointer, offset, sizes, strides = tensor_parts(self.access.tensor)
+        ordered = [values[axis] for values in (sizes, strides) for axis in self.order]
+        operands = [self.new[value] for value in (pointer, offset, *ordered)]
+        return self.b.value("tensor", operands, self.access.tensor.result.type)
 
     def coordinate(self, axis: int, offset: Operand = 0) -> Value:
         at = self.access.at[axis]
@@ -229,9 +235,10 @@ class TmaAccess:
         at = [self.coordinate(axis, offsets.get(axis, 0)) for axis in range(len(self.order))]
         return self.im2col_coordinates(*at) if self.access.im2col else [at[axis] for axis in self.order]
 
-    def in_map_order(self, index: list[int]) -> list[int]:
-        offsets = dict(zip(self.access.axes, index, strict=True))
-        return [offsets.get(axis, 0) for axis in self.order]
+    def in_map_order(self, index: list[int], others: int = 0) -> list[int]:
+        """Numbers for the tile's axes, with `others` for the rest."""
+        numbers = dict(zip(self.access.axes, index, strict=True))
+        return [numbers.get(axis, others) for axis in self.order]
 
     def im2col_coordinates(self, tap: Value, pixel: Value, channel: Value) -> list[Value]:
         im2col, b = self.access.im2col, self.b

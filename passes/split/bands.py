@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from tmajit.ir.builder import Operand
 from tmajit.ir.core import Op, Value
 from tmajit.ir.layouts import with_axis
-from tmajit.ir.ops import OPS
 from tmajit.ir.types import Tile
+from tmajit.passes.analysis.lines import Cuts, sources_along
 from tmajit.passes.analysis.structure import Structure, carried, group_of, has_effect
 from tmajit.passes.rewriter import Rewriter
 from tmajit.passes.split.loops import Divisible
 
 BAND_ELEMENTS = 512
 _LARGE_TILE = 128 * 128  # one with more elements has few parts, and bands of twice the size
-
-Cuts = dict[Value, int]  # the axis along which each tile is cut
 
 
 def epilogue_of(found: Divisible) -> list[Op]:
@@ -53,7 +51,7 @@ def cuts_of(found: Divisible, structure: Structure) -> Cuts | None:
         if is_new and value in state:
             pending += [(other, axis) for other in state[value]]
         elif is_new:
-            if (sources := _sources(value, axis, structure)) is None:
+            if (sources := sources_along(value, axis, structure)) is None:
                 return None
             pending += sources
             whole += [] if sources else value.source.operands
@@ -67,27 +65,6 @@ def _state_of(found: Divisible) -> dict[Value, list[Value]]:
         state[right] += [joined, left, result]
         state[left] = state[result] = [right]
     return state
-
-
-def _sources(value: Value, axis: int, structure: Structure) -> list[tuple[Value, int]] | None:
-    """The operands that are cut with a tile, and along which axes."""
-    op = value.source
-    if OPS[op.name].elementwise:
-        return [(operand, axis) for operand in op.operands]
-    if op.name in ("const", "arange") or (op.name == "load" and structure.is_read_only(op)):
-        return []
-    source = op.operands[0] if op.operands else value
-    if op.name == "broadcast":
-        return [(source, axis)] if source.shape and source.shape[axis] == value.shape[axis] else []
-    if op.name == "transpose":
-        return [(source, op["axes"][axis])]
-    if op.name == "reduce" and op["axis"] != axis:
-        return [(source, axis)]
-    if op.name == "reshape":  # the count of bands divides both axes, so each band holds the same elements
-        before = math.prod(value.shape[:axis])
-        alike = [at for at in range(len(source.shape)) if math.prod(source.shape[:at]) == before]
-        return [(source, alike[-1])] if alike else None
-    return None
 
 
 class Uncut:

@@ -1,5 +1,7 @@
 """Stream-K. Operands are small integers, so every order of a sum gives numpy's bits."""
 
+import re
+
 import numpy as np
 import pytest
 from harness import normal, poisoned
@@ -109,14 +111,14 @@ def test_a_folds_parts_and_rest_are_joined_in_order(run, tiles):
 
 
 def test_the_same_inputs_give_the_same_bits_in_any_order_of_blocks():
-    a, b, kernel = normal((1, 448, 1280)), normal((1280, 64)), tj.kernel(add_product)
-    *streamed, whole = results = np.zeros((3, 1, 448, 64), np.float32)
-    for seed, (c, schedule) in enumerate(zip(results, [STREAM, STREAM, tj.Schedule(split=1)], strict=True)):
+    a, b, kernel = normal((1, 384, 1280)), normal((1280, 64)), tj.kernel(add_product)
+    *streamed, whole = results = np.zeros((3, 1, 384, 64), np.float32)
+    for seed, (c, split) in enumerate(zip(results, [None, None, 1], strict=True)):
         with tj.simulate(seed=seed, sms=4):
-            kernel(a, b, c, start=0, schedule=schedule)
+            kernel(a, b, c, start=0, schedule=tj.Schedule(stream_k=True, cluster=(1, 1), split=split))
     np.testing.assert_array_equal(*streamed)
-    is_alike = (streamed[0] == whole).reshape(7, -1).all(1)
-    assert is_alike.tolist() == [True] * 4 + [False] * 3, "only the last wave is cut"
+    is_alike = (streamed[0] == whole).reshape(6, -1).all(1)
+    assert is_alike.tolist() == [True] * 4 + [False] * 2, "only the last wave is cut"
 
 
 @tj.kernel
@@ -141,8 +143,8 @@ def matmul(a, b, c):
 )
 def test_a_thin_last_wave_of_long_loops_is_cut_by_default(rows, depth, fields, streams):
     specs = [tj.TensorSpec(shape, tj.bfloat16) for shape in ((rows, depth), (depth, 4096), (rows, 4096))]
-    built = matmul.compile(*specs, schedule=tj.Schedule(**fields), target="sm_90a")
-    assert ("(stream-K)" in built.explain()) == streams
+    explanation = matmul.compile(*specs, schedule=tj.Schedule(**fields), target="sm_90a").explain()
+    assert bool(re.search(r"estimate:\n.*stream-K, \d+ parts", explanation)) == streams
 
 
 def test_a_loop_that_cannot_be_cut_says_why():
@@ -160,10 +162,15 @@ def test_a_loop_that_cannot_be_cut_says_why():
         largest.compile(x, y, schedule=tj.Schedule(stream_k=True, strict=True))
 
 
+@tj.kernel
+def attention(q, k, v, out):
+    ops.attention(q, k, v, out=out)
+
+
 def test_attention_in_a_stream(hopper):
     q, k, v = (normal((1, 3, length, 64), seed=seed) for seed, length in enumerate((64, 640, 640)))
     out = poisoned(q.shape, tj.bfloat16)
-    hopper(ops.attention.kernel, q, k, v, out, schedule=STREAM, sms=2)
+    hopper(attention, q, k, v, out, schedule=STREAM, sms=2)
     weights = np.exp(wide(q) @ wide(k).swapaxes(2, 3) / 8)
     np.testing.assert_allclose(wide(out), weights / weights.sum(-1, keepdims=True) @ wide(v), atol=5e-3)
     assert "(stream-K)" in hopper.built.explain()

@@ -24,8 +24,9 @@ def _reasoning(traced: Traced, call: Call) -> Iterator[str]:
     values = values_of(traced.host.steps, call, checks=False) if traced.estimates else []
     if traced.estimates:
         yield "Thousands of cycles at these sizes, by estimate:"
-    for label, cycles, parts in traced.estimates:
+    for label, cycles, parts, height in traced.estimates:
         words = [*[label] * bool(label), *[f"{values[parts]} parts"] * (values[parts] > 1)]
+        words += [] if height is None else [f"{values[height]} rows high"]
         yield f"  {values[cycles] / 1000:9.1f}  {', '.join(words) or 'as written'}"
 
 

@@ -66,11 +66,12 @@ class DeviceKernel(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """A candidate that the model weighed, with the host's steps that give its cycles and its number of parts."""
+    """A candidate that the model weighed, with the host's steps that give its cycles, parts and height."""
 
     label: str
     cycles: int
     parts: int
+    height: int | None
 
 
 def always() -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Entrant(NamedTuple):
     cycles: Term
     parts: Term
     cut: tuple[Term, ...]  # of a stream
+    height: Term | None  # of the tiles, if the launcher sets it
 
 
 class Contest:
@@ -77,8 +79,8 @@ class Contest:
     def entrant(self, candidate: Candidate) -> Entrant:
         steps = self.sizes.sms.steps
         _, style, workload, costs = candidate
-        cycles, count, cut = time_of(workload, in_terms(costs, steps), self.sizes, style, self.field.parts)
-        return Entrant(candidate, cycles, steps.term(count), cut or ())
+        cycles, count, cut, height = time_of(workload, in_terms(costs, steps), self.sizes, style, self.field.parts)
+        return Entrant(candidate, cycles, steps.term(count), cut or (), height)
 
     def numbers(self) -> Sizes[int]:
         """This call's sizes."""
@@ -86,9 +88,11 @@ class Contest:
         return Sizes(values_of(extents, self.source), values_of(spans, self.source), *values_of(rest, self.source))
 
     def quickest(self, count: int) -> list[Entrant]:
-        """Of all the candidates, and not only the shortlist's."""
+        """Of all the candidates, and not only the shortlist's, but for those that only stand in for others."""
         order = self.field.times(self.numbers())[:, 0].argsort()
-        return [self.entrant(self.field[number]) for number in order[:count]]
+        entrants = (self.entrant(each) for each in map(self.field.__getitem__, order) if not each.style.grain)
+        own = (x for x in entrants if not x.candidate.style.streams or values_of([x.parts], self.source) > [1])
+        return list(islice(own, count))
 
     def ranges(self, target: Target) -> Sizes[tuple[int, int]]:
         """The shortlist is that of the target's usual card, so a bundle's builds serve the others too."""

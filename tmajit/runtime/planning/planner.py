@@ -13,8 +13,9 @@ from tmajit.ir.host_program import Launch
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.steps import Steps, Term
 from tmajit.passes.choices import note, with_attrs
-from tmajit.passes.model.capacity import Style, can_meet
+from tmajit.passes.model.capacity import Style, can_meet, least_height
 from tmajit.passes.plan.plans import band_of
+from tmajit.passes.split.heights import with_heights
 from tmajit.passes.split.launches import Split, split
 from tmajit.passes.split.meetings import in_one_cluster
 from tmajit.passes.split.shares import RECORDS_OF_A_SHARE, split_into_shares
@@ -81,12 +82,12 @@ class Planner:
             look = self.look(number, self.values)
             workload = look.survey.workload
             in_pieces = look.kernel.attrs.get("narrows_dots") or any(dot.in_pieces for dot in workload.dots)
-            for (constants, style, *_), _, parts, _ in self.contest(number).quickest(count):
+            for (constants, style, *_), _, parts, *_ in self.contest(number).quickest(count):
                 (split,) = values_of([parts], self.source)
                 schedule = self.request.schedule
                 # No number stands for shares, and a split of 1 would rule pieces out.
                 stays_open = any(workload.uneven) if style.is_split else in_pieces
-                if style.streams and split > 1:
+                if style.streams:
                     schedule = dataclasses.replace(schedule, stream_k=True)
                 elif not stays_open:
                     schedule = dataclasses.replace(schedule, split=split)
@@ -128,6 +129,13 @@ class Planner:
         self, each: DeviceKernel, launch: Launch, look: Look, winner: Entrant, host: Host
     ) -> list[DeviceKernel]:
         style, schedule, found = winner.candidate.style, self.request.schedule, look.divisible
+        if winner.height is not None and look.survey.rows:
+            height = look.survey.tiles["steps"][look.survey.rows.axis]
+            heights = range(least_height(height, style), height + 1, style.grain)
+            arguments = (*launch.arguments, host.term(winner.height).position)
+            host.launches.append(Launch((*launch.names, "the tiles' height"), arguments))
+            kernel = with_heights(look.kernel, look.survey.rows, heights, len(launch.arguments))
+            return [each._replace(kernel=_advised(kernel, style, schedule))]
         if not ((style.is_split or style.streams) and found):
             host.launches.append(launch)
             kernel = _advised(each.kernel, style, schedule)
@@ -183,4 +191,7 @@ def _estimate(entrant: Entrant, host: Host) -> Estimate:
     words = [f"{name}={value!r}" for name, value in constants.items()]
     words += [f"cluster {'x'.join(map(str, style.whole_cluster))}"] * (math.prod(style.whole_cluster) > 1)
     words += ["ping-pong"] * style.pingpong + ["stream-K"] * style.streams
-    return Estimate(", ".join(words), host.term(entrant.cycles).position, host.term(entrant.parts).position)
+    cycles, parts = (host.term(each).position for each in (entrant.cycles, entrant.parts))
+    return Estimate(
+        ", ".join(words), cycles, parts, None if entrant.height is None else host.term(entrant.height).position
+    )
