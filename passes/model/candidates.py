@@ -23,7 +23,7 @@ _SCOUTING, _NEAR = 3, 1.03  # a candidate is dropped unless it comes this near t
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
 _STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
-_NEGLIGIBLE = 0.001  # a candidate that saves no more than this share of the time is dropped
+_NEGLIGIBLE, _AT_WORST = 0.001, 0.04  # a candidate is dropped if it saves no more, on average and at any sample
 
 _SIDES = (8, *range(16, 257, 16))
 _CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1))  # along the last two axes; (1, 4) seldom wins, and often loses much
@@ -204,9 +204,11 @@ class Field:
             best = losses[[at_peak, *others]].min(0)
             chosen = [*others, int(useful[np.minimum(losses[useful], best).sum(1).argmin()])]
         kept = {at_peak, *chosen}
-        enough = losses[list(kept)].min(0).sum() * (1 + _NEGLIGIBLE) ** _STERNNESS
+        least = losses[list(kept)].min(0)
         for each in sorted(kept - {at_peak}):  # each costs a compilation, and the launcher some time
-            if losses[list(kept - {each})].min(0).sum() <= enough:
+            without = losses[list(kept - {each})].min(0)
+            is_small = without.sum() <= least.sum() * (1 + _NEGLIGIBLE) ** _STERNNESS
+            if is_small and np.all(without <= least * (1 + _AT_WORST) ** _STERNNESS):
                 kept.remove(each)
         return near[sorted(kept)].tolist()
 

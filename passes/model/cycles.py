@@ -138,25 +138,32 @@ def time_of(
     requests = _requests(costs, counts, slots)
     memory = sizes.kibibytes * costs.kibibyte // UNIT
 
-    def tile_cycles(items: Number, trips: list[Number]) -> Number:
-        active, tile = _least(items, slots) + slots, 0  # idle SMs help only half as much, as blocks lie unevenly
-        load = active * _where(items * 2 <= slots, costs.half_load, UNIT) // (slots * 2)
-        for region, bound, l2, added in zip(workload.regions, costs.bound, requests, costs.added, strict=True):
+    def over_trips(bounds: list[Number], trips: list[Number]) -> Number:
+        tile = 0
+        for region, bound, added in zip(workload.regions, bounds, costs.added, strict=True):
             repeats = reduce(lambda total, loop: _least(trips[loop] * total, _MOST_TRIPS), region.loops, 1)
-            tile = (_beside(l2 * load // UNIT, bound, costs.crowding) + added) * repeats + tile
+            tile = (bound + added) * repeats + tile
         return tile
 
-    def later_waves(items: Number, trips: list[Number]) -> tuple[Number, Number]:
-        """How many follow the first, and the time of one."""
+    def tile_cycles(items: Number, trips: list[Number]) -> Number:
+        active = _least(items, slots) + slots  # idle SMs help only half as much, as blocks lie unevenly
+        load = active * _where(items * 2 <= slots, costs.half_load, UNIT) // (slots * 2)
+        pairs = zip(requests, costs.bound, strict=True)
+        return over_trips([_beside(l2 * load // UNIT, bound, costs.crowding) for l2, bound in pairs], trips)
+
+    def waves_of(items: Number, trips: list[Number]) -> tuple[Number, Number, Number]:
+        """The time of the first, how many follow it, and the time of each of those."""
         tile = tile_cycles(items, trips) + costs.exposed
-        return _least((items - 1) // slots, _MOST_TILES), _beside(tile, costs.draining, costs.backlog)
+        return tile, _least((items - 1) // slots, _MOST_TILES), _beside(tile, costs.draining, costs.backlog)
 
     def cycles(items: Number, trips: list[Number], before: Number = 0) -> Number:
-        waves, wave = later_waves(items, trips)
+        tile, waves, wave = waves_of(items, trips)
         later = waves * wave - wave // 8 * (-items % slots * costs.thin_wave // slots) // (UNIT // 8)
-        busy = tile_cycles(items, trips) + costs.exposed + _most(later, 0) + costs.filling + before
+        busy = tile + _most(later, 0) + costs.filling + before
         unasked = _least(busy, memory) // UNIT * (_most(slots - items, 0) * costs.few_sms // slots)
-        return _beside(busy, memory + unasked, costs.overlap) + waves * costs.restart + costs.once
+        # A thin last wave cannot use the memory's speed, and the waves before it cannot make up for that.
+        in_turn = memory - memory * ((items - 1) % slots + 1) // items + over_trips(costs.bound, trips) + costs.filling
+        return _most(_beside(busy, memory + unasked, costs.overlap), in_turn) + waves * costs.restart + costs.once
 
     def in_parts(wanted: Number) -> Timing:
         loop = workload.divisible
@@ -178,9 +185,9 @@ def time_of(
         return Timing(time + rows * records * costs.part + costs.joining * (count // in_line + 2), count)
 
     def in_stream() -> Timing:
-        loop, (waves, wave) = workload.divisible, later_waves(tiles, trips)
+        loop, (tile, waves, wave) = workload.divisible, waves_of(tiles, trips)
         assert loop is not None
-        last, trip = tiles - waves * slots, _most(tile_cycles(tiles, trips) // trips[loop], 1)
+        last, trip = tiles - waves * slots, _most(tile // trips[loop], 1)
         cut, records = _cut(costs, last, slots, trips[loop], trip)
         working = _least(last * records, slots)
         time = cycles(working, [*trips[:loop], cut.length, *trips[loop + 1 :]], before=waves * wave)

@@ -1,4 +1,4 @@
-"""Spares TMA the part of a tile that lies past its tensor's end.
+"""Spares TMA the part of a tile that lies past its tensor's end, or past the height that the launcher has set.
 
 TMA fills such a part with zeros at a quarter of the speed at which it brings data. Where a loop's tiles all overhang
 alike, each slot of their ring holds those zeros after one lap, and later trips need only bring what is inside.
@@ -8,10 +8,15 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
-from tmajit.ir.core import Op, Value
+from tmajit.ir.builder import Builder
+from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.dtypes import int64
+from tmajit.ir.layouts import SWIZZLE_ROWS
 from tmajit.ir.types import Shared, scalar
 from tmajit.passes.analysis.structure import Structure
+from tmajit.passes.analysis.views import View, view_of
+from tmajit.passes.plan.trim import height_of, is_narrowed
+from tmajit.passes.select.feeds import Feed
 from tmajit.passes.select.rings import Ring
 from tmajit.passes.select.tma import Boxes, TmaAccess, outermost_row_axis
 
@@ -28,6 +33,27 @@ class Edge(NamedTuple):
     whole: Value
     last: Value | None  # the height of the tensor's last box. A panel cannot be cut across, and is left out
     nbytes: Value  # of the tile
+
+
+class Rows(NamedTuple):
+    """Each box is cut to this many along this axis of the tile."""
+
+    axis: int
+    extent: Value
+
+
+def needed_rows(b: Builder, kernel: Kernel, feed: Feed, boxes: Boxes) -> Rows | None:
+    """If only narrowed dots read the tile, as their columns, and it has one box of them for each block."""
+    if feed.users or len(feed.copies) > 1 or not all(is_narrowed(dot, kernel) for dot in feed.dots):
+        return None
+    axis = 1 - feed.buffer.layout.minor
+    whole = View(feed.tile, (0, 0), feed.tile.shape, transposed=axis == 0)
+    if any(view_of(dot.operands[1]) != whole or view_of(dot.operands[0]).source is feed.tile for dot in feed.dots):
+        return None
+    parts = boxes.parts if boxes.part_axis == axis else 1
+    if boxes.shape[axis] * parts != feed.tile.shape[axis] or boxes.shape[axis] % SWIZZLE_ROWS:
+        return None
+    return Rows(axis, b.mul(b.cdiv(height_of(b, kernel), parts * SWIZZLE_ROWS), SWIZZLE_ROWS))
 
 
 class Laps:

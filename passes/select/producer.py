@@ -11,16 +11,14 @@ from tmajit.ir.dtypes import int32, int64
 from tmajit.ir.layouts import SWIZZLE_ROWS
 from tmajit.ir.types import BARRIER, scalar
 from tmajit.passes.analysis.access import Access
-from tmajit.passes.analysis.views import View, view_of
 from tmajit.passes.choices import LOAD, note
-from tmajit.passes.plan.trim import height_of, is_narrowed
 from tmajit.passes.rewriter import Rewriter
-from tmajit.passes.select.edges import Edge, Laps
+from tmajit.passes.select.edges import Edge, Laps, Rows, needed_rows
 from tmajit.passes.select.feeds import Copy, Feed, FeedPlanner, name_of
 from tmajit.passes.select.reuse import is_read_once
 from tmajit.passes.select.rings import Ring
 from tmajit.passes.select.skewed import SkewedAccess
-from tmajit.passes.select.tma import Boxes, TmaAccess, byte_offset
+from tmajit.passes.select.tma import TmaAccess, byte_offset
 
 
 class Producer:
@@ -80,9 +78,10 @@ class Producer:
             is_plain_operand = bool(feed.dots) and not (copy.access.by_rows or feed.holds_scales)
             # A producer whose threads copy too has no time to spare, as with block-scaled float8.
             is_idle = all(each.boxes for other in self.ring.feeds for each in other.copies)
-            if is_plain_operand and (rows := self.trimmed_box(feed, copy.boxes)):
+            if is_plain_operand and (rows := needed_rows(b, self.planner.kernel, feed, copy.boxes)):
+                note(self.new.output, copy.access.op, f"load of {feed.name}: only as many rows as the tile is high")
                 self.by_tma(copy, tma, buffer, barrier, rows=rows)
-                return b.mul(rows, nbytes // copy.boxes.shape[0])
+                return b.mul(rows.extent, nbytes // copy.boxes.shape[rows.axis])
             edge = self.laps.edge_of(tma, buffer.shared, copy.boxes) if is_plain_operand and is_idle else None
             self.by_tma(copy, tma, buffer, barrier, edge)
             return edge.nbytes if edge else nbytes
@@ -95,19 +94,6 @@ class Producer:
             b.op("yield")
         b.op("if", [usable], [], [fast, general])
         return b.select(usable, nbytes, 0)
-
-    def trimmed_box(self, feed: Feed, boxes: Boxes) -> Value | None:
-        """The rows of each box, if only narrowed dots read the tile, and so only its first rows."""
-        b, kernel, layout = self.b, self.planner.kernel, feed.buffer.layout
-        if feed.users or len(feed.copies) > 1 or not all(is_narrowed(dot, kernel) for dot in feed.dots):
-            return None
-        whole = View(feed.tile, (0, 0), feed.tile.shape, transposed=True)
-        if any(view_of(dot.operands[1]) != whole or view_of(dot.operands[0]).source is feed.tile for dot in feed.dots):
-            return None
-        parts = boxes.parts if boxes.part_axis == 0 else 1
-        if layout.minor != 1 or boxes.shape[0] * parts != feed.tile.shape[0]:
-            return None
-        return b.mul(b.cdiv(height_of(b, kernel), parts * SWIZZLE_ROWS), SWIZZLE_ROWS)
 
     def describe(self, copy: Copy, buffer: Value, has_fallback: bool) -> None:
         access, boxes = copy.access, copy.boxes
@@ -161,7 +147,7 @@ class Producer:
         buffer: Value,
         barrier: Value,
         edge: Edge | None = None,
-        rows: Value | None = None,
+        rows: Rows | None = None,
     ) -> None:
         """With `rows`, the boxes are cut to that many, and those of a cluster's blocks follow each other."""
         b, ring, access, boxes = self.b, self.ring, copy.access, copy.boxes
@@ -171,10 +157,10 @@ class Producer:
             attrs = {"evict": access.op.get("evict"), "cta_group": 2 if ring.paired else None}
             b.op("tma_gather", [tensor_map, buffer, *at, barrier], side=LOAD, **attrs)
             return
-        tensor_map = tma.tensor_map(boxes.shape, buffer.shared.layout, (0, rows) if rows else None)
+        tensor_map = tma.tensor_map(boxes.shape, buffer.shared.layout, rows)
         (part, mask), extent = self.share_of(copy), boxes.part_extent
-        if rows and boxes.part_axis == 0:
-            part, extent = b.mul(part, b.apply("floordiv", rows, SWIZZLE_ROWS)), SWIZZLE_ROWS
+        if rows and boxes.part_axis == rows.axis:
+            part, extent = b.mul(part, b.apply("floordiv", rows.extent, SWIZZLE_ROWS)), SWIZZLE_ROWS
         origin = tuple(extent if axis == boxes.part_axis else 0 for axis in range(len(boxes.shape)))
         # The blocks of a pair each keep their own part; multicast puts all parts in every block.
         part_bytes = 0 if ring.paired else byte_offset(buffer.shared, origin)

@@ -67,7 +67,7 @@ def test_each_height_stores_each_row_once(hopper, at_height, rows, columns, dept
     hopper(at_height(add_product, height, grain, cluster), a, b, c, BM=rows, BN=columns, BK=depth)
     np.testing.assert_array_equal(c, 1 + wide(a) @ wide(b))
     assert_clean(hopper.built)
-    assert SET_BY_LAUNCHER in hopper.built.explain()
+    assert SET_BY_LAUNCHER in hopper.built.explain() and "load of a: only as many rows" in hopper.built.explain()
     if not hopper.on_gpu:
         widths = {name.split("m64n")[1].split("k")[0] for name in hopper.counts if "m64n" in name}
         assert sum(map(int, widths)) == height
