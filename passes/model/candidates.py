@@ -1,16 +1,14 @@
 """The candidates for one launch, and the few of them that serve all sizes like a call's."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tmajit.ir.hardware.targets import MAX_CLUSTER, Target
-from tmajit.ir.schedule import Schedule
-from tmajit.passes.model.capacity import Style, bytes_of, can_meet, fits, runs_by_warps
+from tmajit.ir.hardware.targets import Target
+from tmajit.passes.model.capacity import Style, bytes_of, can_meet, fits
 from tmajit.passes.model.costs import Costs, Pricing
 from tmajit.passes.model.cycles import time_of
 from tmajit.passes.model.rates import RATES, Rates
@@ -26,9 +24,6 @@ _STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, s
 _NEGLIGIBLE, _AT_WORST = 0.001, 0.04  # a candidate is dropped if it saves no more, on average and at any sample
 
 _SIDES = (8, *range(16, 257, 16))
-_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1))  # along the last two axes; (1, 4) seldom wins, and often loses much
-_MEETINGS = (2, 4, 8)
-_GRAINS = (8, 16)
 _SHALLOW_BITS, _DEPTH_BITS = 512, (1024, 2048, 4096)
 
 
@@ -55,80 +50,6 @@ def usual_values(base: Workload, probe: Workload, target: Target) -> tuple[int, 
         shallow = (_SHALLOW_BITS,) * (target.mma.scope == "warp")  # such targets have less shared memory
         return tuple(bits // min(depths) for bits in (*shallow, *_DEPTH_BITS))
     return _SIDES if is_side else tuple(2**power for power in range(9 if pairs else 15))
-
-
-def _clusters(workload: Workload) -> Iterator[tuple[int, ...]]:
-    """Along the last two axes whose neighbours share a load.
-
-    Fours are for a lone dot that shares along both: several dots are not bound by the L2, and where only one axis is
-    known to share, the model overrates the traffic.
-    """
-    rank = len(workload.tile_steps)
-    streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]
-    axes = [axis for axis in range(rank) if any(each.shared_along[axis] for each in streamed)][-2:]
-    for sizes in _CLUSTERS:
-        along = dict(zip(axes, sizes, strict=False))
-        if math.prod(along.values()) == math.prod(sizes) <= (4 if (len(workload.dots), len(axes)) == (1, 2) else 2):
-            yield tuple(along.get(axis, 1) for axis in range(rank))
-
-
-def _grains(workload: Workload, target: Target) -> list[int]:
-    """Heights are left to the launcher only if they were left to the compiler, and the loop has nothing but its dot."""
-    (region,) = (each for each in workload.regions if each.dots)
-    (dot,), atom = region.dots, target.atom_for(region.dots[0].dtype)
-    is_lean = dot.on_tensor_cores and not np.any(region.instructions) and not any(dot.skewed)
-    is_open = len(np.unique(dot.m)) > 1 and all(each.is_aligned for each in region.transfers)
-    return [x for x in _GRAINS if atom and is_lean and is_open and x % atom.step_of_columns(dot.dtype) == 0]
-
-
-def styles(workload: Workload, schedule: Schedule, target: Target, may_cluster: bool) -> Iterator[Style]:
-    """Those that the schedule leaves open, the plainest first."""
-    rank = len(workload.tile_steps)
-    is_tuned = any(dot.on_tensor_cores for dot in workload.dots) and schedule.plan != "plain"
-    is_free = (
-        is_tuned and target.has_wgmma and not runs_by_warps(workload, target)
-    )  # Blackwell's blocks are paired where they can be
-    clusters = [((1,) * rank + (schedule.cluster or ()))[-rank:]]
-    if is_free and may_cluster and schedule.cluster is None:
-        clusters += _clusters(workload)
-    takes_turns = is_free and len(workload.dots) == 1 and not (schedule.consumers or schedule.warps)
-    turns = [False, True] if takes_turns and schedule.pingpong is None else [bool(schedule.pingpong)]
-    parts = 1 if workload.divisible is None else schedule.split
-    splits = [False, True] if parts is None else [parts > 1]
-    if parts is None and schedule.stream_k and not any(workload.uneven):
-        yield from (Style(cluster, turns[0], is_split=True, streams=True) for cluster in clusters)
-        return
-    if parts is None and schedule.stream_k is not None and any(workload.uneven):
-        splits = [schedule.stream_k]
-    may_meet = may_cluster and True in splits and not schedule.pingpong and schedule.block_per_tile is not False
-    if may_meet and parts and (schedule.cluster or ())[:-rank] == (parts,):
-        yield Style(clusters[0], is_split=True, meeting=parts)
-        return
-    for is_split, pingpong, cluster in itertools.product(splits, turns, clusters):
-        is_in_line = (
-            is_split
-            and schedule.split is None
-            and any(size > 1 for size in itertools.compress(cluster, workload.uneven))
-        )
-        if not (is_in_line or (is_split and pingpong and schedule.pingpong is None)):
-            yield Style(cluster, pingpong, is_split)
-    is_persistent = is_free and not (schedule.pingpong or schedule.block_per_tile)
-    if is_persistent and parts is None and schedule.stream_k is None and workload.is_uniform:
-        # How many larger clusters run at once depends on the card.
-        yield from (Style(cluster, streams=True) for cluster in clusters if math.prod(cluster) <= 2)
-    if (
-        is_free
-        and workload.row_axis is not None
-        and False in splits
-        and not (schedule.pingpong or schedule.consumers or schedule.warps)
-    ):
-        yield from (
-            Style(cluster, grain=grain) for cluster, grain in itertools.product(clusters, _grains(workload, target))
-        )
-    if may_meet and is_free and parts is None and schedule.cluster is None and not any(workload.uneven):
-        for meeting, cluster in itertools.product(_MEETINGS, clusters):
-            if meeting * math.prod(cluster) <= MAX_CLUSTER:
-                yield Style(cluster, is_split=True, meeting=meeting)
 
 
 class Field:

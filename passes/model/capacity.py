@@ -119,7 +119,7 @@ def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) 
     conditions += [(dot.m % LEAST_ROWS == 0) | (dot.n % LEAST_ROWS == 0) for dot in dots]
     if runs_by_warps(workload, target) and len(dots) > 1:  # or else a result reaches the next dot through memory
         conditions.append(rows != 3 * LEAST_ROWS)
-    if is_lean:
+    if is_lean and not any(dots[0].skewed):
         conditions += [(dot.k * dot.dtype.bits <= _USUAL_ROW_BITS) | (stages >= _ENOUGH_STAGES) for dot in dots]
     conditions += [_divides(each, sharers_of(each, style)) for each in region.transfers if each.is_load]
     if style.grain:

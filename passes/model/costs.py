@@ -65,6 +65,7 @@ class Costs(NamedTuple):
     joining: Amount  # what a part adds to the second launch
     leaving: Amount  # in a stream, of each part that a block writes
     cutting: Amount  # and what it adds that any is cut
+    zeros: list[Amount]  # for each row by which a lowered tile passes its tensor's end, in FINE parts
     lowest: "Costs | None" = None  # at the least height, if the launcher sets it
 
 
@@ -227,6 +228,7 @@ class Pricing(NamedTuple):
         shallow = rates.shallow / (_BY_WARPS if runs_by_warps(workload, target) else 1)
         added = shallow * bound * 4 / stages**2 + rates.trip
         added += further * rates.exposed_arithmetic + rates.branch * (style.grain > 0)
+        added += rates.skewed_trip * any(each.is_skewed for each in region.transfers)
         # Waiting for the cluster's other blocks hides behind any arithmetic, but not between one dot and the next.
         waiting = np.maximum(rates.cluster_trip - arithmetic, 0) + further * rates.cluster_dot
         waiting *= math.prod(style.cluster) > 1
@@ -252,6 +254,10 @@ class Pricing(NamedTuple):
         return 1 + np.where(
             np.rint(dot.m) % LEAST_ROWS + self.style.grain > 0, rates.transposed, rates.narrow * is_narrow
         )
+
+    def zeros(self, region: Region) -> Amount:
+        """Other tiles get theirs only during a ring's first lap."""
+        return sum(dot.k * dot.dtype.itemsize for dot in region.dots) / self.rates.zeros
 
     def joining(self) -> Amount:
         workload, rates = self.workload, self.rates
@@ -320,6 +326,7 @@ class Pricing(NamedTuple):
             joining=self.joining() * has_workspace,
             leaving=leaving,
             cutting=(rates.cutting + leaving - outside.storing) * style.streams,
+            zeros=[FINE * self.zeros(region) * (style.grain > 0) for region in workload.regions],
             lowest=self.lowest().costs(straddles) if style.grain and self.highest is None else None,
         )
 

@@ -134,11 +134,9 @@ class Survey:
         )
         if rows is None or rows.lines.made_by("dot") != {dots[0]: 0} or not dots[0].operands[0].made_by("load"):
             return None
-        moved = {op: at for op, at in rows.accesses.items() if not op.results or op.result in dots[0].operands}
-        is_by_tma = all(
-            self.transfer(Access.of(op)).is_aligned and Access.of(op).minor != at for op, at in moved.items()
-        )
-        return rows if is_by_tma and all(len(Access.of(op).at) < TMA_MAX_RANK for op in moved) else None
+        moved = [(Access.of(op), at) for op, at in rows.accesses.items() if op.results in ([], dots[0].operands[:1])]
+        is_by_tma = (self.transfer(x).is_aligned and x.minor != at and len(x.at) < TMA_MAX_RANK for x, at in moved)
+        return rows if all(is_by_tma) else None
 
     def region(self, nest: tuple[Op, ...], ops: list[Op]) -> Region:
         dots = [op for op in ops if op.name == "dot"]

@@ -10,9 +10,10 @@ import numpy as np
 from tmajit.ir.hardware.targets import Target
 from tmajit.ir.schedule import Schedule
 from tmajit.ir.steps import Source, Term
-from tmajit.passes.model.candidates import SHORTLIST, Candidate, Field, styles
+from tmajit.passes.model.candidates import SHORTLIST, Candidate, Field
 from tmajit.passes.model.cycles import in_terms, time_of
 from tmajit.passes.model.sizes import LONGEST, Sizes
+from tmajit.passes.model.styles import styles
 from tmajit.passes.plan.plans import why_no_cluster
 from tmajit.runtime.planning.probing import Prober, values_of
 
@@ -46,7 +47,7 @@ class Contest:
         self.conditions: list[Term] = []
         self.straddles = list(map(self.decided, look.reader.straddles()))
         may_cluster = not why_no_cluster(look.kernel, target)
-        families = [(each, list(styles(each.workload, schedule, target, may_cluster))) for each in prober.families()]
+        families = [(each, styles(each.workload, schedule, target, may_cluster)) for each in prober.families()]
         self.field = Field(families, self.straddles, schedule.split, target)
         self.target, self.admitted = target, list(range(len(self.field)))
         self.rank()
