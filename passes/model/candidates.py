@@ -20,6 +20,7 @@ _SAMPLES = 384
 _SCOUTING, _NEAR = 3, 1.03  # a candidate is dropped unless it comes this near the best at one sample in so many
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
+_TOWARDS_LONG = 1.3  # long sizes get more samples, since waves make their times jump
 _STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 _NEGLIGIBLE, _AT_WORST = 0.001, 0.04  # a candidate is dropped if it saves no more, on average and at any sample
 
@@ -135,13 +136,13 @@ class Field:
 
 
 def _samples(ranges: Sizes[tuple[int, int]], workload: Workload) -> Sizes[np.ndarray]:
-    """The largest sizes, and then some spread evenly in the logarithm. Real sizes are often round, so most are."""
+    """The largest sizes, and then some spread almost evenly in the logarithm. Real sizes are often round, so half are."""
     rng, longest = np.random.default_rng(0), _LONGEST_WITH_DOTS if workload.dots else _LONGEST_WITHOUT
 
     def sample(least: int, most: int) -> np.ndarray:
         lo, hi = math.log2(min(max(least, _SHORTEST), most)), math.log2(min(most, max(longest, 2 * least)))
-        powers = np.append(hi, rng.permutation(np.linspace(lo, hi, _SAMPLES)[1:]))
-        kept_bits = np.resize([0, 2, 3, 20], _SAMPLES)
+        powers = np.append(hi, rng.permutation(hi - (hi - lo) * np.linspace(0, 1, _SAMPLES)[1:] ** _TOWARDS_LONG))
+        kept_bits = np.resize([0, 3, 20, 20], _SAMPLES)
         grain = 2 ** np.maximum(np.floor(powers) - kept_bits, 0)
         return np.minimum(np.ceil(2**powers / grain) * grain, most)
 
