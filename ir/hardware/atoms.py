@@ -11,7 +11,7 @@ Home = Literal["registers", "tensor memory"]
 
 K_BITS = 256  # of each row of an operand, per instruction
 MOST_COLUMNS = 256  # per instruction
-MOST_WIDTHS = 4  # among which a dot may branch; each copies its loop, which takes time to compile
+MOST_WIDTHS = 8  # among which a dot may branch
 LEAST_ROWS = 64
 _LEAST_DEPTH = 8
 

@@ -21,6 +21,7 @@ _SCOUTING, _NEAR = 3, 1.03  # a candidate is dropped unless it comes this near t
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
 _TOWARDS_LONG = 1.3  # long sizes get more samples, since waves make their times jump
+_UNNOTICED = 600  # cycles
 _STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 _NEGLIGIBLE, _AT_WORST = 0.001, 0.04  # a candidate is dropped if it saves no more, on average and at any sample
 
@@ -119,15 +120,15 @@ class Field:
         times = self.times(samples, near)
         losses = np.minimum(times / times.min(0), 8) ** _STERNNESS
         useful = np.flatnonzero((losses < 1.1**_STERNNESS).any(1))
-        at_peak = int(times[:, 0].argmin())
-        chosen: list[int] = []
-        for turn in range(2 * (SHORTLIST - 1)):  # the second round reconsiders each choice, given the others
-            others = chosen[1:] if turn >= SHORTLIST - 1 else chosen
-            best = losses[[at_peak, *others]].min(0)
-            chosen = [*others, int(useful[np.minimum(losses[useful], best).sum(1).argmin()])]
-        kept = {at_peak, *chosen}
+        # One of them must be as quick as any at the largest sizes. Later rounds reconsider each, given the others.
+        options = [np.flatnonzero(times[:, 0] <= times[:, 0].min() + _UNNOTICED), *[useful] * (SHORTLIST - 1)]
+        chosen = [int(times[:, 0].argmin())] * SHORTLIST
+        for place in [*range(1, SHORTLIST), *range(SHORTLIST), *range(SHORTLIST)]:
+            best = losses[chosen[:place] + chosen[place + 1 :]].min(0)
+            chosen[place] = int(options[place][np.minimum(losses[options[place]], best).sum(1).argmin()])
+        kept = set(chosen)
         least = losses[list(kept)].min(0)
-        for each in sorted(kept - {at_peak}):  # each costs a compilation, and the launcher some time
+        for each in sorted(kept - {chosen[0]}):  # each costs a compilation, and the launcher some time
             without = losses[list(kept - {each})].min(0)
             is_small = without.sum() <= least.sum() * (1 + _NEGLIGIBLE) ** _STERNNESS
             if is_small and np.all(without <= least * (1 + _AT_WORST) ** _STERNNESS):
@@ -136,7 +137,7 @@ class Field:
 
 
 def _samples(ranges: Sizes[tuple[int, int]], workload: Workload) -> Sizes[np.ndarray]:
-    """The largest sizes, and then some spread almost evenly in the logarithm. Real sizes are often round, so half are."""
+    """The largest sizes, then some spread almost evenly in the logarithm. Half are round, as real sizes often are."""
     rng, longest = np.random.default_rng(0), _LONGEST_WITH_DOTS if workload.dots else _LONGEST_WITHOUT
 
     def sample(least: int, most: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from tmajit.ir.hardware.atoms import LEAST_ROWS, MOST_WIDTHS
 from tmajit.ir.hardware.targets import TMA_ALIGN, Target
 from tmajit.ir.layouts import SWIZZLE_ROWS, WARPGROUP
 from tmajit.passes.model.sizes import L2_LINE
-from tmajit.passes.model.workload import Amount, Region, Transfer, Workload
+from tmajit.passes.model.workload import Amount, Dot, Region, Transfer, Workload
 
 _MOST_STAGES = 8
 _STAGING_BYTES, _BESIDE_STATE_BYTES = 16384, 65536
@@ -22,6 +22,7 @@ _MOST_BLOCKS = 16
 _USUAL_ROW_BITS, _ENOUGH_STAGES = 1024, 5  # a longer step along K must leave this many
 _LEAST_IN_TURNS = 64 * 128  # elements of a tile, for ping-pong
 _FMA_SIDES, _MOST_FMA_DEPTH = (16, 64), 32  # a dot without tensor cores is unrolled
+_LEAST_WIDTHS, _IN_ALL_WIDTHS = 4, 2**17  # each is a copy of the loop, whose time to compile grows with its elements
 _FLOAT32_SIDES = (16, 64, 128)
 # Registers of a thread, for tiles.
 _BY_WARPS = {True: 128, False: 176}  # by whether there is only a sum
@@ -43,8 +44,9 @@ class Style(NamedTuple):
         return (self.meeting, *self.cluster) if self.meeting > 1 else self.cluster
 
 
-def least_height(height: Amount, style: Style) -> Amount:
-    return np.maximum(height - (MOST_WIDTHS - 1) * style.grain, style.grain)
+def least_height(dot: Dot, style: Style) -> Amount:
+    count = np.clip(_IN_ALL_WIDTHS // (np.rint(dot.m) * np.rint(dot.n)), _LEAST_WIDTHS, MOST_WIDTHS)
+    return np.maximum(dot.m - (count - 1) * style.grain, style.grain)
 
 
 def bytes_of(transfer: Transfer) -> Amount:

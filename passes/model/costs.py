@@ -65,7 +65,6 @@ class Costs(NamedTuple):
     joining: Amount  # what a part adds to the second launch
     leaving: Amount  # in a stream, of each part that a block writes
     cutting: Amount  # and what it adds that any is cut
-    zeros: list[Amount]  # for each row by which a lowered tile passes its tensor's end, in FINE parts
     lowest: "Costs | None" = None  # at the least height, if the launcher sets it
 
 
@@ -202,7 +201,11 @@ class Pricing(NamedTuple):
 
     def busy(self, region: Region, dots: Amount, arithmetic: Amount) -> Amount:
         """The more warpgroups there are, the more of one's arithmetic lies beside another's dots."""
-        warpgroups = 1 if self.style.pingpong else np.clip(region.dots[0].m // LEAST_ROWS, 1, 3)
+        first, *others = region.dots
+        rows = (
+            first.m if others else np.where((first.m % LEAST_ROWS > 0) & (first.n % LEAST_ROWS == 0), first.n, first.m)
+        )
+        warpgroups = 1 if self.style.pingpong else np.clip(rows // LEAST_ROWS, 1, 3)
         exposed = self.rates.exposed_arithmetic if len(region.dots) > 1 else self.rates.beside_one_dot
         return np.maximum(dots, arithmetic) + exposed * 2 / warpgroups * np.minimum(dots, arithmetic)
 
@@ -254,10 +257,6 @@ class Pricing(NamedTuple):
         return 1 + np.where(
             np.rint(dot.m) % LEAST_ROWS + self.style.grain > 0, rates.transposed, rates.narrow * is_narrow
         )
-
-    def zeros(self, region: Region) -> Amount:
-        """Other tiles get theirs only during a ring's first lap."""
-        return sum(dot.k * dot.dtype.itemsize for dot in region.dots) / self.rates.zeros
 
     def joining(self) -> Amount:
         workload, rates = self.workload, self.rates
@@ -326,10 +325,9 @@ class Pricing(NamedTuple):
             joining=self.joining() * has_workspace,
             leaving=leaving,
             cutting=(rates.cutting + leaving - outside.storing) * style.streams,
-            zeros=[FINE * self.zeros(region) * (style.grain > 0) for region in workload.regions],
             lowest=self.lowest().costs(straddles) if style.grain and self.highest is None else None,
         )
 
     def lowest(self) -> "Pricing":
         (dot,) = self.workload.dots
-        return self._replace(workload=self.workload.lowered(least_height(dot.m, self.style)), highest=self.workload)
+        return self._replace(workload=self.workload.lowered(least_height(dot, self.style)), highest=self.workload)

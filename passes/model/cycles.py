@@ -82,9 +82,7 @@ def _at_best_height(workload: Workload, costs: Costs, sizes: Sizes[Number], styl
     height = _most(_cdiv(sizes.extents[axis], along * style.grain) * style.grain, least)
     pairs = zip(lowest[:-1], costs[:-1], strict=True)
     between = Costs(*(_between(low, high, height - least, most - least) for low, high in pairs))
-    outside = -sizes.extents[axis] % height
-    bound = [_most(outside * zeros // FINE, own) for own, zeros in zip(between.bound, costs.zeros, strict=True)]
-    return time_of(workload, between._replace(bound=bound), sizes, style)._replace(height=height)
+    return time_of(workload, between, sizes, style)._replace(height=height)
 
 
 def _requests(costs: Costs, counts: list[Number], slots: Number) -> list[Number]:

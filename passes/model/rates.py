@@ -49,8 +49,7 @@ class Rates(NamedTuple):
     piece: float = 298  # what a stream adds to each tile
     cutting: float = 1370  # its second launch
     left: float = 31.7  # bytes a cycle at which it writes a part
-    branch: float = 22.8  # what it adds to a trip that the launcher sets the height
-    zeros: float = 31  # bytes a cycle that TMA fills past a tensor's end
+    branch: float = 10  # what it adds to a trip that the launcher sets the height
     meeting: float = 1530  # what it takes for parts to meet in a cluster, beside their bytes
     between_sms: float = 14  # bytes a cycle that one block reads from the others
     band_store: float = 0.488  # the share of a store's usual time that a joined band takes

@@ -36,9 +36,10 @@ class Edge(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Each box is cut to this many along this axis of the tile."""
+    """Along this axis only `height` of a tile's rows are needed, so each box is cut to `extent`."""
 
     axis: int
+    height: Value
     extent: Value
 
 
@@ -53,7 +54,8 @@ def needed_rows(b: Builder, kernel: Kernel, feed: Feed, boxes: Boxes) -> Rows | 
     parts = boxes.parts if boxes.part_axis == axis else 1
     if boxes.shape[axis] * parts != feed.tile.shape[axis] or boxes.shape[axis] % SWIZZLE_ROWS:
         return None
-    return Rows(axis, b.mul(b.cdiv(height_of(b, kernel), parts * SWIZZLE_ROWS), SWIZZLE_ROWS))
+    height = height_of(b, kernel)
+    return Rows(axis, height, b.mul(b.cdiv(height, parts * SWIZZLE_ROWS), SWIZZLE_ROWS))
 
 
 class Laps:
@@ -70,15 +72,17 @@ class Laps:
                 break
             self.loops.append(loop)
 
-    def edge_of(self, tma: TmaAccess, buffer: Shared, boxes: Boxes) -> Edge | None:
-        access, rows, minor = tma.access, outermost_row_axis(buffer), buffer.layout.minor
+    def edge_of(self, tma: TmaAccess, buffer: Shared, boxes: Boxes, rows: Rows | None) -> Edge | None:
+        access, outer, minor = tma.access, outermost_row_axis(buffer), buffer.layout.minor
         has_own_panels = boxes.shape[minor] < buffer.shape[minor] and (boxes.parts == 1 or boxes.part_axis != minor)
-        for axis in [*([] if rows is None else [rows]), *[minor] * has_own_panels]:
+        for axis in [*([] if outer is None else [outer]), *[minor] * (has_own_panels and not rows)]:
             extent, at, size = buffer.shape[axis], access.at[access.axes[axis]], access.size(access.axes[axis])
-            may_overhang = tma.facts[at].hi + extent > tma.facts[size].lo and not tma.facts[size].divisible(extent)
+            may_overhang = tma.facts[at].hi + extent > tma.facts[size].lo and (
+                rows or not tma.facts[size].divisible(extent)
+            )
             loops = [loop for loop in self.loops if self.structure.is_fixed(at, loop)]
             if may_overhang and extent >= _LEAST_EXTENT and loops:
-                return _edge(tma, buffer, axis, boxes.shape[axis], self.has_lapped(tma, loops))
+                return _edge(tma, buffer, axis, boxes.shape[axis], rows, self.has_lapped(tma, loops))
         return None
 
     def has_lapped(self, tma: TmaAccess, loops: list[Op]) -> Value:
@@ -93,17 +97,21 @@ class Laps:
         return b.apply("le", b.add(start, b.mul(left, step)), index)
 
 
-def _edge(tma: TmaAccess, buffer: Shared, axis: int, box: int, has_lapped: Value) -> Edge:
-    b, extent, along = tma.b, buffer.shape[axis], tma.access.axes[axis]
+def _edge(tma: TmaAccess, buffer: Shared, axis: int, box: int, rows: Rows | None, has_lapped: Value) -> Edge:
+    b, along, boxes = tma.b, tma.access.axes[axis], buffer.shape[axis] // box
     origin, size = tma.coordinate(along), tma.new[tma.access.size(along)]
-    inside = b.apply("max", b.apply("min", b.sub(size, origin), extent), 0)
+    side, needed = (rows.extent, rows.height) if rows else (b.const(box), b.const(buffer.shape[axis]))
+    extent, inside = b.mul(side, boxes), b.apply("max", b.apply("min", b.sub(size, origin), needed), 0)
     if axis == buffer.layout.minor:
         count, last = b.apply("max", b.cdiv(inside, box), 1), None
     else:
-        is_on_grid = b.apply("eq", b.apply("mod", origin, box), 0)
-        count = b.select(is_on_grid, b.apply("floordiv", inside, box), extent // box)
-        last = b.add(b.apply("mod", b.sub(size, 1), box), 1)
-    whole = b.mul(count, box)
-    brought = b.add(whole, b.mul(b.sub(extent // box, count), last or 0))
-    nbytes = b.mul(b.select(has_lapped, brought, extent), math.prod(buffer.shape) * buffer.dtype.itemsize // extent)
-    return Edge(axis, b.select(has_lapped, whole, extent), last, nbytes)
+        grid = needed if rows else side  # for tiles that start on it, the launcher knows where the tensor ends
+        is_cut = b.all([b.apply("eq", b.apply("mod", origin, grid), 0), b.apply("lt", inside, needed)])
+        count = b.select(is_cut, b.apply("floordiv", inside, side), boxes)
+        last = b.add(b.apply("mod", b.apply("mod", b.sub(size, 1), grid), side), 1)
+    whole = b.mul(count, side)
+    brought = b.add(whole, b.mul(b.sub(boxes, count), last or 0))
+    line_bytes = math.prod(buffer.shape) * buffer.dtype.itemsize // buffer.shape[axis]
+    return Edge(
+        axis, b.select(has_lapped, whole, extent), last, b.mul(b.select(has_lapped, brought, extent), line_bytes)
+    )

@@ -78,13 +78,14 @@ class Producer:
             is_plain_operand = bool(feed.dots) and not (copy.access.by_rows or feed.holds_scales)
             # A producer whose threads copy too has no time to spare, as with block-scaled float8.
             is_idle = all(each.boxes for other in self.ring.feeds for each in other.copies)
-            if is_plain_operand and (rows := needed_rows(b, self.planner.kernel, feed, copy.boxes)):
+            rows = needed_rows(b, self.planner.kernel, feed, copy.boxes) if is_plain_operand else None
+            edge = self.laps.edge_of(tma, buffer.shared, copy.boxes, rows) if is_plain_operand and is_idle else None
+            self.by_tma(copy, tma, buffer, barrier, edge, rows)
+            if rows:
                 note(self.new.output, copy.access.op, f"load of {feed.name}: only as many rows as the tile is high")
-                self.by_tma(copy, tma, buffer, barrier, rows=rows)
-                return b.mul(rows.extent, nbytes // copy.boxes.shape[rows.axis])
-            edge = self.laps.edge_of(tma, buffer.shared, copy.boxes) if is_plain_operand and is_idle else None
-            self.by_tma(copy, tma, buffer, barrier, edge)
-            return edge.nbytes if edge else nbytes
+            return (
+                edge.nbytes if edge else b.mul(rows.extent, nbytes // copy.boxes.shape[rows.axis]) if rows else nbytes
+            )
         usable = b.all(conditions)
         with b.inside(Block()) as fast:
             self.by_tma(copy, tma, buffer, barrier)
@@ -157,7 +158,7 @@ class Producer:
             attrs = {"evict": access.op.get("evict"), "cta_group": 2 if ring.paired else None}
             b.op("tma_gather", [tensor_map, buffer, *at, barrier], side=LOAD, **attrs)
             return
-        tensor_map = tma.tensor_map(boxes.shape, buffer.shared.layout, rows)
+        tensor_map = tma.tensor_map(boxes.shape, buffer.shared.layout, rows and (rows.axis, rows.extent))
         (part, mask), extent = self.share_of(copy), boxes.part_extent
         if rows and boxes.part_axis == rows.axis:
             part, extent = b.mul(part, b.apply("floordiv", rows.extent, SWIZZLE_ROWS)), SWIZZLE_ROWS

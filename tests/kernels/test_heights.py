@@ -58,11 +58,11 @@ TILES = [  # rows, columns, depth, grain and cluster
 
 
 @pytest.mark.sampled(7)
-@pytest.mark.parametrize("lower", range(4))
+@pytest.mark.parametrize(("lower", "last"), [(0, 5), (1, 50), (2, -1), (3, 3)])
 @pytest.mark.parametrize(("rows", "columns", "depth", "grain", "cluster"), TILES)
-def test_each_height_stores_each_row_once(hopper, at_height, rows, columns, depth, grain, cluster, lower):
+def test_each_height_stores_each_row_once(hopper, at_height, rows, columns, depth, grain, cluster, lower, last):
     height = max(rows - lower * grain, grain)
-    a, b = integers(2 * height + 5, 392), integers(columns + 8, 392).T
+    a, b = integers(2 * height + last % height, 1160), integers(columns + 8, 1160).T
     c = np.ones((len(a), columns + 8), np.float32)
     hopper(at_height(add_product, height, grain, cluster), a, b, c, BM=rows, BN=columns, BK=depth)
     np.testing.assert_array_equal(c, 1 + wide(a) @ wide(b))

@@ -130,8 +130,8 @@ class Planner:
     ) -> list[DeviceKernel]:
         style, schedule, found = winner.candidate.style, self.request.schedule, look.divisible
         if winner.height is not None and look.survey.rows:
-            height = look.survey.tiles["steps"][look.survey.rows.axis]
-            heights = range(least_height(height, style), height + 1, style.grain)
+            (dot,) = look.survey.workload.dots
+            heights = range(int(least_height(dot, style)), int(dot.m) + 1, style.grain)
             arguments = (*launch.arguments, host.term(winner.height).position)
             host.launches.append(Launch((*launch.names, "the tiles' height"), arguments))
             kernel = with_heights(look.kernel, look.survey.rows, heights, len(launch.arguments))
