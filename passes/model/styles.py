@@ -71,11 +71,15 @@ class _Options(NamedTuple):
             if math.prod(along.values()) == math.prod(sizes) <= most:
                 yield tuple(along.get(axis, 1) for axis in range(rank))
 
+    def together(self) -> list[Cluster]:
+        """Those of a stream, which repeats a short cluster's tile even where the plan then has no cluster."""
+        return list(self.clusters(2)) if self.may_cluster else [(1,) * len(self.workload.tile_steps)]
+
     def asked(self) -> list[Style]:
         """A stream or a meeting, if the schedule names one."""
         schedule, parts, rank = self.schedule, self.parts, len(self.workload.tile_steps)
         if parts is None and schedule.stream_k and not self.is_uneven:
-            return [Style(each, bool(schedule.pingpong), is_split=True, streams=True) for each in self.clusters(2)]
+            return [Style(each, bool(schedule.pingpong), is_split=True, streams=True) for each in self.together()]
         if self.may_meet and parts and parts > 1 and (schedule.cluster or ())[:-rank] == (parts,):
             return [Style(next(self.clusters()), is_split=True, meeting=parts)]
         return []
@@ -100,7 +104,7 @@ class _Options(NamedTuple):
             self.parts is None and schedule.stream_k is None and not (schedule.pingpong or schedule.block_per_tile)
         )
         if is_open and self.is_free and self.workload.is_uniform:
-            yield from (Style(cluster, streams=True) for cluster in self.clusters(2) if math.prod(cluster) <= 2)
+            yield from (Style(cluster, streams=True) for cluster in self.together() if math.prod(cluster) <= 2)
 
     def heights(self) -> Iterator[Style]:
         """Left to the launcher only if they were left to the compiler, and the loop has nothing but its dot."""

@@ -158,7 +158,7 @@ class Producer:
             attrs = {"evict": access.op.get("evict"), "cta_group": 2 if ring.paired else None}
             b.op("tma_gather", [tensor_map, buffer, *at, barrier], side=LOAD, **attrs)
             return
-        tensor_map = tma.tensor_map(boxes.shape, buffer.shared.layout, rows and (rows.axis, rows.extent))
+        tensor_map = tma.tensor_map(boxes.shape, buffer.shared.layout, (rows.axis, rows.extent) if rows else None)
         (part, mask), extent = self.share_of(copy), boxes.part_extent
         if rows and boxes.part_axis == rows.axis:
             part, extent = b.mul(part, b.apply("floordiv", rows.extent, SWIZZLE_ROWS)), SWIZZLE_ROWS

@@ -8,7 +8,6 @@ The blocks of a cluster stay together, so all counts here are of clusters. A til
 the workspace, and the second launch joins only those tiles. The launcher chooses the cut, and any gives a right result.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -43,7 +42,10 @@ _LEAST, _MOST = Cut(0, 1, 1, 1), Cut(MOST_CLUSTERS, MOST_PARTS, LONGEST_PART, MO
 def split_into_stream(
     kernel: Kernel, found: Divisible, first_argument: int, cluster: Sequence[int], group: int
 ) -> Split:
-    """A cluster has this many tiles along each axis, and `group` rows of clusters make a band."""
+    """A cluster has this many tiles along each axis, and `group` rows of clusters make a band.
+
+    If `cluster` is empty, the kernels' `tiles` get no axes for one, so that no later pass can make one either.
+    """
     kinds = [partial(kind, cluster=cluster, group=group) for kind in (_Stream, _Joining)]
     return made_by(kinds, kernel, found, first_argument)
 
@@ -62,7 +64,8 @@ class _LastWave(Half):
         self, kernel: Kernel, found: Divisible, first_argument: int, *, cluster: Sequence[int], group: int
     ) -> None:
         super().__init__(kernel, found, first_argument)
-        self.cluster, self.order = cluster, TileOrder(self.b, group)
+        self.members, self.order = cluster, TileOrder(self.b, group)
+        self.cluster = cluster or [1] * len(found.tiles.operands)
         self.first_of_cut = first_argument + 1 + len(self.fields)
         self.cut: Cut[Value] = Cut._make(
             self.b.value("arg", [], INDEX, index=index, field="value", lo=least, hi=most)
@@ -84,7 +87,7 @@ class _LastWave(Half):
     @contextmanager
     def for_each(self, count: Value, *more: int) -> Iterator[list[Value]]:
         """A `tiles` loop with an axis for each of a cluster's. It gives the indices along `count` and `more`."""
-        b, members = self.b, self.cluster if math.prod(self.cluster) > 1 else ()
+        b, members = self.b, self.members
         with b.inside(Block([Value(INDEX) for _ in range(1 + len(members) + len(more))])) as block:
             number, *indices = block.args
             self.within = indices[: len(members)] or [b.const(0)] * len(self.cluster)

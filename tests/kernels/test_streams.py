@@ -87,6 +87,20 @@ def test_no_tiles_or_no_trips(run, shape):
     np.testing.assert_array_equal(c, np.full(c.shape, 3))
 
 
+def test_a_kernel_that_reads_what_it_writes_repeats_no_tile(run):
+    @tj.kernel
+    def in_place(a, b, c):
+        for m, n in tj.tiles(c.shape, (64, 64)):
+            acc = tj.load(c, (m, n), (64, 64))
+            for k in range(0, a.shape[1], 64):
+                acc += tj.load(a, (m, k), (64, 64)) @ tj.load(b, (k, n), (64, 64))
+            tj.store(c, (m, n), acc)
+
+    a, b, c = integers(190, 640), integers(640, 136), np.ones((190, 136), np.float32)
+    run(in_place, a, b, c, schedule=tj.Schedule(stream_k=True, cluster=(2, 2)))
+    np.testing.assert_array_equal(c, 1 + wide(a) @ wide(b))
+
+
 @tj.kernel
 def recurrence(a, b, y):
     def then(first, second):

@@ -165,7 +165,8 @@ class Planner:
         assert found
         if style.streams:
             group = schedule.group or max(band_of(look.kernel) // math.prod(style.cluster[-2:-1]), 1)
-            halves = split_into_stream(look.kernel, found, first_argument, style.cluster, group)
+            cluster = style.cluster if schedule.cluster or math.prod(style.cluster) > 1 else ()
+            halves = split_into_stream(look.kernel, found, first_argument, cluster, group)
             rows = (Cut(*winner.cut).tiles * math.prod(style.cluster)).max(1)
             return halves, rows, winner.parts, "in the last wave of tiles, at sizes that leave it thin (stream-K)"
         in_shares = any(found.uneven) and schedule.split is None
