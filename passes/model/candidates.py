@@ -10,18 +10,18 @@ import numpy as np
 from tmajit.ir.hardware.targets import Target
 from tmajit.passes.model.capacity import Style, bytes_of, can_meet, fits
 from tmajit.passes.model.costs import Costs, Pricing
-from tmajit.passes.model.cycles import time_of
+from tmajit.passes.model.cycles import in_integers, time_of
 from tmajit.passes.model.rates import RATES, Rates
-from tmajit.passes.model.sizes import Sizes
+from tmajit.passes.model.sizes import LONGEST, Sizes
 from tmajit.passes.model.workload import Workload, mapped
 
 SHORTLIST = 8
-_SAMPLES = 384
-_SCOUTING, _NEAR = 3, 1.03  # a candidate is dropped unless it comes this near the best at one sample in so many
+_SAMPLES = 768
+_SCOUTING, _NEAR = 7, 1.06  # a candidate is dropped unless it comes this near the best at one sample in so many
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
 _TOWARDS_LONG = 1.3  # long sizes get more samples, since waves make their times jump
-_UNNOTICED = 600  # cycles
+_UNNOTICED = 1200  # cycles
 _STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 _NEGLIGIBLE, _AT_WORST = 0.001, 0.04  # a candidate is dropped if it saves no more, on average and at any sample
 
@@ -87,7 +87,7 @@ class Field:
             workload = mapped(family.workload, lambda amounts: amounts[rows])
             flags = [*straddles, *[0] * len(workload.transfers)]
             costs = Pricing(workload, style, target, rates).costs(flags)
-            self.groups.append((Family(workload, [family.choices[row] for row in rows]), style, costs))
+            self.groups.append((Family(workload, [family.choices[row] for row in rows]), style, in_integers(costs)))
 
     def __len__(self) -> int:
         return len(self.places)
@@ -156,4 +156,5 @@ def _samples(ranges: Sizes[tuple[int, int]], workload: Workload) -> Sizes[np.nda
         for each in region.transfers:
             tiles = math.prod(count for count, shared in zip(counts, each.shared_along, strict=True) if not shared)
             nbytes += bytes_of(each) * tiles * trips
-    return Sizes(extents, spans, nbytes // 1024, np.full(_SAMPLES, ranges.sms[0]))
+    sizes = Sizes(extents, spans, np.minimum(nbytes // 1024, LONGEST), np.full(_SAMPLES, ranges.sms[0]))
+    return mapped(sizes, lambda numbers: numbers.astype(np.int64))

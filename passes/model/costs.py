@@ -202,9 +202,8 @@ class Pricing(NamedTuple):
     def busy(self, region: Region, dots: Amount, arithmetic: Amount) -> Amount:
         """The more warpgroups there are, the more of one's arithmetic lies beside another's dots."""
         first, *others = region.dots
-        rows = (
-            first.m if others else np.where((first.m % LEAST_ROWS > 0) & (first.n % LEAST_ROWS == 0), first.n, first.m)
-        )
+        is_swapped = (first.m % LEAST_ROWS > 0) & (first.n % LEAST_ROWS == 0) & (not others)
+        rows: Amount = np.where(is_swapped, first.n, first.m)
         warpgroups = 1 if self.style.pingpong else np.clip(rows // LEAST_ROWS, 1, 3)
         exposed = self.rates.exposed_arithmetic if len(region.dots) > 1 else self.rates.beside_one_dot
         return np.maximum(dots, arithmetic) + exposed * 2 / warpgroups * np.minimum(dots, arithmetic)
@@ -230,7 +229,7 @@ class Pricing(NamedTuple):
         bound = _together(busy, arriving, (rates.latency + self.first_stage()) / stages)
         shallow = rates.shallow / (_BY_WARPS if runs_by_warps(workload, target) else 1)
         added = shallow * bound * 4 / stages**2 + rates.trip
-        added += further * rates.exposed_arithmetic + rates.branch * (style.grain > 0)
+        added += further * rates.exposed_arithmetic
         added += rates.skewed_trip * any(each.is_skewed for each in region.transfers)
         # Waiting for the cluster's other blocks hides behind any arithmetic, but not between one dot and the next.
         waiting = np.maximum(rates.cluster_trip - arithmetic, 0) + further * rates.cluster_dot
@@ -288,6 +287,7 @@ class Pricing(NamedTuple):
         if style.pingpong:
             return _Ends(0.0, storing * rates.draining + arithmetic, starting + storing + 2 * arithmetic + rates.tile)
         exposed, arithmetic = storing * rates.exposed_store, arithmetic + rates.piece * style.streams
+        arithmetic += rates.branch * (style.grain > 0)
         return _Ends(exposed + arithmetic + rates.tile, storing * rates.draining, starting + storing - exposed)
 
     def costs(self, straddles: Sequence[int]) -> Costs:

@@ -3,6 +3,7 @@
 This is integer arithmetic only, so the same lines rank many candidates on arrays, and become the launcher's steps.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from operator import floordiv
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from tmajit.ir.steps import Steps, Term
 from tmajit.passes.model.capacity import Style
 from tmajit.passes.model.costs import FINE, UNIT, Costs
 from tmajit.passes.model.sizes import Sizes
-from tmajit.passes.model.workload import Workload
+from tmajit.passes.model.workload import Amount, Workload
 from tmajit.passes.split.shares import TILES_AT_ONCE
 from tmajit.passes.split.streams import MOST_CLUSTERS, Cut
 
@@ -57,11 +58,20 @@ def _beside(one: Number, other: Number, exposed: Number) -> Number:
     return longer + _most(shorter, shorter * 7 - longer * 3) // 32 * exposed // (UNIT // 8)
 
 
-def in_terms(costs: Costs, steps: Steps) -> Costs:
-    def term(amount: Any) -> Any:
-        return list(map(term, amount)) if isinstance(amount, list) else steps.term(round(float(amount)))
+def _converted(costs: Costs, convert: Callable[[Amount], Number]) -> Costs:
+    def each(amount: Any) -> Any:
+        return list(map(each, amount)) if isinstance(amount, list) else convert(amount)
 
-    return Costs(*map(term, costs[:-1]))._replace(lowest=costs.lowest and in_terms(costs.lowest, steps))
+    return Costs(*map(each, costs[:-1]))._replace(lowest=costs.lowest and _converted(costs.lowest, convert))
+
+
+def in_terms(costs: Costs, steps: Steps) -> Costs:
+    return _converted(costs, lambda amount: steps.term(round(float(amount))))
+
+
+def in_integers(costs: Costs) -> Costs:
+    """As the launcher has them. numpy also divides them several times as fast as floats."""
+    return _converted(costs, lambda amount: np.rint(amount).astype(np.int64))
 
 
 def _between(low: Any, high: Any, way: Number, whole: Number) -> Any:

@@ -49,7 +49,7 @@ class Rates(NamedTuple):
     piece: float = 408  # what a stream adds to each tile
     cutting: float = 1330  # its second launch
     left: float = 29.1  # bytes a cycle at which it writes a part
-    branch: float = 11.2  # what it adds to a trip that the launcher sets the height
+    branch: float = 250  # what it adds to a tile that the launcher sets its height
     meeting: float = 1630  # what it takes for parts to meet in a cluster, beside their bytes
     between_sms: float = 14.2  # bytes a cycle that one block reads from the others
     band_store: float = 0.476  # the share of a store's usual time that a joined band takes

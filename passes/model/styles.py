@@ -12,7 +12,8 @@ from tmajit.ir.schedule import Schedule
 from tmajit.passes.model.capacity import Style, runs_by_warps
 from tmajit.passes.model.workload import Workload
 
-_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (2, 4))  # along the last two axes
+_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1))  # along the last two axes
+_WIDE_CLUSTERS = ((1, 4), (2, 4))  # they pay only where a loop has nothing but its dot
 _MEETINGS = (2, 4, 8)
 _GRAINS = (8, 16)
 
@@ -46,6 +47,13 @@ class _Options(NamedTuple):
         return any(self.workload.uneven)
 
     @property
+    def is_lean(self) -> bool:
+        """Whether TMA moves all tiles, and the loops of dots have no arithmetic."""
+        has_arithmetic = any(np.any(region.instructions) for region in self.workload.regions if region.dots)
+        moved = (x for region in self.workload.regions for x in region.transfers if region.dots or not x.is_load)
+        return not has_arithmetic and all(each.is_aligned for each in moved)
+
+    @property
     def may_meet(self) -> bool:
         return self.may_cluster and not self.schedule.pingpong and self.schedule.block_per_tile is not False
 
@@ -66,7 +74,7 @@ class _Options(NamedTuple):
         streamed = [x for region in workload.regions for x in region.transfers if x.is_load and region.loops]
         axes = [axis for axis in range(rank) if any(each.shared_along[axis] for each in streamed)][-2:]
         most = most if (len(workload.dots), len(axes)) == (1, 2) else min(most, 2)
-        for sizes in _CLUSTERS:
+        for sizes in _CLUSTERS + _WIDE_CLUSTERS * self.is_lean:
             along = dict(zip(axes, sizes, strict=False))
             if math.prod(along.values()) == math.prod(sizes) <= most:
                 yield tuple(along.get(axis, 1) for axis in range(rank))
@@ -111,9 +119,8 @@ class _Options(NamedTuple):
         workload = self.workload
         if workload.row_axis is None or not self.has_free_warps or self.schedule.pingpong or (self.parts or 1) > 1:
             return
-        (region,), (dot,) = (each for each in workload.regions if each.dots), workload.dots
-        is_lean = not np.any(region.instructions) and all(each.is_aligned for each in region.transfers)
-        if is_lean and len(np.unique(dot.m)) > 1:
+        (dot,) = workload.dots
+        if self.is_lean and len(np.unique(dot.m)) > 1:
             grains = [grain for grain in _GRAINS if grain % self.target.mma.step_of_columns(dot.dtype) == 0]
             yield from (Style(cluster, grain=grain) for cluster, grain in itertools.product(self.clusters(), grains))
 
