@@ -53,6 +53,15 @@ def integers(shape, dtype, seed=0):
     return np.random.default_rng([seed, *np.atleast_1d(shape)]).integers(-3, 4, shape).astype(dtype)
 
 
+def small_integers(*shape, dtype=tj.bfloat16):
+    """Sums of their products are exact in any order."""
+    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
 def poisoned(shape, dtype=tj.float32):
     return np.full(shape, np.nan, dtype)
 

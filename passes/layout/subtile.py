@@ -14,7 +14,7 @@ from tmajit.ir.builder import Operand
 from tmajit.ir.core import Kernel, Op, Value
 from tmajit.ir.dtypes import int64
 from tmajit.ir.hardware.targets import TMA_SHARED_ALIGN
-from tmajit.ir.layouts import SECTOR_BYTES, WARP, Index, Layout, Shape, blocked, paneled
+from tmajit.ir.layouts import SECTOR_BYTES, WARP, Index, Layout, Shape, blocked, paneled, with_axis
 from tmajit.ir.ops import OPS
 from tmajit.ir.types import Shared, Tile, raw_bytes, scalar
 from tmajit.passes.analysis.access import Access
@@ -196,22 +196,28 @@ class _Subtiler(Rewriter):
         whole = share or Tile(tile.shape, tile.dtype, tile.layout)
         owners = tile.layout.threads // WARP if share else 1
         panels = buffer_for(whole.shape, tile.dtype, minor).layout
-        shape = _chunk_shape(whole, minor, panels.width, self.slot_bytes // owners, _MATRIX_ROWS if share else 1)
-        buffer = Shared(shape, tile.dtype, paneled(shape, itemsize, minor, panels.width, panels.swizzle))
-        boxes = boxes_of(buffer)
-        if boxes is None:
-            raise DoesNotFit("the stored tile does not divide into TMA boxes", fix="use smaller tiles", loc=op.loc)
+        largest = _chunk_shape(whole, minor, panels.width, self.slot_bytes // owners, _MATRIX_ROWS if share else 1)
+        largest = largest if share else _with_more_rows(largest, whole, minor, self.slot_bytes)
         tma = tma_store(self, access, self.facts, op.get("short"))
-        offsets: list[Operand] = self.warp_offsets(tile.layout) if share else [0] * len(shape)
-        target = [tma.tensor_map(boxes.shape, buffer.layout), *tma.coordinates(offsets)]
+        offsets: list[Operand] = self.warp_offsets(tile.layout) if share else [0] * len(largest)
+        origin, maps = tma.coordinates(offsets), dict[Shape, Value]()
         assert whole.layout
-        for start in _starts(tile, shape):
+        for start in _starts(tile, largest):
+            shape = tuple(min(side, extent - at) for side, extent, at in zip(largest, tile.shape, start, strict=True))
+            buffer = Shared(shape, tile.dtype, paneled(shape, itemsize, minor, panels.width, panels.swizzle))
+            boxes = boxes_of(buffer)
+            if boxes is None:
+                raise DoesNotFit("the stored tile does not divide into TMA boxes", fix="use smaller tiles", loc=op.loc)
+            if shape not in maps:
+                maps[shape] = tma.tensor_map(boxes.shape, buffer.layout)
             chunk = self.chunk(tile, _Chunk(start, shape, whole.layout, offsets), {})
             corners = [[at + more for at, more in zip(start, box, strict=True)] for box in boxes.starts]
             places = [
                 (byte_offset(buffer, box), *tma.in_map_order(at)) for box, at in zip(boxes.starts, corners, strict=True)
             ]
-            self.send(op, buffer, chunk, target, "warp" if share else "role", owners, boxes=tuple(places))
+            self.send(
+                op, buffer, chunk, [maps[shape], *origin], "warp" if share else "role", owners, boxes=tuple(places)
+            )
 
     def visit_scatter(self, op: Op) -> Replacement:
         if not op.get("tma"):
@@ -267,6 +273,15 @@ def _chunk_shape(tile: Tile, minor: int, width: int, limit: int, rows: int = 1) 
         repeats = tile.shape[axis] // shape[axis]
         shape[axis] *= max(factor for factor in range(1, max(room, 1) + 1) if repeats % factor == 0)
     return tuple(shape)
+
+
+def _with_more_rows(chunk: Shape, tile: Tile, minor: int, limit: int) -> Shape:
+    """Each chunk costs two barriers. Where only a small one divides the tile, larger ones leave a short last one."""
+    room = limit // (math.prod(chunk) * tile.dtype.itemsize)
+    if len(chunk) != 2 or chunk[minor] < tile.shape[minor] or room < 2:
+        return chunk
+    repeats = tile.shape[1 - minor] // chunk[1 - minor]
+    return with_axis(chunk, 1 - minor, chunk[1 - minor] * math.ceil(repeats / math.ceil(repeats / room)))
 
 
 def _share_of_warp(store: Op) -> Tile | None:

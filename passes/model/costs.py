@@ -122,7 +122,7 @@ class Pricing(NamedTuple):
 
     @property
     def sms_used(self) -> float:
-        return {1: 1, 2: 1, 4: self.rates.sms_in_fours}.get(self.blocks, self.rates.sms_in_eights)
+        return self.rates.sms_in_fours if self.blocks > 2 else 1
 
     @property
     def blocks(self) -> int:

@@ -68,8 +68,7 @@ class Rates(NamedTuple):
     next_dot: float = 250  # what each further dot of a loop adds to a trip
     chain: float = 900  # the least that a trip takes with arithmetic between its dots, however small they are
     cluster_dot: float = 0.06  # the share by which that grows in a cluster
-    sms_in_fours: float = 0.91  # clusters of four leave over some SMs of each group
-    sms_in_eights: float = 0.85  # and those of eight more
+    sms_in_fours: float = 0.915  # clusters of four or eight leave over some SMs of each group, and use 120 of 132
     round_trip: float = 600  # of a load that a block waits for
 
 

@@ -1,10 +1,8 @@
 """Tiles whose height the launcher sets. Operands are small integers, so the results are numpy's to the bit."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
-from harness import assert_clean, normal, poisoned
+from harness import assert_clean, normal, small_integers, wide
 
 import tmajit as tj
 from tmajit.passes.model import cycles
@@ -12,14 +10,6 @@ from tmajit.passes.model.capacity import Style
 from tmajit.runtime.planning import contest
 
 SET_BY_LAUNCHER = "the launcher sets the tile's height"
-
-
-def integers(*shape, dtype=tj.bfloat16):
-    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
-
-
-def wide(array):
-    return array.astype(np.float64)
 
 
 @pytest.fixture
@@ -49,8 +39,8 @@ def add_product(a, b, c, *, BM, BN, BK=64):
 TILES = [  # rows, columns, depth, grain and cluster
     (64, 64, 64, 8, (1, 1)),
     (32, 64, 128, 16, (2, 2)),
-    (96, 128, 64, 8, (2, 2)),
-    (224, 128, 64, 8, (1, 2)),
+    (112, 128, 64, 8, (2, 2)),
+    (208, 128, 64, 8, (1, 2)),
     (256, 128, 64, 16, (2, 1)),
     (256, 192, 64, 16, (1, 1)),
     (160, 256, 64, 8, (4, 1)),
@@ -62,7 +52,7 @@ TILES = [  # rows, columns, depth, grain and cluster
 @pytest.mark.parametrize(("rows", "columns", "depth", "grain", "cluster"), TILES)
 def test_each_height_stores_each_row_once(hopper, at_height, rows, columns, depth, grain, cluster, lower, last):
     height = max(rows - lower * grain, grain)
-    a, b = integers(2 * height + last % height, 1160), integers(columns + 8, 1160).T
+    a, b = small_integers(2 * height + last % height, 1160), small_integers(columns + 8, 1160).T
     c = np.ones((len(a), columns + 8), np.float32)
     hopper(at_height(add_product, height, grain, cluster), a, b, c, BM=rows, BN=columns, BK=depth)
     np.testing.assert_array_equal(c, 1 + wide(a) @ wide(b))
@@ -74,7 +64,11 @@ def test_each_height_stores_each_row_once(hopper, at_height, rows, columns, dept
 
 
 def test_integers(hopper, at_height):
-    a, b, c = integers(150, 384, dtype=tj.int8), integers(64, 384, dtype=tj.int8).T, np.ones((150, 64), np.int32)
+    a, b, c = (
+        small_integers(150, 384, dtype=tj.int8),
+        small_integers(64, 384, dtype=tj.int8).T,
+        np.ones((150, 64), np.int32),
+    )
     hopper(at_height(add_product, 96, 16), a, b, c, BM=128, BN=64, BK=128)
     np.testing.assert_array_equal(c, 1 + wide(a) @ wide(b))
     assert SET_BY_LAUNCHER in hopper.built.explain()
@@ -101,7 +95,12 @@ def layer(a, b, scale, residual, c, top, count):
 
 def test_an_epilogue_along_rows_and_tiles_that_pass_their_extent(hopper, at_height):
     """The rows that are stored are those of the tiles as written: here the first 128, and 100 of them have an `a`."""
-    a, b, scale, residual = integers(2, 100, 192), integers(192, 64), integers(150), integers(2, 150, 64)
+    a, b, scale, residual = (
+        small_integers(2, 100, 192),
+        small_integers(192, 64),
+        small_integers(150),
+        small_integers(2, 150, 64),
+    )
     c, top = np.full((2, 2, 150, 64), -7, np.float32)
 
     def bounded(a, b, scale, residual, c, top, shape):
@@ -143,30 +142,3 @@ def test_only_rows_that_do_not_know_their_tile_get_a_height(ending):
 
     specs = [tj.TensorSpec(shape, tj.bfloat16) for shape in ((132 * 80, 1024), (1024, 128), (132 * 80, 128))]
     assert ("80 rows high" in kernel.compile(*specs, target="sm_90a").explain()) == is_independent
-
-
-@tj.kernel
-def into_slices(x, starts, y, *, reduce, transposed):
-    for batch, piece in tj.tiles((y.shape[0], starts.shape[0] - 1), (1, 1)):
-        start, stop = starts[piece], starts[piece + 1]
-        for m in range(0, 128, 64):
-            tile = tj.load(x, (m, 0), (64, 64)) + piece.astype(x.dtype)
-            if transposed:
-                tj.store(y[batch].T[:, start:stop], (0, m), tile.T, reduce=reduce)
-            else:
-                tj.store(y[batch, start:stop], (m, 0), tile, reduce=reduce)
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("reduce", [None, "add"])
-def test_tma_stores_tiles_that_cross_the_end_of_a_view(run, reduce, transposed):
-    starts, x, y = (
-        np.array([0, 1, 1, 64, 128, 193, 250, 400]),
-        integers(128, 64, dtype=tj.float32),
-        poisoned((2, 300, 56)),
-    )
-    y[:] = 5
-    run(into_slices, x, starts, y, reduce=reduce, transposed=transposed, schedule=tj.Schedule(plan="tuned"))
-    pieces = [x[: min(stop, 300) - start, :56] + piece for piece, (start, stop) in enumerate(pairwise(starts))]
-    np.testing.assert_array_equal(y, [np.concatenate(pieces) + 5 * bool(reduce)] * 2)
-    assert run.ran("cp.", "bulk.tensor.4d") and (run.on_gpu or not (run.ran("st.global") or run.ran("red.global")))

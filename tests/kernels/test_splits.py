@@ -4,19 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from harness import normal, poisoned
+from harness import normal, poisoned, small_integers, wide
 
 import tmajit as tj
 from tmajit.ir.hardware.targets import target_named
-
-
-def integers(*shape, dtype=tj.bfloat16):
-    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
-
-
-def wide(array):
-    return array.astype(np.float64)
-
 
 EPILOGUES = {
     "none": (lambda acc, m, bias: acc, lambda c, bias: c),
@@ -44,7 +35,12 @@ def matmul(a, b, bias, c, *, epilogue=EPILOGUES["none"][0], start=0):
 @pytest.mark.parametrize("parts", [2, 3, 11])
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_a_sum_in_parts_gets_its_first_value_and_its_epilogue_once(run, epilogue, parts, sms):
-    a, b, bias, c = integers(100, 424), integers(424, 64), integers(64, dtype=tj.float32), poisoned((100, 64))
+    a, b, bias, c = (
+        small_integers(100, 424),
+        small_integers(424, 64),
+        small_integers(64, dtype=tj.float32),
+        poisoned((100, 64)),
+    )
     ours, numpys = EPILOGUES[epilogue]
     run(matmul, a, b, bias, c, epilogue=ours, start=3, schedule=tj.Schedule(split=parts), sms=sms)
     np.testing.assert_array_equal(c, numpys(wide(a) @ wide(b) + 3, bias))
@@ -63,7 +59,12 @@ def test_blocks_share_the_joining_of_a_tile_if_its_rows_are_independent(epilogue
 @pytest.mark.parametrize("cluster", [(2, 1), (4, 2), (8, 1)])
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_parts_meet_in_a_cluster_if_the_epilogue_has_bands(run, epilogue, cluster, plan):
-    a, b, bias, c = integers(130, 424), integers(424, 64), integers(64, dtype=tj.float32), poisoned((130, 64))
+    a, b, bias, c = (
+        small_integers(130, 424),
+        small_integers(424, 64),
+        small_integers(64, dtype=tj.float32),
+        poisoned((130, 64)),
+    )
     (ours, numpys), schedule = EPILOGUES[epilogue], tj.Schedule(split=cluster[0], cluster=cluster, plan=plan)
     run(matmul, a, b, bias, c, epilogue=ours, start=3, schedule=schedule)
     np.testing.assert_array_equal(c, numpys(wide(a) @ wide(b) + 3, bias))
@@ -130,7 +131,7 @@ def moments(x, sums, count, first):
 
 @pytest.mark.parametrize("first", [3, 200])
 def test_any_loop_of_sums_can_be_split(run, first):
-    x, sums, count = integers(150, 64, dtype=tj.float32), poisoned((2, 64)), np.zeros(2, np.int32)
+    x, sums, count = small_integers(150, 64, dtype=tj.float32), poisoned((2, 64)), np.zeros(2, np.int32)
     run(moments, x, sums, count, first, schedule=tj.Schedule(split=4, strict=True))
     np.testing.assert_array_equal(sums, [-x[first:].sum(0), (x * x)[first:].sum(0)])
     np.testing.assert_array_equal(count, (x[first:] > 0).reshape(-1, 2, 32).sum((0, 2)))
@@ -162,7 +163,7 @@ def test_a_loop_that_is_no_plain_sum_stays_whole_and_says_why(step, reason):
                 total = step(x, y, total, i)
             tj.store(y, (0, 0), total)
 
-    x, y = integers(64, 32, dtype=tj.float32), poisoned((72, 32))
+    x, y = small_integers(64, 32, dtype=tj.float32), poisoned((72, 32))
     built = kernel.compile(x, y, schedule=tj.Schedule(split=2, cluster=(2, 1)))
     assert len(built.launches) == 1
     assert reason in built.explain() and "cluster" not in built.explain()
@@ -214,7 +215,11 @@ def recurrence(a, b, y, *, step):
 @pytest.mark.parametrize(("parts", "cluster"), [(5, None), (4, (4, 1))])
 @pytest.mark.parametrize("step", [1, -2])
 def test_a_folds_parts_are_joined_in_order(run, step, parts, cluster):
-    a, b, y = integers(37, 40, dtype=tj.int32) | 1, integers(37, 41, dtype=tj.int32)[:, 1:], np.zeros(40, np.int32)
+    a, b, y = (
+        small_integers(37, 40, dtype=tj.int32) | 1,
+        small_integers(37, 41, dtype=tj.int32)[:, 1:],
+        np.zeros(40, np.int32),
+    )
     run(recurrence, a, b, y, step=step, schedule=tj.Schedule(split=parts, cluster=cluster))
     wanted, by_reference = np.zeros(40, np.int32), np.zeros(40, np.int32)
     for scale, term in zip(a[::step], b[::step], strict=True):

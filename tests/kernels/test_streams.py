@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from harness import normal, poisoned
+from harness import normal, poisoned, small_integers, wide
 
 import tmajit as tj
 from tmajit import ops
@@ -12,14 +12,6 @@ from tmajit.passes.model import cycles
 from tmajit.passes.split.streams import Cut
 
 STREAM = tj.Schedule(stream_k=True)
-
-
-def integers(*shape, dtype=tj.bfloat16):
-    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
-
-
-def wide(array):
-    return array.astype(np.float64)
 
 
 def add_product(a, b, c, *, is_triangular=False, start=3):
@@ -62,7 +54,7 @@ CUTS = {
 @pytest.mark.parametrize("is_triangular", [False, True])
 @pytest.mark.parametrize("cut", CUTS)
 def test_any_cut_gives_each_tile_all_its_trips_and_one_epilogue(run, cut_as, cut, is_triangular, cluster):
-    a, b, c = integers(2, 130, 328), integers(328, 136), np.ones((2, 130, 136), np.float32)
+    a, b, c = small_integers(2, 130, 328), small_integers(328, 136), np.ones((2, 130, 136), np.float32)
     schedule = tj.Schedule(stream_k=True, cluster=cluster)
     run(cut_as(*CUTS[cut]), a, b, c, is_triangular=is_triangular, schedule=schedule)
     is_used = np.arange(328) < (np.arange(130)[:, None] // 64 + 1) * 64 if is_triangular else True
@@ -74,7 +66,7 @@ def test_any_cut_gives_each_tile_all_its_trips_and_one_epilogue(run, cut_as, cut
 @pytest.mark.parametrize("fields", [{}, {"plan": "plain"}, {"pingpong": True}, {"group": 2}], ids=str)
 @pytest.mark.parametrize("sms", [1, 4, 5, 7, 12, 20])
 def test_the_launchers_own_cut_on_any_number_of_sms(run, sms, fields):
-    a, b, c = integers(1, 190, 1280), integers(1280, 136), np.zeros((1, 190, 136), np.float32)
+    a, b, c = small_integers(1, 190, 1280), small_integers(1280, 136), np.zeros((1, 190, 136), np.float32)
     run(tj.kernel(add_product), a, b, c, schedule=tj.Schedule(stream_k=True, **fields), sms=sms)
     np.testing.assert_array_equal(c, np.maximum(wide(a) @ wide(b) + 3, 0))
 
@@ -82,7 +74,11 @@ def test_the_launchers_own_cut_on_any_number_of_sms(run, sms, fields):
 @pytest.mark.parametrize("shape", [(0, 70, 64, 128), (1, 70, 0, 128), (1, 70, 64, 0)], ids=str)
 def test_no_tiles_or_no_trips(run, shape):
     batch, rows, columns, depth = shape
-    a, b, c = integers(batch, rows, depth), integers(depth, columns), np.zeros((batch, rows, columns), np.float32)
+    a, b, c = (
+        small_integers(batch, rows, depth),
+        small_integers(depth, columns),
+        np.zeros((batch, rows, columns), np.float32),
+    )
     run(tj.kernel(add_product), a, b, c, schedule=STREAM)
     np.testing.assert_array_equal(c, np.full(c.shape, 3))
 
@@ -96,7 +92,7 @@ def test_a_kernel_that_reads_what_it_writes_repeats_no_tile(run):
                 acc += tj.load(a, (m, k), (64, 64)) @ tj.load(b, (k, n), (64, 64))
             tj.store(c, (m, n), acc)
 
-    a, b, c = integers(190, 640), integers(640, 136), np.ones((190, 136), np.float32)
+    a, b, c = small_integers(190, 640), small_integers(640, 136), np.ones((190, 136), np.float32)
     run(in_place, a, b, c, schedule=tj.Schedule(stream_k=True, cluster=(2, 2)))
     np.testing.assert_array_equal(c, 1 + wide(a) @ wide(b))
 
@@ -116,7 +112,7 @@ def recurrence(a, b, y):
 
 @pytest.mark.parametrize("tiles", [3, 23])
 def test_a_folds_parts_and_rest_are_joined_in_order(run, tiles):
-    a, b = integers(37, 32 * tiles, dtype=tj.int32) | 1, integers(38, 32 * tiles, dtype=tj.int32)[1:]
+    a, b = small_integers(37, 32 * tiles, dtype=tj.int32) | 1, small_integers(38, 32 * tiles, dtype=tj.int32)[1:]
     y, wanted = np.zeros((2, 32 * tiles), np.int32)
     run(recurrence, a, b, y, schedule=STREAM, sms=1)
     for scale, term in zip(a, b, strict=True):
