@@ -83,6 +83,9 @@ class _Options(NamedTuple):
         """Those of a stream, which repeats a short cluster's tile even where the plan then has no cluster."""
         return list(self.clusters(2)) if self.may_cluster else [(1,) * len(self.workload.tile_steps)]
 
+    def suits_shares(self, cluster: Cluster) -> bool:
+        return math.prod(itertools.compress(cluster, self.workload.uneven)) == 1
+
     def asked(self) -> list[Style]:
         """A stream or a meeting, if the schedule names one."""
         schedule, parts, rank = self.schedule, self.parts, len(self.workload.tile_steps)
@@ -96,13 +99,13 @@ class _Options(NamedTuple):
         """Whole loops, and those that are split in all tiles or into shares."""
         schedule, splits = self.schedule, [False, True] if self.parts is None else [self.parts > 1]
         if self.parts is None and self.is_uneven and schedule.stream_k is not None:
-            splits = [schedule.stream_k]
+            splits = [schedule.stream_k and self.suits_shares(next(self.clusters()))]
         for is_split in splits:
             may_take_turns = self.has_free_warps and schedule.pingpong is None and not is_split
             turns = [False, True] if may_take_turns else [bool(schedule.pingpong)]
             in_shares = is_split and schedule.split is None
             for pingpong, cluster in itertools.product(turns, self.clusters(4 if is_split else MAX_CLUSTER)):
-                if not (in_shares and math.prod(itertools.compress(cluster, self.workload.uneven)) > 1):
+                if not in_shares or self.suits_shares(cluster):
                     yield Style(cluster, pingpong, is_split)
 
     def streams(self) -> Iterator[Style]:

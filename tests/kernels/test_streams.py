@@ -120,6 +120,25 @@ def test_a_folds_parts_and_rest_are_joined_in_order(run, tiles):
     np.testing.assert_array_equal(y, wanted)
 
 
+@pytest.mark.parametrize(
+    ("fields", "has_shares"),
+    [({"stream_k": True}, True), ({"stream_k": False}, False), ({"stream_k": True, "cluster": (2,)}, False)],
+)
+def test_lengths_from_memory_get_shares_unless_a_cluster_lies_along_them(run, fields, has_shares):
+    @tj.kernel
+    def sums(x, lengths, y):
+        for row in tj.tiles(x.shape[0], 1):
+            total = tj.zeros(32)
+            for i in range(0, lengths[row], 32):
+                total += tj.load(x[row], i, 32)
+            tj.store(y[row], 0, total)
+
+    x, lengths, y = small_integers(3, 256, dtype=tj.float32), np.array([256, 0, 64], np.int32), poisoned((3, 32))
+    run(sums, x, lengths, y, schedule=tj.Schedule(**fields))
+    np.testing.assert_array_equal(y, [row[:n].reshape(-1, 32).sum(0) for row, n in zip(x, lengths, strict=True)])
+    assert ("equal shares" in run.built.explain()) == has_shares
+
+
 def test_the_same_inputs_give_the_same_bits_in_any_order_of_blocks():
     a, b, kernel = normal((1, 384, 1280)), normal((1280, 64)), tj.kernel(add_product)
     *streamed, whole = results = np.zeros((3, 1, 384, 64), np.float32)
