@@ -46,6 +46,7 @@ _LOADING = {"evict": EVICT, "cta_group": optional(one_of(2)), "side": SIDE}
         "element_strides": optional(INTS),
         "fill_nan": FLAG,
         "loose": FLAG,  # its rows take in bytes beside the tensor's, whose values go unused
+        "early": optional(COUNT),  # it starts this many steps of its first axis before the tensor
         "cut": optional(COUNT),  # along this axis of the box, the second operand is its extent
         "lower": optional(INTS),
         "upper": optional(INTS),

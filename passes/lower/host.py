@@ -147,6 +147,8 @@ class _Steps:
         itemsize = self.number(dtype.itemsize)
         address = self.add("add", tensor[0], self.add("mul", tensor[1], itemsize))
         sizes, strides = tensor[2 : 2 + rank], [self.add("mul", stride, itemsize) for stride in tensor[2 + rank : -1]]
+        if op.get("early"):
+            address = self.add("sub", address, self.add("mul", strides[0], self.number(op["early"])))
         if dtype.bits == 4:  # the tensor is one of bytes, and the map counts values
             sizes[-1] = self.add("mul", sizes[-1], self.number(2))
         corners = {key: tuple(op[key][::-1]) for key in ("lower", "upper") if key in op.attrs}

@@ -1,8 +1,8 @@
 """Lets TMA store a tile whose view ends before its tensor does.
 
-TMA clips only at the sizes of its map. So the map gets a second axis of rows, as long as the tile, and starts that many
-rows before the tensor. A tile with `n` rows inside goes to the last `n` places of that axis, and the rest falls off its
-end. No element before the tensor is touched.
+TMA clips only at the sizes of its map. So the map gets a second axis of rows, as long as the tile, which ends at any
+row of the tensor. A tile with `n` rows inside goes to the last `n` places of that axis, and the rest falls off its
+end. The map starts before the tensor, but no element there is touched.
 """
 
 from tmajit.ir.builder import Operand
@@ -28,11 +28,12 @@ def tma_store(rewriter: Rewriter, access: Access, facts: Facts, short: int | Non
 
 
 class _ShortStore(TmaAccess):
-    """The map's first axis says where the rows inside end."""
+    """The map's first axis says which row is the last inside."""
 
     def __init__(self, rewriter: Rewriter, access: Access, facts: Facts, axis: int) -> None:
         super().__init__(rewriter, access, facts)
         self.axis, self.height = axis, access.extents[axis]
+        self.early = self.height - 1
 
     def doubts(self) -> list[tuple[str, int]]:
         return [each for each in super().doubts() if each != ("end", self.axis)]
@@ -40,9 +41,8 @@ class _ShortStore(TmaAccess):
     def ordered_tensor(self) -> Value:
         b, (pointer, offset, sizes, strides) = self.b, tensor_parts(self.access.tensor)
         size, pitch = self.new[sizes[self.axis]], self.new[strides[self.axis]]
-        start = b.sub(self.new[offset], b.mul(pitch, self.height))
         own: list[Operand] = [self.height if axis == self.axis else self.new[sizes[axis]] for axis in self.order]
-        operands = [self.new[pointer], start, b.add(size, 1), *own, pitch, *(self.new[strides[x]] for x in self.order)]
+        operands = [self.new[pointer], self.new[offset], size, *own, pitch, *(self.new[strides[x]] for x in self.order)]
         return b.value("tensor", operands, Global("tensor", self.access.tensor.result.dtype, len(sizes) + 1))
 
     def in_map_order(self, index: list[int], others: int = 0) -> list[int]:
@@ -53,4 +53,4 @@ class _ShortStore(TmaAccess):
         inside = b.apply("max", b.apply("min", b.sub(self.new[self.access.hi[self.axis]], first), self.height), 0)
         at = super().coordinates(start)
         at[self.order.index(self.axis)] = b.add(b.sub(self.height, inside), start[self.access.axes.index(self.axis)])
-        return [b.add(first, inside), *at]
+        return [b.apply("max", b.sub(b.add(first, inside), 1), 0), *at]

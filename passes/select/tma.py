@@ -156,6 +156,8 @@ def byte_offset(buffer: Shared, index: Index) -> int:
 class TmaAccess:
     """Emits, in a rewriter's output, what TMA needs for an access of its input."""
 
+    early: int | None = None  # as for its map
+
     def __init__(self, rewriter: Rewriter, access: Access, facts: Facts) -> None:
         self.new = rewriter
         self.b: Builder = rewriter.b
@@ -213,6 +215,7 @@ class TmaAccess:
             box=tuple(whole_box),
             swizzle=layout.swizzle,
             l2_promotion=promotion,
+            early=self.early,
             cut=self.order.index(access.axes[cut[0]]) if cut else None,
         )
 

@@ -36,6 +36,19 @@ def test_tma_stores_tiles_that_cross_the_end_of_a_view(run, reduce, transposed):
     assert run.ran("cp.", "bulk.tensor.4d") and (run.on_gpu or not (run.ran("st.global") or run.ran("red.global")))
 
 
+def test_a_store_to_a_short_view_in_a_rotated_loop(hopper):
+    @tj.kernel
+    def kernel(a, b, y):
+        for batch in tj.tiles(y.shape[0], 1):
+            for k in range(a.shape[0] // 64):
+                tj.store(y[batch, :41], (0, k * 64), tj.load(a, (k * 64, 0), (64, 64)) @ tj.load(b, (0, 0), (64, 64)))
+
+    a, b, y = small_integers(320, 64), small_integers(64, 64), np.full((2, 64, 320), 9, np.float32)
+    hopper(kernel, a, b, y)
+    np.testing.assert_array_equal(y[:, :41], [np.hstack(np.split(wide(a) @ wide(b), 5))[:41]] * 2)
+    assert (y[:, 41:] == 9).all() and "the loop is rotated" in hopper.built.explain()
+
+
 @pytest.mark.parametrize("rows", [112, 208])
 def test_a_tile_that_no_large_chunk_divides_ends_with_a_short_one(hopper, rows):
     @tj.kernel
