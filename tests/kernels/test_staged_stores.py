@@ -38,15 +38,19 @@ def test_tma_stores_tiles_that_cross_the_end_of_a_view(run, reduce, transposed):
 
 def test_a_store_to_a_short_view_in_a_rotated_loop(hopper):
     @tj.kernel
-    def kernel(a, b, y):
-        for batch in tj.tiles(y.shape[0], 1):
-            for k in range(a.shape[0] // 64):
-                tj.store(y[batch, :41], (0, k * 64), tj.load(a, (k * 64, 0), (64, 64)) @ tj.load(b, (0, 0), (64, 64)))
+    def kernel(a, y, total):
+        acc = tj.zeros((64, 64))
+        for k in range(0, a.shape[0], 64):
+            tile = tj.load(a, (k, 0), (64, 64))
+            tj.store(y[:41], (0, k), tj.maximum(tile @ tile, 0))
+            acc += tile @ tile.T
+        tj.store(total, (0, 0), acc)
 
-    a, b, y = small_integers(320, 64), small_integers(64, 64), np.full((2, 64, 320), 9, np.float32)
-    hopper(kernel, a, b, y)
-    np.testing.assert_array_equal(y[:, :41], [np.hstack(np.split(wide(a) @ wide(b), 5))[:41]] * 2)
-    assert (y[:, 41:] == 9).all() and "the loop is rotated" in hopper.built.explain()
+    a, y, total = small_integers(320, 64), np.full((64, 320), 9, np.float32), poisoned((64, 64))
+    hopper(kernel, a, y, total)
+    tiles = wide(a).reshape(5, 64, 64)
+    np.testing.assert_array_equal(y[:41], np.maximum(np.hstack(tiles @ tiles), 0)[:41])
+    assert (y[41:] == 9).all() and "the loop is rotated" in hopper.built.explain()
 
 
 @pytest.mark.parametrize("rows", [112, 208])
