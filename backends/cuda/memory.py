@@ -1,6 +1,8 @@
 """Device memory and copies."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 
@@ -33,21 +35,28 @@ class Allocation:
         weakref.finalize(self, _free, cu, context, self.address, None if pool is None else stream).atexit = False
 
 
+@contextmanager
+def _beside_captures(cu: ModuleType) -> Iterator[None]:
+    """A graph may be being captured. Managing memory spoils it, unless the thread says that it is no part of it."""
+    _, mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+
+
 @cache
 def _pool(device: Device) -> object:
     """None on a GPU that has no pools."""
-    with device.primary() as cu:
+    with device.primary() as cu, _beside_captures(cu):
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = device.ordinal
-        # A graph may be being captured, and that forbids such calls unless the thread says that they are no part of it.
-        _, mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         status, pool = cu.cuMemPoolCreate(properties)
         if not status:
             threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_KEPT_IN_POOL))
-        cu.cuThreadExchangeStreamCaptureMode(mode)
         return None if status else pool
 
 
@@ -55,10 +64,11 @@ def _free(cu: ModuleType, context: int, address: int, stream: int | None) -> Non
     # Statuses are ignored: a finalizer has no caller to tell, and a faulted context refuses everything.
     if not driver.is_usable() or cu.cuCtxPushCurrent(context)[0]:
         return
-    if stream is None:
-        cu.cuMemFree(address)
-    else:
-        cu.cuMemFreeAsync(address, stream)
+    with _beside_captures(cu):  # the garbage collector may run at any time
+        if stream is None:
+            cu.cuMemFree(address)
+        else:
+            cu.cuMemFreeAsync(address, stream)
     cu.cuCtxPopCurrent()
 
 

@@ -1,7 +1,9 @@
 """Each op gives under torch.compile, as an operator and under JAX what it gives in eager PyTorch, gradients too."""
 
+import gc
 import os
 
+import numpy as np
 import pytest
 
 import tmajit as tj
@@ -133,8 +135,10 @@ def test_an_eager_training_step_in_a_cuda_graph(name):
     with torch.cuda.stream(stream):
         with_gradients(call, args)
     torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
+    gc.collect()  # an earlier test's graph must not be destroyed during this capture
+    graph, unused = torch.cuda.CUDAGraph(), tj.to_device(np.zeros(1))
     with torch.cuda.graph(graph, stream=stream):
+        del unused  # but an array of ours may be
         captured = with_gradients(call, args)
     with torch.no_grad():
         args[0].mul_(-1)

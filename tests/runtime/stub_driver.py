@@ -36,6 +36,7 @@ NEWER_FUNCTIONS = {
 }
 _WORDS = 15  # the most arguments of any function here
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
+_RELAXED = 2
 _FIRST_CONTEXT = 0x1000
 _WHEN_COUNTING = {
     "cuCtxGetCurrent": f"*(uint64_t *)a0 = {_FIRST_CONTEXT}",
@@ -141,6 +142,7 @@ class State:
     executes: bool = True
     reaches_the_host: bool = False  # whether the first GPU takes all the process's memory for its own
     capturing: set = field(default_factory=set)  # streams
+    capture_mode: int = 0
     failures: dict = field(default_factory=dict)  # the code that a function returns, by name
     duration: object = lambda launch: 1.0  # in milliseconds
     launches: list = field(default_factory=list)
@@ -346,10 +348,12 @@ class StubDriver:
         write(ctypes.c_uint64, out, data.ctypes.data)
 
     def cuMemFree(self, address):
+        need(not self.state.capturing or self.state.capture_mode == _RELAXED)
         need(self.allocations.pop(address, None))
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
-        pass
+        before, self.state.capture_mode = self.state.capture_mode, read(ctypes.c_int, mode, 1)[0]
+        write(ctypes.c_int, mode, before)
 
     def cuMemPoolCreate(self, out, properties):
         kind, _, location, device = read(ctypes.c_int, properties, 4)

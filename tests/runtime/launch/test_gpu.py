@@ -240,6 +240,14 @@ def test_an_ops_temporaries_stay_on_the_callers_stream(stub):
     assert (y.to_host() == 27).all()
 
 
+def test_an_array_may_be_freed_while_a_graph_is_captured(stub):
+    x = tj.to_device(np.zeros(1, np.int32))
+    address = x.address
+    stub.state.capturing.add(0x70)
+    del x
+    assert address not in stub.allocations and stub.state.capture_mode == 0
+
+
 def test_calls_that_must_wait_cannot_be_captured(stub):
     x = tj.to_device(np.zeros(1, np.int32))
     stub.state.capturing.add(0x70)
