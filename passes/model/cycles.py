@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tmajit.ir.hardware.targets import MAX_CLUSTER
 from tmajit.ir.schedule import MOST_PARTS
 from tmajit.ir.steps import Steps, Term
 from tmajit.passes.model.capacity import Style
@@ -173,7 +174,8 @@ def time_of(
         unasked = _least(busy, memory) // UNIT * (_most(slots - items, 0) * costs.few_sms // slots)
         # A thin last wave cannot use the memory's speed, and the waves before it cannot make up for that.
         in_turn = memory - memory * ((items - 1) % slots + 1) // items + over_trips(costs.bound, trips) + costs.filling
-        return _most(_beside(busy, memory + unasked, costs.overlap), in_turn) + waves * costs.restart + costs.once
+        time = _most(_beside(busy, memory + unasked, costs.overlap), in_turn) + waves * costs.restart + costs.once
+        return _where(sizes.sms * costs.slots < UNIT, time * MAX_CLUSTER, time)  # too few SMs for one cluster
 
     def in_parts(wanted: Number) -> Timing:
         loop = workload.divisible

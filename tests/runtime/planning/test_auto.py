@@ -107,6 +107,13 @@ def test_the_launcher_computes_the_times_that_ranked_the_candidates():
         assert values_of([cycles], contest.source) == [pytest.approx(time, rel=0.01)]
 
 
+def test_no_cluster_is_chosen_that_has_more_blocks_than_there_are_sms():
+    a, b = np.zeros((256, 192), tj.bfloat16), np.zeros((192, 256), tj.bfloat16)
+    with tj.simulate(sms=2):
+        explanation = tj.kernel(matmul).compile(a, b, BM=128, BN=64, BK=64, target="sm_90a").explain()
+    assert not any(f"clusters of {cluster}" in explanation for cluster in ("2x2", "4x1", "1x4", "2x4"))
+
+
 def test_a_value_that_the_kernel_refuses_is_passed_over():
     @tj.kernel
     def kernel(a, b, *, BM=tj.auto(64, 128, 256)):
