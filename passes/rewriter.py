@@ -68,6 +68,10 @@ class Rewriter:
         self.b.block.ops.append(new)
         return new.results
 
+    def remade(self, old: Value) -> Value:
+        """The new value if there is one, or else a copy of the pure ops that make it."""
+        return self.values.get(old) or self.copy(old.source, list(map(self.remade, old.source.operands)))[0]
+
     def copy_block(self, block: Block) -> Block:
         with self.b.inside(Block([Value(self.type_of(arg)) for arg in block.args])) as new:
             self.bind(block.args, new.args)

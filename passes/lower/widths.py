@@ -19,7 +19,7 @@ def widths(kernel: Kernel) -> Kernel:
 class _Brancher(Rewriter):
     def __init__(self, kernel: Kernel, dots: list[Op]) -> None:
         super().__init__(kernel)
-        self.structure = structure = Structure(kernel)
+        structure = Structure(kernel)
         self.choice, self.widths, self.width = dots[0].operands[3], dots[0]["widths"], 0
         self.sums = dots[0].result.type
         tiles = next(loop for loop in structure.loops_around(dots[0]) if loop.get("parallel")).blocks[0]
@@ -34,13 +34,10 @@ class _Brancher(Rewriter):
         made = {value for op in run for value in op.results}
         needed = [value for op in after for inner in op.walk() for value in inner.operands if value in made]
         carried = [value for value in dict.fromkeys(needed) if isinstance(value.type, Tile)]
-        self.bind(carried, self.branch(run, carried, self.again(self.choice), self.widths))
+        self.bind(carried, self.branch(run, carried, self.remade(self.choice), self.widths))
         for value in needed:  # no branch can yield an address or a map
-            self.values[value] = self.again(value)
+            self.values[value] = self.remade(value)
         super().emit_all(after)
-
-    def again(self, old: Value) -> Value:
-        return self.values.get(old) or self.copy(old.source, list(map(self.again, old.source.operands)))[0]
 
     def branch(self, run: Sequence[Op], carried: list[Value], choice: Value, widths: Sequence[int]) -> list[Value]:
         b, half = self.b, len(widths) // 2

@@ -21,7 +21,7 @@ _SCOUTING, _NEAR = 7, 1.06  # a candidate is dropped unless it comes this near t
 _LONGEST_WITH_DOTS, _LONGEST_WITHOUT = 2**17, 2**26  # of the samples
 _SHORTEST = 4  # of the samples: shorter sizes want the same tiles
 _TOWARDS_LONG = 1.3  # long sizes get more samples, since waves make their times jump
-_UNNOTICED = 1200  # cycles
+_UNNOTICED = 1200  # cycles by which a shortlist may miss the best at the largest sizes
 _STERNNESS = 16  # the power of a sample's loss that a shortlist is judged by, so that its worst cases count most
 _NEGLIGIBLE, _AT_WORST = 0.001, 0.04  # a candidate is dropped if it saves no more, on average and at any sample
 

@@ -44,6 +44,11 @@ class Style(NamedTuple):
         return (self.meeting, *self.cluster) if self.meeting > 1 else self.cluster
 
 
+def is_swapped(dot: Dot, style: Style) -> Amount:
+    """Whether it is computed as its transpose: its rows fill no whole instructions, or the launcher sets them."""
+    return (np.rint(dot.m) % LEAST_ROWS > 0) | (style.grain > 0)
+
+
 def least_height(dot: Dot, style: Style) -> Amount:
     count = np.clip(_IN_ALL_WIDTHS // (np.rint(dot.m) * np.rint(dot.n)), _LEAST_WIDTHS, MOST_WIDTHS)
     return np.maximum(dot.m - (count - 1) * style.grain, style.grain)
@@ -106,7 +111,7 @@ def _dots_fit(workload: Workload, region: Region, style: Style, target: Target) 
     if not all(dot.on_tensor_cores for dot in dots):
         sides = (side for dot in dots for side in (dot.m, dot.n))
         return _all([*(np.isin(side, _FMA_SIDES) for side in sides), *(dot.k <= _MOST_FMA_DEPTH for dot in dots)])
-    sides = (np.where(dot.m % LEAST_ROWS + style.grain, dot.n, dot.m) for dot in dots)
+    sides = (np.where(is_swapped(dot, style), dot.n, dot.m) for dot in dots)
     rows = np.max(np.broadcast_arrays(*sides), axis=0)
     is_lean = len(dots) == 1 and not np.any(region.instructions)
     words: Amount = np.where(

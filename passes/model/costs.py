@@ -14,6 +14,7 @@ from tmajit.passes.choices import BAND
 from tmajit.passes.model.capacity import (
     Style,
     bytes_of,
+    is_swapped,
     least_height,
     resident_blocks,
     runs_by_warps,
@@ -202,8 +203,8 @@ class Pricing(NamedTuple):
     def busy(self, region: Region, dots: Amount, arithmetic: Amount) -> Amount:
         """The more warpgroups there are, the more of one's arithmetic lies beside another's dots."""
         first, *others = region.dots
-        is_swapped = (first.m % LEAST_ROWS > 0) & (first.n % LEAST_ROWS == 0) & (not others)
-        rows: Amount = np.where(is_swapped, first.n, first.m)
+        is_across = is_swapped(first, self.style) & (first.n % LEAST_ROWS == 0) & (not others)
+        rows: Amount = np.where(is_across, first.n, first.m)
         warpgroups = 1 if self.style.pingpong else np.clip(rows // LEAST_ROWS, 1, 3)
         exposed = self.rates.exposed_arithmetic if len(region.dots) > 1 else self.rates.beside_one_dot
         return np.maximum(dots, arithmetic) + exposed * 2 / warpgroups * np.minimum(dots, arithmetic)
@@ -253,9 +254,7 @@ class Pricing(NamedTuple):
             return 1.0
         (dot,), rates = self.workload.dots, self.rates
         is_narrow = np.rint(dot.n) % (_PANEL // 2) > 0
-        return 1 + np.where(
-            np.rint(dot.m) % LEAST_ROWS + self.style.grain > 0, rates.transposed, rates.narrow * is_narrow
-        )
+        return 1 + np.where(is_swapped(dot, self.style), rates.transposed, rates.narrow * is_narrow)
 
     def joining(self) -> Amount:
         workload, rates = self.workload, self.rates

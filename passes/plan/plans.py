@@ -60,7 +60,7 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
             prefetches=not target.has_tma,
             tma_stores="reduce" if meeting else "all" if target.has_tma else "none",  # a band is not worth staging
             cluster=cluster,
-            group=schedule.group or max(1, group // math.prod(cluster[-2:-1])),
+            group=group_of_clusters(group, cluster, schedule),
             stages=schedule.stages,
             overlap=schedule.stages != 1,
             block_per_tile=bool(schedule.block_per_tile or meeting),
@@ -72,9 +72,8 @@ def _plans(kernel: Kernel, target: Target, schedule: Schedule) -> Iterator[Plan]
             tuned = replace(tuned, threads=WARPGROUP, pingpong=True)
         if schedule.cluster is None and not meeting and _suits_pairs(kernel, dots, target):
             rank = len(kernel.find("tiles")[0].operands)
-            yield replace(
-                tuned, cluster=(*[1] * (rank - 2), 2, 1), group=schedule.group or max(1, group // 2), must_pair=True
-            )
+            pairs = (*[1] * (rank - 2), 2, 1)
+            yield replace(tuned, cluster=pairs, group=group_of_clusters(group, pairs, schedule), must_pair=True)
         structure = Structure(kernel)
         feeds_more = bool(other_loads(kernel, structure))
         can_park = target.accumulates_in_registers and dots_with_held_operands(kernel, structure, tuned.threads)
@@ -106,6 +105,11 @@ def band_of(kernel: Kernel) -> int:
     return BAND if is_planar else 1
 
 
+def group_of_clusters(rows: int, cluster: tuple[int, ...], schedule: Schedule) -> int:
+    """The rows of clusters in a band of so many rows of tiles, unless the schedule says."""
+    return schedule.group or max(1, rows // math.prod(cluster[-2:-1]))
+
+
 def _meeting_cluster(kernel: Kernel) -> tuple[int, ...]:
     """Every plan needs this much of a cluster, if the parts of a split loop meet in one."""
     meetings = kernel.find("meet")
@@ -115,7 +119,7 @@ def _meeting_cluster(kernel: Kernel) -> tuple[int, ...]:
 def _advised(kernel: Kernel, plan: Plan, schedule: Schedule) -> Plan:
     """With what the model found quicker for the call's sizes. Unlike a schedule, that gives way if it does not fit."""
     if cluster := kernel.attrs.get("advised_cluster"):
-        plan = replace(plan, cluster=cluster, group=schedule.group or max(1, plan.group // math.prod(cluster[-2:-1])))
+        plan = replace(plan, cluster=cluster, group=group_of_clusters(plan.group, cluster, schedule))
     return replace(plan, threads=WARPGROUP, pingpong=True) if kernel.attrs.get("advised_pingpong") else plan
 
 

@@ -19,7 +19,7 @@ from tmajit.passes.rewriter import Replacement, Rewriter
 
 
 def trim(kernel: Kernel) -> Kernel:
-    ends = {op: _end_of(op) for op in kernel.walk() if has_effect(op) and not op.blocks and op.name != "require"}
+    ends = {op: _end_of(op) for op in kernel.walk() if not op.blocks and has_effect(op) and op.name != "require"}
     heights = {end and end[0] for end in ends.values()}
     height = heights.pop() if len(heights) == 1 else None
     lines = height and lines_behind({op: end[1] for op, end in ends.items() if end}, Structure(kernel))
@@ -67,7 +67,7 @@ class _Trimmer(Rewriter):
         if axis is None or not (uses_tensor_cores(op, self.target) and atom_of(op, self.target) is WGMMA):
             return self.copy(op)
         are_widths = heights.start > 0 and heights.step % WGMMA.step_of_columns(op.operands[0].dtype) == 0
-        if not (are_widths and op.result.shape[axis] in heights[-1:] and not heights[MOST_WIDTHS:]):
+        if not (are_widths and 0 < len(heights) <= MOST_WIDTHS and heights[-1] == op.result.shape[axis]):
             return self.copy(op)
         note(self.output, op, f"the launcher sets the tile's height, from {heights[0]} to {heights[-1]}")
         return self.copy(op, trimmed=axis)

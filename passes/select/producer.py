@@ -83,9 +83,9 @@ class Producer:
             self.by_tma(copy, tma, buffer, barrier, edge, rows)
             if rows:
                 note(self.new.output, copy.access.op, f"load of {feed.name}: only as many rows as the tile is high")
-            return (
-                edge.nbytes if edge else b.mul(rows.extent, nbytes // copy.boxes.shape[rows.axis]) if rows else nbytes
-            )
+            if edge:
+                return edge.nbytes
+            return b.mul(rows.extent, nbytes // copy.boxes.shape[rows.axis]) if rows else nbytes
         usable = b.all(conditions)
         with b.inside(Block()) as fast:
             self.by_tma(copy, tma, buffer, barrier)

@@ -199,7 +199,7 @@ class Selector(Rewriter):
         if feed.is_skewed:
             if feed.tile not in self.values:
                 self.values[feed.tile] = SkewedAccess(self, feed.copies[0].access, self.facts).read(buffer)
-            return self.viewed(value)
+            return self.remade(value)
         if value is feed.tile:
             return b.value("shared_load", [buffer], value.type)
         view = view_of(value)
@@ -207,10 +207,6 @@ class Selector(Rewriter):
             return b.value("shared_load", [view.of_buffer(b, buffer)], value.type)
         tile = b.value("shared_load", [buffer], Tile(view.shape, value.dtype), start=view.start)
         return b.value("transpose", [tile], value.type, axes=(1, 0)) if view.transposed else tile
-
-    def viewed(self, value: Value) -> Value:
-        """A view of a tile that is in registers."""
-        return self.values.get(value) or self.copy(value.source, [self.viewed(value.source.operands[0])])[0]
 
     def release(self, ring: Ring) -> None:
         outer, self.b.loc = self.b.loc, ring.last.loc or ring.feeds[0].loads[0].loc

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 def independent_rows(kernel: Kernel, structure: Structure, facts: Facts) -> Rows | None:
     """The first such axis. Its origin may serve for nothing but to say where rows are loaded and stored."""
     (tiles,), host = kernel.find("tiles"), host_values(kernel)
-    stores = [op for op in tiles.blocks[0].walk() if has_effect(op) and not op.blocks]
+    stores = [op for op in tiles.blocks[0].walk() if not op.blocks and has_effect(op)]
     if not stores or any(op.name != "store" for op in stores):
         return None
     for axis, (origin, step) in enumerate(zip(tiles.blocks[0].args, tiles["steps"], strict=True)):
@@ -77,7 +77,7 @@ class _Lowering(Rewriter):
     def visit_tiles(self, op: Op) -> None:
         b, axis, extents, body = self.b, self.rows.axis, self.operands(op), op.blocks[0]
         step, stores = op["steps"][axis], {op: at for op, at in self.rows.accesses.items() if not op.results}
-        sizes = [self.early(_size_along(Access.of(store), at)) for store, at in stores.items()]
+        sizes = [self.remade(_size_along(Access.of(store), at)) for store, at in stores.items()]
         # The tiles as written also store the rows between their extent and the next whole step.
         largest = reduce(lambda x, y: b.apply("max", x, y), sizes)
         self.end = b.apply("min", b.mul(b.cdiv(b.apply("max", extents[axis], 0), step), step), largest)
@@ -89,10 +89,6 @@ class _Lowering(Rewriter):
             self.inline(body, origins)
             b.op("yield")
         b.op("tiles", extents, [], [block], **op.attrs)
-
-    def early(self, old: Value) -> Value:
-        """A launch value, which may be computed inside the loop."""
-        return self.values.get(old) or self.copy(old.source, list(map(self.early, old.source.operands)))[0]
 
     def visit_store(self, op: Op) -> Replacement:
         if op not in self.rows.accesses:

@@ -92,7 +92,7 @@ class Contest:
         """Of all the candidates, and not only the shortlist's, but for those that only stand in for others."""
         order = self.field.times(self.numbers())[:, 0].argsort()
         entrants = (self.entrant(each) for each in map(self.field.__getitem__, order) if not each.style.grain)
-        own = (x for x in entrants if not x.candidate.style.streams or values_of([x.parts], self.source) > [1])
+        own = (x for x in entrants if not x.candidate.style.streams or values_of([x.parts], self.source)[0] > 1)
         return list(islice(own, count))
 
     def ranges(self, target: Target) -> Sizes[tuple[int, int]]:

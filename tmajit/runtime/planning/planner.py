@@ -14,7 +14,7 @@ from tmajit.ir.schedule import Schedule
 from tmajit.ir.steps import Steps, Term
 from tmajit.passes.choices import note, with_attrs
 from tmajit.passes.model.capacity import Style, can_meet, least_height
-from tmajit.passes.plan.plans import band_of
+from tmajit.passes.plan.plans import band_of, group_of_clusters
 from tmajit.passes.split.heights import with_heights
 from tmajit.passes.split.launches import Split, split
 from tmajit.passes.split.meetings import in_one_cluster
@@ -139,8 +139,10 @@ class Planner:
         if not ((style.is_split or style.streams) and found):
             host.launches.append(launch)
             kernel = _advised(each.kernel, style, schedule)
-            if asked := "split" if (schedule.split or 1) > 1 else "stream_k" * bool(schedule.stream_k and not found):
+            asks_for_parts = (schedule.split or 1) > 1
+            if asks_for_parts or (schedule.stream_k and not found):
                 if schedule.strict:
+                    asked = "split" if asks_for_parts else "stream_k"
                     raise CompileError(f"the kernel cannot be split: {look.why_whole}", fix=f"leave out `{asked}`")
                 note(kernel, None, f"no split: {look.why_whole}")
             return [each._replace(kernel=kernel)]
@@ -164,7 +166,7 @@ class Planner:
         found, style, schedule = look.divisible, winner.candidate.style, self.request.schedule
         assert found
         if style.streams:
-            group = schedule.group or max(band_of(look.kernel) // math.prod(style.cluster[-2:-1]), 1)
+            group = group_of_clusters(band_of(look.kernel), style.cluster, schedule)
             cluster = style.cluster if schedule.cluster or math.prod(style.cluster) > 1 else ()
             halves = split_into_stream(look.kernel, found, first_argument, cluster, group)
             rows = (Cut(*winner.cut).tiles * math.prod(style.cluster)).max(1)
